@@ -1,0 +1,21 @@
+"""mmext's registries: children of MMEngine's, with the scope ``mmext``.
+
+A config names an entry as ``type='mmext.ORConv2d'`` and needs no import line, because a registry
+imports its ``locations`` at the first lookup.
+"""
+
+from mmengine import registry as _root
+from mmengine.registry import Registry
+
+
+def _child(parent: Registry, *locations: str) -> Registry:
+    return Registry(parent.name, parent=parent, scope="mmext", locations=list(locations))
+
+
+MODELS = _child(_root.MODELS, "mmext.models")
+TASK_UTILS = _child(_root.TASK_UTILS, "mmext.models")
+DATASETS = _child(_root.DATASETS, "mmext.datasets")
+TRANSFORMS = _child(_root.TRANSFORMS, "mmext.datasets")
+METRICS = _child(_root.METRICS, "mmext.evaluation")
+VISUALIZERS = _child(_root.VISUALIZERS, "mmext.visualization")
+HOOKS = _child(_root.HOOKS, "mmext.hooks")
