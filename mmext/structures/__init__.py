@@ -1,0 +1,21 @@
+"""Rotated boxes and their angle conventions."""
+
+# ruff: noqa: E402
+from mmext.compat import install_mmcv_ext
+
+# mmdet.structures imports mmcv.ops, which needs the extension.
+install_mmcv_ext()
+
+from .angles import CONVENTIONS, check_convention, normalize_angle, regularize_boxes
+from .corners import boxes_to_corners, corners_to_boxes
+from .rotated_boxes import RotatedBoxes
+
+__all__ = [
+    "CONVENTIONS",
+    "RotatedBoxes",
+    "boxes_to_corners",
+    "check_convention",
+    "corners_to_boxes",
+    "normalize_angle",
+    "regularize_boxes",
+]

@@ -1,0 +1,62 @@
+"""Angle conventions, which pick one of the many ways to write the same rectangle.
+
+A box is ``(cx, cy, w, h, angle)``: the upright ``w`` by ``h`` rectangle about ``(cx, cy)``,
+turned by ``angle`` radians clockwise on screen, where y points down. A half turn leaves it
+unchanged, and so does a quarter turn with ``w`` and ``h`` swapped.
+
+========= ==================== ==========
+Name      Angle                Sides
+========= ==================== ==========
+``oc``    ``[-pi/2, 0)``       any
+``le90``  ``[-pi/2, pi/2)``    ``w >= h``
+``le135`` ``[-pi/4, 3*pi/4)``  ``w >= h``
+========= ==================== ==========
+
+These are the meanings in MMRotate 1.x. Rounding can put an angle on the open end of its range.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_LOWEST_ANGLE = {"oc": -math.pi / 2, "le90": -math.pi / 2, "le135": -math.pi / 4}
+CONVENTIONS = tuple(_LOWEST_ANGLE)
+
+
+def check_convention(convention: str) -> str:
+    """Return ``convention``, or raise a ``ValueError`` that lists the known ones."""
+    if convention not in CONVENTIONS:
+        raise ValueError(f"The angle convention must be one of {CONVENTIONS}, got {convention!r}.")
+    return convention
+
+
+def normalize_angle(angle: Tensor, convention: str) -> Tensor:
+    """Add whole half turns to angles (radians, any shape) to bring them into a convention's range.
+
+    Under ``'oc'`` the angles come back unchanged, as in MMRotate: its range is a quarter turn
+    wide, so reaching it may swap the sides, which takes :func:`regularize_boxes`.
+    """
+    if check_convention(convention) == "oc":
+        return angle
+    lowest = _LOWEST_ANGLE[convention]
+    return (angle - lowest) % math.pi + lowest
+
+
+def regularize_boxes(boxes: Tensor, convention: str) -> Tensor:
+    """Rewrite ``[..., 5]`` boxes in a convention. The result is a new tensor of the same regions.
+
+    Under ``'le90'`` and ``'le135'`` a square gains a quarter turn, as in MMRotate.
+    """
+    if boxes.shape[-1:] != (5,):
+        raise ValueError(f"regularize_boxes: boxes must be [..., 5], got {list(boxes.shape)}.")
+    x, y, w, h, angle = boxes.unbind(-1)
+    if check_convention(convention) == "oc":
+        lowest = _LOWEST_ANGLE[convention]
+        turn = (angle - lowest) % math.pi
+        keep = turn < math.pi / 2
+        angle = torch.where(keep, turn, turn - math.pi / 2) + lowest
+    else:
+        keep = w > h
+        angle = normalize_angle(torch.where(keep, angle, angle + math.pi / 2), convention)
+    return torch.stack([x, y, torch.where(keep, w, h), torch.where(keep, h, w), angle], dim=-1)
