@@ -1,0 +1,96 @@
+"""Holding a kernel's result against its reference, by the measures of MLU-OPS."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .observers import as_tuple, device_of, unobserved
+from .spec import Args, OpSpec, Pair
+
+THRESHOLDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
+ABSOLUTE_THRESHOLD = 1e-5
+
+
+class Comparison(NamedTuple):
+    """How a result ``a`` differs from the reference's ``b``.
+
+    ``diff1`` is ``sum|a-b| / sum|b|``, ``diff2`` is ``sqrt(sum (a-b)^2 / sum b^2)``, ``diff3`` is
+    ``max|a-b|``, ``diff3_rel`` is the largest relative error where ``b`` is not tiny, and ``diff4``
+    is the share of unequal elements with ``a > b``. A NaN or infinity that has no like in the same
+    place, or another shape, makes the first four infinite.
+    """
+
+    diff1: float
+    diff2: float
+    diff3: float
+    diff3_rel: float
+    diff4: float
+    passed: bool
+    threshold: float
+
+
+def measure(pair: Pair, threshold: float | None = None) -> Comparison:
+    """Measure one result. ``threshold`` replaces the one that its rule and type give."""
+    dtype = pair.actual.dtype
+    if threshold is None:
+        by_rule = {"exact": 0.0, "absolute": ABSOLUTE_THRESHOLD}
+        threshold = by_rule.get(pair.rule, THRESHOLDS.get(dtype, 0.0))
+    mismatch = Comparison(math.inf, math.inf, math.inf, math.inf, 0.0, False, threshold)
+    if pair.actual.shape != pair.expected.shape:
+        return mismatch
+
+    # A kernel can do no better than the exact answer rounded to its type, overflow and underflow
+    # included.
+    a, b = pair.actual.double().flatten(), pair.expected.to(dtype).double().flatten()
+    finite = a.isfinite() & b.isfinite()
+    if not (finite | (a == b) | (a.isnan() & b.isnan())).all():
+        return mismatch
+    a, b = a[finite], b[finite]
+    unequal = int((a != b).sum())
+    if not unequal:
+        return Comparison(0.0, 0.0, 0.0, 0.0, 0.0, True, threshold)
+
+    error, size = (a - b).abs(), b.abs()
+    diff3, scale = float(error.max()), float(size.max())
+    if scale > 0:
+        diff1 = float((error / scale).sum() / (size / scale).sum())
+        diff2 = float((error / scale).norm() / (size / scale).norm())
+    else:  # Nothing to be relative to: the mean and the root-mean-square error stand in.
+        diff1, diff2 = float(error.mean()), float(error.square().mean().sqrt())
+    large = size > (1e-4 if dtype.itemsize == 2 else 1e-6)
+    diff3_rel = float((error[large] / size[large]).max()) if large.any() else 0.0
+    diff4 = int((a > b).sum()) / unequal
+    worst = max(diff1, diff2) if pair.rule == "relative" else diff3
+    return Comparison(diff1, diff2, diff3, diff3_rel, diff4, worst <= threshold, threshold)
+
+
+@contextmanager
+def _quietly(device: torch.device) -> Iterator[None]:
+    """Keep a check apart from the training that it watches."""
+    with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def check(
+    spec: OpSpec, args: Args, outputs: Any, *, seed: int = 0, threshold: float | None = None
+) -> Comparison:
+    """Compare a call's ``outputs`` with the reference, and report the worst of them.
+
+    A large call is cut to a sample that ``seed`` chooses; no shared random state is used. mmext's
+    references compute in float64, which TF32 does not touch.
+    """
+    args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+    actual: tuple[Tensor, ...] | None = tuple(out.detach() for out in as_tuple(outputs))
+    with _quietly(device_of(args)):
+        if spec.shrink is not None and actual is not None:
+            args, actual = spec.shrink(args, actual, random.Random(seed))
+        if actual is None:
+            actual = as_tuple(spec.kernel(*args))
+        expected = as_tuple(spec.reference(*args))
+        results = [measure(pair, threshold) for pair in spec.compare(args, actual, expected)]
+    return max(results, key=lambda result: (not result.passed, result.diff2))

@@ -1,0 +1,144 @@
+"""The one place that every operator call passes, and that tells the observers.
+
+For mmext's operators the place is ``route`` in ``csrc/common/op.cpp``. It lies beneath autograd,
+autocast and tracing, so compiled graphs pass it too, and with no observer it costs one check.
+With one, it sends the call to the operator's twin in ``torch.ops.mmext_observed``, defined here.
+
+The list is global to the process, because CUDA backward passes run on other threads.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .spec import OpSpec
+
+
+class Timer:
+    """The time of one kernel. CUDA is timed by events, which :meth:`ms` waits for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self._device))
+            self._marks.append(event)
+        else:
+            self._marks.append(time.perf_counter())
+
+    def ms(self) -> float:
+        start, end = self._marks
+        if self._device.type == "cuda":
+            end.synchronize()
+            return start.elapsed_time(end)
+        return (end - start) * 1e3
+
+
+@dataclass
+class OpCall:
+    """A finished call. ``outputs`` is a tuple even where the operator returns one tensor."""
+
+    spec: "OpSpec"
+    args: tuple[Any, ...]
+    outputs: tuple[Tensor, ...]
+    timer: Timer
+
+
+Observer = Callable[[OpCall], None]
+
+# Replaced whole on each change, so that a call on another thread can read it without the lock.
+_observers: tuple[Observer, ...] = ()
+_lock = threading.Lock()
+_thread = threading.local()
+_twins = torch.library.Library("mmext_observed", "DEF")
+
+
+def subscribe(observer: Observer) -> None:
+    """Call ``observer`` after every operator call from now on. A second time changes nothing."""
+    global _observers
+    with _lock:
+        if observer not in _observers:
+            _observers = (*_observers, observer)
+        torch.ops.mmext.set_observing(True)
+
+
+def unsubscribe(observer: Observer) -> None:
+    """Undo :func:`subscribe`. An observer that is not subscribed is ignored."""
+    global _observers
+    with _lock:
+        _observers = tuple(other for other in _observers if other != observer)
+        torch.ops.mmext.set_observing(bool(_observers))
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Subscribe ``observer`` for the length of a block."""
+    subscribe(observer)
+    try:
+        yield
+    finally:
+        unsubscribe(observer)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide this thread's operator calls from the observers."""
+    before = getattr(_thread, "hidden", False)
+    _thread.hidden = True
+    try:
+        yield
+    finally:
+        _thread.hidden = before
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def device_of(args: tuple[Any, ...]) -> torch.device:
+    """The device of a call: that of its first tensor or device argument."""
+    for arg in args:
+        if isinstance(arg, Tensor):
+            return arg.device
+        if isinstance(arg, torch.device):
+            return arg
+    return torch.device("cpu")
+
+
+def call(spec: "OpSpec", args: tuple[Any, ...]) -> Any:
+    """Run a kernel and tell the observers. Calls that either makes meanwhile are not observed."""
+    observers = _observers
+    if not observers or getattr(_thread, "hidden", False):
+        return spec.kernel(*args)
+    with unobserved():
+        timer = Timer(device_of(args))
+        timer.mark()
+        result = spec.kernel(*args)
+        timer.mark()
+        finished = OpCall(spec, args, as_tuple(result), timer)
+        for observer in observers:
+            observer(finished)
+    return result
+
+
+def observe_beneath_dispatcher(spec: "OpSpec") -> None:
+    """Define the twin of an operator in ``torch.ops.mmext``."""
+    schema = spec.kernel._schema  # type: ignore[attr-defined]
+    defaults = [argument.default_value for argument in schema.arguments]
+
+    def twin(*args: Any) -> Any:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        return call(spec, (*args, *defaults[len(args) :]))
+
+    name = _twins.define(str(schema).removeprefix("mmext::"))
+    _twins.impl(name, twin, "CompositeExplicitAutograd")

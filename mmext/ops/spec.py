@@ -1,0 +1,118 @@
+"""An operator's one description, which the hooks and the generic tests read."""
+
+import functools
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import observers
+
+Args = tuple[Any, ...]
+Outputs = tuple[Tensor, ...]
+Rule = Literal["exact", "relative", "absolute"]
+
+
+class Cost(NamedTuple):
+    """The bytes that a call must read and write, and the arithmetic that it must do."""
+
+    bytes: int
+    flops: int
+
+
+class Pair(NamedTuple):
+    """A result beside the reference's, and the rule that it is held to.
+
+    ``exact`` asks for ``diff3 == 0``, ``relative`` bounds ``diff1`` and ``diff2``, and
+    ``absolute`` bounds ``diff3``.
+    """
+
+    actual: Tensor
+    expected: Tensor
+    rule: Rule = "relative"
+
+
+Compare = Callable[[Args, Outputs, Outputs], Sequence[Pair]]
+Shrink = Callable[[Args, Outputs, random.Random], tuple[Args, Outputs | None]]
+
+
+def by_rule(*rules: Rule) -> Compare:
+    """Compare each output as it is. One rule serves all outputs; several go to one each."""
+
+    def compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
+        each = rules * len(expected) if len(rules) == 1 else rules
+        return [Pair(*fields) for fields in zip(actual, expected, each, strict=True)]
+
+    return compare
+
+
+_RELATIVE = by_rule("relative")
+
+
+@dataclass(frozen=True, eq=False)
+class OpSpec:
+    """One direction of one operator.
+
+    Args:
+        name: What records and messages call the operator. Both directions share it.
+        kernel: The fast implementation. It takes positional arguments and returns a tensor or a
+            tuple of tensors.
+        reference: Plain PyTorch with the same arguments, sharing no code with the kernel. It may
+            compute in a wider type.
+        cost: The :class:`Cost` of a call, from the same arguments.
+        samples: Given a type and a device, small argument tuples that cover the operator's options.
+        compare: Given the arguments, the kernel's outputs and the reference's, the pairs to
+            measure. This is where a result that jumps is excused.
+        shrink: Given a call's arguments and outputs, the arguments of a cheap call, with the part
+            of the real outputs that it must reproduce, or ``None`` if the kernel has to run again.
+            Small calls are returned whole.
+        direction: ``'forward'`` or ``'backward'``.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    cost: Callable[..., Cost]
+    samples: Callable[[torch.dtype, torch.device], Iterable[Args]]
+    compare: Compare = _RELATIVE
+    shrink: Shrink | None = None
+    direction: Literal["forward", "backward"] = "forward"
+
+
+_SPECS: dict[tuple[str, str], OpSpec] = {}
+
+
+def register_op(spec: OpSpec) -> Callable[..., Any]:
+    """Register ``spec``, and return the function to call so that the hooks see the operator."""
+    key = (spec.name, spec.direction)
+    if key in _SPECS:
+        raise ValueError(
+            f"register_op: {spec.name!r} already has a {spec.direction} spec. Choose another name."
+        )
+    _SPECS[key] = spec
+    if getattr(spec.kernel, "namespace", None) == "mmext":
+        observers.observe_beneath_dispatcher(spec)
+        return spec.kernel
+
+    @functools.wraps(spec.kernel)
+    def observed(*args: Any) -> Any:
+        return observers.call(spec, args)
+
+    return observed
+
+
+def registered_ops() -> list[OpSpec]:
+    """Every spec, in the order of registration."""
+    return list(_SPECS.values())
+
+
+def nbytes(*tensors: Tensor | None) -> int:
+    return sum(t.numel() * t.element_size() for t in tensors if t is not None)
+
+
+def pick(count: int, limit: int, rng: random.Random) -> list[int]:
+    """At most ``limit`` of ``range(count)``, in order."""
+    return sorted(rng.sample(range(count), min(count, limit)))
