@@ -14,6 +14,7 @@ def _child(parent: Registry, *locations: str) -> Registry:
 
 MODELS = _child(_root.MODELS, "mmext.models")
 TASK_UTILS = _child(_root.TASK_UTILS, "mmext.models")
+WEIGHT_INITIALIZERS = _child(_root.WEIGHT_INITIALIZERS, "mmext.models")
 DATASETS = _child(_root.DATASETS, "mmext.datasets")
 TRANSFORMS = _child(_root.TRANSFORMS, "mmext.datasets")
 METRICS = _child(_root.METRICS, "mmext.evaluation")
