@@ -1,0 +1,156 @@
+"""How a runner writes and reads checkpoints under mmext's commands.
+
+Format 1 is MMEngine's layout with ``meta['mmext_format']`` added and each log history stored as
+two tensors, so that a plain ``torch.load`` reads it with ``weights_only`` on.
+"""
+
+import copy
+import os
+import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import ConfigDict
+from mmengine.logging import HistoryBuffer
+from mmengine.runner import checkpoint as _checkpoint
+from mmengine.runner import runner as _runner
+
+from mmext import __version__
+from mmext.utils import UserError, write_whole
+
+from .patching import environment, replaced
+from .safe_load import mmengine_classes_allowed
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
+    """Make runners use :func:`save_checkpoint` and :func:`load_checkpoint` in this block."""
+    with (
+        # Also for `init_cfg=dict(type='Pretrained')`, which does not go through the runner.
+        mmengine_classes_allowed(),
+        replaced(_runner, "save_checkpoint", save_checkpoint),
+        replaced(_runner, "_load_checkpoint", partial(load_checkpoint, resuming=resuming)),
+    ):
+        yield
+
+
+def is_local(location: str) -> bool:
+    """Whether a checkpoint's location is a path, and not a URL or a model zoo's name."""
+    return "://" not in location
+
+
+def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -> None:
+    """Write a checkpoint in mmext's format. A local file appears whole or not at all."""
+    stored = {key: _plain(value) for key, value in checkpoint.items()}
+    stored["meta"] = {
+        **stored.get("meta", {}),
+        "mmext_format": FORMAT_VERSION,
+        "mmext_version": __version__,
+    }
+    if not is_local(filename) or any(backend.values()):
+        _checkpoint.save_checkpoint(stored, filename, **backend)
+        return
+    with write_whole(filename) as path, path.open("wb") as file:
+        torch.save(stored, file)
+        file.flush()
+        # Without this, a power cut can leave the new name on a file with no contents.
+        os.fsync(file.fileno())
+
+
+def load_checkpoint(
+    filename: str, map_location: Any = "cpu", *, resuming: bool = False
+) -> dict[str, Any]:
+    """Read a checkpoint of mmext or MMEngine, and run no code from it.
+
+    Args:
+        filename: A path, or any address that MMEngine has a loader for.
+        map_location: As in ``torch.load``.
+        resuming: Refuse a file that holds weights but no training state.
+    """
+    if is_local(filename):
+        require_checkpoint_file(filename)
+    checkpoint = _read(filename, map_location)
+    if not isinstance(checkpoint, dict):
+        raise UserError(
+            f"{filename} holds a {type(checkpoint).__name__}, not a checkpoint. "
+            "Name a file that training wrote, or a saved state_dict."
+        )
+    meta = checkpoint.get("meta", {})
+    if meta.get("mmext_format", 0) > FORMAT_VERSION:
+        raise UserError(
+            f"{filename} has checkpoint format {meta['mmext_format']}, and mmext {__version__} "
+            f"reads formats up to {FORMAT_VERSION}. Upgrade mmext."
+        )
+    if resuming and not ("iter" in meta and "message_hub" in checkpoint):
+        raise UserError(
+            f"{filename} holds no training state, so a run cannot resume from it. To start from "
+            f"its weights, pass --cfg-options load_from={filename} in place of --resume."
+        )
+    # Runner.resume would run this text as Python, only to look for MMCV 1.x's `gpu_ids`.
+    meta.pop("config", None)
+    if "mmext_format" in meta:
+        histories = checkpoint.get("message_hub", {}).get("log_scalars", {})
+        for name, history in histories.items():
+            histories[name] = HistoryBuffer(history["values"].tolist(), history["counts"].tolist())
+    return checkpoint
+
+
+def require_checkpoint_file(filename: str) -> None:
+    """Raise :class:`UserError` unless the path names a file."""
+    if not Path(filename).expanduser().is_file():
+        raise UserError(
+            f"There is no checkpoint file at {filename}. Training writes them to its work "
+            "folder, as epoch_N.pth or iter_N.pth."
+        )
+
+
+def _read(filename: str, map_location: Any) -> Any:
+    # MMEngine's loaders have no such argument, and the one for URLs turns weights_only off.
+    forced = environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
+    try:
+        with mmengine_classes_allowed(), forced:
+            return _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
+    except UserError:
+        raise
+    except Exception as error:  # A damaged pickle can fail with nearly any type.
+        refused = re.search(r"GLOBAL (\S+)|Unsupported attribute lookup", str(error))
+        if isinstance(error, pickle.UnpicklingError) and refused:
+            raise UserError(
+                f"{filename} holds a Python object ({refused[1] or 'getattr'}) that mmext does "
+                "not load, because that could run code. If you trust the file, read it with "
+                "torch.load(..., weights_only=False) and save its 'state_dict' alone."
+            ) from error
+        # torch's advice on a file that is no pickle at all is to turn weights_only off.
+        reason = "not a torch file" if isinstance(error, pickle.UnpicklingError) else repr(error)
+        raise UserError(
+            f"Cannot read the checkpoint {filename}: {reason}. If it is damaged or cut short, "
+            "fetch it again or use an earlier one."
+        ) from error
+
+
+def _plain(value: Any) -> Any:
+    """Replace the types that ``weights_only`` refuses by built-in ones and tensors."""
+    if isinstance(value, HistoryBuffer):
+        values, counts = value.data
+        return {"values": torch.from_numpy(values), "counts": torch.from_numpy(counts)}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, ConfigDict):
+        return _plain(value.to_dict())
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item) for item in value)
+    if isinstance(value, dict):
+        # A copy keeps the type, and with it a state_dict's `_metadata` and a Counter's zeros.
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _plain(item)
+        return result
+    return value

@@ -1,0 +1,136 @@
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import ConfigDict
+from mmengine.logging import HistoryBuffer
+from mmengine.runner import runner as runner_module
+
+from mmext.compat.checkpoints import (
+    FORMAT_VERSION,
+    load_checkpoint,
+    safe_checkpoints,
+    save_checkpoint,
+)
+from mmext.utils import UserError
+
+
+def training_state():
+    return {
+        "meta": {"iter": 3, "epoch": 1, "dataset_meta": {"classes": ("car", "ship")}},
+        "state_dict": torch.nn.BatchNorm1d(2).state_dict(),
+        "message_hub": {
+            "log_scalars": {"train/loss": HistoryBuffer([0.5, 0.1], [1, 1])},
+            "runtime_info": {"best_score": np.float32(0.25)},
+        },
+        "param_schedulers": [{"milestones": Counter([8, 11])}],
+    }
+
+
+class Calls:
+    """Pickles as a call."""
+
+    def __init__(self, function, *args):
+        self.call = function, args
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_saved_checkpoint_needs_no_allowed_classes(tmp_path):
+    state = training_state()
+    state["meta"]["options"] = ConfigDict(inner=dict(size=3))
+    save_checkpoint(state, str(tmp_path / "a.pth"))
+
+    stored = torch.load(tmp_path / "a.pth", weights_only=True)
+    assert stored["meta"]["mmext_format"] == FORMAT_VERSION
+    assert stored["meta"]["options"] == {"inner": {"size": 3}}
+    assert stored["state_dict"]._metadata == state["state_dict"]._metadata
+    assert isinstance(state["message_hub"]["log_scalars"]["train/loss"], HistoryBuffer)
+    assert os.listdir(tmp_path) == ["a.pth"]
+
+
+@pytest.mark.parametrize("save", [save_checkpoint, torch.save], ids=["mmext", "mmengine"])
+def test_training_state_comes_back(tmp_path, save):
+    path = str(tmp_path / "a.pth")
+    save(training_state(), path)
+
+    loaded = load_checkpoint(path, resuming=True)
+    history = loaded["message_hub"]["log_scalars"]["train/loss"]
+    history.update(0.3)
+    assert history.data[0].tolist() == [0.5, 0.1, 0.3]
+    assert history.statistics("max") == 0.5
+    assert loaded["message_hub"]["runtime_info"]["best_score"] == 0.25
+    assert loaded["param_schedulers"][0]["milestones"][5] == 0
+
+
+def test_a_failed_save_keeps_the_earlier_file(tmp_path):
+    path = str(tmp_path / "a.pth")
+    save_checkpoint(training_state(), path)
+    with pytest.raises(Exception, match="lambda"):
+        save_checkpoint({"meta": {"cannot be pickled": lambda: None}}, path)
+    assert load_checkpoint(path)["meta"]["iter"] == 3
+    assert os.listdir(tmp_path) == ["a.pth"]
+
+
+def test_code_in_a_checkpoint_does_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    marker = tmp_path / "ran"
+    torch.save({"meta": Calls(os.mkdir, str(marker))}, tmp_path / "a.pth")
+    with pytest.raises(UserError, match=r"Python object \(\w+\.mkdir\)"):
+        load_checkpoint(str(tmp_path / "a.pth"))
+    assert not marker.exists()
+    assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
+
+
+def test_getattr_reaches_only_the_history_statistics(tmp_path):
+    torch.save({"meta": Calls(getattr, HistoryBuffer, "__init__")}, tmp_path / "a.pth")
+    with pytest.raises(UserError, match=r"Python object \(getattr\)"):
+        load_checkpoint(str(tmp_path / "a.pth"))
+
+
+def test_config_text_that_resuming_would_run_is_dropped(tmp_path):
+    state = training_state()
+    state["meta"]["config"] = "gpu_ids = [0]"
+    torch.save(state, tmp_path / "a.pth")
+    assert "config" not in load_checkpoint(str(tmp_path / "a.pth"))["meta"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ([1, 2], "holds a list, not a checkpoint"),
+        ({"meta": {"mmext_format": FORMAT_VERSION + 1}}, "Upgrade mmext"),
+        ({"state_dict": {}}, "no training state"),
+    ],
+)
+def test_the_wrong_contents_are_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "a.pth")
+    with pytest.raises(UserError, match=message):
+        load_checkpoint(str(tmp_path / "a.pth"), resuming=True)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b"<html>"])
+def test_a_damaged_file_gets_a_message(tmp_path, damage):
+    path = Path(tmp_path, "a.pth")
+    save_checkpoint(training_state(), str(path))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(UserError, match="Cannot read the checkpoint"):
+        load_checkpoint(str(path))
+
+
+def test_the_patch_nests_and_is_undone():
+    def state():
+        allowed = set(torch.serialization.get_safe_globals())
+        return runner_module.save_checkpoint, runner_module._load_checkpoint, allowed
+
+    before = state()
+    with safe_checkpoints():
+        outer = state()
+        with safe_checkpoints():
+            assert runner_module.save_checkpoint is save_checkpoint
+        assert state() == outer
+    assert state() == before
