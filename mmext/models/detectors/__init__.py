@@ -1,0 +1,5 @@
+"""Detectors."""
+
+from .s2anet import S2ANet
+
+__all__ = ["S2ANet"]

@@ -1,0 +1,288 @@
+"""The first head of S2ANet, which turns upright anchors into rotated boxes."""
+
+from collections.abc import Sequence
+
+import torch
+from mmdet.models.dense_heads import RetinaHead
+from mmdet.models.task_modules import MaxIoUAssigner
+from mmdet.structures.bbox import get_box_tensor
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from mmext.registry import MODELS
+from mmext.structures import RotatedBoxes, regularize_boxes
+from mmext.utils import UserError
+
+from ..settings import check_keys
+from .ground_truth import checked_ignored, checked_objects
+from .postprocess import Postprocess
+
+_FOCAL_LOSS = {"type": "mmdet.FocalLoss", "use_sigmoid": True, "gamma": 2.0, "alpha": 0.25}
+_SMOOTH_L1_LOSS = {"type": "mmdet.SmoothL1Loss", "beta": 0.11}
+_INIT_CFG = {
+    "type": "Normal",
+    "layer": "Conv2d",
+    "std": 0.01,
+    "override": {"type": "Normal", "name": "retina_cls", "std": 0.01, "bias_prob": 0.01},
+}
+
+
+@MODELS.register_module()
+class S2AHead(RetinaHead):
+    """RetinaNet's head for rotated boxes. In S2ANet its boxes are the next head's anchors.
+
+    The layers are MMDetection's. Losses and predictions are computed on all levels at once, in
+    float32 or better. Below, ``rois`` is ``[B, N, 5]``: every image's own anchors in pixels, by
+    level, row and column. Without it the anchor generator's are used.
+
+    Args:
+        num_classes: Classes, without the background.
+        in_channels: Channels of each input level.
+        anchor_generator: Config of a ``RotatedAnchorGenerator``.
+        bbox_coder: Config of a ``DeltaXYWHTRBBoxCoder``. Predictions follow its ``angle_version``.
+        feat_channels: Channels inside the head.
+        stacked_convs: Hidden convolutions in each of the two branches.
+        conv_cfg: Their kind of convolution.
+        norm_cfg: Their normalisation, if any. The levels share it, so prefer ``GN`` to ``BN``.
+        loss_cls: A loss with ``use_sigmoid=True``; by default the focal loss.
+        loss_bbox: By default smooth L1 with ``beta=0.11``.
+        reg_decoded_bbox: Whether ``loss_bbox`` compares boxes instead of deltas.
+        train_cfg: ``assigner``, and optionally ``allowed_border`` (if not negative, anchors with
+            their centre further off the image are left out) and ``pos_weight``.
+        test_cfg: ``score_thr``, ``nms_pre``, ``min_bbox_size``, ``nms`` and ``max_per_img``.
+        init_cfg: By default RetinaNet's.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        *,
+        anchor_generator: dict,
+        bbox_coder: dict,
+        feat_channels: int = 256,
+        stacked_convs: int = 2,
+        conv_cfg: dict | None = None,
+        norm_cfg: dict | None = None,
+        loss_cls: dict = _FOCAL_LOSS,
+        loss_bbox: dict = _SMOOTH_L1_LOSS,
+        reg_decoded_bbox: bool = False,
+        train_cfg: dict | None = None,
+        test_cfg: dict | None = None,
+        init_cfg: dict | list[dict] | None = _INIT_CFG,
+    ) -> None:
+        name = type(self).__name__
+        if stacked_convs < 0:
+            raise UserError(f"{name}: stacked_convs must be 0 or more, got {stacked_convs}.")
+        if not loss_cls.get("use_sigmoid", False):
+            raise UserError(f"{name} scores each class by itself: set loss_cls.use_sigmoid=True.")
+        if train_cfg is not None:
+            # Every MMRotate config has `debug`, which MMDetection does not read either.
+            known = ("assigner", "allowed_border", "pos_weight", "debug")
+            check_keys(train_cfg, known, f"{name}'s train_cfg", required=("assigner",))
+        # A mistake here should show now, not when the first epoch's validation starts.
+        Postprocess.from_config(test_cfg)
+        super().__init__(
+            num_classes,
+            in_channels,
+            anchor_generator=anchor_generator,
+            bbox_coder=bbox_coder,
+            feat_channels=feat_channels,
+            stacked_convs=stacked_convs,
+            conv_cfg=conv_cfg,
+            norm_cfg=norm_cfg,
+            loss_cls=loss_cls,
+            loss_bbox=loss_bbox,
+            reg_decoded_bbox=reg_decoded_bbox,
+            train_cfg=train_cfg,
+            test_cfg=test_cfg,
+            init_cfg=init_cfg,
+        )
+        if train_cfg is not None and isinstance(self.assigner, MaxIoUAssigner):
+            # At 0, an object that touches no anchor ties with all of them and takes them all.
+            least = torch.finfo(torch.float32).tiny
+            self.assigner.min_pos_iou = max(self.assigner.min_pos_iou, least)
+        self._cached_anchors: tuple[object, Tensor] | None = None
+
+    def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
+        """Give the ``[B, A * 5, H, W]`` deltas of each level, without the cost of the scores."""
+        return [self._box_branch(level) for level in x]
+
+    def refine_bboxes(self, bbox_preds: Sequence[Tensor], rois: Tensor | None = None) -> Tensor:
+        """Decode every anchor's deltas into the next head's ``rois``, which have no gradient."""
+        deltas = _flatten([level.detach() for level in bbox_preds], 5)
+        return get_box_tensor(self.bbox_coder.decode(self._anchors(bbox_preds, rois), deltas))
+
+    def loss_by_feat(
+        self,
+        cls_scores: Sequence[Tensor],
+        bbox_preds: Sequence[Tensor],
+        batch_gt_instances: Sequence[InstanceData],
+        batch_img_metas: Sequence[dict],
+        batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
+        rois: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """Give ``loss_cls`` and ``loss_bbox`` for the outputs of :meth:`forward`.
+
+        Both are divided by the number of positive anchors, to which each image adds at least 1.
+        An object without area, or one that touches no anchor, gets no positive anchor.
+        """
+        if self.train_cfg is None:
+            raise UserError(f"{type(self).__name__} cannot train without model.train_cfg.")
+        anchors = self._anchors(bbox_preds, rois)
+        sizes = [tuple(level.shape[2:]) for level in bbox_preds]
+        ignored = batch_gt_instances_ignore or [None] * len(anchors)
+        per_image = zip(anchors, batch_gt_instances, ignored, batch_img_metas, strict=True)
+        matches, labels, targets = zip(
+            *(self._assign(sizes, *image) for image in per_image), strict=True
+        )
+        match = torch.cat(matches)
+        positive = (match > 0).nonzero().squeeze(1)
+        avg_factor = sum(max(len(image_labels), 1) for image_labels in labels)
+
+        scores = _flatten(cls_scores, self.cls_out_channels).flatten(0, 1)
+        all_labels = torch.full_like(match, self.num_classes)
+        all_labels[positive] = torch.cat(labels)
+        weights = (match >= 0).to(scores.dtype)
+        if self.train_cfg.get("pos_weight", -1) > 0:
+            weights[positive] = self.train_cfg["pos_weight"]
+        deltas = _flatten(bbox_preds, 5).flatten(0, 1)[positive]
+        positive_anchors = anchors.flatten(0, 1)[positive]
+
+        with torch.autocast(scores.device.type, enabled=False):
+            if getattr(self.loss_cls, "activated", False):
+                scores = scores.sigmoid()
+            return {
+                "loss_cls": self.loss_cls(scores, all_labels, weights, avg_factor=avg_factor),
+                "loss_bbox": self._box_loss(
+                    deltas, positive_anchors, torch.cat(targets), avg_factor
+                ),
+            }
+
+    @torch.no_grad()
+    def predict_by_feat(
+        self,
+        cls_scores: Sequence[Tensor],
+        bbox_preds: Sequence[Tensor],
+        *,
+        batch_img_metas: Sequence[dict],
+        cfg: dict | None = None,
+        rescale: bool = False,
+        with_nms: bool = True,
+        rois: Tensor | None = None,
+    ) -> list[InstanceData]:
+        """Turn the outputs of :meth:`forward` into each image's detections, the best first.
+
+        Each has ``bboxes``, a ``[K, 5]`` tensor in the coder's convention, ``scores`` and
+        ``labels``. With ``rescale`` the boxes are in the pixels of the image before resizing.
+        ``cfg`` stands in for ``test_cfg``.
+        """
+        postprocess = Postprocess.from_config(self.test_cfg if cfg is None else cfg)
+        level_sizes = [level.shape[2:].numel() * self.num_base_priors for level in bbox_preds]
+        results = []
+        for scores, deltas, anchors, meta in zip(
+            _flatten(cls_scores, self.cls_out_channels).sigmoid(),
+            _flatten(bbox_preds, 5),
+            self._anchors(bbox_preds, rois),
+            batch_img_metas,
+            strict=True,
+        ):
+            rows, labels = postprocess.candidates(scores, level_sizes)
+            decoded = self.bbox_coder.decode(anchors[rows], deltas[rows], meta["img_shape"])
+            boxes = RotatedBoxes(get_box_tensor(decoded), clone=False)
+            # A pipeline that does not resize records no factor.
+            if rescale and meta.get("scale_factor") is not None:
+                boxes.rescale_((1 / meta["scale_factor"][0], 1 / meta["scale_factor"][1]))
+            regular = regularize_boxes(boxes.tensor, self.bbox_coder.angle_version)
+            results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
+        return results
+
+    def _box_branch(self, x: Tensor) -> Tensor:
+        for conv in self.reg_convs:
+            x = conv(x)
+        return self.retina_reg(x)
+
+    def _anchors(self, maps: Sequence[Tensor], rois: Tensor | None) -> Tensor:
+        """Give the ``[B, N, 5]`` anchors of some output maps. The caller must not change them."""
+        if len(maps) != self.prior_generator.num_levels:
+            raise UserError(
+                f"{type(self).__name__} has {self.prior_generator.num_levels} strides but got "
+                f"{len(maps)} feature levels. Give it a stride for each of the neck's num_outs."
+            )
+        if rois is not None:
+            return rois
+        sizes, device = [tuple(level.shape[2:]) for level in maps], maps[0].device
+        # A tracer's tensors must not outlive it, and its graph must not depend on the cache.
+        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        cached = None if tracing else self._cached_anchors
+        if cached is not None and cached[0] == (sizes, device):
+            anchors = cached[1]
+        else:
+            levels = self.prior_generator.grid_priors(sizes, device=device)
+            anchors = torch.cat([get_box_tensor(level) for level in levels])
+            if not tracing:
+                self._cached_anchors = ((sizes, device), anchors)
+        return anchors.expand(maps[0].size(0), -1, -1)
+
+    def _assign(
+        self,
+        sizes: Sequence[tuple[int, ...]],
+        anchors: Tensor,
+        instances: InstanceData,
+        ignored: InstanceData | None,
+        meta: dict,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Match one image's ``[N, 5]`` anchors to its objects.
+
+        Returns:
+            ``[N]`` matches: an object's number from 1, 0 for background or -1 for left out. Then
+            the ``[P]`` labels and ``[P, 5]`` target boxes of the positive anchors, in their order.
+        """
+        objects = checked_objects(instances, self.num_classes, meta)
+        usable = self._usable(sizes, anchors, meta)
+        priors = InstanceData(priors=anchors if usable is None else anchors[usable])
+        objects.bboxes = objects.bboxes.to(anchors.dtype)
+        match = self.assigner.assign(priors, objects, checked_ignored(ignored, meta)).gt_inds
+        if usable is not None:
+            match = match.new_full(usable.shape, -1).masked_scatter_(usable, match)
+        matched = match[match > 0] - 1
+        return match, objects.labels[matched], objects.bboxes[matched]
+
+    def _usable(
+        self, sizes: Sequence[tuple[int, ...]], anchors: Tensor, meta: dict
+    ) -> Tensor | None:
+        """Mark the anchors that lie on the image, not on the batch's padding; ``None`` if all."""
+        usable = None
+        shape = meta.get("pad_shape")
+        if shape is not None and any(
+            (rows - 1) * stride_y >= shape[0] or (columns - 1) * stride_x >= shape[1]
+            for (rows, columns), (stride_x, stride_y) in zip(
+                sizes, self.prior_generator.strides, strict=True
+            )
+        ):
+            usable = torch.cat(self.prior_generator.valid_flags(sizes, shape, anchors.device))
+        border = self.train_cfg.get("allowed_border", -1)
+        if border >= 0:
+            boxes = RotatedBoxes(anchors, clone=False)
+            inside = boxes.is_inside(meta["img_shape"], allowed_border=border)
+            usable = inside if usable is None else usable & inside
+        return usable
+
+    def _box_loss(
+        self, deltas: Tensor, anchors: Tensor, targets: Tensor, avg_factor: int
+    ) -> Tensor:
+        if len(deltas) == 0:
+            # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
+            return deltas.sum()
+        if self.reg_decoded_bbox:
+            predicted = get_box_tensor(self.bbox_coder.decode(anchors, deltas))
+            targets = regularize_boxes(targets, self.bbox_coder.angle_version)
+        else:
+            predicted, targets = deltas, self.bbox_coder.encode(anchors, targets)
+        return self.loss_bbox(predicted, targets, avg_factor=avg_factor)
+
+
+def _flatten(maps: Sequence[Tensor], columns: int) -> Tensor:
+    """Join ``[B, A * columns, H, W]`` maps into ``[B, N, columns]``, in float32 or better."""
+    rows = [level.permute(0, 2, 3, 1).reshape(level.size(0), -1, columns) for level in maps]
+    return torch.cat(rows, dim=1).to(torch.promote_types(maps[0].dtype, torch.float32))

@@ -1,0 +1,101 @@
+"""The alignment convolution of S2ANet (Han et al. 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+from mmengine.model import BaseModule
+from torch import Tensor
+
+from mmext import ops
+from mmext.registry import MODELS
+
+
+@MODELS.register_module()
+class AlignConv(BaseModule):
+    """A convolution and ReLU whose taps, at each cell, are spread over that cell's rotated box.
+
+    The box is cut into ``kernel_size`` by ``kernel_size`` parts, and each tap reads the centre of
+    one. Cell ``(y, x)`` of a level lies at the pixel ``(y * stride, x * stride)``. All levels share
+    the weights, and the boxes get no gradient.
+
+    Args:
+        feat_channels: Channels of the input and of the output.
+        kernel_size: An odd number.
+        strides: Pixels per cell, for each level.
+        deform_groups: Groups of the deformable convolution. All have the same offsets.
+    """
+
+    def __init__(
+        self, feat_channels: int, kernel_size: int, strides: Sequence[int], deform_groups: int = 1
+    ) -> None:
+        super().__init__()
+        if kernel_size < 1 or kernel_size % 2 == 0:
+            raise ValueError(f"AlignConv: kernel_size must be odd and positive, got {kernel_size}.")
+        if not strides or min(strides) <= 0:
+            raise ValueError(f"AlignConv: strides must be positive, one a level, got {strides}.")
+        self.feat_channels = feat_channels
+        self.kernel_size = kernel_size
+        self.strides = list(strides)
+        self.deform_groups = deform_groups
+        self.deform_conv = ops.DeformConv2d(
+            feat_channels,
+            feat_channels,
+            kernel_size,
+            padding=kernel_size // 2,
+            deform_groups=deform_groups,
+        )
+
+    def init_weights(self) -> None:
+        """Draw the weights as the published model does."""
+        torch.nn.init.normal_(self.deform_conv.weight, std=0.01)
+
+    def forward(
+        self, x: Sequence[Tensor], anchors: Tensor | Sequence[Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """Resample each level.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+            anchors: A box for each cell, in pixels: ``[B, N, 5]``, by level, row and column. Or,
+                as in MMRotate, a list for each image with ``[H * W, 5]`` for each level.
+
+        Returns:
+            For each level, a map of the input's shape and memory layout.
+        """
+        if not isinstance(anchors, Tensor):
+            anchors = torch.stack([torch.cat(list(levels)) for levels in anchors])
+        if len(x) != len(self.strides):
+            raise ValueError(f"AlignConv: got {len(x)} levels for the strides {self.strides}.")
+        cells = [level.size(2) * level.size(3) for level in x]
+        if anchors.shape != (x[0].size(0), sum(cells), 5):
+            raise ValueError(
+                f"AlignConv: anchors must be {[x[0].size(0), sum(cells), 5]}, one box a cell, "
+                f"got {list(anchors.shape)}."
+            )
+        boxes = anchors.detach().to(torch.promote_types(x[0].dtype, torch.float32))
+        steps = torch.arange(self.kernel_size).to(boxes) - self.kernel_size // 2
+        taps = torch.cartesian_prod(steps, steps)
+        points = self._tap_points(boxes, taps).split(cells, dim=-1)
+        return [
+            self.deform_conv(level, self._offsets(level_points, taps, level, stride)).relu()
+            for level, level_points, stride in zip(x, points, self.strides, strict=True)
+        ]
+
+    def _tap_points(self, boxes: Tensor, taps: Tensor) -> Tensor:
+        """Place ``[K, 2]`` taps in ``[B, N, 5]`` boxes: ``[B, K, 2, N]`` pixels, y before x."""
+        # With the cells innermost, every step below runs on whole vectors.
+        cx, cy, w, h, angle = boxes.permute(2, 0, 1).contiguous().unsqueeze(2)
+        cos, sin = angle.cos(), angle.sin()
+        down, right = (taps / self.kernel_size).unsqueeze(2).unbind(1)
+        y = cy + right * (w * sin) + down * (h * cos)
+        x = cx + right * (w * cos) - down * (h * sin)
+        return torch.stack([y, x], dim=2)
+
+    def _offsets(self, points: Tensor, taps: Tensor, level: Tensor, stride: int) -> Tensor:
+        """Give the way, in cells, from a plain convolution's taps to ``points``."""
+        height, width = level.shape[2:]
+        rows = torch.arange(height, dtype=points.dtype, device=points.device)
+        columns = torch.arange(width, dtype=points.dtype, device=points.device)
+        plain = torch.stack(torch.meshgrid(rows, columns, indexing="ij")) + taps[..., None, None]
+        offsets = (points.unflatten(-1, (height, width)) / stride - plain).flatten(1, 2)
+        return offsets if self.deform_groups == 1 else offsets.repeat(1, self.deform_groups, 1, 1)

@@ -1,0 +1,86 @@
+"""The oriented response convolution (Oriented Response Networks, Zhou et al. 2017)."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mmext import ops
+from mmext.registry import MODELS
+
+
+@MODELS.register_module()
+class ORConv2d(nn.Conv2d):
+    """A convolution that applies each filter at several rotations.
+
+    With P orientations and R rotations it maps ``[B, in_channels * P, H, W]`` to
+    ``[B, out_channels * R, H', W']``, and a filter's rotations are neighbouring channels. As in
+    MMRotate, ``weight`` is ``[out_channels, in_channels / groups, P, k, k]``, ``bias`` has an entry
+    for each output channel, and the table of rotations is the buffer ``indices``.
+
+    Args:
+        in_channels: Input features, each of P channels.
+        out_channels: Filters, each of which gives R channels.
+        kernel_size: 1 or 3.
+        arf_config: ``(P, R)``, or one number for both. P is 1 for a plain feature map, and the R
+            of the layer before for the output of another ``ORConv2d``. R is 1, 2, 4 or 8.
+        stride: As in ``nn.Conv2d``, like ``padding``, ``dilation``, ``groups`` and ``bias``.
+    """
+
+    indices: Tensor
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int] = 3,
+        arf_config: int | Sequence[int] = (1, 8),
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] | str = 0,
+        dilation: int | tuple[int, int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
+        counts = (arf_config, arf_config) if isinstance(arf_config, int) else arf_config
+        if not isinstance(counts, Sequence) or len(counts) != 2:
+            raise ValueError(
+                f"ORConv2d: arf_config must be (orientations, rotations), got {arf_config!r}."
+            )
+        size = self.kernel_size[0]
+        if self.kernel_size[1] != size:
+            raise ValueError(f"ORConv2d: kernel_size must be square, got {kernel_size}.")
+        self.orientations, self.rotations = counts
+        self.register_buffer(
+            "indices", ops.rotation_indices(self.orientations, self.rotations, size)
+        )
+        self.weight = nn.Parameter(
+            torch.empty(out_channels, in_channels // groups, self.orientations, size, size)
+        )
+        if bias:
+            self.bias = nn.Parameter(torch.empty(out_channels * self.rotations))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the weights by He's rule, and zero the bias."""
+        nn.init.normal_(self.weight, std=math.sqrt(2 / math.prod(self.weight.shape[1:])))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def rotate_arf(self) -> Tensor:
+        """Give the weight of the equal plain convolution: ``[O * R, I * P, k, k]``."""
+        return ops.active_rotated_filter(self.weight, self.indices)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.rotate_arf(), self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, arf_config={(self.orientations, self.rotations)}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ORConv2d":
+        # Module.to(memory_format=torch.channels_last) raises on a weight of five dimensions, and
+        # would reorder the table. Neither is an image, so conversions see them flat.
+        return super()._apply(lambda t: fn(t.flatten()).view(t.shape).detach(), recurse)

@@ -1,0 +1,48 @@
+"""Rotated IoU for MMDetection's assigners."""
+
+from mmdet.structures.bbox import BaseBoxes, get_box_tensor
+from torch import Tensor
+
+from mmext import ops
+from mmext.registry import TASK_UTILS
+
+
+@TASK_UTILS.register_module()
+class RBboxOverlaps2D:
+    """The ``iou_calculator`` for rotated boxes."""
+
+    def __call__(
+        self,
+        bboxes1: Tensor | BaseBoxes,
+        bboxes2: Tensor | BaseBoxes,
+        mode: str = "iou",
+        is_aligned: bool = False,
+    ) -> Tensor:
+        """Compare two sets of boxes. The result has no gradient.
+
+        Args:
+            bboxes1: ``[M, 5]``, or ``[M, 6]`` with a score last, or empty.
+            bboxes2: ``[N, 5]``, likewise.
+            mode: ``'iou'``, or ``'iof'`` to divide by the area of the first box.
+            is_aligned: Whether to compare only the boxes in the same row.
+
+        Returns:
+            ``[M, N]``, or ``[M]`` if aligned.
+        """
+        first, second = _geometry(bboxes1, "bboxes1"), _geometry(bboxes2, "bboxes2")
+        return ops.box_iou_rotated(first, second, mode, is_aligned)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def _geometry(boxes: Tensor | BaseBoxes, name: str) -> Tensor:
+    tensor = get_box_tensor(boxes).detach()
+    if tensor.shape[:1] == (0,):
+        return tensor.new_empty(0, 5)
+    if tensor.dim() != 2 or tensor.size(1) not in (5, 6):
+        raise ValueError(
+            f"RBboxOverlaps2D: {name} must be [N, 5], or [N, 6] with scores, "
+            f"got {list(tensor.shape)}."
+        )
+    return tensor[:, :5]
