@@ -1,0 +1,144 @@
+"""What label readers share, whatever the format: the result, class lookup and text decoding."""
+
+import codecs
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmext.utils import UserError
+
+MAX_LABEL_BYTES = 32 * 2**20
+"""The largest label file that is read: about half a million objects."""
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LINE_END = re.compile(r"\r\n|\r|\n")
+# Editors leave these behind: byte-order marks, zero-width spaces and the DOS end-of-file mark.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The N objects of one image, in the file's order.
+
+    Attributes:
+        corners: float64 ``[N, 4, 2]``, as ``(x, y)`` in pixels, in either winding.
+        class_ids: int64 ``[N]``, indices into the classes that the reader was given.
+        difficulty: int64 ``[N]``; 0 is an ordinary object.
+        lines: int64 ``[N]``, each object's line in its file, counted from 1, for messages.
+    """
+
+    corners: np.ndarray
+    class_ids: np.ndarray
+    difficulty: np.ndarray
+    lines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.class_ids)
+
+    def has_area(self) -> np.ndarray:
+        """Return bool ``[N]``: false where all four corners lie on one line."""
+        spokes = self.corners[:, 1:] - self.corners[:, :1]
+        others = np.roll(spokes, 1, axis=1)
+        cross = spokes[..., 0] * others[..., 1] - spokes[..., 1] * others[..., 0]
+        return np.abs(cross).max(axis=1) > 1e-6
+
+
+class ClassIndex:
+    """Finds a class by name, whatever its letter case and whether ``-``, ``_`` or spaces join it.
+
+    Raises:
+        UserError: ``classes`` is not a list of names that differ in more than those ways.
+    """
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        if (
+            not isinstance(classes, Sequence)
+            or isinstance(classes, str)
+            or not classes
+            or not all(isinstance(name, str) and name.strip() for name in classes)
+        ):
+            raise UserError(
+                f"The classes must be a tuple of names, got {classes!r}. Write them as in "
+                "metainfo=dict(classes=('car', 'ship')); a single class needs its comma: ('car',)."
+            )
+        self.classes = tuple(classes)
+        self._ids: dict[str, int] = {}
+        for index, name in enumerate(classes):
+            first = self._ids.setdefault(_plain(name), index)
+            if first != index:
+                raise UserError(
+                    f"The classes {classes[first]!r} and {name!r} cannot be told apart, because "
+                    "letter case, '-', '_' and spaces do not count. Remove or rename one."
+                )
+
+    def find(self, name: str) -> int | None:
+        """Return the class's index, or None."""
+        return self._ids.get(_plain(name))
+
+    def explain_unknown(self, name: str) -> str:
+        """Return the cause and the remedy for a name that :meth:`find` does not know."""
+        near = difflib.get_close_matches(_plain(name), self._ids, n=1)
+        hint = f" (is it {self.classes[self._ids[near[0]]]!r}?)" if near else ""
+        return (
+            f"unknown class {quote(name)}{hint}. Correct the name, or add it to "
+            f"metainfo=dict(classes=...) in the config, which has: {', '.join(self.classes)}"
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+
+
+def quote(text: str) -> str:
+    """Quote a piece of a user's file for a message, cut short if it is long."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def read_lines(path: Path) -> list[str]:
+    """Return the lines of a UTF-8, UTF-16 or UTF-32 file with any line ends.
+
+    Raises:
+        UserError: The file cannot be read, is not such text, or exceeds ``MAX_LABEL_BYTES``.
+    """
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_LABEL_BYTES + 1)
+    except OSError as error:
+        raise UserError(
+            f"{path}: cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from None
+    if len(data) > MAX_LABEL_BYTES:
+        raise UserError(
+            f"{path}: larger than the limit of {MAX_LABEL_BYTES // 2**20} MiB for one image's "
+            "labels. Check that it is a label file; if so, cut the image into tiles."
+        )
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len(_LINE_END.split(data[: error.start].decode(encoding, errors="replace")))
+        raise UserError(
+            f"{path}, line {line}: not valid {encoding.upper()} text. Save the file as UTF-8."
+        ) from None
+    return _LINE_END.split(text.translate(_INVISIBLE))
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero half of the first character, which is ASCII.
+    if data[:2].count(0) == 1 and len(data) > 1:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"

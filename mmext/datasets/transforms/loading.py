@@ -1,0 +1,117 @@
+"""The first steps of a pipeline: the image and its rotated boxes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmcv.transforms import BaseTransform
+
+from mmext.registry import TRANSFORMS
+from mmext.structures import RotatedBoxes, corners_to_boxes
+from mmext.utils import UserError
+
+from .arguments import interval, refuse
+
+# IMREAD_COLOR fails on one-channel floating-point TIFF, and IMREAD_UNCHANGED skips EXIF rotation.
+_AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+
+
+@TRANSFORMS.register_module()
+class LoadImage(BaseTransform):
+    """Read ``img_path`` into ``img`` (uint8 BGR ``[H, W, 3]``), ``img_shape`` and ``ori_shape``.
+
+    For 8-bit files this equals ``LoadImageFromFile``. That step keeps the top 8 of 16 bits, which
+    leaves a 12-bit or raw thermal image almost flat; this one can spread the values in use.
+
+    Args:
+        value_range: The values of a 16-bit or floating-point image that become 0 and 255:
+            ``(low, high)``, or ``'image'`` for each image's own least and greatest value. None
+            means ``(0, 65535)`` for 16 bits, and refuses other types. 8-bit images never change.
+    """
+
+    def __init__(self, value_range: Sequence[float] | str | None = None) -> None:
+        self.value_range: tuple[float, float] | None = None
+        self.per_image = value_range == "image"
+        if value_range is not None and not self.per_image:
+            self.value_range = interval(self, "value_range (unless 'image')", value_range)
+            if self.value_range[0] == self.value_range[1]:
+                raise refuse(self, "value_range", "wider than one value", value_range)
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Load the image."""
+        path = results["img_path"]
+        try:
+            # cv2.imread gives no reason for a failure, and on Windows takes only ASCII paths.
+            data = np.fromfile(path, dtype=np.uint8)
+            image = cv2.imdecode(data, _AS_STORED) if len(data) else None
+        except (OSError, cv2.error) as error:
+            raise UserError(f"{path}: cannot be read ({error}). Replace or remove it.") from None
+        if image is None:
+            raise UserError(
+                f"{path}: damaged, or not an image that OpenCV reads. Save it again as PNG, or "
+                "remove it and its label file."
+            )
+        if image.ndim == 2:
+            image = cv2.merge([image] * 3)
+        if image.dtype != np.uint8:
+            image = self._to_bytes(image, path)
+        results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
+        return results
+
+    def _to_bytes(self, image: np.ndarray, path: str) -> np.ndarray:
+        remedy = "Give mmext.LoadImage a value_range: (low, high) or 'image'."
+        if self.per_image:
+            # NaN is how floating-point rasters mark missing pixels.
+            known = image[np.isfinite(image)]
+            low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+        elif self.value_range is not None:
+            low, high = self.value_range
+        elif image.dtype == np.uint16:
+            low, high = 0.0, 65535.0
+            if 0 < np.ptp(image) < 4096:
+                # No path in the text, so that Python shows it once and not once per image.
+                warnings.warn(
+                    f"A 16-bit image keeps under 17 grey levels in 8 bits. {remedy}", stacklevel=1
+                )
+        else:
+            raise UserError(f"{path}: {image.dtype} pixels have no fixed range. {remedy}")
+        scaled = (image.astype(np.float32) - low) * (255 / (high - low) if high > low else 0)
+        return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+
+
+@TRANSFORMS.register_module()
+class LoadRotatedAnnotations(BaseTransform):
+    """Turn a data set's ``instances`` into the ground truth that MMDetection's steps work on.
+
+    Adds ``gt_bboxes`` (:class:`RotatedBoxes`, the least rectangle round each object's corners),
+    ``gt_bboxes_labels`` (int64 ``[N]``) and ``gt_ignore_flags`` (bool ``[N]``). An unlabelled
+    image gets none of them, which is how the metric tells it from an image without objects.
+
+    The boxes are in the original image's pixels. So this step comes before ``Resize`` for
+    training, and after it for evaluation.
+    """
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Load the boxes."""
+        if "instances" in results:
+            instances = results["instances"]
+            results.update(
+                gt_bboxes=instance_boxes(instances),
+                gt_bboxes_labels=np.array([one["bbox_label"] for one in instances], np.int64),
+                gt_ignore_flags=np.array([one["ignore_flag"] for one in instances], bool),
+            )
+        return results
+
+
+def instance_boxes(instances: Sequence[Mapping[str, Any]]) -> RotatedBoxes:
+    """Return float32 boxes for instances whose ``bbox`` is eight corner coordinates."""
+    if any(len(one["bbox"]) != 8 for one in instances):
+        raise UserError(
+            "LoadRotatedAnnotations: each instance's bbox must be the 8 coordinates of its "
+            "corners. Use a data set of rotated boxes, such as mmext.DOTADataset."
+        )
+    corners = torch.tensor([one["bbox"] for one in instances], dtype=torch.float64)
+    return RotatedBoxes(corners_to_boxes(corners.reshape(-1, 4, 2)).float())

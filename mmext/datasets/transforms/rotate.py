@@ -1,0 +1,53 @@
+"""Rotation of a whole image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+
+from mmext.registry import TRANSFORMS
+
+from .arguments import angle_interval, are_numbers, fraction, refuse
+from .warp import rotation, warp_sample
+
+
+@TRANSFORMS.register_module()
+class RandomRotate(BaseTransform):
+    """Turn the image and its boxes about the middle, keeping the image's size.
+
+    Quarter turns copy pixels exactly. An object whose centre leaves the image becomes ignored,
+    and one that leaves it wholly is dropped. Angles are in degrees, clockwise on screen.
+
+    Args:
+        prob: The chance of turning.
+        angle_range: The angle is uniform in ``(low, high)``; a number ``a`` means ``(-a, a)``.
+            Without this and ``angles``, it is uniform over the whole circle.
+        angles: The angle is one of these. With ``angle_range`` too, the two draws are added.
+        border_value: The value of the pixels that come from outside the image.
+    """
+
+    def __init__(
+        self,
+        prob: float = 0.5,
+        angle_range: float | Sequence[float] | None = None,
+        angles: Sequence[float] | None = None,
+        border_value: float = 0,
+    ) -> None:
+        if angles is not None and not are_numbers(angles):
+            raise refuse(self, "angles", "a list of degrees, such as [90, 180, 270]", angles)
+        if angle_range is None:
+            angle_range = 180 if angles is None else 0
+        self.prob = fraction(self, "prob", prob)
+        self.angle_range = angle_interval(self, angle_range)
+        self.angles = (0.0,) if angles is None else tuple(angles)
+        self.border_value = border_value
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Turn the sample, or leave it as it is."""
+        if np.random.rand() < self.prob:
+            degrees = np.random.choice(self.angles) + np.random.uniform(*self.angle_range)
+            height, width = results["img"].shape[:2]
+            middle = np.array([width, height]) / 2
+            warp_sample(results, rotation(degrees), middle, (width, height), self.border_value, 0)
+        return results
