@@ -1,0 +1,208 @@
+"""Rotated mAP and submission files behind MMEngine's metric interface."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.evaluator import BaseMetric
+from mmengine.logging import print_log
+
+from mmext.registry import METRICS
+from mmext.structures import RotatedBoxes
+from mmext.utils import UserError
+
+from .average_precision import ClassScore, check_settings, score_detections
+from .instances import Detections, GroundTruth
+from .patches import merge_patches, parse_patch_name
+from .submission import submission_names, write_submission
+
+
+@dataclass(frozen=True)
+class _Image:
+    name: str
+    found: Detections
+    truth: GroundTruth | None
+
+
+@METRICS.register_module()
+class DOTAMetric(BaseMetric):
+    """Rotated mAP by the rules of :func:`score_detections`, and DOTA's ``Task1`` files.
+
+    The metrics are ``dota/mAP`` (the mean over thresholds), ``dota/AP50`` (the mean over classes)
+    and ``dota/<class>_AP50``, the last two for each threshold. A class without objects has no
+    metric and is left out of the means. Detections and ground truth must both be in the original
+    image's pixels.
+
+    Args:
+        iou_thrs: One IoU threshold or several.
+        eval_mode: ``'11points'`` (VOC 2007, as DOTA is scored) or ``'area'``.
+        out_dir: A folder for ``Task1_<class>.txt``. With it, the data may be unlabelled.
+        format_only: Write the files and score nothing.
+        merge_patches: The images are tiles named as ``P0001__1024__0___824``. The files then hold
+            whole images' detections, and are also packed as ``Task1.zip``. Scores stay those of
+            the tiles, since the labels are the tiles'.
+        merge_iou_thr: The NMS threshold that joins tiles.
+        collect_device: Where several processes gather their results: ``'cpu'`` or ``'gpu'``.
+        prefix: Replaces ``dota`` in the metrics' names.
+    """
+
+    default_prefix = "dota"
+
+    def __init__(
+        self,
+        iou_thrs: float | Sequence[float] = 0.5,
+        *,
+        eval_mode: str = "11points",
+        out_dir: str | None = None,
+        format_only: bool = False,
+        merge_patches: bool = False,
+        merge_iou_thr: float = 0.1,
+        collect_device: str = "cpu",
+        prefix: str | None = None,
+    ) -> None:
+        super().__init__(collect_device=collect_device, prefix=prefix)
+        self.iou_thrs = list(iou_thrs) if isinstance(iou_thrs, Sequence) else [iou_thrs]
+        check_settings(self.iou_thrs, eval_mode)
+        if out_dir is None and (format_only or merge_patches):
+            raise UserError(
+                "DOTAMetric: format_only and merge_patches write files, but there is no out_dir. "
+                "Set it in the config, or pass --out DIR to the test command."
+            )
+        if not 0 <= merge_iou_thr <= 1:
+            raise UserError(f"DOTAMetric: merge_iou_thr must be 0 to 1, got {merge_iou_thr}.")
+        self.eval_mode = eval_mode
+        self.out_dir = out_dir
+        self.format_only = format_only
+        self.merge_patches = merge_patches
+        self.merge_iou_thr = merge_iou_thr
+
+    @property
+    def _classes(self) -> Sequence[str]:
+        if not self.dataset_meta or not self.dataset_meta.get("classes"):
+            raise UserError(
+                "DOTAMetric does not know the classes. Give the data set metainfo=dict(classes=...)"
+                ", or outside a runner set metric.dataset_meta = dict(classes=...)."
+            )
+        return self.dataset_meta["classes"]
+
+    def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
+        """Keep a batch's boxes. What would fail at the end of a long test fails here already."""
+        if self.out_dir is not None and not self.results:
+            submission_names(self._classes)
+        for sample in data_samples:
+            predicted = sample["pred_instances"]
+            found = Detections(*self._unpack(predicted), _to_numpy(predicted["scores"].float()))
+            image = _Image(self._name(sample), found, self._truth(sample))
+            if image.truth is None and self.out_dir is None:
+                raise UserError(
+                    "DOTAMetric has no ground truth to score and no folder to write to. Give the "
+                    "data set an ann_file and its pipeline mmext.LoadRotatedAnnotations; or, for "
+                    "a split without labels, pass --out DIR (the metric's out_dir)."
+                )
+            self.results.append(image)
+
+    def _name(self, sample: Mapping[str, Any]) -> str:
+        if self.out_dir is None:
+            return ""
+        if "img_id" not in sample:
+            raise UserError("DOTAMetric needs 'img_id'. Add it to PackDetInputs' meta_keys.")
+        name = str(sample["img_id"])
+        if self.merge_patches:
+            parse_patch_name(name)
+        return name
+
+    def _truth(self, sample: Mapping[str, Any]) -> GroundTruth | None:
+        if "bboxes" not in sample.get("gt_instances", {}):
+            return None
+        boxes, labels = self._unpack(sample["gt_instances"])
+        counted = len(labels)
+        if "bboxes" in sample.get("ignored_instances", {}):
+            more_boxes, more_labels = self._unpack(sample["ignored_instances"])
+            boxes, labels = np.vstack([boxes, more_boxes]), np.hstack([labels, more_labels])
+        return GroundTruth(boxes, labels, np.arange(len(labels)) >= counted)
+
+    def _unpack(self, instances: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        boxes = instances["bboxes"]
+        boxes = boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes
+        if not isinstance(boxes, torch.Tensor) or boxes.ndim != 2 or boxes.shape[1] != 5:
+            raise UserError(
+                f"DOTAMetric needs rotated boxes of shape [N, 5], got {type(boxes).__name__} of "
+                f"shape {list(boxes.shape)}. Use a rotated detector, and load the labels with "
+                "mmext.LoadRotatedAnnotations."
+            )
+        labels = _to_numpy(instances["labels"].long())
+        strays = labels[(labels < 0) | (labels >= len(self._classes))]
+        if len(strays):
+            raise UserError(
+                f"DOTAMetric got the label {strays[0]}, but the data set has {len(self._classes)} "
+                "classes. Make the model's num_classes agree with the data set's metainfo."
+            )
+        return _to_numpy(boxes.float()), labels
+
+    def compute_metrics(self, results: list[_Image]) -> dict[str, float]:
+        """Write the files, log a table of the classes, and return the metrics."""
+        if self.out_dir is not None:
+            self._write(self.out_dir, [(image.name, image.found) for image in results])
+        if self.format_only:
+            return {}
+        labelled = [(image.found, image.truth) for image in results if image.truth is not None]
+        if results and not labelled:
+            print_log("The data has no labels, so there is nothing to score.", logger="current")
+            return {}
+        if len(labelled) < len(results):
+            _warn(f"Only {len(labelled)} of {len(results)} images have labels and are scored.")
+
+        scores = score_detections(labelled, len(self._classes), self.iou_thrs, self.eval_mode)
+        if not any(score.objects for score in scores[0]):
+            _warn("The labels have no object that counts, so the mAP is 0. Check ann_file.")
+        columns = {f"AP{100 * thr:g}": row for thr, row in zip(self.iou_thrs, scores, strict=True)}
+        print_log("\n" + _table(self._classes, columns), logger="current")
+        means = {key: _mean_ap(row) for key, row in columns.items()}
+        by_class = {
+            f"{name}_{key}": score.ap
+            for key, row in columns.items()
+            for name, score in zip(self._classes, row, strict=True)
+            if score.objects
+        }
+        return {"mAP": float(np.mean(list(means.values()))), **means, **by_class}
+
+    def _write(self, out_dir: str, images: list[tuple[str, Detections]]) -> None:
+        if self.merge_patches:
+            images = merge_patches(images, self.merge_iou_thr)
+        write_submission(out_dir, images, self._classes, archive=self.merge_patches)
+        print_log(
+            f"Wrote the detections of {len(images)} image(s) to {Path(out_dir).absolute()}",
+            logger="current",
+        )
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    # A view would keep a loader worker's shared memory, and its file descriptor, until the end.
+    return tensor.detach().cpu().numpy().copy()
+
+
+def _warn(message: str) -> None:
+    print_log(message, logger="current", level=logging.WARNING)
+
+
+def _mean_ap(row: Sequence[ClassScore]) -> float:
+    return float(np.mean([score.ap for score in row if score.objects] or [0]))
+
+
+def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) -> str:
+    """Lay out a row per class. The recall is that at the first threshold."""
+    rows = [["class", "objects", "detections", "recall", *columns]]
+    for name, *scores in zip(classes, *columns.values(), strict=True):
+        first = scores[0]
+        values = [first.recall.max(initial=0), *(score.ap for score in scores)]
+        cells = [f"{value:.3f}" if first.objects else "-" for value in values]
+        rows.append([name, str(first.objects), str(first.detections), *cells])
+    rows.append(["mean", "", "", "", *(f"{_mean_ap(row):.3f}" for row in columns.values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

@@ -1,0 +1,96 @@
+"""The files that DOTA's evaluation server and devkit take for the oriented task."""
+
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from mmengine.logging import print_log
+
+from mmext.structures import boxes_to_corners
+from mmext.utils import UserError, write_whole
+
+from .instances import Detections
+
+_NUMBERS = " %.6f" + " %.2f" * 8 + "\n"
+
+
+def submission_names(classes: Sequence[str]) -> list[str]:
+    """Return ``Task1_<class>.txt`` for each class, with ``-`` for what is unsafe in a file name."""
+    names = ["Task1_" + re.sub(r"[^\w.+-]", "-", name) + ".txt" for name in classes]
+    seen: dict[str, int] = {}
+    for index, name in enumerate(names):
+        # Some file systems do not tell letter cases apart.
+        first = seen.setdefault(name.casefold(), index)
+        if first != index:
+            raise UserError(
+                f"The classes {classes[first]!r} and {classes[index]!r} would both be written to "
+                f"{name}. Rename one."
+            )
+    return names
+
+
+def write_submission(
+    out_dir: str | os.PathLike[str],
+    images: Iterable[tuple[str, Detections]],
+    classes: Sequence[str],
+    *,
+    archive: bool = False,
+) -> None:
+    """Write a file per class, empty ones too, with lines of ``image score x1 y1 ... x4 y4``.
+
+    Args:
+        out_dir: The folder, which is made if it is missing. Each file is replaced whole.
+        images: Each image's name and detections. Detections with a NaN or an infinity are left
+            out, with a warning.
+        classes: The class names, by label.
+        archive: Also pack the files as ``Task1.zip``, for upload.
+    """
+    names = submission_names(classes)
+    lines: list[list[str]] = [[] for _ in classes]
+    broken = 0
+    spaced = []
+    for image, found in images:
+        corners = boxes_to_corners(torch.tensor(found.boxes, dtype=torch.float64))
+        rows = np.column_stack([found.scores, corners.reshape(-1, 8).numpy()])
+        finite = np.isfinite(rows).all(axis=1)
+        broken += int((~finite).sum())
+        if image.split() != [image]:
+            spaced.append(image)
+        for label, row in zip(found.labels[finite], rows[finite].tolist(), strict=True):
+            lines[label].append(image + _NUMBERS % tuple(row))
+
+    try:
+        for name, text in zip(names, lines, strict=True):
+            with write_whole(Path(out_dir, name)) as path:
+                path.write_text("".join(text), encoding="utf-8", errors="surrogateescape")
+        if archive:
+            with (
+                write_whole(Path(out_dir, "Task1.zip")) as path,
+                zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed,
+            ):
+                for name in names:
+                    packed.write(Path(out_dir, name), name)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the detections to {out_dir} ({error.strerror}). Choose another folder."
+        ) from None
+
+    if broken:
+        print_log(
+            f"{broken} detection(s) with a NaN or an infinity were not written. The model has "
+            "probably diverged; check its training loss.",
+            logger="current",
+            level=logging.WARNING,
+        )
+    if spaced:
+        print_log(
+            f"{len(spaced)} image name(s) hold spaces, such as {spaced[0]!r}. The DOTA devkit "
+            "splits lines at spaces, so rename the images before you use it on these files.",
+            logger="current",
+            level=logging.WARNING,
+        )

@@ -1,0 +1,150 @@
+"""The visualizer that MMDetection's hook and ``--show-dir`` draw with."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmdet.structures import DetDataSample
+from mmdet.visualization import DetLocalVisualizer, get_palette
+from mmengine.dist import master_only
+from mmengine.structures import InstanceData
+
+from mmext.registry import VISUALIZERS
+from mmext.structures import RotatedBoxes, boxes_to_corners
+from mmext.utils import UserError
+
+from .drawing import Colour, Outline, class_colour, draw_caption, draw_outlines
+
+_WHITE = (235, 235, 235)
+_GREY = (160, 160, 160)
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+# Farther corners overflow OpenCV's fixed-point drawing.
+_MAX_COORDINATE = 1e6
+
+
+@VISUALIZERS.register_module()
+class RotatedVisualizer(DetLocalVisualizer):
+    """Draws the ground truth (left) and the detections (right) as rotated boxes. Needs no display.
+
+    A legend gives the classes' colours, and ignored objects are grey. Detections carry their class
+    and score where there is room. Masks are not drawn.
+
+    Args:
+        name: The instance's name.
+        line_width: The outlines' width in pixels of the picture.
+        min_size: An image whose longer side is below this is enlarged by a whole factor first.
+        **kwargs: Those of ``DetLocalVisualizer``. Colours come from ``bbox_color``, else from the
+            data set's ``palette``, else from a built-in one.
+    """
+
+    def __init__(
+        self, name: str = "visualizer", *, line_width: int = 2, min_size: int = 512, **kwargs: Any
+    ) -> None:
+        for unused in ("text_color", "mask_color", "alpha"):
+            if unused in kwargs:
+                raise UserError(f"RotatedVisualizer does not use {unused}. Remove the argument.")
+        super().__init__(name=name, line_width=line_width, **kwargs)
+        self.min_size = min_size
+
+    @master_only
+    def add_datasample(
+        self,
+        name: str,
+        image: np.ndarray,
+        data_sample: DetDataSample | None = None,
+        draw_gt: bool = True,
+        draw_pred: bool = True,
+        show: bool = False,
+        wait_time: float = 0,
+        out_file: str | None = None,
+        pred_score_thr: float = 0.3,
+        step: int = 0,
+    ) -> None:
+        """Draw a sample on its RGB ``[H, W, 3]`` image, then show or save the picture.
+
+        Boxes are in the pixels of ``image``. Detections above ``pred_score_thr`` are drawn. An
+        ``out_file`` of an unusual type, such as the grey-only ``.pgm``, gets ``.png`` added.
+        """
+        picture = image.clip(0, 255).astype(np.uint8)
+        if picture.ndim == 2 or picture.shape[2] == 1:
+            picture = cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
+        panels: dict[str, list[tuple[InstanceData, bool]]] = {}
+        if data_sample is not None:
+            if draw_gt and "bboxes" in data_sample.get("gt_instances", {}):
+                panels["Ground truth"] = [(data_sample.gt_instances, False)]
+                if "bboxes" in data_sample.get("ignored_instances", {}):
+                    panels["Ground truth"].append((data_sample.ignored_instances, True))
+            if draw_pred and "pred_instances" in data_sample:
+                found = data_sample.pred_instances
+                order = found.scores.argsort(descending=True)
+                found = found[order[found.scores[order] > pred_score_thr]]
+                panels[f"Detections above {pred_score_thr:g}"] = [(found, False)]
+        if panels:
+            picture = self._compose(picture, panels)
+        if out_file is not None and Path(out_file).suffix.lower() not in _PICTURE_SUFFIXES:
+            out_file = f"{out_file}.png"
+        super().add_datasample(
+            name, picture, show=show, wait_time=wait_time, out_file=out_file, step=step
+        )
+
+    def _compose(
+        self, image: np.ndarray, panels: dict[str, list[tuple[InstanceData, bool]]]
+    ) -> np.ndarray:
+        """Draw titled panels side by side, each from groups of instances that may be ignored."""
+        zoom = max(math.ceil(self.min_size / max(image.shape[:2])), 1)
+        image = cv2.resize(image, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
+        font_size = min(max(max(image.shape[:2]) // 80, 11), 24)
+        legend: dict[str, Colour] = {}
+        titles, drawn = [], []
+        for title, groups in panels.items():
+            outlines = []
+            for instances, ignored in groups:
+                outlines += self._outlines(instances, ignored, zoom, legend)
+            titles.append(draw_caption([(title, _WHITE)], image.shape[1], font_size + 2))
+            drawn.append(draw_outlines(image, outlines, max(round(self.line_width), 1), font_size))
+        body = np.vstack([np.hstack(titles), np.hstack(drawn)])
+        return np.vstack([body, draw_caption(sorted(legend.items()), body.shape[1], font_size + 2)])
+
+    def _outlines(
+        self, instances: InstanceData, ignored: bool, zoom: int, legend: dict[str, Colour]
+    ) -> list[Outline]:
+        """Return what to draw for the instances, and add their classes to ``legend``."""
+        if not len(instances):
+            return []
+        boxes = instances.bboxes
+        boxes = boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes
+        if not isinstance(boxes, torch.Tensor) or boxes.shape[-1] != 5:
+            raise UserError(
+                f"RotatedVisualizer needs rotated boxes of shape [N, 5], got {type(boxes).__name__}"
+                f" of shape {list(boxes.shape)}. For other boxes use DetLocalVisualizer."
+            )
+        corners = boxes_to_corners(boxes.detach().cpu().double()).numpy() * zoom
+        labels = instances.labels.tolist()
+        meta = self.dataset_meta or {}
+        classes = meta.get("classes") or ()
+        colours = _colours(self.bbox_color or meta.get("palette"), max(labels) + 1)
+        outlines = []
+        for index, label in enumerate(labels):
+            name = classes[label] if label < len(classes) else f"class {label}"
+            name, colour = ("(ignored)", _GREY) if ignored else (name, colours[label])
+            legend[name] = colour
+            tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""
+            # A diverged model's NaN fails this test too.
+            if np.abs(corners[index]).max() < _MAX_COORDINATE:
+                outlines.append(Outline(corners[index], colour, tag))
+        return outlines
+
+
+def _colours(palette: Any, count: int) -> list[Colour]:
+    """Return ``count`` colours: those of an MMDetection palette, and built-in ones after them."""
+    if not palette:
+        palette = []
+    elif isinstance(palette, str):
+        palette = get_palette(palette, count)
+    elif isinstance(palette[0], int):
+        palette = [palette] * count
+    given = [tuple(int(value) for value in colour) for colour in palette]
+    return given + [class_colour(label) for label in range(len(given), count)]
