@@ -141,9 +141,9 @@ class DOTADataset(BaseDataset):
         """Run the pipeline; in ``test_mode``, make sure that it left the ground truth in place."""
         data = super().prepare_data(idx)
         if self.test_mode and isinstance(data, dict):
-            truth = getattr(data.get("data_samples"), "gt_instances", {})
-            if "bboxes" in truth and isinstance(truth.bboxes, RotatedBoxes):
-                _check_unmoved(truth.bboxes, self.get_data_info(idx))
+            boxes = getattr(data.get("data_samples"), "gt_instances", {}).get("bboxes")
+            if isinstance(boxes, RotatedBoxes):
+                _check_unmoved(boxes, self.get_data_info(idx))
         return data
 
 

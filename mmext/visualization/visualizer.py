@@ -68,7 +68,7 @@ class RotatedVisualizer(DetLocalVisualizer):
         Boxes are in the pixels of ``image``. Detections above ``pred_score_thr`` are drawn. An
         ``out_file`` of an unusual type, such as the grey-only ``.pgm``, gets ``.png`` added.
         """
-        picture = image.clip(0, 255).astype(np.uint8)
+        picture: np.ndarray = image.clip(0, 255).astype(np.uint8)
         if picture.ndim == 2 or picture.shape[2] == 1:
             picture = cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
         panels: dict[str, list[tuple[InstanceData, bool]]] = {}

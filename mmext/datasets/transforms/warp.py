@@ -47,8 +47,7 @@ def warp_sample(
     """Replace the sample's image by a view of it, and move its boxes along.
 
     Objects wholly outside the view are dropped. Those with their centre outside, or with less
-    than ``min_visible`` of their area inside, become ignored: they are neither object nor
-    background.
+    than ``min_visible`` of their area inside, become ignored.
 
     Args:
         results: The pipeline's dict.
