@@ -1,0 +1,34 @@
+"""Operators with ``mmcv.ops``' signatures. They need torch, and nothing from OpenMMLab.
+
+Boxes are ``(cx, cy, w, h, angle)`` in pixels and radians, clockwise on screen (y points down).
+"""
+
+from .active_rotated_filter import active_rotated_filter, rotation_indices
+from .box_iou_rotated import box_iou_rotated
+from .deform_conv import deform_conv2d, modulated_deform_conv2d
+from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
+from .library import instruction_set, instruction_sets, use_instruction_set
+from .nms import batched_nms, nms, nms_rotated
+from .prior_box import prior_box
+from .spec import Cost, OpSpec, register_op, registered_ops
+
+__all__ = [
+    "Cost",
+    "DeformConv2d",
+    "ModulatedDeformConv2d",
+    "OpSpec",
+    "active_rotated_filter",
+    "batched_nms",
+    "box_iou_rotated",
+    "deform_conv2d",
+    "instruction_set",
+    "instruction_sets",
+    "modulated_deform_conv2d",
+    "nms",
+    "nms_rotated",
+    "prior_box",
+    "register_op",
+    "registered_ops",
+    "rotation_indices",
+    "use_instruction_set",
+]

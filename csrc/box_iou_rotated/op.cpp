@@ -1,0 +1,48 @@
+#include "box_iou_rotated/kernel.h"
+#include "common/op.h"
+
+namespace mmext::iou {
+namespace {
+
+constexpr const char* kOp = "box_iou_rotated";
+
+void expect_boxes(const char* argument, const Tensor& boxes) {
+  MMEXT_EXPECT(boxes.dim() == 2 && boxes.size(1) == 5, kOp, argument,
+               "of shape [N, 5] (cx, cy, w, h, angle)", boxes.sizes());
+  expect_floating(kOp, argument, boxes);
+}
+
+Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, bool aligned,
+           bool clockwise) {
+  expect_boxes("bboxes1", bboxes1);
+  expect_boxes("bboxes2", bboxes2);
+  MMEXT_EXPECT(mode == "iou" || mode == "iof", kOp, "mode", "'iou' or 'iof'", "'", mode, "'");
+  const int64_t rows = bboxes1.size(0), columns = bboxes2.size(0);
+  MMEXT_EXPECT(!aligned || rows == columns, kOp, "bboxes2",
+               c10::str("as long as bboxes1 (", rows, ") when aligned"), columns);
+
+  const auto type = compute_type(bboxes1, bboxes2);
+  const auto options = bboxes1.options().dtype(type);
+  Tensor result = aligned ? at::empty({rows}, options) : at::empty({rows, columns}, options);
+  if (result.numel() == 0) return result;
+  const Tensor first = dense(bboxes1, type), second = dense(bboxes2, type);
+  with_isa_and_type(type, [&](auto isa, auto zero) {
+    using T = decltype(zero);
+    cpu<isa.value, T>({first.const_data_ptr<T>(), second.const_data_ptr<T>(), rows, columns,
+                       T(clockwise ? 1 : -1), mode == "iof", aligned, result.data_ptr<T>()});
+  });
+  return result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(mmext, m) {
+  define_op(m,
+            "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode='iou', bool aligned=False, "
+            "bool clockwise=True) -> Tensor",
+            /*differentiable=*/false);
+}
+
+TORCH_LIBRARY_IMPL(mmext, CPU, m) { m.impl("box_iou_rotated", TORCH_FN(run)); }
+
+}  // namespace mmext::iou

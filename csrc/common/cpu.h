@@ -1,0 +1,20 @@
+// What CPU kernels take from torch, behind plain functions, so that they need no torch header.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mmext {
+
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+
+using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end);
+
+// Splits [0, count) among torch's threads, in ranges of at least `grain`.
+void run_parallel(int64_t count, int64_t grain, RangeFunction function, const void* context);
+
+// Memory aligned for any vector. Throws when there is none.
+void* allocate(size_t bytes);
+void release(void* memory);
+
+}  // namespace mmext

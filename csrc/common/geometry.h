@@ -1,0 +1,147 @@
+// The overlap of two rotated boxes. V is a number or a vector of numbers.
+//
+// Box B is moved into box A's frame, where A is the rectangle |x| <= a.half_w, |y| <= a.half_h.
+// Clamping B's outline to that rectangle gives a curve that encloses exactly the shared region, so
+// the shared area is the integral of clamp(x) d clamp(y) round B's four edges. That is continuous
+// in both boxes, and needs no branch, sort or vertex list.
+#pragma once
+
+#include <math.h>
+
+#include "common/scalar.h"
+
+namespace mmext {
+
+// What a pair needs of a box, worked out once per box.
+//
+// `radius` is that of the bounding circle. It is NaN for a box that overlaps nothing, and infinite
+// for one whose size is out of range for fast_overlap().
+template <typename V>
+struct Frame {
+  V x, y, radius, half_w, half_h, cos, sin;
+};
+
+// B's centre and direction as seen from A.
+template <typename V>
+struct Pose {
+  V x, y, cos, sin;
+};
+
+// `box` is (cx, cy, w, h, angle). `turn` is 1 for clockwise angles and -1 for the others.
+template <typename T>
+MMEXT_INLINE Frame<T> make_frame(const T* box, T turn) {
+  const T w = box[2], h = box[3];
+  bool valid = w > 0 && h > 0;
+  for (int i = 0; i < 5; ++i) valid = valid && is_finite(box[i]);
+  if (!valid) return {0, 0, T(NAN), 0, 0, 1, 0};
+  if (lesser(w, h) < T(1e-12) || greater(w, h) > T(1e12)) {
+    return {box[0], box[1], T(INFINITY), 0, 0, 1, 0};
+  }
+  const T angle = turn * box[4];
+  // The margin keeps rounding from parting two circles whose boxes share a corner's tip.
+  const T radius = T(0.50001 * ::sqrt(double(w * w + h * h)));
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return {box[0], box[1], radius, w / 2, h / 2, ::cosf(angle), ::sinf(angle)};
+  } else {
+    return {box[0], box[1], radius, w / 2, h / 2, ::cos(angle), ::sin(angle)};
+  }
+}
+
+template <typename V>
+MMEXT_INLINE auto circles_meet(const Frame<V>& a, const Frame<V>& b) {
+  const V dx = b.x - a.x, dy = b.y - a.y, reach = a.radius + b.radius;
+  return dx * dx + dy * dy <= reach * reach;
+}
+
+template <typename V>
+MMEXT_INLINE Pose<V> relative_pose(const Frame<V>& a, const Frame<V>& b) {
+  const V dx = b.x - a.x, dy = b.y - a.y;
+  return {dx * a.cos + dy * a.sin, dy * a.cos - dx * a.sin, a.cos * b.cos + a.sin * b.sin,
+          a.cos * b.sin - a.sin * b.cos};
+}
+
+// Whether no side of either box parts the two. This makes the overlap of parted boxes exactly 0.
+template <typename V>
+MMEXT_INLINE auto boxes_meet(const Frame<V>& a, const Frame<V>& b, const Pose<V>& p) {
+  const V c = magnitude(p.cos), s = magnitude(p.sin);
+  return (magnitude(p.x) < a.half_w + c * b.half_w + s * b.half_h) &
+         (magnitude(p.y) < a.half_h + s * b.half_w + c * b.half_h) &
+         (magnitude(p.x * p.cos + p.y * p.sin) < b.half_w + c * a.half_w + s * a.half_h) &
+         (magnitude(p.y * p.cos - p.x * p.sin) < b.half_h + s * a.half_w + c * a.half_h);
+}
+
+// The integral of clamp(x) d clamp(y) along the line through (x, y) with dx/dy = slope, between two
+// heights that are already clamped.
+template <typename V>
+MMEXT_INLINE V edge_integral(V x, V y, V slope, V y_from, V y_to, V half_w) {
+  const V x_from = x + (y_from - y) * slope, x_to = x + (y_to - y) * slope;
+  const V from = clamp(x_from, -half_w, half_w), to = clamp(x_to, -half_w, half_w);
+  // clamp(x) rests at `from`, ramps, then rests at `to`. `middle` is the share of the way at which
+  // the ramp is half done. It is 0/0 only if there is no ramp, and then any number will do.
+  const V middle = clamp(((from + to) * 0.5f - x_from) / (x_to - x_from), V{}, V{} + 1);
+  return (y_to - y_from) * (to - (to - from) * middle);
+}
+
+template <typename V>
+MMEXT_INLINE V shared_area(const Frame<V>& a, const Frame<V>& b, const Pose<V>& p) {
+  const V ux = b.half_w * p.cos, uy = b.half_w * p.sin;
+  const V vx = -b.half_h * p.sin, vy = b.half_h * p.cos;
+  const V x0 = p.x - (ux + vx), x1 = p.x + (ux - vx), x2 = p.x + (ux + vx), x3 = p.x - (ux - vx);
+  const V y0 = p.y - (uy + vy), y1 = p.y + (uy - vy), y2 = p.y + (uy + vy), y3 = p.y - (uy - vy);
+  const V c0 = clamp(y0, -a.half_h, a.half_h), c1 = clamp(y1, -a.half_h, a.half_h);
+  const V c2 = clamp(y2, -a.half_h, a.half_h), c3 = clamp(y3, -a.half_h, a.half_h);
+  // A level edge adds nothing, as long as its slope is finite.
+  const V steepest = V{} + 1e20f;
+  const V along = clamp(p.cos / p.sin, -steepest, steepest);
+  const V across = clamp(-p.sin / p.cos, -steepest, steepest);
+  return (edge_integral(x0, y0, along, c0, c1, a.half_w) +
+          edge_integral(x2, y2, along, c2, c3, a.half_w)) +
+         (edge_integral(x1, y1, across, c1, c2, a.half_w) +
+          edge_integral(x3, y3, across, c3, c0, a.half_w));
+}
+
+// IoU, or with `over_first` the shared part of A, for boxes that meet. It lies in [0, 1].
+template <typename V>
+MMEXT_INLINE V fast_overlap(const Frame<V>& a, const Frame<V>& b, const Pose<V>& p,
+                            bool over_first) {
+  const V area_a = 4 * a.half_w * a.half_h, area_b = 4 * b.half_w * b.half_h;
+  const V shared = clamp(shared_area(a, b, p), V{}, lesser(area_a, area_b));
+  const V whole = over_first ? area_a : area_a + (area_b - shared);
+  return clamp(shared / whole, V{}, V{} + 1);
+}
+
+// Whether rounding in T could move fast_overlap() by more than a third of the 1e-5 that we promise.
+// It shifts an edge by a few ulps of the pair's reach, along as much as the smaller box's length.
+template <typename T, typename V>
+MMEXT_INLINE auto needs_care(const Frame<V>& a, const Frame<V>& b, bool over_first) {
+  constexpr T kLimit = sizeof(T) == sizeof(float) ? 32 : 1e6;
+  const V quarter_a = a.half_w * a.half_h, quarter_b = b.half_w * b.half_h;
+  const V quarter = over_first ? quarter_a : greater(quarter_a, quarter_b);
+  return (a.radius + b.radius) * lesser(a.radius, b.radius) > kLimit * quarter;
+}
+
+// The same in float64 and in units of the pair's own size, for two boxes that have an area.
+template <typename T>
+MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over_first) {
+  const double unit =
+      ::sqrt(double(greater(box_a[2], box_a[3]))) * ::sqrt(double(greater(box_b[2], box_b[3])));
+  const auto frame = [&](const T* box) -> Frame<double> {
+    const double angle = turn * box[4];
+    // Halving first keeps the difference of two float64 centres finite.
+    return {(0.5 * box[0] - 0.5 * box_a[0]) / unit * 2,
+            (0.5 * box[1] - 0.5 * box_a[1]) / unit * 2,
+            0,
+            box[2] / unit / 2,
+            box[3] / unit / 2,
+            ::cos(angle),
+            ::sin(angle)};
+  };
+  const Frame<double> a = frame(box_a), b = frame(box_b);
+  Pose<double> pose = relative_pose(a, b);
+  // Between near-parallel needles the product formula's cancellation is all that is left.
+  const double between = turn * (double(box_b[4]) - double(box_a[4]));
+  if (magnitude(between) < 1e-4) pose.sin = ::sin(between), pose.cos = ::cos(between);
+  return boxes_meet(a, b, pose) ? T(fast_overlap(a, b, pose, over_first)) : 0;
+}
+
+}  // namespace mmext

@@ -1,0 +1,43 @@
+// Arithmetic that reads the same on a number, on a CPU vector and in a CUDA thread.
+#pragma once
+
+#include <cstdint>
+
+// Internal linkage keeps a copy built for wide vectors from being linked into a narrower variant.
+#ifdef __CUDACC__
+#define MMEXT_INLINE static __host__ __device__ __forceinline__
+#else
+#define MMEXT_INLINE static inline __attribute__((always_inline))
+#endif
+
+namespace mmext {
+
+// Both return `b` when either argument is NaN, as the x86 instructions do.
+template <typename V>
+MMEXT_INLINE V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+template <typename V>
+MMEXT_INLINE V greater(V a, V b) {
+  return a > b ? a : b;
+}
+
+// A NaN becomes `low`.
+template <typename V>
+MMEXT_INLINE V clamp(V x, V low, V high) {
+  return lesser(greater(x, low), high);
+}
+
+template <typename V>
+MMEXT_INLINE V magnitude(V x) {
+  return greater(x, -x);
+}
+
+template <typename T>
+MMEXT_INLINE bool is_finite(T x) {
+  return x - x == 0;
+}
+
+MMEXT_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace mmext

@@ -1,0 +1,112 @@
+"""The deformable convolutions as modules, with MMCV's arguments, parameters and initial weights."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .deform_conv import Size, deform_conv2d, modulated_deform_conv2d, pair
+
+
+class _DeformableBase(nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size,
+        dilation: Size,
+        groups: int,
+        deform_groups: int,
+    ) -> None:
+        super().__init__()
+        for name, count, channels in (
+            ("groups", groups, math.gcd(in_channels, out_channels)),
+            ("deform_groups", deform_groups, in_channels),
+        ):
+            if count < 1 or channels % count:
+                raise ValueError(
+                    f"{type(self).__name__}: {name} must divide the channels "
+                    f"({in_channels} in, {out_channels} out), got {count}"
+                )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride = pair(kernel_size), pair(stride)
+        self.padding, self.dilation = pair(padding), pair(dilation)
+        self.groups, self.deform_groups = groups, deform_groups
+        # MMCV's ConvModule reads these two from any convolution.
+        self.transposed, self.output_padding = False, (0,)
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = nn.Parameter(torch.empty(shape))
+
+    def _settings(self) -> tuple[Size, Size, Size, int, int]:
+        return self.stride, self.padding, self.dilation, self.groups, self.deform_groups
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups", "deform_groups")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}"
+
+
+class DeformConv2d(_DeformableBase):
+    """:func:`deform_conv2d` with its own weight. Call it with the input and the offsets."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool = False,
+        im2col_step: int = 32,
+    ) -> None:
+        if bias:
+            raise ValueError(
+                f"DeformConv2d: bias must be False, got {bias!r}. ModulatedDeformConv2d has one."
+            )
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, deform_groups
+        )
+        self.im2col_step = im2col_step
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+
+    def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        return deform_conv2d(x, offset, self.weight, *self._settings())
+
+
+class ModulatedDeformConv2d(_DeformableBase):
+    """:func:`modulated_deform_conv2d` with its own weight and bias."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, deform_groups
+        )
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return modulated_deform_conv2d(x, offset, mask, self.weight, self.bias, *self._settings())

@@ -1,0 +1,132 @@
+"""Non-maximum suppression of horizontal and rotated boxes.
+
+All forms visit boxes by falling score, ties by index and a NaN score last. They drop a box whose
+IoU with a kept one is above the threshold. A box that overlaps nothing (no area, a negative side,
+a field that is not finite) is kept. No boxes give empty results.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nms_spec import BATCHED_NMS, NMS, NMS_ROTATED
+
+
+def _with_scores(boxes: Tensor, scores: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    # Not under autocast, whose rule for cat refuses the other half-precision type.
+    with torch.autocast(boxes.device.type, enabled=False):
+        return torch.cat([boxes[keep], scores[keep, None]], 1), keep
+
+
+def _limit(keep: Tensor, scores: Tensor, score_threshold: float, max_num: int) -> Tensor:
+    # A box is only ever dropped by a better one, so low scores may as well be removed afterwards.
+    if score_threshold > 0:
+        keep = keep[scores[keep] > score_threshold]
+    return keep[:max_num] if max_num > 0 else keep
+
+
+def nms(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
+    max_num: int = -1,
+) -> tuple[Any, Any]:
+    """Suppress horizontal boxes.
+
+    Args:
+        boxes: ``[N, 4]``, as ``(x1, y1, x2, y2)``. A NumPy array gives NumPy results.
+        scores: ``[N]``.
+        iou_threshold: The largest IoU that two kept boxes may have.
+        offset: 0 or 1. A box is ``x2 - x1 + offset`` wide.
+        score_threshold: If positive, only boxes with a higher score are kept.
+        max_num: If positive, at most this many are kept.
+
+    Returns:
+        The kept boxes with their scores, ``[K, 5]``, and their int64 indices, best first.
+    """
+    from_numpy = _is_numpy(boxes)
+    boxes, scores = (torch.from_numpy(x.copy()) if _is_numpy(x) else x for x in (boxes, scores))
+    keep = _limit(NMS(boxes, scores, iou_threshold, offset), scores, score_threshold, max_num)
+    dets, keep = _with_scores(boxes, scores, keep)
+    return (dets.numpy(), keep.numpy()) if from_numpy else (dets, keep)
+
+
+def _is_numpy(value: object) -> bool:
+    return hasattr(value, "__array_interface__")
+
+
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    clockwise: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Suppress rotated boxes.
+
+    Unlike MMCV, it honours ``labels``, keeps a box whose IoU equals the threshold, and gives an
+    empty index tensor for no boxes.
+
+    Args:
+        dets: ``[N, 5]``, as ``(cx, cy, w, h, angle)`` with the angle in radians.
+        scores: ``[N]``.
+        iou_threshold: The largest IoU that two kept boxes may have.
+        labels: ``[N]`` integers. With them, only boxes of one label compete.
+        clockwise: Whether a positive angle turns a box clockwise on screen.
+
+    Returns:
+        The kept boxes with their scores, ``[K, 6]``, and their int64 indices, best first.
+    """
+    return _with_scores(dets, scores, NMS_ROTATED(dets, scores, iou_threshold, labels, clockwise))
+
+
+def batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Suppress within each class. Unlike MMCV, it does not shift boxes, which costs precision.
+
+    Args:
+        boxes: ``[N, 4]`` for the type ``'nms'``, ``[N, 5]`` for ``'nms_rotated'``.
+        scores: ``[N]``.
+        idxs: ``[N]`` integers. Only boxes with the same one compete.
+        nms_cfg: ``iou_threshold``, and optionally ``type`` (by default the one that fits the
+            boxes), ``class_agnostic``, ``score_threshold``, ``max_num``, and ``offset`` or
+            ``clockwise``. MMCV's ``split_thr`` is accepted; memory is linear in N without it.
+            ``None`` only sorts the boxes.
+        class_agnostic: Let all boxes compete, unless ``nms_cfg`` says otherwise.
+
+    Returns:
+        The kept boxes with their scores as a last column, and their int64 indices, best first.
+    """
+    # No IoU is above 1, so that threshold keeps every box.
+    settings = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
+    rotated = isinstance(boxes, Tensor) and boxes.shape[-1:] == (5,)
+    kind, option = ("nms_rotated", "clockwise") if rotated else ("nms", "offset")
+    if settings.get("type", kind) != kind:
+        raise ValueError(
+            "batched_nms: nms_cfg['type'] must be 'nms' for boxes of shape [N, 4] or "
+            f"'nms_rotated' for [N, 5], got {settings['type']!r} for {list(boxes.shape)}"
+        )
+    optional = {"type", "class_agnostic", "score_threshold", "max_num", "split_thr", option}
+    if set(settings) - optional != {"iou_threshold"}:
+        raise ValueError(
+            f"batched_nms: nms_cfg must have 'iou_threshold' and may have {sorted(optional)}, "
+            f"got {list(settings)}"
+        )
+
+    if settings.get("class_agnostic", class_agnostic):
+        idxs = torch.zeros_like(scores, dtype=torch.int64)
+    if settings.get("clockwise", True):
+        keep = BATCHED_NMS(boxes, scores, idxs, settings["iou_threshold"], settings.get("offset", 0))
+    else:
+        keep = NMS_ROTATED(boxes, scores, settings["iou_threshold"], idxs, False)
+    keep = _limit(keep, scores, settings.get("score_threshold", 0), settings.get("max_num", -1))
+    return _with_scores(boxes, scores, keep)

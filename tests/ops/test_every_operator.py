@@ -1,0 +1,150 @@
+"""What holds for each registered spec. These tests know no operator by name."""
+
+import pytest
+import torch
+
+from mmext import ops
+from mmext.ops.accuracy import check
+from mmext.ops.observers import as_tuple, observing
+
+CPU = torch.device("cpu")
+SPECS = [spec for spec in ops.registered_ops() if hasattr(spec.kernel, "_schema")]
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+
+
+def over(specs):
+    return pytest.mark.parametrize("spec", specs, ids=lambda s: f"{s.name}-{s.direction}")
+
+
+def is_float(arg):
+    return isinstance(arg, torch.Tensor) and arg.is_floating_point()
+
+
+def first_sample(spec, dtype=torch.float32):
+    return next(iter(spec.samples(dtype, CPU)))
+
+
+def replaced(args, place, value):
+    return (*args[:place], value, *args[place + 1 :])
+
+
+def requiring_grad(args):
+    return tuple(arg.requires_grad_() if is_float(arg) else arg for arg in args)
+
+
+WITH_BACKWARD = {spec.name for spec in SPECS if spec.direction == "backward"}
+DIFFERENTIABLE = [s for s in SPECS if s.direction == "forward" and s.name in WITH_BACKWARD]
+TAKING_TENSORS = [s for s in SPECS if any(map(is_float, first_sample(s)))]
+
+
+def test_every_operator_in_the_dispatcher_has_a_spec():
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("mmext::")]
+    kernels = {n for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, "CPU")}
+    assert kernels == {spec.kernel.name() for spec in SPECS}
+
+
+@over(SPECS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_matches_its_reference(spec, dtype, isa):
+    for args in spec.samples(dtype, CPU):
+        result = check(spec, args, spec.kernel(*args))
+        assert result.passed, result
+
+
+@over(SPECS)
+def test_the_check_notices_one_wrong_element(spec):
+    args = first_sample(spec)
+    first, *rest = as_tuple(spec.kernel(*args))
+    first[(0,) * first.dim()] += 0.01 if first.is_floating_point() else 1
+    assert not check(spec, args, (first, *rest)).passed
+
+
+@over(SPECS)
+def test_opcheck(spec):
+    for args in list(spec.samples(torch.float32, CPU))[:2]:
+        args = args if spec.direction == "backward" else requiring_grad(args)
+        assert set(torch.library.opcheck(spec.kernel, args).values()) == {"SUCCESS"}
+
+
+@over(DIFFERENTIABLE)
+def test_gradcheck(spec, isa):
+    for index, args in enumerate(spec.samples(torch.float64, CPU)):
+        assert torch.autograd.gradcheck(spec.kernel, requiring_grad(args), fast_mode=index > 0)
+
+
+@over(DIFFERENTIABLE)
+def test_double_backward_is_refused(spec):
+    args = requiring_grad(first_sample(spec))
+    (grad,) = torch.autograd.grad(spec.kernel(*args).square().sum(), args[0], create_graph=True)
+    with pytest.raises(NotImplementedError, match=f"{spec.name}: gradients of gradients"):
+        grad.sum().backward()
+
+
+@over([spec for spec in TAKING_TENSORS if spec.name not in WITH_BACKWARD])
+def test_results_without_a_gradient_do_not_ask_for_one(spec):
+    assert not spec.kernel(*requiring_grad(first_sample(spec))).requires_grad
+
+
+@over(TAKING_TENSORS)
+def test_strides_do_not_matter(spec):
+    def spread(arg):
+        return torch.stack([arg, arg * 0], -1)[..., 0] if isinstance(arg, torch.Tensor) else arg
+
+    for args in spec.samples(torch.float32, CPU):
+        expected = spec.kernel(*args)
+        torch.testing.assert_close(spec.kernel(*map(spread, args)), expected, rtol=0, atol=0)
+
+
+@over(TAKING_TENSORS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-45])
+def test_extreme_values_give_results_of_the_right_shape(spec, value, isa):
+    for args in spec.samples(torch.float32, CPU):
+        ranks = [out.dim() for out in as_tuple(spec.kernel(*args))]
+        for place, arg in enumerate(args):
+            if is_float(arg):
+                spoilt = arg.masked_fill(torch.rand(arg.shape) < 0.3, value)
+                outputs = as_tuple(spec.kernel(*replaced(args, place, spoilt)))
+                assert [out.dim() for out in outputs] == ranks
+
+
+@over(TAKING_TENSORS)
+def test_a_wrong_rank_or_type_is_named(spec):
+    args = first_sample(spec)
+    for place, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor):
+            named = rf"{spec.name}: {spec.kernel._schema.arguments[place].name} must be .*, got "
+            for wrong in (arg[None], arg.flatten()[0]):
+                with pytest.raises(ValueError, match=named + r"\["):
+                    spec.kernel(*replaced(args, place, wrong))
+            with pytest.raises(TypeError, match=named + "torch.complex64"):
+                spec.kernel(*replaced(args, place, arg.to(torch.complex64)))
+
+
+@over(TAKING_TENSORS)
+def test_any_changed_size_is_refused_or_right(spec):
+    args = first_sample(spec)
+    for place, arg in enumerate(args):
+        for dim in range(arg.dim() if isinstance(arg, torch.Tensor) else 0):
+            for size in (0, arg.shape[dim] - 1):
+                changed = replaced(args, place, arg.narrow(dim, 0, size))
+                try:
+                    outputs, message = spec.kernel(*changed), None
+                except ValueError as error:
+                    outputs, message = None, str(error)
+                if message is None:
+                    assert check(spec, changed, outputs).passed
+                else:
+                    assert message.startswith(f"{spec.name}: ")
+
+
+@over(SPECS)
+def test_observers_see_the_call_once_with_all_its_arguments(spec):
+    args, calls = first_sample(spec), []
+    with observing(calls.append):
+        outputs = as_tuple(spec.kernel(*args))
+    spec.kernel(*args)
+    (call,) = calls
+    assert call.spec is spec
+    assert len(call.args) == len(args)
+    assert all(seen is given for seen, given in zip(call.outputs, outputs, strict=True))
+    assert spec.cost(*call.args).bytes >= sum(out.nbytes for out in outputs)
