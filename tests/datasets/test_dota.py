@@ -6,11 +6,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmengine import Config
 
 from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, dota, folders
 from mmext.utils import UserError
+
+# isort: split
+# MMDetection imports only after mmext has supplied mmcv._ext.
+from mmdet.datasets.transforms import PackDetInputs, Resize
 
 REPO = Path(__file__).resolve().parents[2]
 CONFIG = REPO / "configs/_base_/datasets/dota.py"

@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 from mmcv.transforms import RandomResize
-from mmdet.datasets.transforms import PackDetInputs, Pad, RandomCrop, RandomFlip, Resize
 
 from mmext.datasets import RandomRotate, RandomRotatedCrop
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
+
+# isort: split
+# MMDetection imports only after mmext has supplied mmcv._ext.
+from mmdet.datasets.transforms import PackDetInputs, Pad, RandomCrop, RandomFlip, Resize
 
 BOXES = [[60, 50, 60, 18, 0.5], [140, 60, 44, 16, -1.1], [95, 115, 50, 20, 2.8]]
 

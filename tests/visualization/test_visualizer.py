@@ -9,14 +9,16 @@ from mmengine.structures import InstanceData
 from mmext.structures import RotatedBoxes
 from mmext.visualization import RotatedVisualizer
 
+# isort: split
+# MMDetection imports only after mmext has supplied mmcv._ext.
+from mmdet.engine.hooks import DetVisualizationHook
+from mmdet.structures import DetDataSample
+
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 BLACK = np.zeros((100, 128, 3), np.uint8)
 
 
 def sample(labelled=True):
-    # MMDetection imports only after mmext has supplied mmcv._ext.
-    from mmdet.structures import DetDataSample
-
     boxes = torch.tensor([[64, 50, 60, 20, 0.5], [20, 80, 20, 10, 0], [float("nan")] * 5])
     found = InstanceData(
         bboxes=boxes, labels=torch.tensor([1, 1, 2]), scores=torch.tensor([0.9, 0.1, 0.8])
@@ -49,8 +51,6 @@ def test_outlines_lie_on_the_boxes_of_an_enlarged_image(visualizer, tmp_path):
 
 
 def test_the_hook_saves_unlabelled_images_of_any_type(visualizer, tmp_path):
-    from mmdet.engine.hooks import DetVisualizationHook
-
     cv2.imwrite(str(tmp_path / "a.pgm"), BLACK[..., 0])
     output = sample(labelled=False)
     output.set_metainfo({"img_path": str(tmp_path / "a.pgm")})

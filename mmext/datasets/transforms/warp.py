@@ -79,7 +79,7 @@ def warp_sample(
     # The margin covers the IoU's rounding, so that min_visible=1 keeps whole objects.
     cut = (visible < min_visible - 1e-4) | ((centres < 0) | (centres > size)).any(axis=1)
     keep = visible > 1e-4
-    results["gt_bboxes"] = RotatedBoxes(moved[keep])
+    results["gt_bboxes"] = RotatedBoxes(moved[torch.from_numpy(keep)])
     results["gt_ignore_flags"] = np.logical_or(results.get("gt_ignore_flags", False), cut)[keep]
     for key in ("gt_bboxes_labels", "gt_instances_ids"):
         if key in results:
