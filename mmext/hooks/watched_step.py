@@ -1,0 +1,75 @@
+"""Observing the operators for exactly one step of a model."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmengine.model import is_model_wrapper
+
+from mmext.ops.observers import OpCall, observing
+
+from .layers import LayerFinder
+from .records import Site
+
+Watcher = Callable[[OpCall, Site], None]
+
+
+class WatchedStep:
+    """Stands in for a model's ``train_step``, ``val_step`` or ``test_step``, for one call.
+
+    MMEngine calls no hook when a step raises, so a hook that subscribed before the step could not
+    unsubscribe. Here the subscription begins and ends inside the call.
+
+    Attributes:
+        ms: The time that the step took, less that of its watchers. ``None`` until it has run.
+    """
+
+    def __init__(self, model: torch.nn.Module, name: str) -> None:
+        self.ms: float | None = None
+        self._model, self._name = model, name
+        self._step = getattr(model, name)
+        # With `compile=True`, MMEngine has put a function of its own on the instance.
+        self._was_on_instance = name in vars(model)
+        self._watchers: list[Watcher] = []
+        self._watching_seconds = 0.0
+        self._layers = LayerFinder(model.get_submodule("module" if is_model_wrapper(model) else ""))
+
+    @classmethod
+    def attach(cls, model: torch.nn.Module, phase: str, watcher: Watcher) -> "WatchedStep":
+        """Show ``watcher`` each operator call of the next step. Watchers share one stand-in."""
+        name = f"{phase}_step"
+        step = vars(model).get(name)
+        if not isinstance(step, cls):
+            step = cls(model, name)
+            setattr(model, name, step)
+        if watcher not in step._watchers:
+            step._watchers.append(watcher)
+        return step
+
+    def detach(self) -> None:
+        """Give the model its own method back. A second time changes nothing."""
+        if vars(self._model).get(self._name) is not self:
+            return
+        if self._was_on_instance:
+            setattr(self._model, self._name, self._step)
+        else:
+            delattr(self._model, self._name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.detach()
+        with observing(self._tell_watchers):
+            start = time.perf_counter()
+            result = self._step(*args, **kwargs)
+            if torch.cuda.is_initialized():
+                # MMEngine is about to wait in any case, to read the losses or the boxes.
+                torch.cuda.synchronize()
+            self.ms = (time.perf_counter() - start - self._watching_seconds) * 1e3
+        return result
+
+    def _tell_watchers(self, call: OpCall) -> None:
+        start = time.perf_counter()
+        site = Site.of(call, self._layers.layer_of(call))
+        for watcher in self._watchers:
+            watcher(call, site)
+        self._watching_seconds += time.perf_counter() - start

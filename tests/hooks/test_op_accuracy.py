@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from mmext.hooks import OpAccuracyError, OpAccuracyHook, op_accuracy
+from mmext.utils import UserError
+from tests.hooks.faults import planted, slightly_off
+from tests.hooks.toy import hook_of, make_runner, read_log, read_records
+
+BFLOAT16 = {
+    "type": "mmext.compat.cpu_amp.BFloat16OptimWrapper",
+    "optimizer": {"type": "SGD", "lr": 0.01},
+}
+
+
+def hooks(**settings):
+    return [{"type": "mmext.OpAccuracyHook", "interval": 1, **settings}]
+
+
+@pytest.mark.parametrize("settings", [{}, {"optim_wrapper": BFLOAT16}], ids=["float32", "bfloat16"])
+def test_a_clean_run_raises_no_alarm(tmp_path, settings):
+    runner = make_runner(tmp_path, hooks(on_failure="raise"), **settings)
+    runner.train()
+    records = read_records(runner.log_dir, "op_accuracy")
+    assert {(r["phase"], r["op"], r["direction"]) for r in records} == {
+        ("train", "deform_conv2d", "forward"),
+        ("train", "deform_conv2d", "backward"),
+        ("train", "box_iou_rotated", "forward"),
+        ("val", "deform_conv2d", "forward"),
+        ("val", "box_iou_rotated", "forward"),
+    }
+    assert ("bfloat16" in {r["dtype"] for r in records}) == bool(settings)
+    assert all(r["passed"] is True for r in records)
+    assert set(records[0]) == {
+        *("version", "iter", "phase", "rank", "op", "direction", "layer", "shapes", "dtype"),
+        *("device", "diff1", "diff2", "diff3", "diff3_rel", "diff4", "passed", "threshold"),
+    }
+    assert read_records(runner.log_dir, "events") == []
+    assert hook_of(runner, OpAccuracyHook).table() in read_log(runner)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_planted_fault_is_named(tmp_path, direction):
+    runner = make_runner(tmp_path, hooks(interval=50))
+    with planted("deform_conv2d", direction, slightly_off):
+        runner.train()
+    events = read_records(runner.log_dir, "events", phase="train")
+    assert {(e["kind"], e["op"], e["direction"], e["iter"]) for e in events} == {
+        ("op_mismatch", "deform_conv2d", direction, 1)
+    }
+    assert events[0]["diff1"] == pytest.approx(1e-3, rel=0.01)
+    assert f"deform_conv2d {direction} in {events[0]['layer']} " in events[0]["message"]
+    assert events[0]["message"] in read_log(runner)
+    assert runner.iter == 6
+
+
+def test_raising_stops_the_run_before_a_checkpoint(tmp_path):
+    every_iteration = {"type": "CheckpointHook", "interval": 1, "by_epoch": False}
+    runner = make_runner(
+        tmp_path, hooks(on_failure="raise"), default_hooks={"checkpoint": every_iteration}
+    )
+    with (
+        planted("deform_conv2d", "forward", slightly_off),
+        pytest.raises(OpAccuracyError, match=r"deform_conv2d forward in first .*iteration 1\)"),
+    ):
+        runner.train()
+    assert read_records(runner.log_dir, "events")
+    assert not list(tmp_path.glob("*.pth"))
+
+
+def test_a_threshold_holds_for_its_operator_alone(tmp_path):
+    runner = make_runner(tmp_path, hooks(thresholds={"deform_conv2d": 1e-2}))
+    with (
+        planted("deform_conv2d", "forward", slightly_off),
+        planted("box_iou_rotated", "forward", slightly_off),
+    ):
+        runner.train()
+    assert {e["op"] for e in read_records(runner.log_dir, "events")} == {"box_iou_rotated"}
+
+
+def test_a_nan_is_a_failure_in_strict_json(tmp_path):
+    runner = make_runner(tmp_path, hooks())
+    with planted("box_iou_rotated", "forward", lambda output, args: output * torch.nan):
+        runner.test()
+    record = read_records(runner.log_dir, "op_accuracy", op="box_iou_rotated")[0]
+    assert (record["passed"], record["diff1"], record["phase"]) == (False, None, "test")
+
+
+def test_few_calls_are_checked_but_each_gets_its_turn(tmp_path):
+    runner = make_runner(tmp_path, hooks(max_calls=1))
+    runner.train()
+    for direction in ("forward", "backward"):
+        records = read_records(
+            runner.log_dir, "op_accuracy", phase="train", op="deform_conv2d", direction=direction
+        )
+        assert [r["iter"] for r in records] == [1, 2, 3, 4, 5, 6]
+        assert len({(r["layer"], str(r["shapes"])) for r in records[:4]}) == 4
+
+
+def test_a_reference_that_fails_is_reported_and_training_goes_on(tmp_path, monkeypatch):
+    def out_of_memory(*args, **kwargs):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(op_accuracy, "check", out_of_memory)
+    runner = make_runner(tmp_path, hooks(interval=50, on_failure="raise"))
+    runner.train()
+    assert {e["kind"] for e in read_records(runner.log_dir, "events")} == {"check_error"}
+    assert "could not be checked: MemoryError: no room" in read_log(runner)
+
+
+def test_a_threshold_for_no_operator_is_refused_at_the_start(tmp_path):
+    runner = make_runner(tmp_path, hooks(thresholds={"deform_conv": 1e-3}))
+    with pytest.raises(UserError, match=r"'deform_conv', which is not an operator.*deform_conv2d"):
+        runner.train()

@@ -1,0 +1,74 @@
+"""What both hooks promise: their place in the order, valid settings, and no lasting trace."""
+
+import pytest
+
+from mmext.hooks import OpAccuracyHook, OpProfilerHook
+from mmext.ops import observers
+from mmext.utils import UserError
+from tests.hooks.toy import Toy, make_runner
+
+
+def both(profiler=(), accuracy=()):
+    return [
+        {"type": "mmext.OpProfilerHook", "interval": 2, "warmup": 0, **dict(profiler)},
+        {"type": "mmext.OpAccuracyHook", "interval": 4, **dict(accuracy)},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("hooks", "order"),
+    [
+        (both(), ["OpAccuracyHook", "OpProfilerHook", "LoggerHook"]),
+        (
+            both({"priority": "HIGHEST"}, {"priority": 95}),
+            ["OpProfilerHook", "LoggerHook", "OpAccuracyHook"],
+        ),
+        (both({"priority": 30}), ["OpProfilerHook", "OpAccuracyHook", "LoggerHook"]),
+    ],
+)
+def test_priority_is_honoured(tmp_path, hooks, order):
+    runner = make_runner(tmp_path, hooks)
+    names = [type(hook).__name__ for hook in runner.hooks]
+    assert [name for name in names if name in order] == order
+    runner.train()
+
+
+def test_only_sampled_steps_are_observed(tmp_path):
+    model, observed = Toy(), []
+    model.register_forward_hook(lambda *_: observed.append(bool(observers._observers)))
+    make_runner(tmp_path, both(), model=model).train()
+    assert observed == [True, False] * 3 + [True, False, True]
+
+
+def test_a_step_that_raises_leaves_nothing_behind(tmp_path):
+    model = Toy(fail_at=5)
+    with pytest.raises(RuntimeError, match="the step failed"):
+        make_runner(tmp_path, both(), model=model).train()
+    assert observers._observers == ()
+    assert "train_step" not in vars(model)
+
+
+def test_a_step_that_was_replaced_on_the_instance_is_kept(tmp_path):
+    model = Toy()
+    step = model.train_step = lambda *args, **kwargs: Toy.train_step(model, *args, **kwargs)
+    make_runner(tmp_path, both(), model=model).train()
+    assert model.train_step is step
+
+
+@pytest.mark.parametrize(
+    ("hook", "settings", "message"),
+    [
+        (OpProfilerHook, {"interval": 0}, "OpProfilerHook: interval .* 1 or more, but got 0"),
+        (OpProfilerHook, {"interval": 2.5}, "whole number"),
+        (OpProfilerHook, {"warmup": -1}, "warmup .* 0 or more"),
+        (OpAccuracyHook, {"interval": True}, "OpAccuracyHook: interval"),
+        (OpAccuracyHook, {"max_calls": 0}, "max_calls"),
+        (OpAccuracyHook, {"on_failure": "stop"}, "'warn' or 'raise', but got 'stop'"),
+        (OpAccuracyHook, {"thresholds": 1e-3}, "must map operator names"),
+        (OpAccuracyHook, {"thresholds": {"nms": float("nan")}}, "threshold of nms"),
+        (OpAccuracyHook, {"thresholds": {"nms": "1e-3"}}, "threshold of nms"),
+    ],
+)
+def test_bad_settings_are_refused(hook, settings, message):
+    with pytest.raises(UserError, match=message):
+        hook(**settings)
