@@ -1,0 +1,98 @@
+"""Finding and reading configs."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, DictAction
+
+import mmext
+from mmext.compat import install_mmcv_ext
+from mmext.compat.package_configs import package_configs
+from mmext.utils import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def find_config(name: str) -> Path:
+    """Return the path of a config that comes with mmext, such as ``'s2anet/s2anet_r50_dota.py'``.
+
+    An installed package has them in ``mmext/.mim/configs``, and a checkout in ``configs``.
+    """
+    package = Path(mmext.__file__).resolve().parent
+    folders = [package / ".mim" / "configs", package.parent / "configs"]
+    for folder in folders:
+        if (folder / name).is_file():
+            return folder / name
+    raise UserError(
+        f"mmext has no config {name} in {folders[0]} or {folders[1]}. "
+        "Check the name, or reinstall mmext if both folders are missing."
+    )
+
+
+def load_config(
+    path: PathLike,
+    *,
+    work_dir: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Config:
+    """Read a config file and apply overrides to it.
+
+    Args:
+        path: The config file.
+        work_dir: The folder for logs and checkpoints. The default is the config's own
+            ``work_dir``, or else ``work_dirs/<name of the file>``.
+        cfg_options: Values by dotted key, such as ``{'train_cfg.max_epochs': 3}``.
+    """
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(
+            f"There is no config file at {path}. "
+            "Give the path of one, such as configs/s2anet/s2anet_r18_hituav.py."
+        )
+    # The config's `custom_imports` may import mmdet.models.
+    install_mmcv_ext()
+    try:
+        with package_configs():
+            cfg = Config.fromfile(file)
+    except Exception as error:  # A config is a program, and can fail in any way.
+        raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
+    for key, value in (cfg_options or {}).items():
+        try:
+            cfg.merge_from_dict({key: value})
+        except (KeyError, TypeError) as error:
+            raise UserError(f"Cannot set {key} in {path}: {_explain(error)}") from error
+    if work_dir is not None:
+        cfg.work_dir = os.fspath(work_dir)
+    elif cfg.get("work_dir") is None:
+        cfg.work_dir = os.path.join("work_dirs", file.stem)
+    return cfg
+
+
+def parse_cfg_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """Turn the words after ``--cfg-options`` into values, by MMEngine's rules."""
+    parsed = argparse.Namespace(options={})
+    action = DictAction([], "options")
+    for pair in pairs:
+        try:
+            action(argparse.ArgumentParser(), parsed, [pair])
+        except (ValueError, AssertionError) as error:
+            raise UserError(
+                f"Cannot read {pair!r} in --cfg-options. Write KEY=VALUE, with no spaces and "
+                "with every bracket closed, and put CONFIG and CHECKPOINT before --cfg-options."
+            ) from error
+    return dict(parsed.options)
+
+
+def _explain(error: Exception) -> str:
+    """The error in one line, with the line of the config that raised it, if one did."""
+    place = ""
+    trace = error.__traceback__
+    while trace is not None:
+        # MMEngine runs each config file with `_base_` among its globals.
+        if "_base_" in trace.tb_frame.f_globals:
+            place = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})"
+        trace = trace.tb_next
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,47 @@
+"""Telling an error that the user can mend from a bug, which keeps its traceback."""
+
+import re
+
+from mmext.utils import UserError
+
+# A loader worker hands over its exception as the text of a traceback.
+_IN_WORKER = re.compile(
+    rf"^{re.escape(UserError.__module__)}\.UserError: (.*?)"
+    r"(?=\n\n(?:During handling of|The above exception)|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+_UNKNOWN_TYPE = re.compile(r"([\w.]+) is not in the (\S+) registry")
+
+
+def user_message(error: BaseException) -> str | None:
+    """Return the one message to print for ``error``, or ``None`` if it looks like a bug."""
+    text = str(error)
+    if "DataLoader worker" in text and (found := _IN_WORKER.findall(text)):
+        return str(found[-1]).strip()
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, ImportError):
+        return _install_advice(error)
+    if isinstance(error, KeyError) and (unknown := _UNKNOWN_TYPE.search(text)):
+        return (
+            f"The config names the type {unknown[1]}, which is not in the {unknown[2]} registry. "
+            "Check its spelling. mmext's own types begin with `mmext.`, and those of other "
+            "packages need `custom_imports`."
+        )
+    # A wrapper names its cause or repeats its words. Any other error that arose while the first
+    # was being handled is a second failure, and must not be hidden.
+    inner = error.__cause__
+    if inner is None and error.__context__ is not None and str(error.__context__) in text:
+        inner = error.__context__
+    return None if inner is None else user_message(inner)
+
+
+def _install_advice(error: ImportError) -> str | None:
+    if re.search(r"lib(GL|glib|gthread|xcb)\S*\.so", str(error)):
+        return (
+            f"OpenCV needs a desktop library that this machine lacks ({error}). Run `pip uninstall "
+            "-y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
+        )
+    if isinstance(error, ModuleNotFoundError) and error.name == "mmcv":
+        return "MMCV is not installed. Run `pip install 'mmcv-lite>=2.1,<2.2'`."
+    return None

@@ -1,0 +1,63 @@
+"""Building an MMEngine runner with mmext's adapters in place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.model import is_model_wrapper
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner
+
+from mmext.compat import install_mmcv_ext
+from mmext.compat.checkpoints import safe_checkpoints
+from mmext.compat.cpu_amp import adapt_amp_to_cpu
+from mmext.compat.cpu_distributed import cpu_process_group, require_launcher_environment
+from mmext.utils import UserError
+
+from .config import PathLike
+
+
+@contextmanager
+def open_runner(cfg: Config) -> Iterator[Runner]:
+    """Yield the runner that ``cfg`` describes. The adapters last until the block ends."""
+    install_mmcv_ext()
+    from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
+
+    require_launcher_environment(cfg.get("launcher", "none"))
+    make_work_dir(cfg.work_dir)
+    adapt_amp_to_cpu(cfg)
+    setup_cache_size_limit_of_dynamo()
+    with cpu_process_group(cfg), safe_checkpoints(resuming=bool(cfg.get("resume"))):
+        runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+        if cfg.get("channels_last"):
+            model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+            model.data_preprocessor.register_forward_hook(_to_channels_last)
+        yield runner
+
+
+def require_settings(cfg: Config, purpose: str, *names: str) -> None:
+    """Raise :class:`UserError` unless the config sets each of ``names``."""
+    missing = [name for name in names if cfg.get(name) is None]
+    if missing:
+        raise UserError(
+            f"{cfg.filename} lacks {', '.join(missing)}, which {purpose} needs. "
+            "Add that, or use a complete config and not one of its `_base_` parts."
+        )
+
+
+def make_work_dir(path: PathLike) -> None:
+    """Make the folder, or raise :class:`UserError`."""
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot make the work folder {path}: {error.strerror}. Name another with --work-dir."
+        ) from error
+
+
+def _to_channels_last(module: torch.nn.Module, args: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    # A convolution keeps its input's layout, so the weights and the checkpoints stay as they are.
+    return {**batch, "inputs": batch["inputs"].contiguous(memory_format=torch.channels_last)}
