@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from mmdet.models.detectors import BaseDetector
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS as MMDET_MODELS
@@ -35,9 +34,6 @@ class S2ANet(BaseDetector):
             losses, by 1 if it is left out.
         test_cfg: The last head's ``test_cfg``.
         data_preprocessor: Config of the data preprocessor.
-        channels_last: Whether images enter the backbone in the channels-last layout, in which
-            convolutions and ``AlignConv`` are faster. Turn it off for a backbone or neck that
-            needs contiguous tensors.
         init_cfg: MMEngine's initialisation config.
     """
 
@@ -51,7 +47,6 @@ class S2ANet(BaseDetector):
         train_cfg: dict | None = None,
         test_cfg: dict | None = None,
         data_preprocessor: dict | None = None,
-        channels_last: bool = True,
         init_cfg: dict | list[dict] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
@@ -63,7 +58,6 @@ class S2ANet(BaseDetector):
             check_keys(train_cfg, known, "S2ANet's train_cfg", required=("init", "refine"))
         self.train_cfg = train_cfg
         self.test_cfg = test_cfg
-        self.channels_last = channels_last
         training = train_cfg or {}
         head_training = _per_stage(training.get("refine"), len(heads), "refine")
         self.stage_loss_weights = _per_stage(
@@ -83,8 +77,6 @@ class S2ANet(BaseDetector):
 
     def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
         """Turn ``[B, C, H, W]`` images into a feature map for each level."""
-        if self.channels_last:
-            batch_inputs = batch_inputs.contiguous(memory_format=torch.channels_last)
         x = self.backbone(batch_inputs)
         return x if self.neck is None else self.neck(x)
 

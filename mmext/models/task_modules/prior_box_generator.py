@@ -18,7 +18,7 @@ class PriorBoxGenerator(AnchorGenerator):
     """An ``anchor_generator`` for MMDetection's heads, on :func:`mmext.ops.prior_box`.
 
     Anchors are ``(x1, y1, x2, y2)`` in pixels, float32 or better. With the default options they
-    are those of MMDetection's ``SSDAnchorGenerator``, in its order.
+    are those of MMDetection's ``SSDAnchorGenerator(scale_major=False)``, in its order.
 
     Args:
         strides: Pixels per cell for each level, as a number or ``(x, y)``.
