@@ -4,7 +4,8 @@
 
 namespace mmext::arf {
 
-// Filters are [outputs, inputs, entries]; their rotated copies [outputs, rotations, inputs, entries].
+// Filters are [outputs, inputs, entries]; their rotated copies [outputs, rotations, inputs,
+// entries].
 template <typename T>
 struct Problem {
   const T* from;

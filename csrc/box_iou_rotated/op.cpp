@@ -1,5 +1,5 @@
-#include "box_iou_rotated/kernel.h"
 #include "common/op.h"
+#include "box_iou_rotated/kernel.h"
 
 namespace mmext::iou {
 namespace {

@@ -13,7 +13,7 @@
 #define MMEXT_EXPECT(condition, op, argument, expected, ...) \
   TORCH_CHECK_VALUE(condition, op, ": ", argument, " must be ", expected, ", got ", __VA_ARGS__)
 
-#define MMEXT_EXPECT_TYPE(condition, op, argument, expected, tensor)            \
+#define MMEXT_EXPECT_TYPE(condition, op, argument, expected, tensor)               \
   TORCH_CHECK_TYPE(condition, op, ": ", argument, " must be ", expected, ", got ", \
                    ::mmext::type_name(tensor))
 

@@ -72,10 +72,10 @@ inline Shape check(const Call& c) {
     expect_shape(c, "mask", c.mask, {batch, points, out_h, out_w},
                  "N, deform_groups * kH * kW, and the output's size");
   }
-  return {channels,      height,           width,            filters,     out_h,
-          out_w,         c.weight.size(2), c.weight.size(3), c.stride[0], c.stride[1],
-          c.padding[0],  c.padding[1],     c.dilation[0],    c.dilation[1], c.groups,
-          c.deform_groups};
+  return {
+      channels,         height,           width,       filters,        out_h,        out_w,
+      c.weight.size(2), c.weight.size(3), c.stride[0], c.stride[1],    c.padding[0], c.padding[1],
+      c.dilation[0],    c.dilation[1],    c.groups,    c.deform_groups};
 }
 
 }  // namespace mmext::deform

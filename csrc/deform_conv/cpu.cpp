@@ -80,7 +80,8 @@ void forward_pixels(const Layout& l, const Slab<T>& slab, const Sampler<T>& samp
       for (int64_t d = 0; d < l.deform_groups; ++d) {
         const int64_t channel = d * l.deform_channels;
         locate_points(l, slab, d, tap, first, rows, points);
-        sampler.gather(slab.input, points, rows, channel, l.deform_channels, tile + channel, stride);
+        sampler.gather(slab.input, points, rows, channel, l.deform_channels, tile + channel,
+                       stride);
       }
       for (int64_t g = 0; g < l.groups; ++g) {
         multiply<T>({tile + g * l.group_channels, stride, 1}, weights.of(tap, g), rows,
@@ -169,8 +170,8 @@ class Backward {
   }
 
   // Deals out channels so that no two threads add to one number. There are `repeats` passes over
-  // them, and body(pass, channel, count) gets at most `longest` channels of one `segment`. Cuts fall
-  // on whole units, so a channel is in a vector or in a tail whatever the thread count.
+  // them, and body(pass, channel, count) gets at most `longest` channels of one `segment`. Cuts
+  // fall on whole units, so a channel is in a vector or in a tail whatever the thread count.
   template <typename Body>
   void for_channel_shares(int64_t repeats, int64_t segment, int64_t longest,
                           const Body& body) const {
@@ -232,7 +233,8 @@ class Backward {
         multiply<T>({tile, 1, kStride},
                     blocks_ + (block * l_.groups + channel / l_.group_channels) * block_size_,
                     channels, rows_of(block), l_.group_filters,
-                    sums + (tap * l_.channels + channel) * l_.group_filters, l_.group_filters, true);
+                    sums + (tap * l_.channels + channel) * l_.group_filters, l_.group_filters,
+                    true);
       }
     };
     for_channel_shares(l_.taps, segment, kWeightTileChannels, add);

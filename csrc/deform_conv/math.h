@@ -35,11 +35,12 @@ MMEXT_INLINE Sample<T> locate(int64_t y, int64_t x, T dy, T dx, int64_t height, 
   const bool has_top = top >= 0, has_bottom = top + 1 < height;
   const bool has_left = left >= 0, has_right = left + 1 < width;
   const int64_t first = top * width + left;
-  return {{int32_t(has_top && has_left ? first : -1), int32_t(has_top && has_right ? first + 1 : -1),
-           int32_t(has_bottom && has_left ? first + width : -1),
-           int32_t(has_bottom && has_right ? first + width + 1 : -1)},
-          down,
-          right};
+  return {
+      {int32_t(has_top && has_left ? first : -1), int32_t(has_top && has_right ? first + 1 : -1),
+       int32_t(has_bottom && has_left ? first + width : -1),
+       int32_t(has_bottom && has_right ? first + width + 1 : -1)},
+      down,
+      right};
 }
 
 template <typename T>

@@ -30,9 +30,9 @@ class TensorSlabs final : public Slabs<T> {
  public:
   TensorSlabs(const Call& call, const Shape& s, Tensor grad_output, Results results)
       : call_(call), grad_output_(std::move(grad_output)), results_(std::move(results)) {
-    const int64_t per_image = std::max(
-        s.channels * s.height * s.width,
-        std::max(s.filters, call.offset.size(1)) * s.out_height * s.out_width);
+    const int64_t per_image =
+        std::max(s.channels * s.height * s.width,
+                 std::max(s.filters, call.offset.size(1)) * s.out_height * s.out_width);
     step_ = std::max<int64_t>(1, kSlabElements / per_image);
   }
 
@@ -177,7 +177,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> modulated_backward(
 
 }  // namespace
 
-#define MMEXT_SETTINGS "int[2] stride, int[2] padding, int[2] dilation, int groups, int deform_groups"
+#define MMEXT_SETTINGS \
+  "int[2] stride, int[2] padding, int[2] dilation, int groups, int deform_groups"
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
   for (const char* schema :

@@ -90,8 +90,8 @@ Tensor run(const Call& c) {
     begin = end;
   }
 
-  Tensor result =
-      at::empty({std::count(keep.get(), keep.get() + count, true)}, boxes.options().dtype(at::kLong));
+  Tensor result = at::empty({std::count(keep.get(), keep.get() + count, true)},
+                            boxes.options().dtype(at::kLong));
   std::copy_if(order.begin(), order.end(), result.data_ptr<int64_t>(),
                [&](int64_t row) { return keep[row]; });
   return result;

@@ -105,7 +105,7 @@ _autocast = torch.library.Library("mmext", "FRAGMENT")
 
 
 def _register_autocast(op: Any, lowered: tuple[int, ...], device: str) -> None:
-    """Lower the arguments at these places. An offset in bfloat16 would be off by a part of a cell."""
+    """Lower the arguments at these places. Not the offsets: bfloat16 is too coarse for them."""
 
     def lower(tensor: Tensor | None) -> Tensor | None:
         if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:

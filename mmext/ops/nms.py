@@ -125,7 +125,9 @@ def batched_nms(
     if settings.get("class_agnostic", class_agnostic):
         idxs = torch.zeros_like(scores, dtype=torch.int64)
     if settings.get("clockwise", True):
-        keep = BATCHED_NMS(boxes, scores, idxs, settings["iou_threshold"], settings.get("offset", 0))
+        keep = BATCHED_NMS(
+            boxes, scores, idxs, settings["iou_threshold"], settings.get("offset", 0)
+        )
     else:
         keep = NMS_ROTATED(boxes, scores, settings["iou_threshold"], idxs, False)
     keep = _limit(keep, scores, settings.get("score_threshold", 0), settings.get("max_num", -1))

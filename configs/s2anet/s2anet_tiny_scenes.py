@@ -1,0 +1,78 @@
+# What `mmext demo` trains: a tiny S2ANet, from scratch, on generated scenes.
+
+_base_ = ["../_base_/models/s2anet_small_fpn.py", "../_base_/default_runtime.py"]
+
+data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/scenes"
+metainfo = dict(classes=("ship", "truck", "container"))
+
+_head = dict(num_classes=3, in_channels=32, feat_channels=32, norm_cfg=dict(num_groups=4))
+model = dict(
+    backbone=dict(base_channels=16, frozen_stages=-1, init_cfg=None),
+    neck=dict(in_channels=[16, 32, 64, 128], out_channels=32),
+    bbox_head_init=dict(anchor_generator=dict(scales=[3]), **_head),
+    bbox_head_refine=_head,
+)
+del _head
+
+train_pipeline = [
+    dict(type="mmext.LoadImage"),
+    dict(type="mmext.LoadRotatedAnnotations"),
+    dict(type="RandomFlip", prob=0.75, direction=["horizontal", "vertical", "diagonal"]),
+    dict(type="mmext.RandomRotate", prob=0.5, angles=[90]),
+    dict(type="PackDetInputs"),
+]
+test_pipeline = [
+    dict(type="mmext.LoadImage"),
+    dict(type="mmext.LoadRotatedAnnotations"),
+    dict(type="PackDetInputs"),
+]
+
+train_dataloader = dict(
+    batch_size=6,
+    num_workers=0,
+    sampler=dict(type="InfiniteSampler", shuffle=True),
+    dataset=dict(
+        type="mmext.DOTADataset",
+        data_root=data_root,
+        metainfo=metainfo,
+        ann_file="train/labelTxt",
+        data_prefix=dict(img_path="train/images"),
+        pipeline=train_pipeline,
+    ),
+)
+val_dataloader = dict(
+    batch_size=4,
+    num_workers=0,
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    dataset=dict(
+        type="mmext.DOTADataset",
+        data_root=data_root,
+        metainfo=metainfo,
+        ann_file="val/labelTxt",
+        data_prefix=dict(img_path="val/images"),
+        test_mode=True,
+        pipeline=test_pipeline,
+    ),
+)
+test_dataloader = val_dataloader
+val_evaluator = dict(type="mmext.DOTAMetric")
+test_evaluator = val_evaluator
+
+train_cfg = dict(type="IterBasedTrainLoop", max_iters=800, val_interval=800)
+val_cfg = dict(type="ValLoop")
+test_cfg = dict(type="TestLoop")
+
+optim_wrapper = dict(
+    type="OptimWrapper",
+    optimizer=dict(type="AdamW", lr=4e-3, weight_decay=0.05, fused=True),
+    clip_grad=dict(max_norm=10),
+)
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=50),
+    dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False, begin=50),
+]
+
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=400))
+log_processor = dict(by_epoch=False)
+custom_hooks = [dict(type="mmext.OpProfilerHook"), dict(type="mmext.OpAccuracyHook")]
+randomness = dict(seed=0)

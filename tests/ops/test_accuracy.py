@@ -1,0 +1,77 @@
+import math
+import random
+
+import pytest
+import torch
+
+from mmext import ops
+from mmext.ops.accuracy import check, measure
+from mmext.ops.observers import observing
+from mmext.ops.spec import Pair
+
+
+def measured(actual, expected, rule="relative", dtype=torch.float32):
+    return measure(Pair(torch.tensor(actual, dtype=dtype), torch.tensor(expected), rule))
+
+
+def test_the_four_measures():
+    result = measured([4.0, -4, 0.5, -1], [3.0, -4, 0, 0])
+    assert result[:5] == pytest.approx((2.5 / 7, 1.5 / 5, 1, 1 / 3, 2 / 3))
+    assert not result.passed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "within", "beyond"),
+    [(torch.float32, 9e-6, 2e-5), (torch.float16, 2e-3, 4e-3), (torch.bfloat16, 8e-3, 2e-2)],
+)
+def test_thresholds_follow_the_type(dtype, within, beyond):
+    assert measured([1 + within], [1.0], dtype=dtype).passed
+    assert not measured([1 + beyond], [1.0], dtype=dtype).passed
+
+
+def test_rules():
+    assert not measured([1 + 2e-7], [1.0], "exact").passed
+    assert measured([2e-6], [1e-6], "absolute").passed
+    assert not measured([1.0] * 99 + [1 + 2e-5], [1.0] * 100, "absolute").passed
+
+
+def test_a_value_that_is_not_finite_matches_only_its_like():
+    special = [math.nan, math.inf, -math.inf, 1.0]
+    for i, a in enumerate(special):
+        for j, b in enumerate(special):
+            assert measured([a, 2.0], [b, 2.0]).passed == (i == j)
+
+
+def test_an_all_zero_reference_and_another_shape():
+    assert measured([0.0], [0.0]).passed
+    assert measured([0.5], [0.0])[:3] == (0.5, 0.5, 0.5)
+    assert not measured([1.0, 1.0], [1.0]).passed
+
+
+def large_calls():
+    x, offset = torch.randn(2, 32, 40, 41, requires_grad=True), torch.randn(2, 18, 40, 41)
+    filters = torch.randn(64, 32, 1, 3, 3, requires_grad=True)
+    boxes, scores = torch.rand(900, 5) * 50, torch.rand(900)
+    calls = []
+    with observing(calls.append):
+        weight = ops.active_rotated_filter(filters, ops.rotation_indices(1, 8))[::8]
+        ops.deform_conv2d(x, offset, weight, padding=1).square().sum().backward()
+        ops.box_iou_rotated(boxes, boxes)
+        ops.nms_rotated(boxes, scores, 0.3, torch.arange(900) % 2)
+        ops.prior_box((70, 90), (700, 950), [20], [30])
+    return calls
+
+
+def test_large_calls_are_cut_to_a_sample_of_their_real_outputs():
+    calls = large_calls()
+    state = torch.get_rng_state(), random.getstate()
+    assert len(calls) == 7
+    for call in calls:
+        args, outputs = call.spec.shrink(call.args, call.outputs, random.Random(0))
+        assert call.spec.cost(*args).bytes < call.spec.cost(*call.args).bytes
+        assert check(call.spec, call.args, call.outputs, seed=1).passed
+        if outputs is not None:
+            spoilt = [o.detach() * 1.001 if o.is_floating_point() else o[1:] for o in call.outputs]
+            assert not check(call.spec, call.args, spoilt).passed
+    assert torch.equal(torch.get_rng_state(), state[0])
+    assert random.getstate() == state[1]

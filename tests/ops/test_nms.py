@@ -1,0 +1,129 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from mmext.ops import batched_nms, box_iou_rotated, nms, nms_rotated, registered_ops
+from mmext.ops.accuracy import check
+
+# The same boxes in both forms. The second is half of the first: their IoU is exactly 0.5.
+HORIZONTAL = torch.tensor([[0.0, 0, 4, 2], [0, 0, 2, 2], [10, 10, 12, 12]])
+ROTATED = torch.tensor([[2.0, 1, 4, 2, 0], [1, 1, 2, 2, 0], [11, 11, 2, 2, 0]])
+SCORES = torch.tensor([0.9, 0.8, 0.7])
+both_forms = pytest.mark.parametrize(
+    ("suppress", "boxes"), [(nms, HORIZONTAL), (nms_rotated, ROTATED)], ids=["nms", "nms_rotated"]
+)
+
+
+def test_golden(golden, isa):
+    for case in golden["nms_rotated"].values():
+        dets, keep = nms_rotated(case["dets"], case["scores"], case["iou_threshold"])
+        assert torch.equal(keep, case["keep"])
+        assert torch.equal(dets, torch.cat([case["dets"], case["scores"][:, None]], 1)[keep])
+    for case in golden["nms"].values():
+        _, keep = nms(case["boxes"], case["scores"], case["iou_threshold"], case["offset"])
+        assert torch.equal(keep, case["keep"])
+
+
+@both_forms
+def test_only_an_iou_above_the_threshold_suppresses(suppress, boxes, isa):
+    assert suppress(boxes, SCORES, 0.5)[1].tolist() == [0, 1, 2]
+    assert suppress(boxes, SCORES, 0.499)[1].tolist() == [0, 2]
+    assert suppress(boxes, SCORES, 0)[1].tolist() == [0, 2]
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_order_is_by_score_then_index_with_nan_last(suppress, boxes, dtype):
+    scores = [math.nan, -0.0, -math.inf, 0.0, 2, math.inf, -1, 2, -math.nan, -3]
+    _, keep = suppress(boxes[:1].expand(10, -1), torch.tensor(scores, dtype=dtype), 1.0)
+    assert keep.tolist() == [5, 4, 7, 1, 3, 6, 9, 2, 0, 8]
+
+
+@both_forms
+@pytest.mark.parametrize("value", [math.nan, math.inf, -5.0, 0.0])
+def test_a_box_that_overlaps_nothing_is_kept(suppress, boxes, value, isa):
+    boxes = boxes[:1].repeat(4, 1)
+    boxes[[0, 2], 2] = value
+    assert suppress(boxes, torch.ones(4), 0)[1].tolist() == [0, 1, 2]
+
+
+@both_forms
+@pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
+def test_size_does_not_matter(suppress, boxes, scale, isa):
+    assert suppress(boxes * scale, SCORES, 0.49)[1].tolist() == [0, 2]
+    assert suppress(boxes * scale, SCORES, 0.51)[1].tolist() == [0, 1, 2]
+
+
+@both_forms
+def test_no_boxes(suppress, boxes):
+    dets, keep = suppress(boxes[:0], SCORES[:0], 0.5)
+    assert (dets.shape, keep.shape, keep.dtype) == ((0, boxes.shape[1] + 1), (0,), torch.int64)
+
+
+@both_forms
+@pytest.mark.parametrize("threshold", [-0.1, math.nan])
+def test_a_bad_threshold_is_refused(suppress, boxes, threshold):
+    with pytest.raises(ValueError, match=f"{suppress.__name__}: iou_threshold must be 0 or more"):
+        suppress(boxes, SCORES, threshold)
+
+
+def test_only_boxes_of_one_label_compete():
+    assert nms_rotated(ROTATED, SCORES, 0.1, torch.tensor([7, -2, 7]))[1].tolist() == [0, 1, 2]
+    assert nms_rotated(ROTATED, SCORES, 0.1, torch.tensor([7, 7, -2]))[1].tolist() == [0, 2]
+
+
+def test_angle_direction():
+    boxes = torch.tensor([[0, 0, 20, 1, math.pi / 4], [5, 5, 4, 4, 0]])
+    assert nms_rotated(boxes, SCORES[:2], 0.05)[1].tolist() == [0]
+    assert nms_rotated(boxes, SCORES[:2], 0.05, clockwise=False)[1].tolist() == [0, 1]
+    config = {"iou_threshold": 0.05, "clockwise": False}
+    assert batched_nms(boxes, SCORES[:2], torch.zeros(2).long(), config)[1].tolist() == [0, 1]
+
+
+def test_many_boxes_equal_the_plain_loop_on_any_thread_count(with_threads, isa):
+    boxes = torch.rand(1500, 5) * torch.tensor([600, 600, 60, 30, 3])
+    scores = torch.rand(1500)
+    beats = box_iou_rotated(boxes, boxes) > 0.2
+    expected = []
+    for index in scores.argsort(descending=True, stable=True).tolist():
+        if not beats[index, expected].any():
+            expected.append(index)
+    for threads in (1, 3):
+        _, keep = with_threads(threads, lambda: nms_rotated(boxes, scores, 0.2))
+        assert keep.tolist() == expected
+
+
+def test_the_check_excuses_only_decisions_at_the_threshold():
+    (spec,) = (spec for spec in registered_ops() if spec.name == "nms")
+    for keep in ([0, 1, 2], [0, 2]):
+        assert check(spec, (HORIZONTAL, SCORES, 0.5, 0), torch.tensor(keep)).passed
+    assert not check(spec, (HORIZONTAL, SCORES, 0.5, 0), torch.tensor([0, 1])).passed
+    assert not check(spec, (HORIZONTAL, SCORES, 0.51, 0), torch.tensor([0, 2])).passed
+
+
+def test_nms_limits_and_numpy():
+    assert nms(HORIZONTAL, SCORES, 0.6, score_threshold=0.75)[1].tolist() == [0, 1]
+    dets, keep = nms(HORIZONTAL.numpy()[::-1], SCORES.numpy(), 0.6, max_num=1)
+    assert isinstance(keep, np.ndarray)
+    np.testing.assert_allclose(dets, [[10, 10, 12, 12, 0.9]])
+
+
+@both_forms
+def test_batched(suppress, boxes):
+    config = {"type": suppress.__name__, "iou_threshold": 0.1, "split_thr": 2}
+    # MMCV shifts boxes by their label, which for this one leaves them no bits.
+    labels = torch.tensor([10**9, 0, 0])
+
+    def kept(config, **options):
+        return batched_nms(boxes, SCORES, labels, config, **options)[1].tolist()
+
+    assert kept(config) == [0, 1, 2]
+    assert kept(config, class_agnostic=True) == kept({**config, "class_agnostic": True}) == [0, 2]
+    assert kept({**config, "max_num": 2}) == [0, 1]
+    assert batched_nms(boxes, -SCORES, labels * 0, None)[1].tolist() == [2, 1, 0]
+    with pytest.raises(ValueError, match=r"batched_nms: nms_cfg\['type'\] must be .*'soft_nms'"):
+        kept({**config, "type": "soft_nms"})
+    with pytest.raises(ValueError, match=r"must have 'iou_threshold'.*got \['iou_thr'\]"):
+        kept({"iou_thr": 0.5})
