@@ -1,6 +1,7 @@
 """Telling an error that the user can mend from a bug, which keeps its traceback."""
 
 import re
+import traceback
 
 from mmext.utils import UserError
 
@@ -28,12 +29,22 @@ def user_message(error: BaseException) -> str | None:
             "Check its spelling. mmext's own types begin with `mmext.`, and those of other "
             "packages need `custom_imports`."
         )
+    if isinstance(error, TypeError) and "argument" in text and _raised_by_a_registry(error):
+        return f"The config's settings do not fit their type: {text}. Check their names."
     # A wrapper names its cause or repeats its words. Any other error that arose while the first
     # was being handled is a second failure, and must not be hidden.
     inner = error.__cause__
     if inner is None and error.__context__ is not None and str(error.__context__) in text:
         inner = error.__context__
     return None if inner is None else user_message(inner)
+
+
+def _raised_by_a_registry(error: BaseException) -> bool:
+    """Whether the registry's own call of a constructor failed, and not the code inside it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return (
+        bool(frames) and frames[-1].f_globals.get("__name__") == "mmengine.registry.build_functions"
+    )
 
 
 def _install_advice(error: ImportError) -> str | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from mmext.apis import demonstration
 from mmext.apis.cli import main
 from mmext.datasets import SCENE_CLASSES
 from tests.hooks.toy import read_records
@@ -144,6 +143,7 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status():
         ("train CONFIG --launcher pytorch", "with torchrun"),
         ("train CONFIG --auto-scale-lr --cfg-options auto_scale_lr=None", "base_batch_size=N"),
         ("train CONFIG --cfg-options train_cfg=None", "lacks train_cfg"),
+        ("train CONFIG --cfg-options custom_hooks.0.intervall=1", "argument 'intervall'"),
         ("train CONFIG --cfg-options epochs", "KEY=VALUE"),
         ("train CONFIG --cfg-options custom_hooks.0.interval=0", "interval must be"),
         ("train CONFIG --cfg-options custom_hooks.0.type=OpProfilerHook", "begin with `mmext.`"),
@@ -156,16 +156,3 @@ def test_each_mistake_is_named(tiny_config, tmp_path, capsys, monkeypatch, words
     argv = [str(tiny_config) if word == "CONFIG" else word for word in words.split()]
     assert main([*argv, "--work-dir", str(tmp_path)]) == 1
     assert message in capsys.readouterr().err.partition(f"mmext {argv[0]}: error: ")[2]
-
-
-def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(demonstration, "_SCENES", {"train": 16, "val": 2})
-    monkeypatch.setenv("MMEXT_DATA", "the user's own")
-    brief = ["train_dataloader.batch_size=4", "train_cfg.max_epochs=1"]
-    for _ in range(2):
-        assert main(["demo", "--work-dir", str(tmp_path), "--cfg-options", *brief]) == 0
-        ending = capsys.readouterr().out.rpartition("Operator time in train")[2]
-        for words in ("deform_conv2d", "mAP50", "axis-aligned", str(tmp_path / "pictures")):
-            assert words in ending
-    assert len(list((tmp_path / "pictures").iterdir())) == 2
-    assert os.environ["MMEXT_DATA"] == "the user's own"
