@@ -103,11 +103,10 @@ Tensor backward(const Tensor& grad_output, const Tensor& indices) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  for (const char* schema :
-       {"active_rotated_filter(Tensor input, Tensor indices) -> Tensor",
-        "active_rotated_filter_backward(Tensor grad_output, Tensor indices) -> Tensor"}) {
-    define_op(m, schema, /*differentiable=*/true);
-  }
+  define_op(m, Gradient::kInPython,
+            "active_rotated_filter(Tensor input, Tensor indices) -> Tensor");
+  define_op(m, Gradient::kRefused,
+            "active_rotated_filter_backward(Tensor grad_output, Tensor indices) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(mmext, CPU, m) {

@@ -37,10 +37,9 @@ Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  define_op(m,
+  define_op(m, Gradient::kNone,
             "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode='iou', bool aligned=False, "
-            "bool clockwise=True) -> Tensor",
-            /*differentiable=*/false);
+            "bool clockwise=True) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(mmext, CPU, m) { m.impl("box_iou_rotated", TORCH_FN(run)); }

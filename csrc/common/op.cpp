@@ -5,6 +5,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <atomic>
 
@@ -107,17 +108,19 @@ void expect_floating(const char* op, const char* argument, const Tensor& tensor)
       argument, "float32, float64, float16 or bfloat16", tensor);
 }
 
-void define_op(torch::Library& library, const char* schema, bool differentiable) {
+void define_op(torch::Library& library, Gradient gradient, const char* schema) {
   using c10::DispatchKey;
   using torch::CppFunction;
   const std::string text = schema, name = text.substr(0, text.find('('));
   library.def(schema, {at::Tag::pt2_compliant_tag});
   library.impl(name.c_str(), torch::dispatch(DispatchKey::BackendSelect,
                                              CppFunction::makeFromBoxedFunction<route>()));
-  if (!differentiable) {
-    library.impl(name.c_str(),
-                 torch::dispatch(DispatchKey::Autograd, CppFunction::makeFallthrough()));
-  }
+  if (gradient == Gradient::kInPython) return;
+  library.impl(name.c_str(),
+               torch::dispatch(DispatchKey::Autograd,
+                               gradient == Gradient::kNone
+                                   ? CppFunction::makeFallthrough()
+                                   : torch::autograd::autogradNotImplementedFallback()));
 }
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {

@@ -35,9 +35,14 @@ inline Tensor dense(const Tensor& tensor, at::ScalarType type) {
   return (tensor.scalar_type() == type ? tensor : tensor.to(type)).contiguous();
 }
 
-// Defines an operator and sends its calls past the observers. Without `differentiable` its results
-// never require a gradient; with it, Python registers the formula.
-void define_op(torch::Library& library, const char* schema, bool differentiable);
+enum class Gradient {
+  kNone,      // Results never require one.
+  kInPython,  // mmext.ops registers the formula.
+  kRefused,   // Asking for one is an error. This is for backward passes.
+};
+
+// Defines an operator and sends its calls past the observers.
+void define_op(torch::Library& library, Gradient gradient, const char* schema);
 
 Isa current_isa();
 

@@ -181,17 +181,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> modulated_backward(
   "int[2] stride, int[2] padding, int[2] dilation, int groups, int deform_groups"
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  for (const char* schema :
-       {"deform_conv2d(Tensor input, Tensor offset, Tensor weight, " MMEXT_SETTINGS ") -> Tensor",
-        "deform_conv2d_backward(Tensor grad_output, Tensor input, Tensor offset, "
-        "Tensor weight, " MMEXT_SETTINGS ", bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        "modulated_deform_conv2d(Tensor input, Tensor offset, Tensor mask, Tensor weight, "
-        "Tensor? bias, " MMEXT_SETTINGS ") -> Tensor",
-        "modulated_deform_conv2d_backward(Tensor grad_output, Tensor input, Tensor offset, "
-        "Tensor mask, Tensor weight, " MMEXT_SETTINGS
-        ", bool[5] output_mask) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"}) {
-    define_op(m, schema, /*differentiable=*/true);
-  }
+  define_op(m, Gradient::kInPython,
+            "deform_conv2d(Tensor input, Tensor offset, Tensor weight, " MMEXT_SETTINGS
+            ") -> Tensor");
+  define_op(m, Gradient::kRefused,
+            "deform_conv2d_backward(Tensor grad_output, Tensor input, Tensor offset, "
+            "Tensor weight, " MMEXT_SETTINGS ", bool[3] output_mask) -> (Tensor, Tensor, Tensor)");
+  define_op(m, Gradient::kInPython,
+            "modulated_deform_conv2d(Tensor input, Tensor offset, Tensor mask, Tensor weight, "
+            "Tensor? bias, " MMEXT_SETTINGS ") -> Tensor");
+  define_op(m, Gradient::kRefused,
+            "modulated_deform_conv2d_backward(Tensor grad_output, Tensor input, Tensor offset, "
+            "Tensor mask, Tensor weight, " MMEXT_SETTINGS
+            ", bool[5] output_mask) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 #undef MMEXT_SETTINGS

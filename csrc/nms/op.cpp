@@ -126,14 +126,15 @@ Tensor batched(const Tensor& boxes, const Tensor& scores, const Tensor& idxs, do
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  for (const char* schema :
-       {"nms(Tensor boxes, Tensor scores, float iou_threshold, int offset=0) -> Tensor",
-        "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels=None, "
-        "bool clockwise=True) -> Tensor",
-        "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, int offset=0) "
-        "-> Tensor"}) {
-    define_op(m, schema, /*differentiable=*/false);
-  }
+  define_op(m, Gradient::kNone,
+            "nms(Tensor boxes, Tensor scores, float iou_threshold, int offset=0) -> Tensor");
+  define_op(m, Gradient::kNone,
+            "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels=None, "
+            "bool clockwise=True) -> Tensor");
+  define_op(
+      m, Gradient::kNone,
+      "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, int offset=0) "
+      "-> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(mmext, CPU, m) {

@@ -95,12 +95,11 @@ std::tuple<Tensor, Tensor> run(at::IntArrayRef featmap_size, at::IntArrayRef ima
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  define_op(m,
+  define_op(m, Gradient::kNone,
             "prior_box(SymInt[] featmap_size, SymInt[] image_size, float[] min_sizes, "
             "float[] max_sizes, float[] aspect_ratios, float[] variance, bool flip, bool clip, "
             "float? step_w, float? step_h, float offset, bool min_max_aspect_ratios_order, "
-            "Device? device) -> (Tensor, Tensor)",
-            /*differentiable=*/false);
+            "Device? device) -> (Tensor, Tensor)");
 }
 
 TORCH_LIBRARY_IMPL(mmext, CPU, m) { m.impl("prior_box", TORCH_FN(run)); }

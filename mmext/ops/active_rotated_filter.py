@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_double_backward
+from .gradients import gradients_by_autograd
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
@@ -100,7 +100,6 @@ def _gradient(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
 
 
 torch.library.register_autograd(_FORWARD, _gradient, setup_context=_save)
-refuse_double_backward(_BACKWARD)
 
 
 def _reference(input: Tensor, indices: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
-from .gradients import refuse_double_backward
 from .spec import Args
 
 Size = int | Sequence[int]
@@ -95,7 +94,6 @@ def _register_autograd(forward: Any, backward: Any, tensors: int, saved: int) ->
         return (*chosen, *[None] * len(ctx.settings))
 
     torch.library.register_autograd(forward, gradient, setup_context=save)
-    refuse_double_backward(backward)
 
 
 _register_autograd(PLAIN, PLAIN_BACKWARD, tensors=3, saved=3)

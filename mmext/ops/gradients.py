@@ -1,21 +1,9 @@
-"""What the operators that have a backward pass share."""
+"""References for backward passes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-
-
-def refuse_double_backward(backward_op: Any) -> None:
-    def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
-        name = backward_op.name().removeprefix("mmext::").removesuffix("_backward")
-        raise NotImplementedError(
-            f"{name}: gradients of gradients are not supported. Keep this operator out of the "
-            "part of the model that is differentiated twice."
-        )
-
-    torch.library.register_autograd(backward_op, refuse)
 
 
 def gradients_by_autograd(

@@ -107,7 +107,7 @@ def batched_nms(
         The kept boxes with their scores as a last column, and their int64 indices, best first.
     """
     # No IoU is above 1, so that threshold keeps every box.
-    settings = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
+    settings: dict[str, Any] = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
     rotated = isinstance(boxes, Tensor) and boxes.shape[-1:] == (5,)
     kind, option = ("nms_rotated", "clockwise") if rotated else ("nms", "offset")
     if settings.get("type", kind) != kind:

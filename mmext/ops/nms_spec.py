@@ -120,7 +120,7 @@ NMS = _register(
 )
 NMS_ROTATED = _register(
     "nms_rotated",
-    lambda *args: _Task(*args[:4], clockwise=args[4]),
+    lambda dets, scores, threshold, labels, cw: _Task(dets, scores, threshold, labels, 0, cw),
     lambda draw, n: [
         (draw.rotated_boxes(n), draw.normal(n), 0.1, None, True),
         (draw.rotated_boxes(n), draw.normal(n).round(), 0.2, draw.integers(3, n), False),

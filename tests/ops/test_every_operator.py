@@ -76,7 +76,7 @@ def test_gradcheck(spec, isa):
 def test_double_backward_is_refused(spec):
     args = requiring_grad(first_sample(spec))
     (grad,) = torch.autograd.grad(spec.kernel(*args).square().sum(), args[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match=f"{spec.name}: gradients of gradients"):
+    with pytest.raises(RuntimeError, match=f"{spec.name}_backward is not implemented"):
         grad.sum().backward()
 
 
