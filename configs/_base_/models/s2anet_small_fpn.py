@@ -3,8 +3,14 @@
 _base_ = ["s2anet_r50_fpn.py"]
 
 _strides = [8, 16, 32]
-# Normalised heads bear the high learning rate of a short schedule.
-_head = dict(in_channels=64, feat_channels=64, norm_cfg=dict(type="GN", num_groups=8))
+_head = dict(
+    in_channels=64,
+    feat_channels=64,
+    # Normalised heads bear the high learning rate of a short schedule.
+    norm_cfg=dict(type="GN", num_groups=8),
+    # At equal weights the boxes' gradient drowns the classes', which a short run never makes up.
+    loss_cls=dict(loss_weight=4.0),
+)
 
 model = dict(
     backbone=dict(
