@@ -3,12 +3,14 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mmengine.dist import all_gather_object
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
+from torch import Tensor
 
 from mmext.ops.accuracy import Comparison, check
 from mmext.ops.observers import OpCall
@@ -74,7 +76,8 @@ class OpAccuracyHook(SamplingHook):
     """Reruns sampled operator calls through their references, on the tensors of the real run.
 
     It writes ``op_accuracy.jsonl``, adds each failure to ``events.jsonl``, and logs :meth:`table`
-    when the run ends. The first iteration of each phase is always checked.
+    when the run ends. The first iteration of each phase is always checked. A checked call whose
+    output is not finite gets a warning and an event, once per phase, even if its reference agrees.
 
     Args:
         interval: Check one iteration in this many.
@@ -107,6 +110,8 @@ class OpAccuracyHook(SamplingHook):
         self._rotation = _Rotation(self.max_calls)
         self._results: list[tuple[Site, Comparison]] = []
         self._unchecked: list[tuple[Site, str]] = []
+        self._not_finite: list[tuple[Site, bool]] = []  # With whether the inputs were finite.
+        self._not_finite_phases: set[str] = set()
         self._tallies: defaultdict[_Kernel, _Tally] = defaultdict(_Tally)
         self._seed = 0
 
@@ -139,6 +144,7 @@ class OpAccuracyHook(SamplingHook):
     def _begin_sample(self, phase: str) -> None:
         self._results.clear()
         self._unchecked.clear()
+        self._not_finite.clear()
         self._rotation = self._rotations.setdefault(phase, _Rotation(self.max_calls))
         self._rotation.next_step()
 
@@ -150,6 +156,8 @@ class OpAccuracyHook(SamplingHook):
         # This cannot wait for the end of the step, by when outputs and weights have been changed
         # in place.
         try:
+            if not _all_finite(call.outputs):
+                self._not_finite.append((site, _all_finite(call.args)))
             result = check(call.spec, call.args, call.outputs, seed=self._seed, threshold=threshold)
         except Exception as error:  # A reference that runs out of memory must not end training.
             self._unchecked.append((site, f"{type(error).__name__}: {error}"))
@@ -161,7 +169,11 @@ class OpAccuracyHook(SamplingHook):
         self._write(runner, "op_accuracy", records)
         for site, result in self._results:
             self._tallies[site.op, site.direction].add(result)
+        if phase == "train" and _scales_loss(runner.optim_wrapper):
+            # A loss scaler finds its scale by letting gradients overflow.
+            self._not_finite = [item for item in self._not_finite if item[0].direction == "forward"]
         self._log_summary(runner, phase)
+        self._report_not_finite(runner, phase)
 
         for site, reason in self._unchecked:
             message = f"{self._place(runner, site)} could not be checked: {reason}"
@@ -182,13 +194,30 @@ class OpAccuracyHook(SamplingHook):
             return
         site, worst = max(self._results, key=lambda item: _severity(item[1]))
         passed = sum(result.passed for _, result in self._results)
+        count = len(self._not_finite)
+        caveat = f", but {count} gave values that are not finite" if count else ""
         runner.logger.info(
             f"Operator check at {phase} iteration {self._position['iter']}: {passed} of "
-            f"{len(self._results)} calls passed. Worst is {site.op} {site.direction}: "
+            f"{len(self._results)} calls passed{caveat}. Worst is {site.op} {site.direction}: "
             f"{_describe(worst)}"
         )
         failures = sum(tally.failures for tally in self._tallies.values())
         runner.message_hub.update_scalar(f"{phase}/op_failures", failures)
+
+    def _report_not_finite(self, runner: Runner, phase: str) -> None:
+        if not self._not_finite or phase in self._not_finite_phases:
+            return
+        self._not_finite_phases.add(phase)
+        site, inputs_finite = self._not_finite[0]
+        origin = (
+            "Its inputs were finite, so they arose in this call."
+            if inputs_finite
+            else "Its inputs were already not finite, so the cause lies earlier. If training has "
+            "diverged, lower the learning rate or clip the gradients."
+        )
+        message = f"{self._place(runner, site)} gave values that are not finite. {origin}"
+        fields = {**site._asdict(), "inputs_finite": inputs_finite}
+        self._report(runner, "not_finite", message, fields)
 
     def _place(self, runner: Runner, site: Site) -> str:
         layer = f" in {site.layer}" if site.layer else ""
@@ -210,6 +239,17 @@ class OpAccuracyHook(SamplingHook):
                 f"{failures[0]} events.jsonl in the log folder has each failure. To go on, set "
                 "OpAccuracyHook's on_failure='warn', or allow more error in its thresholds."
             )
+
+
+def _all_finite(values: Iterable[Any]) -> bool:
+    return all(bool(value.isfinite().all()) for value in values if isinstance(value, Tensor))
+
+
+def _scales_loss(wrapper: Any) -> bool:
+    if isinstance(wrapper, OptimWrapperDict):
+        return any(_scales_loss(inner) for inner in wrapper.values())
+    scaler = getattr(wrapper, "loss_scaler", None)
+    return scaler is not None and bool(scaler.is_enabled())
 
 
 def _valid_thresholds(thresholds: Any) -> dict[str, float]:

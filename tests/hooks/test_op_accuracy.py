@@ -111,3 +111,29 @@ def test_a_threshold_for_no_operator_is_refused_at_the_start(tmp_path):
     runner = make_runner(tmp_path, hooks(thresholds={"deform_conv": 1e-3}))
     with pytest.raises(UserError, match=r"'deform_conv', which is not an operator.*deform_conv2d"):
         runner.train()
+
+
+def test_a_diverged_run_is_reported_once_per_phase(tmp_path):
+    runner = make_runner(tmp_path, hooks())
+    runner.model.first.weight.data.fill_(torch.nan)
+    runner.train()
+    events = read_records(runner.log_dir, "events", kind="not_finite")
+    assert [(e["phase"], e["op"], e["direction"], e["inputs_finite"]) for e in events] == [
+        ("train", "deform_conv2d", "forward", False),
+        ("val", "deform_conv2d", "forward", False),
+    ]
+    assert events[0]["layer"] == "first"
+    assert events[0]["message"] in read_log(runner)
+    assert "calls passed." not in read_log(runner)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_overflowing_gradients_are_no_alarm_under_a_loss_scaler(tmp_path, scaled):
+    runner = make_runner(tmp_path, hooks(interval=50))
+    runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    runner.optim_wrapper.loss_scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    with planted("deform_conv2d", "backward", lambda output, args: output + torch.inf):
+        runner.train()
+    events = read_records(runner.log_dir, "events", kind="not_finite", phase="train")
+    found = [(e["direction"], e["layer"], e["inputs_finite"]) for e in events]
+    assert found == ([] if scaled else [("backward", "second", True)])
