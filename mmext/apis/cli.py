@@ -161,7 +161,7 @@ def _add_cfg_options(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="KEY=VALUE",
-        help='override settings, as in train_cfg.max_epochs=3 or key="[(1,2),(3,4)]"',
+        help='override settings, as in train_cfg.max_iters=100 or key="[(1,2),(3,4)]"',
     )
 
 

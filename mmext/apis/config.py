@@ -44,7 +44,7 @@ def load_config(
         path: The config file.
         work_dir: The folder for logs and checkpoints. The default is the config's own
             ``work_dir``, or else ``work_dirs/<name of the file>``.
-        cfg_options: Values by dotted key, such as ``{'train_cfg.max_epochs': 3}``.
+        cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
     """
     file = Path(path).expanduser()
     if not file.is_file():

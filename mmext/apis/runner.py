@@ -1,5 +1,6 @@
 """Building an MMEngine runner with mmext's adapters in place."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,26 +13,39 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 from mmext.compat import install_mmcv_ext
+from mmext.compat.checkpoint_fit import fitting_checkpoints
 from mmext.compat.checkpoints import safe_checkpoints
 from mmext.compat.cpu_amp import adapt_amp_to_cpu
 from mmext.compat.cpu_distributed import cpu_process_group, require_launcher_environment
 from mmext.utils import UserError
 
 from .config import PathLike
+from .settings import drop_worker_settings, require_valid_hooks
 
 
 @contextmanager
-def open_runner(cfg: Config) -> Iterator[Runner]:
-    """Yield the runner that ``cfg`` describes. The adapters last until the block ends."""
+def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
+    """Yield the runner that ``cfg`` describes. The adapters last until the block ends.
+
+    With ``fine_tuning``, the checkpoint that it loads may fit the model only in part.
+    """
     install_mmcv_ext()
     from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
 
     require_launcher_environment(cfg.get("launcher", "none"))
+    require_valid_hooks(cfg)
     make_work_dir(cfg.work_dir)
+    notes = drop_worker_settings(cfg)
     adapt_amp_to_cpu(cfg)
     setup_cache_size_limit_of_dynamo()
-    with cpu_process_group(cfg), safe_checkpoints(resuming=bool(cfg.get("resume"))):
+    with (
+        cpu_process_group(cfg),
+        safe_checkpoints(resuming=bool(cfg.get("resume"))),
+        fitting_checkpoints(fine_tuning=fine_tuning),
+    ):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+        for note in notes:
+            runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model
             model.data_preprocessor.register_forward_hook(_to_channels_last)
@@ -50,11 +64,18 @@ def require_settings(cfg: Config, purpose: str, *names: str) -> None:
 
 def make_work_dir(path: PathLike) -> None:
     """Make the folder, or raise :class:`UserError`."""
+    make_writable_folder(path, "the work folder", "--work-dir")
+
+
+def make_writable_folder(path: PathLike, what: str, flag: str) -> None:
+    """Make the folder that ``flag`` names and try a file in it, or raise :class:`UserError`."""
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise UserError(
-            f"Cannot make the work folder {path}: {error.strerror}. Name another with --work-dir."
+            f"Cannot make {what} {path}, or write in it: {error.strerror}. "
+            f"Name another with {flag}."
         ) from error
 
 

@@ -15,7 +15,7 @@ from mmext.evaluation import DOTAMetric
 from mmext.utils import UserError
 
 from .config import PathLike, load_config
-from .runner import open_runner, require_settings
+from .runner import make_writable_folder, open_runner, require_settings
 
 
 def test(
@@ -59,6 +59,8 @@ def test(
     wants_pickle = out is not None and Path(out).suffix in (".pkl", ".pickle")
     if out is not None and not wants_pickle:
         _enable_dota_files(cfg, out)
+    elif out is not None:
+        _require_writable_file(out)
 
     with open_runner(cfg) as runner:
         if out is not None and wants_pickle:
@@ -89,6 +91,8 @@ def _enable_drawing(cfg: Config, show: bool, show_dir: PathLike | None, wait_tim
             raise UserError("--show needs a display, and there is none. Use --show-dir DIR.")
         hook.update(show=True, wait_time=wait_time)
     if show_dir is not None:
+        if Path(show_dir).is_absolute():
+            make_writable_folder(show_dir, "the picture folder", "--show-dir")
         hook.test_out_dir = os.fspath(show_dir)
 
 
@@ -109,4 +113,12 @@ def _enable_dota_files(cfg: Config, out: PathLike) -> None:
         )
     if Path(out).is_file():
         raise UserError(f"--out {out} is a file. Name a folder, or a file that ends in .pkl.")
+    make_writable_folder(out, "the output folder", "--out")
     writers[0]["out_dir"] = os.fspath(out)
+
+
+def _require_writable_file(out: PathLike) -> None:
+    file = Path(out)
+    make_writable_folder(file.parent, "the output folder", "--out")
+    if file.is_dir() or (file.exists() and not os.access(file, os.W_OK)):
+        raise UserError(f"--out {out} is a folder or a read-only file. Name another.")

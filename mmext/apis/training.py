@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmengine.runner import Runner
 
 from mmext.compat.checkpoints import is_local, require_checkpoint_file
+from mmext.compat.cpu_amp import warn_of_slow_bfloat16
 from mmext.utils import UserError
 
 from .config import PathLike, load_config
@@ -51,7 +52,8 @@ def train(
         cfg.load_from = None if resume is True else os.fspath(resume)
     if cfg.get("load_from") and is_local(cfg.load_from):
         require_checkpoint_file(cfg.load_from)
-    with open_runner(cfg) as runner:
+    with open_runner(cfg, fine_tuning=not cfg.get("resume")) as runner:
+        warn_of_slow_bfloat16(cfg, runner.logger)
         runner.train()
     return runner
 

@@ -5,6 +5,7 @@ two tensors, so that a plain ``torch.load`` reads it with ``weights_only`` on.
 """
 
 import copy
+import logging
 import os
 import pickle
 import re
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.config import ConfigDict
-from mmengine.logging import HistoryBuffer
+from mmengine.logging import HistoryBuffer, print_log
 from mmengine.runner import checkpoint as _checkpoint
 from mmengine.runner import runner as _runner
 
@@ -38,6 +39,7 @@ def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
         mmengine_classes_allowed(),
         replaced(_runner, "save_checkpoint", save_checkpoint),
         replaced(_runner, "_load_checkpoint", partial(load_checkpoint, resuming=resuming)),
+        replaced(_runner, "find_latest_checkpoint", find_latest_checkpoint),
     ):
         yield
 
@@ -101,6 +103,33 @@ def load_checkpoint(
         for name, history in histories.items():
             histories[name] = HistoryBuffer(history["values"].tolist(), history["counts"].tolist())
     return checkpoint
+
+
+def find_latest_checkpoint(work_dir: str) -> str | None:
+    """The file that ``last_checkpoint`` names, or the folder's newest if it names none.
+
+    MMEngine writes ``last_checkpoint`` in place, so a kill can leave it empty. The path in it also
+    goes stale when the folder is moved.
+    """
+    named: str | None = _checkpoint.find_latest_checkpoint(work_dir)
+    if named is None or not is_local(named) or os.path.isfile(named):
+        return named
+    saved = [
+        (path.name == Path(named).name, path.stat().st_mtime_ns, int(match[1]), str(path))
+        for path in Path(work_dir).iterdir()
+        if (match := re.fullmatch(r"(?:epoch|iter)_(\d+)\.pth", path.name)) and path.is_file()
+    ]
+    fault = f"{Path(work_dir, 'last_checkpoint')} " + (
+        f"names {named}, which is not a file" if named else "is empty"
+    )
+    if not saved:
+        raise UserError(
+            f"{fault}, and its folder has no epoch_N.pth or iter_N.pth. Name a checkpoint with "
+            "--resume CHECKPOINT, or leave out --resume to start afresh."
+        )
+    latest = max(saved)[-1]
+    print_log(f"{fault}. Using {latest}.", "current", logging.WARNING)
+    return latest
 
 
 def require_checkpoint_file(filename: str) -> None:

@@ -1,5 +1,6 @@
 """Mixed precision on a CPU, where MMEngine's ``AmpOptimWrapper`` refuses to start."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,10 @@ class BFloat16OptimWrapper(OptimWrapper):
             yield
 
 
+# A registry also takes an import path, and a string keeps the saved config readable.
+_WRAPPER_TYPE = f"{__name__}.{BFloat16OptimWrapper.__name__}"
+
+
 def adapt_amp_to_cpu(cfg: Config) -> None:
     """With no accelerator, replace the config's ``AmpOptimWrapper`` by one for bfloat16."""
     wrapper: dict[str, Any] = cfg.get("optim_wrapper") or {}
@@ -36,5 +41,22 @@ def adapt_amp_to_cpu(cfg: Config) -> None:
             "Remove that setting, or pass --cfg-options optim_wrapper.dtype=bfloat16."
         )
     wrapper.pop("loss_scale", None)
-    # A registry also takes an import path, and a string keeps the saved config readable.
-    wrapper["type"] = f"{__name__}.{BFloat16OptimWrapper.__name__}"
+    wrapper["type"] = _WRAPPER_TYPE
+
+
+def warn_of_slow_bfloat16(cfg: Config, logger: logging.Logger) -> None:
+    """Warn if the adapted config trains in bfloat16 on a CPU that has to emulate it."""
+    wrapper = cfg.get("optim_wrapper") or {}
+    if get_device() == "cpu" and wrapper.get("type") == _WRAPPER_TYPE and not _native_bfloat16():
+        logger.warning(
+            "This CPU has no bfloat16 instructions, so mixed precision can be several times "
+            "slower than float32. Leave out --amp, or the config's AmpOptimWrapper."
+        )
+
+
+def _native_bfloat16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        found = torch.cpu.get_capabilities()
+        return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
+    # An older torch can only tell for x86.
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
