@@ -18,7 +18,11 @@ train_pipeline = [
         scale_range=(0.45, 0.85),
         object_prob=0.7,
         class_weights=[4, 1, 1, 1],
-        min_visible=0.4,
+        # The labels give a car that the frame's edge cuts an upright box round what is visible. Only
+        # quarter turns keep that rule, and a car that the window cuts would contradict it.
+        rotate_prob=0.3,
+        min_visible=0.7,
+        border_value=114,
     ),
     dict(type="PhotoMetricDistortion"),
     dict(type="PackDetInputs"),
@@ -78,7 +82,7 @@ optim_wrapper = dict(
 # With no end of its own, the decay follows train_cfg.max_iters.
 param_scheduler = [
     dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=50),
-    dict(type="CosineAnnealingLR", eta_min_ratio=0.01, by_epoch=False, begin=50),
+    dict(type="CosineAnnealingLR", by_epoch=False),
 ]
 
 default_hooks = dict(checkpoint=dict(by_epoch=False, interval=400))

@@ -9,7 +9,7 @@ _head = dict(
     # Normalised heads bear the high learning rate of a short schedule.
     norm_cfg=dict(type="GN", num_groups=8),
     # At equal weights the boxes' gradient drowns the classes', which a short run never makes up.
-    loss_cls=dict(loss_weight=4.0),
+    loss_cls=dict(loss_weight=2.0),
 )
 
 model = dict(
@@ -24,10 +24,11 @@ model = dict(
     train_cfg=dict(
         # A square anchor seldom reaches an IoU of 0.5 with a long object, which would leave most
         # objects with a single positive.
-        init=dict(assigner=dict(pos_iou_thr=0.35, neg_iou_thr=0.3, ignore_iof_thr=0.5)),
-        refine=dict(assigner=dict(ignore_iof_thr=0.5)),
+        init=dict(assigner=dict(pos_iou_thr=0.35, neg_iou_thr=0.3, ignore_iof_thr=0.4)),
+        refine=dict(assigner=dict(ignore_iof_thr=0.4)),
     ),
-    test_cfg=dict(nms_pre=1000, max_per_img=300),
+    # The boxes of cars that are parked side by side overlap by more than the usual 0.1.
+    test_cfg=dict(nms_pre=1000, nms=dict(iou_threshold=0.3), max_per_img=300),
 )
 
 del _strides, _head
