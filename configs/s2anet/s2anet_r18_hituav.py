@@ -4,7 +4,7 @@ _base_ = ["../_base_/models/s2anet_small_fpn.py", "../_base_/default_runtime.py"
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
 metainfo = dict(classes=("car", "bicycle", "person", "other-vehicle"))
-max_iters = 1600
+max_iters = 1350
 
 model = dict(bbox_head_init=dict(num_classes=4), bbox_head_refine=dict(num_classes=4))
 
@@ -85,7 +85,7 @@ param_scheduler = [
     dict(type="CosineAnnealingLR", by_epoch=False),
 ]
 
-default_hooks = dict(checkpoint=dict(by_epoch=False, interval=400))
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=450))
 log_processor = dict(by_epoch=False)
 custom_hooks = [dict(type="mmext.OpProfilerHook"), dict(type="mmext.OpAccuracyHook")]
 randomness = dict(seed=0)
