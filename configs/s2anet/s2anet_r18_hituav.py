@@ -4,7 +4,7 @@ _base_ = ["../_base_/models/s2anet_small_fpn.py", "../_base_/default_runtime.py"
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
 metainfo = dict(classes=("car", "bicycle", "person", "other-vehicle"))
-max_iters = 1350
+max_iters = 1400
 
 model = dict(bbox_head_init=dict(num_classes=4), bbox_head_refine=dict(num_classes=4))
 
@@ -15,13 +15,13 @@ train_pipeline = [
     dict(
         type="mmext.RandomRotatedCrop",
         crop_size=(224, 224),
-        scale_range=(0.45, 0.85),
+        scale_range=(0.5, 0.9),
         object_prob=0.7,
         class_weights=[4, 1, 1, 1],
-        # The labels give a car that the frame's edge cuts an upright box round what is visible. Only
-        # quarter turns keep that rule, and a car that the window cuts would contradict it.
-        rotate_prob=0.3,
-        min_visible=0.7,
+        # The labels give a car that the frame's edge cuts an upright box round what is visible.
+        # The window's edge gets the same rule, and so teaches it.
+        upright_below=0.9,
+        min_visible=0.25,
         border_value=114,
     ),
     dict(type="PhotoMetricDistortion"),
@@ -29,7 +29,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type="mmext.LoadImage"),
-    dict(type="Resize", scale_factor=0.65, keep_ratio=True),
+    dict(type="Resize", scale_factor=0.75, keep_ratio=True),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(
         type="PackDetInputs",
@@ -85,7 +85,7 @@ param_scheduler = [
     dict(type="CosineAnnealingLR", by_epoch=False),
 ]
 
-default_hooks = dict(checkpoint=dict(by_epoch=False, interval=450))
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=350))
 log_processor = dict(by_epoch=False)
 custom_hooks = [dict(type="mmext.OpProfilerHook"), dict(type="mmext.OpAccuracyHook")]
 randomness = dict(seed=0)

@@ -28,7 +28,7 @@ model = dict(
         refine=dict(assigner=dict(ignore_iof_thr=0.4)),
     ),
     # The boxes of cars that are parked side by side overlap by more than the usual 0.1.
-    test_cfg=dict(nms_pre=1000, nms=dict(iou_threshold=0.3), max_per_img=300),
+    test_cfg=dict(nms_pre=1000, nms=dict(iou_threshold=0.2), max_per_img=300),
 )
 
 del _strides, _head

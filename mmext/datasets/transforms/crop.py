@@ -33,6 +33,8 @@ class RandomRotatedCrop(BaseTransform):
         min_visible: An object with less than this share of its area in the window, or with its
             centre outside, becomes ignored. One wholly outside is dropped.
         border_value: The value of the pixels that come from outside the image.
+        upright_below: An object with less than this share in the window gets the upright box round
+            that part, wherever its centre was. Use it if the labels treat the image's edge so.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class RandomRotatedCrop(BaseTransform):
         class_weights: Sequence[float] | None = None,
         min_visible: float = 0.5,
         border_value: float = 0,
+        upright_below: float = 0.0,
     ) -> None:
         size = tuple(crop_size) if isinstance(crop_size, Sequence) else (crop_size, crop_size)
         if len(size) != 2 or not all(isinstance(side, int) and side > 0 for side in size):
@@ -67,13 +70,15 @@ class RandomRotatedCrop(BaseTransform):
         self.object_prob = fraction(self, "object_prob", object_prob)
         self.min_visible = fraction(self, "min_visible", min_visible)
         self.border_value = border_value
+        self.upright_below = fraction(self, "upright_below", upright_below)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Replace the sample by one window of it."""
         linear = self._draw_linear()
         target = self._draw_object(results) if np.random.rand() < self.object_prob else None
         centre = self._draw_centre(linear, np.array(results["img"].shape[1::-1]), target)
-        warp_sample(results, linear, centre, self.crop_size, self.border_value, self.min_visible)
+        shares = self.min_visible, self.upright_below
+        warp_sample(results, linear, centre, self.crop_size, self.border_value, *shares)
         return results
 
     def _draw_linear(self) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mmext import ops
-from mmext.structures import RotatedBoxes
+from mmext.structures import RotatedBoxes, boxes_to_corners
 from mmext.utils import UserError
 
 
@@ -43,6 +43,7 @@ def warp_sample(
     size: tuple[int, int],
     border_value: float,
     min_visible: float,
+    upright_below: float = 0.0,
 ) -> None:
     """Replace the sample's image by a view of it, and move its boxes along.
 
@@ -56,6 +57,8 @@ def warp_sample(
         size: The view's ``(width, height)``.
         border_value: The value of every channel where the view leaves the image.
         min_visible: A share of an object's area.
+        upright_below: An object with less than this share inside gets the upright box round that
+            part. Its centre then no longer decides whether it is ignored.
     """
     boxes = rotated_boxes(results)
     shift = np.array(size) / 2 - linear @ centre
@@ -75,15 +78,27 @@ def warp_sample(
     moved = torch.from_numpy(_move_boxes(boxes.tensor.numpy(), linear, shift))
     view = moved.new_tensor([[size[0] / 2, size[1] / 2, *size, 0]])
     visible = ops.box_iou_rotated(moved, view, mode="iof")[:, 0].numpy()
-    centres = moved[:, :2].numpy()
-    # The margin covers the IoU's rounding, so that min_visible=1 keeps whole objects.
-    cut = (visible < min_visible - 1e-4) | ((centres < 0) | (centres > size)).any(axis=1)
     keep = visible > 1e-4
+    # The margin covers the IoU's rounding, so that a share of 1 spares whole objects.
+    for index in np.flatnonzero(keep & (visible < upright_below - 1e-4)):
+        moved[index] = _upright_part(moved[index], view[0])
+    centres = moved[:, :2].numpy()
+    cut = (visible < min_visible - 1e-4) | ((centres < 0) | (centres > size)).any(axis=1)
     results["gt_bboxes"] = RotatedBoxes(moved[torch.from_numpy(keep)])
     results["gt_ignore_flags"] = np.logical_or(results.get("gt_ignore_flags", False), cut)[keep]
     for key in ("gt_bboxes_labels", "gt_instances_ids"):
         if key in results:
             results[key] = results[key][keep]
+
+
+def _upright_part(box: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """The upright box round the part of ``box`` that lies in ``view``."""
+    polygons = boxes_to_corners(torch.stack([box, view])).numpy()
+    _, points = cv2.intersectConvexConvex(polygons[0], polygons[1])
+    if points is None:  # OpenCV finds nothing in a sliver.
+        points = polygons[0].clip(0, polygons[1].max(axis=0))
+    low, high = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
+    return box.new_tensor([*(low + high) / 2, *(high - low), 0])
 
 
 def _scale(linear: np.ndarray) -> float:
