@@ -1,5 +1,7 @@
-# Every target makes .venv first if it is missing. Name another torch as in: make test TORCH=2.9.1
+# Targets make the environment that they need.
+# Name another torch as in: make test TORCH=2.9.1
 TORCH ?= 2.13.0
+CUDA_TORCH ?= 2.14.1
 PYTHON ?= python3
 
 BIN := .venv/bin
@@ -8,9 +10,10 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 INSTALL := $(PIP) install --no-compile
 RUNTIME := .venv/.runtime-torch-$(TORCH)
 DEV := .venv/.dev
-CPP = $(wildcard csrc/*/*.h csrc/*/*.cpp)
+CUDA_ENV := .venv-cuda/.torch-$(CUDA_TORCH)
+CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 
-.PHONY: demo test lint format install
+.PHONY: demo test lint format install check-cuda check-gpu
 
 demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
@@ -31,6 +34,26 @@ format: $(DEV)
 	$(BIN)/clang-format -i $(CPP)
 
 install: $(RUNTIME)
+
+# Needs nvcc, but no GPU. CUDA_TORCH must be a release for that toolkit's major version.
+check-cuda: $(CUDA_ENV)
+	.venv-cuda/bin/python -m pytest -v tests/cuda/check_build.py
+
+# Runs in $(PYTHON) as it is, which needs only torch and pytest. It installs nothing.
+check-gpu: export FORCE_CUDA = 1
+check-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+check-gpu: export CUBLAS_WORKSPACE_CONFIG = :4096:8
+check-gpu: export TORCH_CUDA_ARCH_LIST ?= $(shell $(PYTHON) -c \
+	"import torch; torch.cuda.is_available() and print(*torch.cuda.get_device_capability(), sep='.')")
+check-gpu:
+	$(PYTHON) tools/selfcheck.py --device cuda
+	$(PYTHON) -m pytest tests/ops -k cuda
+	$(PYTHON) benchmarks/bandwidth.py --device cuda
+
+$(CUDA_ENV):
+	$(PYTHON) -m venv --clear .venv-cuda
+	.venv-cuda/bin/python -m pip --quiet install --no-compile 'torch==$(CUDA_TORCH)' pytest
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,9 +5,9 @@ The kernels are compiled ahead of time when the build can import torch
 """
 
 import importlib.util
-import runpy
 import shutil
 import sys
+import types
 from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
@@ -16,6 +16,19 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).resolve().parent
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 AUTOLOAD = "mmext-autoload.pth"
+
+
+def compile_kernels(folder: Path) -> None:
+    sys.path.insert(0, str(ROOT))
+    # An empty stand-in for the package, whose own import would start a first-use build.
+    sys.modules["mmext.ops"] = types.ModuleType("mmext.ops")
+    sys.modules["mmext.ops"].__path__ = [str(ROOT / "mmext" / "ops")]
+    from mmext.ops.build import compile_library, library_name, units
+    from mmext.ops.toolkit import toolkit_for_build
+
+    toolkit = toolkit_for_build()
+    plan = units(cuda=toolkit is not None)
+    compile_library(plan, folder / library_name(plan), toolkit)
 
 
 class BuildPackage(build_py):
@@ -34,11 +47,7 @@ class BuildPackage(build_py):
         for stale in package.glob("ops/libmmext-*.so"):
             stale.unlink()
         if HAS_TORCH:
-            sys.path.insert(0, str(ROOT))
-            # By path, since importing mmext.ops would start a first-use build.
-            build = runpy.run_path(str(ROOT / "mmext/ops/build.py"))
-            plan = build["units"]()
-            build["compile_library"](plan, package / "ops" / build["library_name"](plan))
+            compile_kernels(package / "ops")
 
 
 class PlatformDistribution(Distribution):

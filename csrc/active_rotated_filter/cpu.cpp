@@ -41,7 +41,7 @@ template <typename T>
 bool plan(const Problem<T>& p, Shuffle<T>* shuffles) {
   if (p.entries % kTaps != 0) return false;
   for (int64_t i = 0; i < p.rotations * p.entries / kTaps; ++i) {
-    const int32_t* const sources = p.sources + i * kTaps;
+    const int32_t* const sources = p.table + i * kTaps;
     Shuffle<T> shuffle = {{}, {}, sources[0] / kTaps * kTaps, sources[8]};
     for (int tap = 0; tap < kTaps; ++tap) {
       const int32_t source = sources[tap] - shuffle.plane;
@@ -99,7 +99,7 @@ void gather_forward(const Problem<T> p, int64_t begin, int64_t end) {
   T* to = p.to + begin * row;
   for (int64_t copy = begin; copy < end; ++copy) {
     const T* const first = p.from + copy / p.rotations * row;
-    const int32_t* const sources = p.sources + copy % p.rotations * p.entries;
+    const int32_t* const sources = p.table + copy % p.rotations * p.entries;
     for (const T* filter = first; filter < first + row; filter += p.entries) {
       for (int64_t entry = 0; entry < p.entries; ++entry) *to++ = filter[sources[entry]];
     }
@@ -143,7 +143,7 @@ void gather_backward(const Problem<T> p, int64_t begin, int64_t end) {
     for (int64_t entry = 0; entry < p.entries; ++entry) {
       T sum = 0;
       for (int64_t r = 0; r < p.rotations; ++r) {
-        sum += copies[r * row + p.sources[r * p.entries + entry]];
+        sum += copies[r * row + p.table[r * p.entries + entry]];
       }
       to[entry] = sum;
     }

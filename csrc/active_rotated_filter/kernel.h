@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/cpu.h"
+#include "common/cuda.h"
 
 namespace mmext::arf {
 
@@ -11,8 +12,9 @@ struct Problem {
   const T* from;
   T* to;
   int64_t outputs, inputs, entries, rotations;
-  // [rotations, entries]: the entry of `from` that each entry of `to` reads.
-  const int32_t* sources;
+  // On a CPU, [rotations, entries]: the entry of `from` that each entry of `to` reads.
+  // On a GPU, the operator's `indices` as they came: the host never reads them for a call.
+  const int32_t* table;
 };
 
 // T is an unsigned integer of the elements' size: they are only moved.
@@ -21,5 +23,11 @@ void cpu_forward(const Problem<T>& problem);
 
 template <Isa, typename T>
 void cpu_backward(const Problem<T>& problem);
+
+template <typename T>
+void cuda_forward(const Problem<T>& problem, gpu::Stream stream);
+
+template <typename T>
+void cuda_backward(const Problem<T>& problem, gpu::Stream stream);
 
 }  // namespace mmext::arf

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "common/cpu.h"
+#include "common/cuda.h"
+#include "common/geometry.h"
 
 namespace mmext::iou {
 
@@ -16,5 +18,9 @@ struct Problem {
 
 template <Isa, typename T>
 void cpu(const Problem<T>& problem);
+
+// `frames` has room for one per row and column, unless the problem is aligned.
+template <typename T>
+void cuda(const Problem<T>& problem, Frame<T>* frames, gpu::Stream stream);
 
 }  // namespace mmext::iou

@@ -26,10 +26,22 @@ Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, 
   Tensor result = aligned ? at::empty({rows}, options) : at::empty({rows, columns}, options);
   if (result.numel() == 0) return result;
   const Tensor first = dense(bboxes1, type), second = dense(bboxes2, type);
-  with_isa_and_type(type, [&](auto isa, auto zero) {
+  with_compute_type(type, [&](auto zero) {
     using T = decltype(zero);
-    cpu<isa.value, T>({first.const_data_ptr<T>(), second.const_data_ptr<T>(), rows, columns,
-                       T(clockwise ? 1 : -1), mode == "iof", aligned, result.data_ptr<T>()});
+    const Problem<T> problem = {first.const_data_ptr<T>(),
+                                second.const_data_ptr<T>(),
+                                rows,
+                                columns,
+                                T(clockwise ? 1 : -1),
+                                mode == "iof",
+                                aligned,
+                                result.data_ptr<T>()};
+    const auto on_gpu = [&](auto stream) {
+      constexpr int64_t kFields = sizeof(Frame<T>) / sizeof(T);
+      const Tensor frames = at::empty({aligned ? 0 : rows + columns, kFields}, options);
+      cuda(problem, static_cast<Frame<T>*>(frames.data_ptr()), stream);
+    };
+    if (!run_on_gpu(result.device(), on_gpu)) with_isa([&](auto isa) { cpu<isa.value>(problem); });
   });
   return result;
 }
@@ -37,11 +49,9 @@ Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  define_op(m, Gradient::kNone,
+  define_op(m, TORCH_FN(run), Gradient::kNone,
             "box_iou_rotated(Tensor bboxes1, Tensor bboxes2, str mode='iou', bool aligned=False, "
             "bool clockwise=True) -> Tensor");
 }
-
-TORCH_LIBRARY_IMPL(mmext, CPU, m) { m.impl("box_iou_rotated", TORCH_FN(run)); }
 
 }  // namespace mmext::iou

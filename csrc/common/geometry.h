@@ -144,4 +144,14 @@ MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over
   return boxes_meet(a, b, pose) ? T(fast_overlap(a, b, pose, over_first)) : 0;
 }
 
+// One pair, from its frames and its given numbers. frames.h has the same for a vector of pairs.
+template <typename T>
+MMEXT_INLINE T overlap(const Frame<T>& a, const Frame<T>& b, const T* box_a, const T* box_b, T turn,
+                       bool over_first) {
+  if (!circles_meet(a, b)) return 0;
+  if (needs_care<T>(a, b, over_first)) return careful_overlap(box_a, box_b, turn, over_first);
+  const Pose<T> pose = relative_pose(a, b);
+  return boxes_meet(a, b, pose) ? fast_overlap(a, b, pose, over_first) : 0;
+}
+
 }  // namespace mmext

@@ -3,11 +3,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <type_traits>
 
 #include "common/cpu.h"
+#include "common/cuda.h"
 
 // Raises ValueError: "<op>: <argument> must be <expected>, got <what came>".
 #define MMEXT_EXPECT(condition, op, argument, expected, ...) \
@@ -41,8 +43,63 @@ enum class Gradient {
   kRefused,   // Asking for one is an error. This is for backward passes.
 };
 
-// Defines an operator and sends its calls past the observers.
-void define_op(torch::Library& library, Gradient gradient, const char* schema);
+#ifdef MMEXT_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+// Tests run the CUDA back end on the host, where it takes the CPU's tensors. Its buffers are then
+// small, so that small calls cross their limits.
+#ifdef MMEXT_CUDA_ON_HOST
+constexpr at::DeviceType kGpu = at::kCPU;
+constexpr int64_t kGpuBufferElements = 1 << 11;
+#else
+constexpr at::DeviceType kGpu = at::kCUDA;
+constexpr int64_t kGpuBufferElements = 1 << 25;
+#endif
+
+// Defines an operator, sends its calls through route(), and returns its name.
+std::string define_schema(torch::Library& library, Gradient gradient, const char* schema);
+
+// `function` serves every device, and chooses the kernel with run_on_gpu().
+template <typename Function>
+void define_op(torch::Library& library, Function function, Gradient gradient, const char* schema) {
+  const std::string name = define_schema(library, gradient, schema);
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CPU, Function(function)));
+  if (kHasCuda)
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CUDA, Function(function)));
+}
+
+gpu::Stream current_stream(at::Device device);
+
+// For a GPU, makes it the current device, calls body(stream) and returns true. `body` must be a
+// generic lambda, so that a build without CUDA never refers to its kernels.
+template <typename Body>
+bool run_on_gpu(at::Device device, const Body& body) {
+  if constexpr (kHasCuda) {
+    if (device.type() == kGpu) {
+      const c10::DeviceGuard guard(device);
+      body(current_stream(device));
+      return true;
+    }
+  }
+  return false;
+}
+
+// Calls body(T{}), where T is `type`: float or double.
+template <typename Body>
+void with_compute_type(at::ScalarType type, const Body& body) {
+  type == at::kDouble ? body(double{}) : body(float{});
+}
+
+// The same for any of the four floating types.
+template <typename Body>
+void with_floating_type(at::ScalarType type, const Body& body) {
+  if (type == at::kHalf) return body(c10::Half{});
+  if (type == at::kBFloat16) return body(c10::BFloat16{});
+  with_compute_type(type, body);
+}
 
 Isa current_isa();
 
@@ -60,7 +117,7 @@ void with_isa(const Body& body) {
 // Calls body(isa, T{}), where T is `type`: float or double.
 template <typename Body>
 void with_isa_and_type(at::ScalarType type, const Body& body) {
-  with_isa([&](auto isa) { type == at::kDouble ? body(isa, double{}) : body(isa, float{}); });
+  with_isa([&](auto isa) { with_compute_type(type, [&](auto zero) { body(isa, zero); }); });
 }
 
 }  // namespace mmext

@@ -12,6 +12,18 @@
 
 namespace mmext {
 
+// The type in which numbers of type T are summed: double for double, and otherwise float.
+template <typename T>
+struct SumOf {
+  using type = float;
+};
+template <>
+struct SumOf<double> {
+  using type = double;
+};
+template <typename T>
+using Sum = typename SumOf<T>::type;
+
 // Both return `b` when either argument is NaN, as the x86 instructions do.
 template <typename V>
 MMEXT_INLINE V lesser(V a, V b) {

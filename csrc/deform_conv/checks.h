@@ -25,7 +25,7 @@ inline void expect_type_of_input(const Call& c, const char* argument, const Tens
                     "of the type of input, " + type_name(c.input), tensor);
 }
 
-inline Shape check(const Call& c) {
+inline Layout check(const Call& c) {
   // Within this limit no product of a setting and a size overflows.
   constexpr int64_t kLimit = INT32_MAX;
   MMEXT_EXPECT(c.input.dim() == 4, c.op, "input", "of shape [N, C, H, W]", c.input.sizes());
@@ -45,8 +45,10 @@ inline Shape check(const Call& c) {
 
   const int64_t batch = c.input.size(0), channels = c.input.size(1), filters = c.weight.size(0);
   const int64_t height = c.input.size(2), width = c.input.size(3);
-  MMEXT_EXPECT(channels > 0 && height > 0 && width > 0 && height <= kLimit / width, c.op, "input",
-               c10::str("a map with channels and with 1 to ", kLimit, " cells"), c.input.sizes());
+  MMEXT_EXPECT(
+      channels > 0 && channels <= kLimit && height > 0 && width > 0 && height <= kLimit / width,
+      c.op, "input", c10::str("a map with 1 to ", kLimit, " channels, and as many cells"),
+      c.input.sizes());
   MMEXT_EXPECT(c.groups > 0 && channels % c.groups == 0 && filters % c.groups == 0, c.op, "groups",
                c10::str("a divisor of the ", channels, " channels and the ", filters, " filters"),
                c.groups);

@@ -158,12 +158,8 @@ class Backward {
           const Point<T>& point = points(d, tap)[i];
           const auto result = sampler_.differentiate(slab.input, point, channel, l_.deform_channels,
                                                      columns(tap) + i * stride_ + channel);
-          const int64_t plane = (point.image * l_.deform_groups + d) * l_.taps + tap;
-          const int64_t pixel = first + i - point.image * l_.pixels;
-          if (slab.grad_mask) slab.grad_mask[plane * l_.pixels + pixel] = result.mask;
-          if (!slab.grad_offset) continue;
-          slab.grad_offset[2 * plane * l_.pixels + pixel] = result.dy;
-          slab.grad_offset[(2 * plane + 1) * l_.pixels + pixel] = result.dx;
+          store_gradient(l_, slab, d, tap, point.image, first + i - point.image * l_.pixels,
+                         result);
         }
       }
     }
@@ -276,8 +272,7 @@ void unpack_weight_gradient(const Layout& l, const T* sums, T* grad_weight) {
 }  // namespace
 
 template <Isa, typename T>
-void cpu_forward(const Shape& shape, Slabs<T>& slabs, const T* weight, const T* bias) {
-  const Layout l(shape);
+void cpu_forward(const Layout& l, Slabs<T>& slabs, const T* weight, const T* bias) {
   const Sampler<T> sampler(l);
   const PackedWeights<T> weights(l, weight, /*transposed=*/false);
   for (Slab<T> slab; slabs.next(slab);) {
@@ -288,9 +283,7 @@ void cpu_forward(const Shape& shape, Slabs<T>& slabs, const T* weight, const T* 
 }
 
 template <Isa, typename T>
-void cpu_backward(const Shape& shape, Slabs<T>& slabs, const T* weight, T* grad_weight,
-                  T* grad_bias) {
-  const Layout l(shape);
+void cpu_backward(const Layout& l, Slabs<T>& slabs, const T* weight, T* grad_weight, T* grad_bias) {
   const int64_t weight_size = grad_weight ? l.taps * l.channels * l.group_filters : 0;
   const Buffer<T> weight_sums(weight_size);
   const Buffer<double> bias_sums(l.filters);
@@ -315,9 +308,9 @@ void cpu_backward(const Shape& shape, Slabs<T>& slabs, const T* weight, T* grad_
   for (int64_t i = 0; grad_bias && i < l.filters; ++i) grad_bias[i] = T(bias_sums[i]);
 }
 
-template void cpu_forward<kIsa>(const Shape&, Slabs<float>&, const float*, const float*);
-template void cpu_forward<kIsa>(const Shape&, Slabs<double>&, const double*, const double*);
-template void cpu_backward<kIsa>(const Shape&, Slabs<float>&, const float*, float*, float*);
-template void cpu_backward<kIsa>(const Shape&, Slabs<double>&, const double*, double*, double*);
+template void cpu_forward<kIsa>(const Layout&, Slabs<float>&, const float*, const float*);
+template void cpu_forward<kIsa>(const Layout&, Slabs<double>&, const double*, const double*);
+template void cpu_backward<kIsa>(const Layout&, Slabs<float>&, const float*, float*, float*);
+template void cpu_backward<kIsa>(const Layout&, Slabs<double>&, const double*, double*, double*);
 
 }  // namespace mmext::deform

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "common/scalar.h"
+#include "deform_conv/kernel.h"
 
 namespace mmext::deform {
 
@@ -41,6 +41,51 @@ MMEXT_INLINE Sample<T> locate(int64_t y, int64_t x, T dy, T dx, int64_t height, 
        int32_t(has_bottom && has_right ? first + width + 1 : -1)},
       down,
       right};
+}
+
+// One tap of one output pixel, in one deformable group.
+template <typename T>
+struct Point {
+  Sample<T> sample;
+  T mask;
+  int32_t image;
+};
+
+// A tap's number, and its cell for the first output pixel.
+struct Tap {
+  int64_t number, y, x;
+};
+
+MMEXT_INLINE Tap tap_of(const Layout& l, int64_t number) {
+  return {number, number / l.kernel_w * l.dilation_h - l.pad_h,
+          number % l.kernel_w * l.dilation_w - l.pad_w};
+}
+
+template <typename T>
+MMEXT_INLINE Point<Sum<T>> locate_point(const Layout& l, const Slab<T>& slab, int64_t deform_group,
+                                        const Tap& tap, int64_t image, int64_t y, int64_t x) {
+  const int64_t plane = (image * l.deform_groups + deform_group) * l.taps + tap.number;
+  const int64_t pixel = y * l.out_width + x;
+  const Sum<T>* const dy = slab.offset + 2 * plane * l.pixels + pixel;
+  return {locate(y * l.stride_h + tap.y, x * l.stride_w + tap.x, dy[0], dy[l.pixels], l.height,
+                 l.width),
+          slab.mask ? slab.mask[plane * l.pixels + pixel] : 1, int32_t(image)};
+}
+
+template <typename T>
+struct PointGradient {
+  T dy, dx, mask;
+};
+
+template <typename T>
+MMEXT_INLINE void store_gradient(const Layout& l, const Slab<T>& slab, int64_t deform_group,
+                                 int64_t tap, int64_t image, int64_t pixel,
+                                 const PointGradient<Sum<T>>& gradient) {
+  const int64_t plane = (image * l.deform_groups + deform_group) * l.taps + tap;
+  if (slab.grad_mask) slab.grad_mask[plane * l.pixels + pixel] = gradient.mask;
+  if (!slab.grad_offset) return;
+  slab.grad_offset[2 * plane * l.pixels + pixel] = gradient.dy;
+  slab.grad_offset[(2 * plane + 1) * l.pixels + pixel] = gradient.dx;
 }
 
 template <typename T>

@@ -8,39 +8,14 @@
 namespace mmext::deform {
 namespace {
 
-struct Layout : Shape {
-  explicit Layout(const Shape& s)
-      : Shape(s),
-        taps(kernel_h * kernel_w),
-        pixels(out_height * out_width),
-        group_channels(channels / groups),
-        group_filters(filters / groups),
-        deform_channels(channels / deform_groups) {}
-  int64_t taps, pixels, group_channels, group_filters, deform_channels;
-};
-
-// One tap of one output pixel, in one deformable group.
-template <typename T>
-struct Point {
-  Sample<T> sample;
-  T mask;
-  int32_t image;
-};
-
 // Locates a tap for output pixels [first, first + count), which are numbered through the slab.
 template <typename T>
 void locate_points(const Layout& l, const Slab<T>& slab, int64_t deform_group, int64_t tap,
                    int64_t first, int64_t count, Point<T>* points) {
-  const int64_t tap_y = tap / l.kernel_w * l.dilation_h - l.pad_h;
-  const int64_t tap_x = tap % l.kernel_w * l.dilation_w - l.pad_w;
+  const Tap place = tap_of(l, tap);
   int64_t image = first / l.pixels, y = first % l.pixels / l.out_width, x = first % l.out_width;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t plane = (image * l.deform_groups + deform_group) * l.taps + tap;
-    const int64_t pixel = y * l.out_width + x;
-    const T* const dy = slab.offset + 2 * plane * l.pixels + pixel;
-    points[i] = {locate(y * l.stride_h + tap_y, x * l.stride_w + tap_x, dy[0], dy[l.pixels],
-                        l.height, l.width),
-                 slab.mask ? slab.mask[plane * l.pixels + pixel] : 1, int32_t(image)};
+    points[i] = locate_point(l, slab, deform_group, place, image, y, x);
     if (++x == l.out_width) x = 0, ++y;
     if (y == l.out_height) y = 0, ++image;
   }
@@ -58,7 +33,7 @@ class Sampler {
   void gather(const T* map, const Point<T>* points, int64_t rows, int64_t channel, int64_t count,
               T* to, int64_t stride) const {
     for (const Point<T>* point = points; point < points + rows; ++point, to += stride) {
-      const Corners corners = corners_of(map, *point, channel);
+      const Cells corners = cells_of(map, *point, channel);
       const Weights<T> weights = weights_of(point->sample, point->mask);
       for_lanes<T>(count, [&](int64_t c, auto lanes) {
         decltype(lanes) values[4];
@@ -86,14 +61,10 @@ class Sampler {
     }
   }
 
-  struct PointGradient {
-    T dy, dx, mask;
-  };
-
   // From `grad`, the gradient of the row that gather() writes for this point.
-  PointGradient differentiate(const T* map, const Point<T>& point, int64_t channel, int64_t count,
-                              const T* grad) const {
-    const Corners corners = corners_of(map, point, channel);
+  PointGradient<T> differentiate(const T* map, const Point<T>& point, int64_t channel,
+                                 int64_t count, const T* grad) const {
+    const Cells corners = cells_of(map, point, channel);
     const Sample<T> sample = point.sample;
     const Weights<T> weights = weights_of(sample, T(1));
     Vec<T> wide[3] = {};
@@ -115,7 +86,7 @@ class Sampler {
   }
 
  private:
-  struct Corners {
+  struct Cells {
     const T* at[4];
     template <typename V>
     void read(int64_t c, V (&values)[4]) const {
@@ -128,8 +99,8 @@ class Sampler {
   }
 
   // Cells off the map read zeros. A weight of zero on a real cell would let its NaN through.
-  Corners corners_of(const T* map, const Point<T>& point, int64_t channel) const {
-    Corners corners;
+  Cells cells_of(const T* map, const Point<T>& point, int64_t channel) const {
+    Cells corners;
     for (int i = 0; i < 4; ++i) {
       corners.at[i] = point.sample.cells[i] < 0 ? zeros_ : map + start_of(point, i) + channel;
     }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "common/cpu.h"
+#include "common/cuda.h"
+#include "nms/math.h"
 
 namespace mmext::nms {
 
@@ -19,5 +21,29 @@ struct Problem {
 
 template <Isa, typename T>
 void cpu(const Problem<T>& problem);
+
+// All the boxes of a call. The fields that Problem has too mean the same.
+template <typename T>
+struct DeviceProblem {
+  const T* boxes;
+  const int64_t* order;
+  const int64_t* labels;  // [count], or null
+  int64_t count;
+  bool rotated;
+  T turn, offset, threshold;
+  void* workspace;
+  int64_t* kept;  // [count]; its first *kept_count are written with the kept rows, best first
+  int64_t* kept_count;
+};
+
+// Writes integers whose stable, rising sort gives the order.
+template <typename T>
+void cuda_rank_keys(const T* scores, int64_t count, SignedKey<T>* keys, gpu::Stream stream);
+
+template <typename T>
+int64_t cuda_workspace_bytes(int64_t count, bool rotated);
+
+template <typename T>
+void cuda(const DeviceProblem<T>& problem, gpu::Stream stream);
 
 }  // namespace mmext::nms

@@ -1,11 +1,31 @@
-// The overlap of two horizontal boxes. V is a number or a vector of numbers.
+// The order of scores, and the overlap of two horizontal boxes. V is a number or a vector of them.
 #pragma once
 
 #include <math.h>
+#include <string.h>
+
+#include <type_traits>
 
 #include "common/scalar.h"
 
 namespace mmext::nms {
+
+template <typename T>
+using Key = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+template <typename T>
+using SignedKey = std::make_signed_t<Key<T>>;
+template <typename T>
+constexpr Key<T> kSignBit = Key<T>(1) << (8 * sizeof(T) - 1);
+
+// An integer that rises as the score falls, and is largest for NaN.
+template <typename T>
+MMEXT_INLINE Key<T> rank_key(T score) {
+  if (score != score) return ~Key<T>(0);
+  score += T(0);  // -0 ties with 0.
+  Key<T> raw;
+  memcpy(&raw, &score, sizeof(raw));
+  return raw & kSignBit<T> ? raw : ~raw ^ kSignBit<T>;
+}
 
 // Half of each coordinate, so that no side overflows. `scale_x` and `scale_y` are powers of two
 // that bring the sides near 1, so that no area does either; neither step rounds.

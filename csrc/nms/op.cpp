@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -14,20 +13,13 @@ namespace {
 // than the suppression itself.
 template <typename T>
 std::vector<int64_t> rank(const T* scores, int64_t count) {
-  using Key = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-  constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
-  std::vector<Key> keys(count);
-  for (int64_t i = 0; i < count; ++i) {
-    const T score = scores[i] + T(0);  // -0 ties with 0.
-    Key raw;
-    std::memcpy(&raw, &score, sizeof(raw));
-    keys[i] = score != score ? ~Key(0) : raw & kSign ? raw : ~raw ^ kSign;
-  }
+  std::vector<Key<T>> keys(count);
+  for (int64_t i = 0; i < count; ++i) keys[i] = rank_key(scores[i]);
   std::vector<int64_t> order(count), next(count);
   std::iota(order.begin(), order.end(), 0);
-  for (size_t shift = 0; shift < 8 * sizeof(Key); shift += 8) {
+  for (size_t shift = 0; shift < 8 * sizeof(T); shift += 8) {
     std::array<int64_t, 257> start{};
-    for (const Key key : keys) ++start[(key >> shift & 255) + 1];
+    for (const Key<T> key : keys) ++start[(key >> shift & 255) + 1];
     std::partial_sum(start.begin(), start.end(), start.begin());
     for (const int64_t row : order) next[start[keys[row] >> shift & 255]++] = row;
     order.swap(next);
@@ -62,23 +54,23 @@ void check(const Call& c) {
   MMEXT_EXPECT(c.offset == 0 || c.offset == 1, c.op, "offset", "0 or 1", c.offset);
 }
 
-Tensor run(const Call& c) {
-  check(c);
-  const int64_t count = c.boxes.size(0);
-  const Tensor scores = dense(c.scores, compute_type(c.scores));
+// The tensors are dense, in types that the kernels take. `label_tensor` may be undefined.
+Tensor suppress_on_cpu(const Call& c, const Tensor& boxes, const Tensor& scores,
+                       const Tensor& label_tensor) {
+  const int64_t count = boxes.size(0);
   const std::vector<int64_t> order = scores.scalar_type() == at::kDouble
                                          ? rank(scores.const_data_ptr<double>(), count)
                                          : rank(scores.const_data_ptr<float>(), count);
 
   // Labels are run one by one. Shifting their boxes apart instead would cost precision.
-  const Tensor label_tensor = c.labels ? dense(*c.labels, at::kLong) : Tensor();
+
   const int64_t* const labels = c.labels ? label_tensor.const_data_ptr<int64_t>() : nullptr;
   const auto by_label = [&](int64_t a, int64_t b) { return labels && labels[a] < labels[b]; };
   std::vector<int64_t> grouped = order;
   if (labels) std::stable_sort(grouped.begin(), grouped.end(), by_label);
 
   const auto keep = std::make_unique<bool[]>(count);
-  const Tensor boxes = dense(c.boxes, compute_type(c.boxes));
+
   for (auto begin = grouped.begin(); begin != grouped.end();) {
     const auto end = std::upper_bound(begin, grouped.end(), *begin, by_label);
     with_isa_and_type(boxes.scalar_type(), [&](auto isa, auto zero) {
@@ -95,6 +87,47 @@ Tensor run(const Call& c) {
   std::copy_if(order.begin(), order.end(), result.data_ptr<int64_t>(),
                [&](int64_t row) { return keep[row]; });
   return result;
+}
+
+template <typename Stream>
+Tensor suppress_on_gpu(const Call& c, const Tensor& boxes, const Tensor& scores,
+                       const Tensor& labels, Stream stream) {
+  const int64_t count = boxes.size(0);
+  const auto integers = boxes.options().dtype(at::kLong);
+  Tensor order;
+  with_compute_type(scores.scalar_type(), [&](auto zero) {
+    using T = decltype(zero);
+    const Tensor keys = at::empty({count}, integers.dtype(sizeof(T) == 4 ? at::kInt : at::kLong));
+    cuda_rank_keys(scores.const_data_ptr<T>(), count, keys.data_ptr<SignedKey<T>>(), stream);
+    order = keys.argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+  });
+  const Tensor kept = at::empty({count}, integers), kept_count = at::empty({}, integers);
+  with_compute_type(boxes.scalar_type(), [&](auto zero) {
+    using T = decltype(zero);
+    const bool rotated = boxes.size(1) == 5;
+    const Tensor workspace =
+        at::empty({cuda_workspace_bytes<T>(count, rotated)}, integers.dtype(at::kByte));
+    cuda(DeviceProblem<T>{boxes.const_data_ptr<T>(), order.const_data_ptr<int64_t>(),
+                          c.labels ? labels.const_data_ptr<int64_t>() : nullptr, count, rotated,
+                          T(c.clockwise ? 1 : -1), T(c.offset), T(std::min(c.threshold, 1.0)),
+                          workspace.data_ptr(), kept.data_ptr<int64_t>(),
+                          kept_count.data_ptr<int64_t>()},
+         stream);
+  });
+  return kept.narrow(0, 0, kept_count.item<int64_t>());  // The one synchronise: for the size.
+}
+
+Tensor run(const Call& c) {
+  check(c);
+  if (c.boxes.size(0) == 0) return at::empty({0}, c.boxes.options().dtype(at::kLong));
+  const Tensor boxes = dense(c.boxes, compute_type(c.boxes));
+  const Tensor scores = dense(c.scores, compute_type(c.scores));
+  const Tensor labels = c.labels ? dense(*c.labels, at::kLong) : Tensor();
+  Tensor kept;
+  const auto on_gpu = [&](auto stream) {
+    kept = suppress_on_gpu(c, boxes, scores, labels, stream);
+  };
+  return run_on_gpu(boxes.device(), on_gpu) ? kept : suppress_on_cpu(c, boxes, scores, labels);
 }
 
 bool has_columns(const Tensor& boxes, int64_t columns) {
@@ -126,21 +159,15 @@ Tensor batched(const Tensor& boxes, const Tensor& scores, const Tensor& idxs, do
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  define_op(m, Gradient::kNone,
+  define_op(m, TORCH_FN(horizontal), Gradient::kNone,
             "nms(Tensor boxes, Tensor scores, float iou_threshold, int offset=0) -> Tensor");
-  define_op(m, Gradient::kNone,
+  define_op(m, TORCH_FN(rotated), Gradient::kNone,
             "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels=None, "
             "bool clockwise=True) -> Tensor");
   define_op(
-      m, Gradient::kNone,
+      m, TORCH_FN(batched), Gradient::kNone,
       "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, int offset=0) "
       "-> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(mmext, CPU, m) {
-  m.impl("nms", TORCH_FN(horizontal));
-  m.impl("nms_rotated", TORCH_FN(rotated));
-  m.impl("batched_nms", TORCH_FN(batched));
 }
 
 }  // namespace mmext::nms

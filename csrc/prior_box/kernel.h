@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/cpu.h"
+#include "common/cuda.h"
 
 namespace mmext::prior {
 
@@ -16,5 +17,8 @@ struct Problem {
 
 template <Isa>
 void cpu(const Problem& problem);
+
+// `reaches` stays in the host's memory.
+void cuda(const Problem& problem, gpu::Stream stream);
 
 }  // namespace mmext::prior

@@ -32,7 +32,7 @@ std::tuple<Tensor, Tensor> run(at::IntArrayRef featmap_size, at::IntArrayRef ima
                                Numbers min_sizes, Numbers max_sizes, Numbers aspect_ratios,
                                Numbers variance, bool flip, bool clip, std::optional<double> step_w,
                                std::optional<double> step_h, double offset, bool square_second,
-                               std::optional<at::Device>) {
+                               std::optional<at::Device> device) {
   MMEXT_EXPECT(featmap_size.size() == 2 && featmap_size[0] >= 0 && featmap_size[1] >= 0, kOp,
                "featmap_size", "(height, width), neither negative", featmap_size);
   MMEXT_EXPECT(image_size.size() == 2 && image_size[0] > 0 && image_size[1] > 0, kOp, "image_size",
@@ -73,8 +73,11 @@ std::tuple<Tensor, Tensor> run(at::IntArrayRef featmap_size, at::IntArrayRef ima
   }
 
   const int64_t height = featmap_size[0], width = featmap_size[1], priors = reaches.size() / 4;
-  Tensor boxes = at::empty({height, width, priors, 4}, at::kFloat);
-  Tensor variances = at::empty({height, width, priors, 4}, at::kFloat);
+  MMEXT_EXPECT(double(height) * width * priors < 1e15, kOp, "featmap_size",
+               "small enough for fewer than 1e15 boxes", featmap_size);
+  const auto options = at::TensorOptions(at::kFloat).device(device.value_or(at::kCPU));
+  Tensor boxes = at::empty({height, width, priors, 4}, options);
+  Tensor variances = at::empty({height, width, priors, 4}, options);
   if (boxes.numel() == 0) return {boxes, variances};
   const Problem problem = {
       height,
@@ -88,20 +91,20 @@ std::tuple<Tensor, Tensor> run(at::IntArrayRef featmap_size, at::IntArrayRef ima
       {float(variance[0]), float(variance[1]), float(variance[2]), float(variance[3])},
       boxes.data_ptr<float>(),
       variances.data_ptr<float>()};
-  with_isa([&](auto isa) { cpu<isa.value>(problem); });
+  if (!run_on_gpu(boxes.device(), [&](auto stream) { cuda(problem, stream); })) {
+    with_isa([&](auto isa) { cpu<isa.value>(problem); });
+  }
   return {boxes, variances};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmext, m) {
-  define_op(m, Gradient::kNone,
+  define_op(m, TORCH_FN(run), Gradient::kNone,
             "prior_box(SymInt[] featmap_size, SymInt[] image_size, float[] min_sizes, "
             "float[] max_sizes, float[] aspect_ratios, float[] variance, bool flip, bool clip, "
             "float? step_w, float? step_h, float offset, bool min_max_aspect_ratios_order, "
             "Device? device) -> (Tensor, Tensor)");
 }
-
-TORCH_LIBRARY_IMPL(mmext, CPU, m) { m.impl("prior_box", TORCH_FN(run)); }
 
 }  // namespace mmext::prior

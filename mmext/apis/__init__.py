@@ -6,17 +6,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
+    from .selfchecking import SelfCheckResult, selfcheck
     from .testing import test
     from .training import train
 
-__all__ = ["DemoResult", "demo", "find_config", "load_config", "test", "train"]
+__all__ = [
+    "DemoResult",
+    "SelfCheckResult",
+    "demo",
+    "find_config",
+    "load_config",
+    "selfcheck",
+    "test",
+    "train",
+]
 
 # Imported at first use, so that `mmext --help` does not wait for torch.
 _MODULES = {
     "DemoResult": "demonstration",
+    "SelfCheckResult": "selfchecking",
     "demo": "demonstration",
     "find_config": "config",
     "load_config": "config",
+    "selfcheck": "selfchecking",
     "test": "testing",
     "train": "training",
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmext import __version__, apis
 from mmext.apis.failures import user_message
+from mmext.utils import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", "train a small S2ANet on generated scenes", _demo_arguments, _demo),
         ("train", "train the model that a config describes", _train_arguments, _train),
         ("test", "score a checkpoint on a config's test set", _test_arguments, _test),
+        ("selfcheck", "check every operator against its reference", _check_arguments, _check),
     ]:
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
@@ -122,6 +124,19 @@ def _test(args: argparse.Namespace) -> None:
         wait_time=args.wait_time,
         **_run_settings(args),
     )
+
+
+def _check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, cuda or cuda:N (default: %(default)s)"
+    )
+
+
+def _check(args: argparse.Namespace) -> None:
+    result = apis.selfcheck(args.device)
+    print(result)
+    if not result.passed:
+        raise UserError("An operator gave wrong results. Please report it with the table above.")
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -61,7 +61,7 @@ def get_compiler_version() -> str:
 
 @_supplied
 def get_compiling_cuda_version() -> str:
-    return "not available"
+    return str(torch.version.cuda) if _ops().has_cuda_kernels() else "not available"
 
 
 @_supplied

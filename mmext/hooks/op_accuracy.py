@@ -12,15 +12,14 @@ from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmext.ops.accuracy import Comparison, check
+from mmext.ops.accuracy import Comparison, check, severity
 from mmext.ops.observers import OpCall
 from mmext.ops.spec import registered_ops
 from mmext.registry import HOOKS
-from mmext.utils import UserError
+from mmext.utils import UserError, format_table
 
 from .records import Site
 from .sampling_hook import SamplingHook
-from .tables import format_table
 
 _Kernel = tuple[str, str]  # An operator's name and a direction.
 
@@ -68,7 +67,7 @@ class _Tally:
     def add(self, result: Comparison) -> None:
         self.checks += 1
         self.failures += not result.passed
-        self.worst = result if self.worst is None else max(self.worst, result, key=_severity)
+        self.worst = result if self.worst is None else max(self.worst, result, key=severity)
 
 
 @HOOKS.register_module()
@@ -192,7 +191,7 @@ class OpAccuracyHook(SamplingHook):
     def _log_summary(self, runner: Runner, phase: str) -> None:
         if not self._results:
             return
-        site, worst = max(self._results, key=lambda item: _severity(item[1]))
+        site, worst = max(self._results, key=lambda item: severity(item[1]))
         passed = sum(result.passed for _, result in self._results)
         count = len(self._not_finite)
         caveat = f", but {count} gave values that are not finite" if count else ""
@@ -269,10 +268,6 @@ def _valid_thresholds(thresholds: Any) -> dict[str, float]:
                 f"but got {value!r}."
             )
     return {name: float(value) for name, value in thresholds.items()}
-
-
-def _severity(result: Comparison) -> tuple[bool, float]:
-    return not result.passed, result.diff2
 
 
 def _measures(result: Comparison) -> dict[str, str]:

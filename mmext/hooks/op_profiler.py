@@ -9,11 +9,11 @@ from mmengine.runner import Runner
 from mmext.ops.observers import OpCall, Timer
 from mmext.ops.spec import Cost
 from mmext.registry import HOOKS
+from mmext.utils import format_table
 
 from .peaks import peak_bandwidth, peak_flops
 from .records import Site
 from .sampling_hook import SamplingHook
-from .tables import format_table
 
 
 @dataclass

@@ -3,6 +3,7 @@
 Boxes are ``(cx, cy, w, h, angle)`` in pixels and radians, clockwise on screen (y points down).
 """
 
+from . import first_use  # noqa: F401 - It defines the operator that GPU calls go through.
 from .active_rotated_filter import active_rotated_filter, rotation_indices
 from .box_iou_rotated import box_iou_rotated
 from .deform_conv import deform_conv2d, modulated_deform_conv2d

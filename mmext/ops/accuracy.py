@@ -34,12 +34,22 @@ class Comparison(NamedTuple):
     threshold: float
 
 
-def measure(pair: Pair, threshold: float | None = None) -> Comparison:
-    """Measure one result. ``threshold`` replaces the one that its rule and type give."""
+def severity(result: Comparison) -> tuple[bool, float]:
+    """A sort key that puts the worst result last."""
+    return not result.passed, result.diff2
+
+
+def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Comparison:
+    """Measure one result. ``threshold`` replaces the one that its rule and types give.
+
+    Arithmetic is held to the coarsest type among the result and the call's ``inputs``: a float32
+    gradient that came through half-precision products is no finer than they are.
+    """
     dtype = pair.actual.dtype
     if threshold is None:
         by_rule = {"exact": 0.0, "absolute": ABSOLUTE_THRESHOLD}
-        threshold = by_rule.get(pair.rule, THRESHOLDS.get(dtype, 0.0))
+        types = [t.dtype for t in (pair.actual, *inputs) if isinstance(t, Tensor)]
+        threshold = by_rule.get(pair.rule, max(THRESHOLDS.get(t, 0.0) for t in types))
     mismatch = Comparison(math.inf, math.inf, math.inf, math.inf, 0.0, False, threshold)
     if pair.actual.shape != pair.expected.shape:
         return mismatch
@@ -85,12 +95,10 @@ def check(
     references compute in float64, which TF32 does not touch.
     """
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
-    actual: tuple[Tensor, ...] | None = tuple(out.detach() for out in as_tuple(outputs))
+    actual = tuple(out.detach() for out in as_tuple(outputs))
     with _quietly(device_of(args)):
-        if spec.shrink is not None and actual is not None:
+        if spec.shrink is not None:
             args, actual = spec.shrink(args, actual, random.Random(seed))
-        if actual is None:
-            actual = as_tuple(spec.kernel(*args))
         expected = as_tuple(spec.reference(*args))
-        results = [measure(pair, threshold) for pair in spec.compare(args, actual, expected)]
-    return max(results, key=lambda result: (not result.passed, result.diff2))
+        results = [measure(pair, threshold, args) for pair in spec.compare(args, actual, expected)]
+    return max(results, key=severity)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd
+from .gradients import gradients_by_autograd, refuse_tangents
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
@@ -34,6 +34,7 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
     Returns:
         ``[O * R, I * P, k, k]``, with the R copies of a filter next to each other.
     """
+    refuse_tangents("active_rotated_filter", input)
     return _FORWARD(input, indices)
 
 

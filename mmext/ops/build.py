@@ -1,7 +1,4 @@
-"""The one description of the kernels' build, for ``pip install`` and for the first use.
-
-``setup.py`` loads this file by its path, so it imports nothing from ``mmext.ops``.
-"""
+"""The one description of the kernels' build, for ``pip install`` and for the first use."""
 
 import hashlib
 import os
@@ -19,6 +16,8 @@ import torch
 
 from mmext.utils import UserError, write_whole
 
+from .toolkit import Toolkit
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TORCH = Path(torch.__file__).parent
 
@@ -27,13 +26,20 @@ _COMMON = ("-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fas
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq")
 
+_REMEDY = "The build needs GCC with OpenMP, new enough for torch's headers. Set CXX to one."
+_CUDA_REMEDY = (
+    "Set CXX to a GCC that this nvcc supports, or CUDA_HOME to another toolkit. "
+    "FORCE_CUDA=0 builds the CPU kernels alone."
+)
+
 
 @dataclass(frozen=True)
 class Unit:
-    """One run of the compiler, over every operator's file of this name."""
+    """One run of a compiler, over the files in each folder of ``csrc`` that match ``pattern``."""
 
-    file_name: str
+    pattern: str
     flags: tuple[str, ...]
+    by_nvcc: bool = False
 
 
 def source_folder() -> Path:
@@ -42,7 +48,7 @@ def source_folder() -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parent / "csrc"
 
 
-def units(*, avx512_on_avx2: bool = False) -> list[Unit]:
+def units(*, cuda: bool = False, avx512_on_avx2: bool = False) -> list[Unit]:
     """What to compile. Torch's headers are read once, which is most of the build's time.
 
     ``avx512_on_avx2`` builds the 64-byte variant from AVX2 instructions, so that a machine without
@@ -56,9 +62,13 @@ def units(*, avx512_on_avx2: bool = False) -> list[Unit]:
         "-fopenmp",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(["-DMMEXT_AVX512_ON_AVX2"] if avx512_on_avx2 else []),
+        *(["-DMMEXT_CUDA"] if cuda else []),
     )
     kernels = (("-O3", "-Wno-psabi", f"-DMMEXT_ISA={isa}", *m) for isa, m in variants.items())
-    return [Unit("op.cpp", glue), *(Unit("cpu.cpp", flags) for flags in kernels)]
+    plan = [Unit("*op.cpp", glue), *(Unit("cpu.cpp", flags) for flags in kernels)]
+    # The longest job goes first. It is one job for each architecture.
+    device = Unit("*.cu", ("-O3", "--expt-relaxed-constexpr", "--threads=0"), by_nvcc=True)
+    return [device, *plan] if cuda else plan
 
 
 def stamp(plan: list[Unit]) -> str:
@@ -94,31 +104,56 @@ def _standard() -> str:
     return "-std=c++" + re.findall(r"CXX_STANDARD\s+(\d+)", config)[0]
 
 
-def _run(command: list[str], source: str = "") -> None:
-    result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+def _run(command: list[str], remedy: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
         raise UserError(
             f"mmext could not build its operators. This command failed:\n{shlex.join(command)}\n"
-            f"{result.stderr[-4000:]}\n"
-            "The build needs GCC or Clang, with OpenMP, new enough for torch's headers. "
-            "Set CXX to such a compiler."
+            f"{(result.stdout + result.stderr)[-4000:]}\n{remedy}"
         )
+    return result.stdout + result.stderr
 
 
-def compile_library(plan: list[Unit], target: Path) -> None:
-    """Build the shared library. ``target`` appears whole or not at all."""
-    compiler, folder = find_compiler(), source_folder()
-    shared = [*compiler, _standard(), *_COMMON, f"-I{folder}", "-isystem", str(_TORCH / "include")]
+def _nvcc(toolkit: Toolkit) -> list[str]:
+    """nvcc, over the compiler that builds the rest. With ``CXX='ccache g++'`` that is ``g++``."""
+    programs = [word for word in find_compiler() if not word.startswith("-")]
+    return [toolkit.nvcc, "-ccbin", programs[-1], *toolkit.architecture_flags()]
+
+
+def compile_files(
+    files: list[Path], flags: tuple[str, ...], output: Path, toolkit: Toolkit | None = None
+) -> str:
+    """Compile files as one, by nvcc if a toolkit is given. Returns what the compiler printed."""
+    source = output.with_suffix(".cpp" if toolkit is None else ".cu")
+    source.write_text("".join(f'#include "{path}"\n' for path in files))
+    rest = [_standard(), *flags, f"-I{source_folder()}", "-isystem", str(_TORCH / "include")]
+    rest += ["-c", str(source), "-o", str(output)]
+    if toolkit is None:
+        return _run([*find_compiler(), *_COMMON, *rest], _REMEDY)
+    return _run([*_nvcc(toolkit), f"-Xcompiler={','.join(_COMMON)}", *rest], _CUDA_REMEDY)
+
+
+def compile_unit(unit: Unit, output: Path, toolkit: Toolkit | None = None) -> str:
+    folder = source_folder()
+    files = [path.relative_to(folder) for path in sorted(folder.glob(f"*/{unit.pattern}"))]
+    return compile_files(files, unit.flags, output, toolkit if unit.by_nvcc else None)
+
+
+def link(objects: list[Path], target: Path, toolkit: Toolkit | None = None) -> None:
+    """``target`` appears whole or not at all."""
+    with write_whole(target) as partial:
+        rest = ["-shared", *map(str, objects), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+        rest += ["-o", str(partial)]
+        if toolkit is None:
+            _run([*find_compiler(), "-fopenmp", *rest], _REMEDY)
+        else:  # nvcc links its runtime statically, so the toolkit is not needed afterwards.
+            _run([*_nvcc(toolkit), "-Xcompiler=-fopenmp", *rest, "-ltorch_cuda"], _CUDA_REMEDY)
+
+
+def compile_library(plan: list[Unit], target: Path, toolkit: Toolkit | None = None) -> None:
+    """Build the shared library. A plan with CUDA needs the ``toolkit``."""
     with tempfile.TemporaryDirectory(prefix="mmext-build-") as scratch:
-        objects = [f"{scratch}/{index}.o" for index in range(len(plan))]
-
-        def compile_unit(unit: Unit, output: str) -> None:
-            files = sorted(folder.glob(f"*/{unit.file_name}"))
-            source = "".join(f'#include "{path.relative_to(folder)}"\n' for path in files)
-            _run([*shared, *unit.flags, "-x", "c++", "-c", "-", "-o", output], source)
-
+        objects = [Path(scratch, f"{index}.o") for index in range(len(plan))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(compile_unit, plan, objects))
-        with write_whole(target) as partial:
-            libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-            _run([*compiler, "-shared", "-fopenmp", *objects, *libraries, "-o", str(partial)])
+            list(pool.map(compile_unit, plan, objects, [toolkit] * len(plan)))
+        link(objects, target, toolkit)

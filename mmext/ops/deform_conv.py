@@ -7,13 +7,21 @@ import torch
 from torch import Tensor
 
 from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
+from .gradients import refuse_tangents
 from .spec import Args
 
 Size = int | Sequence[int]
 
 
-def pair(value: Size) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, Sequence) else (value, value)
+def pairs(name: str, **sizes: Size) -> list[tuple[int, ...]]:
+    """Each size as ``(height, width)``. ``name`` is the caller's, for the error."""
+    result = []
+    for argument, size in sizes.items():
+        both = tuple(size) if isinstance(size, list | tuple) else (size, size)
+        if len(both) != 2 or not all(hasattr(side, "__index__") for side in both):
+            raise ValueError(f"{name}: {argument} must be one integer or two, got {size!r}")
+        result.append(both)
+    return result
 
 
 def deform_conv2d(
@@ -50,13 +58,14 @@ def deform_conv2d(
     Returns:
         ``[N, filters, outH, outW]``, in the input's type and layout.
     """
-    if bias is not False:
+    if bias is not False and bias is not None:
         raise ValueError(
             f"deform_conv2d: bias must be False, got {type(bias).__name__}. "
             "Add the bias to the result, or use modulated_deform_conv2d."
         )
-    settings = (pair(stride), pair(padding), pair(dilation), groups, deform_groups)
-    return PLAIN(input, offset, weight, *settings)
+    refuse_tangents("deform_conv2d", input, offset, weight)
+    sizes = pairs("deform_conv2d", stride=stride, padding=padding, dilation=dilation)
+    return PLAIN(input, offset, weight, *sizes, groups, deform_groups)
 
 
 def modulated_deform_conv2d(
@@ -76,8 +85,9 @@ def modulated_deform_conv2d(
     ``mask`` is ``[N, deform_groups * kH * kW, outH, outW]``, of any floating type. ``bias`` is
     ``[filters]``, of the input's type.
     """
-    settings = (pair(stride), pair(padding), pair(dilation), groups, deform_groups)
-    return MODULATED(input, offset, mask, weight, bias, *settings)
+    refuse_tangents("modulated_deform_conv2d", input, offset, mask, weight, bias)
+    sizes = pairs("modulated_deform_conv2d", stride=stride, padding=padding, dilation=dilation)
+    return MODULATED(input, offset, mask, weight, bias, *sizes, groups, deform_groups)
 
 
 def _register_autograd(forward: Any, backward: Any, tensors: int, saved: int) -> None:
@@ -118,5 +128,6 @@ def _register_autocast(op: Any, lowered: tuple[int, ...], device: str) -> None:
     _autocast.impl(op, kernel, f"Autocast{device.upper()}")
 
 
-_register_autocast(PLAIN, (0, 2), "cpu")
-_register_autocast(MODULATED, (0, 3, 4), "cpu")
+for _device in ("cpu", "cuda"):
+    _register_autocast(PLAIN, (0, 2), _device)
+    _register_autocast(MODULATED, (0, 3, 4), _device)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .deform_conv import Size, deform_conv2d, modulated_deform_conv2d, pair
+from .deform_conv import Size, deform_conv2d, modulated_deform_conv2d, pairs
 
 
 class _DeformableBase(nn.Module):
@@ -31,8 +31,18 @@ class _DeformableBase(nn.Module):
                     f"({in_channels} in, {out_channels} out), got {count}"
                 )
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.stride = pair(kernel_size), pair(stride)
-        self.padding, self.dilation = pair(padding), pair(dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = pairs(
+            type(self).__name__,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+        )
+        if min(in_channels, out_channels, *self.kernel_size) < 1:
+            raise ValueError(
+                f"{type(self).__name__}: in_channels, out_channels and kernel_size must be "
+                f"positive, got {in_channels}, {out_channels} and {kernel_size}"
+            )
         self.groups, self.deform_groups = groups, deform_groups
         # MMCV's ConvModule reads these two from any convolution.
         self.transposed, self.output_padding = False, (0,)

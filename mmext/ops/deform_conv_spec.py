@@ -23,6 +23,8 @@ MODULATED = operator("modulated_deform_conv2d")
 MODULATED_BACKWARD = operator("modulated_deform_conv2d_backward")
 
 _CHECKED_SAMPLES = 100_000
+_CHECKED_CHANNELS = 4
+_FLOPS_PER_SAMPLE = 8
 
 
 def _map_like(input: Tensor, shape: Sequence[int]) -> Tensor:
@@ -141,36 +143,81 @@ def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args
             yield grad, input, offset, mask, weight, *settings, wanted
 
 
-def _thin_out(
-    args: Args, output: Tensor, stride_at: int, rng: random.Random
-) -> tuple[Args, Tensor] | None:
+def _is_small(input: Tensor, offset: Tensor, weight: Tensor) -> bool:
+    return _work(input, offset, weight)[1] <= _FLOPS_PER_SAMPLE * _CHECKED_SAMPLES
+
+
+def _some_pixels(
+    input: Tensor, offset: Tensor, weight: Tensor, rng: random.Random
+) -> tuple[slice, ...]:
     """One image and every n-th output pixel of it: the same convolution with n times the stride."""
-    input, offset, mask, weight = args[:4]
     per_image = input.shape[1] * weight.shape[2:].numel() * offset.shape[2:].numel()
-    if len(input) * per_image <= _CHECKED_SAMPLES:
-        return None
     image, step = rng.randrange(len(input)), math.ceil(math.sqrt(per_image / _CHECKED_SAMPLES))
-    some = (slice(image, image + 1), slice(None), slice(None, None, step), slice(None, None, step))
-    thinned = [input[some[0]], offset[some], None if mask is None else mask[some], *args[3:]]
-    thinned[stride_at] = [stride * step for stride in args[stride_at]]
-    return tuple(thinned), output[some]
+    return slice(image, image + 1), slice(None), slice(None, None, step), slice(None, None, step)
 
 
-def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs | None]:
-    thinned = _thin_out(args, outputs[0], 5, rng)
-    return (args, outputs) if thinned is None else (thinned[0], (thinned[1],))
+def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+    input, offset, mask, weight, bias, stride, *settings = args
+    if _is_small(input, offset, weight):
+        return args, outputs
+    some = _some_pixels(input, offset, weight, rng)
+    tensors = (input[some[0]], offset[some], None if mask is None else mask[some], weight, bias)
+    return (*tensors, [s * some[2].step for s in stride], *settings), (outputs[0][some],)
 
 
-def _shrink_backward(args: Args, grads: Outputs, rng: random.Random) -> tuple[Args, Outputs | None]:
-    # The real gradients are sums over all pixels, so the kernel must run again on the chosen ones.
-    thinned = _thin_out(args[1:], args[0], 4, rng)
-    return (args, grads) if thinned is None else ((thinned[1], *thinned[0]), None)
+def _shrink_backward(args: Args, grads: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+    """The offsets' and mask's gradients sum over channels, and the others over pixels. So a check
+    takes either some pixels or some channels, and the gradients that those decide in full."""
+    grad, input, offset, mask, weight, stride, padding, dilation, groups, deform_groups, wanted = (
+        args
+    )
+    if _is_small(input, offset, weight) or not any(wanted):
+        return args, grads
+    parts: dict[int, Any]
+    if rng.choice([i for i, want in enumerate(wanted) if want]) in (1, 2):
+        some = _some_pixels(input, offset, weight, rng)
+        tensors = (
+            grad[some],
+            input[some[0]],
+            offset[some],
+            None if mask is None else mask[some],
+            weight,
+        )
+        settings = ([s * some[2].step for s in stride], padding, dilation, groups, deform_groups)
+        parts = {1: some, 2: some}
+    else:
+        per_group, per_deform_group = weight.shape[1], input.shape[1] // deform_groups
+        count = math.gcd(per_group, per_deform_group, _CHECKED_CHANNELS)
+        first = rng.randrange(0, input.shape[1], count)
+
+        def block(index: int, size: int) -> slice:
+            return slice(index * size, (index + 1) * size)
+
+        taps, deform_group = weight.shape[2:].numel(), first // per_deform_group
+        filters = block(first // per_group, len(weight) // groups)
+        parts = {
+            0: (slice(None), slice(first, first + count)),
+            3: (filters, block(first % per_group // count, count)),
+            4: filters,
+        }
+        tensors = (
+            grad[:, filters],
+            input[parts[0]],
+            offset[:, block(deform_group, 2 * taps)],
+            None if mask is None else mask[:, block(deform_group, taps)],
+            weight[parts[3]],
+        )
+        settings = (stride, padding, dilation, 1, 1)
+    checked = [want and i in parts for i, want in enumerate(wanted)]
+    real = tuple(g[parts[i]] if checked[i] else g.new_empty(0) for i, g in enumerate(grads))
+    return (*tensors, *settings, checked), real
 
 
 def _work(input: Tensor, offset: Tensor, weight: Tensor) -> tuple[int, int]:
     """The arithmetic of one matrix product, and of one bilinear pass over the samples."""
     pixels = offset.shape[0] * offset.shape[2:].numel()
-    return 2 * pixels * weight.numel(), 8 * pixels * input.shape[1] * weight.shape[2:].numel()
+    samples = pixels * input.shape[1] * weight.shape[2:].numel()
+    return 2 * pixels * weight.numel(), _FLOPS_PER_SAMPLE * samples
 
 
 def _cost(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *rest: Any) -> Cost:
@@ -210,9 +257,12 @@ def _without_mask(spec: OpSpec, kernel: Any) -> OpSpec:
     def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: plain_part(function(*widen(args)))
 
-    def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs | None]:
+    def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+        if backward:
+            nothing = outputs[0].new_empty(0)
+            outputs = (*outputs[:2], nothing, outputs[2], nothing)
         cut, parts = (_shrink_backward if backward else _shrink)(widen(args), outputs, rng)
-        return narrow(cut), parts
+        return narrow(cut), plain_part(parts)
 
     torch.library.register_fake(kernel, adapt(_fake_backward if backward else _fake))
     return OpSpec(

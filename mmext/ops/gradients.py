@@ -1,9 +1,21 @@
-"""References for backward passes."""
+"""What the operators that have a backward pass share."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def refuse_tangents(name: str, *tensors: Tensor | None) -> None:
+    """torch would drop a tangent without a word, and forward-mode results would be zero."""
+    if forward_ad._current_level < 0:
+        return
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError(
+            f"{name}: forward-mode differentiation is not supported. Use backward() or "
+            "torch.autograd.grad."
+        )
 
 
 def gradients_by_autograd(

@@ -14,6 +14,7 @@ import torch
 from mmext.utils import UserError
 
 from . import build
+from .toolkit import Toolkit, toolkit_for_build
 
 
 def cache_folder() -> Path:
@@ -23,21 +24,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmext"
 
 
-def _compiler_key() -> str:
+def _compiler_key(toolkit: Toolkit | None) -> str:
     """Tells compilers apart without the cost of running one at each import."""
     command = build.find_compiler()
     program = Path(command[0]).resolve()
     status = program.stat()
-    identity = (program, status.st_size, status.st_mtime_ns, command[1:])
+    identity = (program, status.st_size, status.st_mtime_ns, command[1:], toolkit)
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
 
 
-def locate(plan: list[build.Unit]) -> Path:
+def _installed(plan: list[build.Unit]) -> Path:
+    return Path(__file__).with_name(build.library_name(plan))
+
+
+def locate(plan: list[build.Unit], toolkit: Toolkit | None = None) -> Path:
     """The library that matches the sources and the running torch, built now if there is none."""
-    name, here = build.library_name(plan), Path(__file__).parent
-    if (here / name).exists():
-        return here / name
-    cached = cache_folder() / _compiler_key() / name
+    installed = _installed(plan)
+    if installed.exists():
+        return installed
+    try:
+        cached = cache_folder() / _compiler_key(toolkit) / installed.name
+    except UserError:
+        # A compute node without a compiler can use what another machine built into its cache.
+        for other in sorted(cache_folder().glob(f"*/{installed.name}")):
+            return other
+        raise
     if cached.exists():
         return cached
 
@@ -53,22 +64,36 @@ def locate(plan: list[build.Unit]) -> Path:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not cached.exists():
-            stale = any(here.glob("libmmext-*.so"))
-            reason = "the installed ones are for another torch" if stale else "first use"
+            stale = any(installed.parent.glob("libmmext-*.so"))
+            reason = (
+                "the installed ones are for another torch, or lack CUDA" if stale else "first use"
+            )
+            wait = "about a minute" if toolkit is None else "a few minutes with CUDA"
             print(
                 f"mmext: compiling the operators for torch {torch.__version__} ({reason}) into "
-                f"{cached.parent}. This takes about a minute, once.",
+                f"{cached.parent}. This takes {wait}, once.",
                 file=sys.stderr,
                 flush=True,
             )
-            build.compile_library(plan, cached)
+            build.compile_library(plan, cached, toolkit)
     return cached
 
 
 def load() -> None:
     """Register the kernels with torch, unless a build of them is already loaded."""
-    if not hasattr(torch.ops.mmext, "instruction_set"):
-        torch.ops.load_library(str(locate(build.units())))
+    if hasattr(torch.ops.mmext, "instruction_set"):
+        return
+    # CUDA kernels that were installed need no toolkit, which a deployed machine often lacks.
+    path = _installed(build.units(cuda=True)) if torch.version.cuda else None
+    if path is None or not path.exists():
+        toolkit = toolkit_for_build()
+        path = locate(build.units(cuda=toolkit is not None), toolkit)
+    torch.ops.load_library(str(path))
+
+
+def loaded_file() -> Path:
+    """The library that the kernels came from."""
+    return next(p for p in map(Path, torch.ops.loaded_libraries) if p.name.startswith("libmmext-"))
 
 
 def operator(name: str) -> Any:

@@ -20,7 +20,10 @@ def _with_scores(boxes: Tensor, scores: Tensor, keep: Tensor) -> tuple[Tensor, T
         return torch.cat([boxes[keep], scores[keep, None]], 1), keep
 
 
-def _limit(keep: Tensor, scores: Tensor, score_threshold: float, max_num: int) -> Tensor:
+def _limit(name: str, keep: Tensor, scores: Tensor, score_threshold: float, max_num: int) -> Tensor:
+    for argument, value in (("score_threshold", score_threshold), ("max_num", max_num)):
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"{name}: {argument} must be a number (0 for no limit), got {value!r}")
     # A box is only ever dropped by a better one, so low scores may as well be removed afterwards.
     if score_threshold > 0:
         keep = keep[scores[keep] > score_threshold]
@@ -50,7 +53,8 @@ def nms(
     """
     from_numpy = _is_numpy(boxes)
     boxes, scores = (torch.from_numpy(x.copy()) if _is_numpy(x) else x for x in (boxes, scores))
-    keep = _limit(NMS(boxes, scores, iou_threshold, offset), scores, score_threshold, max_num)
+    keep = NMS(boxes, scores, iou_threshold, offset)
+    keep = _limit("nms", keep, scores, score_threshold, max_num)
     dets, keep = _with_scores(boxes, scores, keep)
     return (dets.numpy(), keep.numpy()) if from_numpy else (dets, keep)
 
@@ -106,6 +110,8 @@ def batched_nms(
     Returns:
         The kept boxes with their scores as a last column, and their int64 indices, best first.
     """
+    if not isinstance(nms_cfg, Mapping | None):
+        raise TypeError(f"batched_nms: nms_cfg must be a dict or None, got {nms_cfg!r}")
     # No IoU is above 1, so that threshold keeps every box.
     settings: dict[str, Any] = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
     rotated = isinstance(boxes, Tensor) and boxes.shape[-1:] == (5,)
@@ -130,5 +136,7 @@ def batched_nms(
         )
     else:
         keep = NMS_ROTATED(boxes, scores, settings["iou_threshold"], idxs, False)
-    keep = _limit(keep, scores, settings.get("score_threshold", 0), settings.get("max_num", -1))
+    keep = _limit(
+        "batched_nms", keep, scores, settings.get("score_threshold", 0), settings.get("max_num", -1)
+    )
     return _with_scores(boxes, scores, keep)

@@ -1,8 +1,8 @@
 """The one place that every operator call passes, and that tells the observers.
 
-For mmext's operators the place is ``route`` in ``csrc/common/op.cpp``. It lies beneath autograd,
-autocast and tracing, so compiled graphs pass it too, and with no observer it costs one check.
-With one, it sends the call to the operator's twin in ``torch.ops.mmext_observed``, defined here.
+For mmext's operators the place is ``route`` in ``csrc/common/route_op.cpp``. It lies beneath
+autograd, autocast and tracing, so compiled graphs pass it too, and with no observer it costs one
+check. With one, it sends the call to the operator's twin in ``torch.ops.mmext_python``.
 
 The list is global to the process, because CUDA backward passes run on other threads.
 """
@@ -60,7 +60,8 @@ Observer = Callable[[OpCall], None]
 _observers: tuple[Observer, ...] = ()
 _lock = threading.Lock()
 _thread = threading.local()
-_twins = torch.library.Library("mmext_observed", "DEF")
+# The operators through which C++ calls Python.
+PYTHON_SIDE = torch.library.Library("mmext_python", "DEF")
 
 
 def subscribe(observer: Observer) -> None:
@@ -140,5 +141,5 @@ def observe_beneath_dispatcher(spec: "OpSpec") -> None:
         # The dispatcher drops trailing arguments that equal their defaults.
         return call(spec, (*args, *defaults[len(args) :]))
 
-    name = _twins.define(str(schema).removeprefix("mmext::"))
-    _twins.impl(name, twin, "CompositeExplicitAutograd")
+    name = PYTHON_SIDE.define(str(schema).removeprefix("mmext::"))
+    PYTHON_SIDE.impl(name, twin, "CompositeExplicitAutograd")

@@ -14,15 +14,15 @@ class Draw:
         self._generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, dtype=torch.float64)
+        values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float64)
         return values.to(self.device, self.dtype)
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float64)
+        values = torch.rand(shape, generator=self._generator, device="cpu", dtype=torch.float64)
         return (low + (high - low) * values).to(self.device, self.dtype)
 
     def integers(self, end: int, *shape: int) -> Tensor:
-        return torch.randint(end, shape, generator=self._generator).to(self.device)
+        return torch.randint(end, shape, generator=self._generator, device="cpu").to(self.device)
 
     def rotated_boxes(self, count: int) -> Tensor:
         """Boxes close enough that many overlap and many do not."""

@@ -36,7 +36,7 @@ class Pair(NamedTuple):
 
 
 Compare = Callable[[Args, Outputs, Outputs], Sequence[Pair]]
-Shrink = Callable[[Args, Outputs, random.Random], tuple[Args, Outputs | None]]
+Shrink = Callable[[Args, Outputs, random.Random], tuple[Args, Outputs]]
 
 
 def by_rule(*rules: Rule) -> Compare:
@@ -67,8 +67,7 @@ class OpSpec:
         compare: Given the arguments, the kernel's outputs and the reference's, the pairs to
             measure. This is where a result that jumps is excused.
         shrink: Given a call's arguments and outputs, the arguments of a cheap call, with the part
-            of the real outputs that it must reproduce, or ``None`` if the kernel has to run again.
-            Small calls are returned whole.
+            of the real outputs that it must reproduce. Small calls are returned whole.
         direction: ``'forward'`` or ``'backward'``.
     """
 

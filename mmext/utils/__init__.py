@@ -2,5 +2,6 @@
 
 from .errors import UserError
 from .files import write_whole
+from .tables import format_table
 
-__all__ = ["UserError", "write_whole"]
+__all__ = ["UserError", "format_table", "write_whole"]

@@ -29,6 +29,12 @@ def test_thresholds_follow_the_type(dtype, within, beyond):
     assert not measured([1 + beyond], [1.0], dtype=dtype).passed
 
 
+def test_a_result_is_held_to_its_coarsest_input():
+    pair = Pair(torch.tensor([1.005]), torch.tensor([1.0]))
+    assert measure(pair, inputs=(torch.ones(1).bfloat16(),)).passed
+    assert not measure(pair, inputs=(torch.ones(1).half(),)).passed
+
+
 def test_rules():
     assert not measured([1 + 2e-7], [1.0], "exact").passed
     assert measured([2e-6], [1e-6], "absolute").passed
@@ -56,6 +62,9 @@ def large_calls():
     with observing(calls.append):
         weight = ops.active_rotated_filter(filters, ops.rotation_indices(1, 8))[::8]
         ops.deform_conv2d(x, offset, weight, padding=1).square().sum().backward()
+        shapes = [(3, 24, 20, 21), (3, 54, 20, 21), (3, 27, 20, 21), (6, 12, 3, 3), (6,)]
+        leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        ops.modulated_deform_conv2d(*leaves, 1, 1, 1, 2, 3).square().sum().backward()
         ops.box_iou_rotated(boxes, boxes)
         ops.nms_rotated(boxes, scores, 0.3, torch.arange(900) % 2)
         ops.prior_box((70, 90), (700, 950), [20], [30])
@@ -65,13 +74,15 @@ def large_calls():
 def test_large_calls_are_cut_to_a_sample_of_their_real_outputs():
     calls = large_calls()
     state = torch.get_rng_state(), random.getstate()
-    assert len(calls) == 7
+    assert len(calls) == 9
     for call in calls:
-        args, outputs = call.spec.shrink(call.args, call.outputs, random.Random(0))
+        args, _ = call.spec.shrink(call.args, call.outputs, random.Random(0))
         assert call.spec.cost(*args).bytes < call.spec.cost(*call.args).bytes
-        assert check(call.spec, call.args, call.outputs, seed=1).passed
-        if outputs is not None:
-            spoilt = [o.detach() * 1.001 if o.is_floating_point() else o[1:] for o in call.outputs]
-            assert not check(call.spec, call.args, spoilt).passed
+        assert all(check(call.spec, call.args, call.outputs, seed=n).passed for n in range(4))
+        for index, output in enumerate(call.outputs):
+            spoilt = list(call.outputs)
+            spoilt[index] = output.detach() * 1.001 if output.is_floating_point() else output[1:]
+            passes = all(check(call.spec, call.args, spoilt, seed=n).passed for n in range(8))
+            assert passes == (output.numel() == 0), (call.spec.name, index)
     assert torch.equal(torch.get_rng_state(), state[0])
     assert random.getstate() == state[1]

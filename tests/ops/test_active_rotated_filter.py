@@ -3,8 +3,10 @@ import torch
 
 from mmext.ops import active_rotated_filter, rotation_indices
 
+pytestmark = pytest.mark.usefixtures("device")
 
-def test_golden(golden, isa):
+
+def test_golden(golden):
     for case in golden["active_rotated_filter"].values():
         planes, size, _, rotations = case["indices"].shape
         assert torch.equal(rotation_indices(planes, rotations, size), case["indices"])
@@ -26,7 +28,7 @@ def test_a_quarter_turn_is_clockwise():
     [(torch.float16, torch.int16), (torch.float32, torch.int32), (torch.float64, torch.int64)],
 )
 @pytest.mark.parametrize("planes", [1, 128])
-def test_every_bit_pattern_is_moved_unchanged(dtype, bits, planes, with_threads, isa):
+def test_every_bit_pattern_is_moved_unchanged(dtype, bits, planes, with_threads):
     limits = torch.iinfo(bits)
     raw = torch.randint(limits.min, limits.max, (5, 1024 // planes, planes, 3, 3), dtype=bits)
     indices = rotation_indices(planes, 8)
@@ -36,7 +38,7 @@ def test_every_bit_pattern_is_moved_unchanged(dtype, bits, planes, with_threads,
         assert torch.equal(copies[:, rotation, :, column - 1], raw.flatten(2))
 
 
-def test_the_gradient_does_not_depend_on_the_thread_count(with_threads, isa):
+def test_the_gradient_does_not_depend_on_the_thread_count(with_threads):
     filters = torch.randn(7, 131, 4, 3, 3, requires_grad=True)
     copies = active_rotated_filter(filters, rotation_indices(4, 8))
 
@@ -75,9 +77,9 @@ def table_with(value):
         ((2, 2, 1, 3, 3), table_with(5), r"permutation of 1\.\.9, got 5 twice in column 3"),
     ],
 )
-def test_refusals(shape, indices, message):
+def test_refusals(shape, indices, message, device):
     with pytest.raises((ValueError, TypeError), match=f"active_rotated_filter: .*{message}"):
-        active_rotated_filter(torch.ones(shape), indices)
+        active_rotated_filter(torch.ones(shape), indices.to(device))
 
 
 def test_rotation_indices_names_a_bad_size():

@@ -2,20 +2,21 @@ import json
 import math
 from pathlib import Path
 
-import numpy as np
 import pytest
-import shapely
 import torch
 
 from mmext.ops import box_iou_rotated
 from mmext.ops.box_iou_rotated import reference
+
+pytestmark = pytest.mark.usefixtures("device")
 
 REPORTED = json.loads((Path(__file__).parents[1] / "data/rotated_iou.json").read_text())
 
 
 def by_shapely(first, second, mode):
     """Aligned overlaps, with each pair moved to the first box's centre to spare float64's bits."""
-    a, b = first.double().numpy(), second.double().numpy()
+    shapely, np = pytest.importorskip("shapely"), pytest.importorskip("numpy")
+    a, b = first.double().cpu().numpy(), second.double().cpu().numpy()
 
     def polygons(boxes):
         x = np.array([-0.5, 0.5, 0.5, -0.5]) * boxes[:, 2:3]
@@ -26,7 +27,7 @@ def by_shapely(first, second, mode):
 
     shared = shapely.area(shapely.intersection(polygons(a), polygons(b)))
     area_a, area_b = a[:, 2] * a[:, 3], b[:, 2] * b[:, 3]
-    return torch.from_numpy(shared / (area_a if mode == "iof" else area_a + area_b - shared))
+    return torch.tensor(shared / (area_a if mode == "iof" else area_a + area_b - shared))
 
 
 def log_uniform(low, high, *shape):
@@ -66,7 +67,7 @@ KINDS = ["ordinary", "near-identical", "slender", "thin", "tiny", "huge", "far-a
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mode", ["iou", "iof"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_hard_pairs_match_shapely(kind, mode, dtype, isa):
+def test_hard_pairs_match_shapely(kind, mode, dtype):
     first, second = (boxes.to(dtype) for boxes in hard_pairs(kind))
     exact = by_shapely(first, second, mode)
     assert (exact > 0.01).float().mean() > 0.2
@@ -76,14 +77,20 @@ def test_hard_pairs_match_shapely(kind, mode, dtype, isa):
     assert (reference(first, second, mode, aligned=True) - exact).abs().max() <= 1e-8
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_hard_pairs_match_the_reference(kind):
+    first, second = (boxes.float() for boxes in hard_pairs(kind, 100))
+    assert (box_iou_rotated(first, second) - reference(first, second)).abs().max() <= 1e-5
+
+
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["kind"])
-def test_reported_pairs(case, isa):
+def test_reported_pairs(case):
     first, second, exact = (torch.tensor(case[key]) for key in ("bboxes1", "bboxes2", "iou"))
     torch.testing.assert_close(box_iou_rotated(first, second), exact, rtol=0, atol=1e-5)
     torch.testing.assert_close(box_iou_rotated(second, first), exact.T, rtol=0, atol=1e-5)
 
 
-def test_golden(golden, isa):
+def test_golden(golden):
     for case in golden["box_iou_rotated"].values():
         iou = box_iou_rotated(
             case["bboxes1"], case["bboxes2"], case["mode"], clockwise=case["clockwise"]
@@ -103,7 +110,7 @@ def test_golden(golden, isa):
         (torch.float64, 1e-300, 1e-300),
     ],
 )
-def test_extreme_sizes(dtype, w, h, isa):
+def test_extreme_sizes(dtype, w, h):
     boxes = torch.tensor([[0, 0, w, h, 0.7], [0, 0, w / 2, h, 0.7]], dtype=dtype)
     half = float(boxes[1, 2].double() / boxes[0, 2].double())
     expected = torch.tensor([[1, half], [half, 1]], dtype=dtype)
@@ -115,7 +122,7 @@ def test_extreme_sizes(dtype, w, h, isa):
     [(2, 0.0), (3, -2.0), *((i, v) for i in range(5) for v in (math.nan, math.inf, -math.inf))],
 )
 @pytest.mark.parametrize("mode", ["iou", "iof"])
-def test_a_broken_box_overlaps_nothing(field, value, mode, isa):
+def test_a_broken_box_overlaps_nothing(field, value, mode):
     boxes = torch.tensor([[0, 0, 4, 2, 0.3]] * 2 + [[0, 0, 1e20, 1e20, 0]])
     boxes[0, field] = value
     iou = box_iou_rotated(boxes, boxes, mode)
@@ -123,7 +130,7 @@ def test_a_broken_box_overlaps_nothing(field, value, mode, isa):
     assert iou[1, 1] == pytest.approx(1, abs=1e-6)
 
 
-def test_boxes_that_are_apart_give_exactly_zero(isa):
+def test_boxes_that_are_apart_give_exactly_zero():
     first, second = (boxes.float() for boxes in hard_pairs("ordinary"))
     apart = by_shapely(first, second, "iou") == 0
     assert apart.sum() > 50
@@ -131,15 +138,15 @@ def test_boxes_that_are_apart_give_exactly_zero(isa):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_boxes_get_float32_geometry(dtype):
+def test_half_precision_boxes_get_float32_geometry(dtype, device):
     boxes = hard_pairs("ordinary", 50)[0].to(dtype)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(device.type, dtype):
         iou = box_iou_rotated(boxes, boxes)
     assert torch.equal(iou, box_iou_rotated(boxes.float(), boxes.float()))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(300, 1301), (9001, 3), (1, 20001)])
-def test_large_calls_are_right_on_any_thread_count(rows, columns, with_threads, isa):
+def test_large_calls_are_right_on_any_thread_count(rows, columns, with_threads):
     scale = torch.tensor([300, 300, 50, 50, 3])
     first, second = torch.rand(rows, 5) * scale, torch.rand(columns, 5) * scale
     one, many = (with_threads(n, lambda: box_iou_rotated(first, second)) for n in (1, 3))

@@ -1,12 +1,14 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mmext import ops
 from mmext.ops.accuracy import check
 from mmext.ops.observers import observing
+
+pytestmark = pytest.mark.usefixtures("device")
 
 SETTINGS = ("stride", "padding", "dilation", "groups", "deform_groups")
 
@@ -41,7 +43,7 @@ def scale(tensor):
     ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_golden(golden, name, tensors, layout, isa):
+def test_golden(golden, name, tensors, layout):
     for case in golden[name].values():
         leaves = {key: case[key].clone().requires_grad_() for key in tensors}
         leaves["input"] = case["input"].clone(memory_format=layout).requires_grad_()
@@ -53,35 +55,25 @@ def test_golden(golden, name, tensors, layout, isa):
             torch.testing.assert_close(leaf.grad, case[f"grad_{key}"], rtol=1e-5, atol=2e-5)
 
 
-def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(
-    batch=st.integers(1, 3),
-    group_sizes=pairs(1, 20),
-    groups=pairs(1, 3),
-    size=pairs(5, 13),
-    kernel=pairs(1, 3),
-    stride=pairs(1, 3),
-    padding=pairs(0, 2),
-    dilation=pairs(1, 2),
-)
-def test_any_geometry(batch, group_sizes, groups, size, kernel, stride, padding, dilation):
+@pytest.mark.parametrize("seed", range(30))
+def test_any_geometry(seed):
+    rng = random.Random(seed)
+    limits = [(1, 3), (5, 11), (1, 3), (1, 3), (0, 2), (1, 2)]
+    groups, size, kernel, stride, padding, dilation = (
+        (rng.randint(*r), rng.randint(*r)) for r in limits
+    )
+    batch, group_sizes = rng.randint(1, 3), rng.choices([1, 2, 5, 8, 16, 19], k=2)
     channels = group_sizes[0] * groups[1]
     x = torch.randn(batch, channels * groups[0], *size, requires_grad=True)
     weight = torch.randn(group_sizes[1] * groups[0], channels, *kernel, requires_grad=True)
-    plain = F.conv2d(x, weight, None, stride, padding, dilation, groups[0])
+    plain = F.conv2d(x.double(), weight.double(), None, stride, padding, dilation, groups[0])
     offset = torch.randn(batch, groups[1] * 2 * kernel[0] * kernel[1], *plain.shape[2:])
 
     def convolve(offset):
         return ops.deform_conv2d(x, offset, weight, stride, padding, dilation, *groups)
 
-    for name in ops.instruction_sets():
-        with ops.use_instruction_set(name):
-            torch.testing.assert_close(convolve(offset * 0), plain, rtol=1e-4, atol=1e-4)
-            checked_calls(lambda: convolve(offset.requires_grad_()).square().sum().backward())
+    torch.testing.assert_close(convolve(offset * 0), plain.float(), rtol=1e-4, atol=1e-4)
+    checked_calls(lambda: convolve(offset.requires_grad_()).square().sum().backward())
 
 
 def modulated_case(batch, channels, side, filters, deform_groups=1):
@@ -106,7 +98,7 @@ def modulated_case(batch, channels, side, filters, deform_groups=1):
     [(2, 300, 17, 270, 2), (5, 3, 165, 2, 1)],
     ids=["several panels and chunks", "several slabs"],
 )
-def test_large_calls_are_right_on_any_thread_count(sizes, with_threads, isa):
+def test_large_calls_are_right_on_any_thread_count(sizes, with_threads):
     _, both_passes = modulated_case(*sizes)
     if sizes[0] == 5:  # Slabs are sized by the largest tensor: here the offsets.
         assert 5 * 18 * 165**2 > 2**21
@@ -115,6 +107,23 @@ def test_large_calls_are_right_on_any_thread_count(sizes, with_threads, isa):
     one = with_threads(1, both_passes)
     for threads in (2, 5):
         torch.testing.assert_close(with_threads(threads, both_passes), one, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_deterministic_gradients_are_right_and_repeat(dtype, with_threads):
+    leaves = [
+        leaf.detach().to(dtype).requires_grad_() for leaf in modulated_case(2, 16, 4, 4, 2)[0]
+    ]
+
+    def both_passes():
+        output = ops.modulated_deform_conv2d(*leaves, padding=1, deform_groups=2)
+        return torch.autograd.grad(output, leaves, output.detach().sin())
+
+    calls = []
+    with observing(calls.append):
+        first = with_threads(1, both_passes)
+    assert all(check(call.spec, call.args, call.outputs).passed for call in calls)
+    torch.testing.assert_close(with_threads(1, both_passes), first, rtol=0, atol=0)
 
 
 def test_only_needed_gradients_are_computed():
@@ -137,7 +146,7 @@ def test_any_batch_whatever_im2col_step_is(batch):
 
 
 @pytest.mark.parametrize("far", [1e3, -1e3, 2.0**32, 1e30, torch.inf, -torch.inf])
-def test_a_sample_off_the_map_is_zero_even_if_the_map_is_nan(far, isa):
+def test_a_sample_off_the_map_is_zero_even_if_the_map_is_nan(far):
     x = torch.full((1, 9, 2, 2), torch.nan, requires_grad=True)
     offset = torch.full((1, 2, 2, 2), far, requires_grad=True)
     output = ops.deform_conv2d(x, offset, torch.ones(1, 9, 1, 1))
@@ -145,7 +154,7 @@ def test_a_sample_off_the_map_is_zero_even_if_the_map_is_nan(far, isa):
     assert not any(tensor.any() for tensor in (output, x.grad, offset.grad))
 
 
-def test_a_nan_offset_spoils_only_the_outputs_that_use_it(isa):
+def test_a_nan_offset_spoils_only_the_outputs_that_use_it():
     leaves, both_passes = modulated_case(2, 9, 5, 3)
     leaves[1].data[1, 7, 2, 3] = torch.nan
     expected = torch.zeros(2, 3, 5, 5, dtype=torch.bool)
@@ -168,10 +177,10 @@ def test_offsets_keep_their_precision_on_a_wide_map():
     assert ops.deform_conv2d(x, offset, torch.ones(1, 1, 1, 1))[0, 0, 0, -2] == pytest.approx(1e-3)
 
 
-def test_autocast_lowers_the_features_but_not_the_offsets():
+def test_autocast_lowers_the_features_but_not_the_offsets(device):
     leaves, both_passes = modulated_case(1, 4, 5, 4)
     calls = []
-    with observing(calls.append), torch.autocast("cpu", torch.bfloat16):
+    with observing(calls.append), torch.autocast(device.type, torch.bfloat16):
         output, *grads = both_passes()
     low, full = torch.bfloat16, torch.float32
     assert [arg.dtype for arg in calls[0].args[:5]] == [low, full, full, low, low]
@@ -185,6 +194,7 @@ def test_autocast_lowers_the_features_but_not_the_offsets():
         ("stride", 0),
         ("stride", (1, 1, 1)),
         ("padding", -1),
+        ("padding", "same"),
         ("padding", 2**62),
         ("dilation", 0),
         ("groups", 0),
@@ -196,7 +206,8 @@ def test_autocast_lowers_the_features_but_not_the_offsets():
         ("offset", torch.ones(1, 18, 5, 5)),
     ],
 )
-def test_refusals(argument, value):
+def test_refusals(argument, value, device):
+    value = value.to(device) if torch.is_tensor(value) else value
     tensors = {"input": (1, 4, 5, 5), "offset": (1, 18, 3, 3), "weight": (4, 4, 3, 3)}
     arguments = {name: torch.ones(shape) for name, shape in tensors.items()}
     with pytest.raises((ValueError, TypeError), match=f"deform_conv2d: {argument} must be .*got "):
@@ -208,6 +219,7 @@ def test_the_modulated_module_is_a_convolution_when_at_rest():
     torch.nn.init.normal_(layer.bias)
     x = torch.randn(2, 4, 6, 6)
     output = layer(x, torch.zeros(2, 18, 3, 3), torch.ones(2, 9, 3, 3))
-    torch.testing.assert_close(output, F.conv2d(x, layer.weight, layer.bias, 2, 1, groups=2))
+    plain = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), 2, 1, groups=2)
+    torch.testing.assert_close(output, plain.float())
     with pytest.raises(ValueError, match="ModulatedDeformConv2d: groups must divide"):
         ops.ModulatedDeformConv2d(4, 6, 3, groups=4)

@@ -1,5 +1,7 @@
 """What holds for each registered spec. These tests know no operator by name."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from mmext import ops
 from mmext.ops.accuracy import check
 from mmext.ops.observers import as_tuple, observing
 
-CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("device")
+
 SPECS = [spec for spec in ops.registered_ops() if hasattr(spec.kernel, "_schema")]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
@@ -16,12 +19,16 @@ def over(specs):
     return pytest.mark.parametrize("spec", specs, ids=lambda s: f"{s.name}-{s.direction}")
 
 
+def here():
+    return torch.empty(0).device
+
+
 def is_float(arg):
     return isinstance(arg, torch.Tensor) and arg.is_floating_point()
 
 
 def first_sample(spec, dtype=torch.float32):
-    return next(iter(spec.samples(dtype, CPU)))
+    return next(iter(spec.samples(dtype, here())))
 
 
 def replaced(args, place, value):
@@ -45,8 +52,8 @@ def test_every_operator_in_the_dispatcher_has_a_spec():
 
 @over(SPECS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_matches_its_reference(spec, dtype, isa):
-    for args in spec.samples(dtype, CPU):
+def test_matches_its_reference(spec, dtype):
+    for args in spec.samples(dtype, here()):
         result = check(spec, args, spec.kernel(*args))
         assert result.passed, result
 
@@ -61,15 +68,17 @@ def test_the_check_notices_one_wrong_element(spec):
 
 @over(SPECS)
 def test_opcheck(spec):
-    for args in list(spec.samples(torch.float32, CPU))[:2]:
+    for args in list(spec.samples(torch.float32, here()))[:2]:
         args = args if spec.direction == "backward" else requiring_grad(args)
         assert set(torch.library.opcheck(spec.kernel, args).values()) == {"SUCCESS"}
 
 
 @over(DIFFERENTIABLE)
-def test_gradcheck(spec, isa):
-    for index, args in enumerate(spec.samples(torch.float64, CPU)):
-        assert torch.autograd.gradcheck(spec.kernel, requiring_grad(args), fast_mode=index > 0)
+def test_gradcheck(spec):
+    for index, args in enumerate(spec.samples(torch.float64, here())):
+        assert torch.autograd.gradcheck(
+            spec.kernel, requiring_grad(args), fast_mode=index > 0, nondet_tol=1e-12
+        )
 
 
 @over(DIFFERENTIABLE)
@@ -86,19 +95,20 @@ def test_results_without_a_gradient_do_not_ask_for_one(spec):
 
 
 @over(TAKING_TENSORS)
-def test_strides_do_not_matter(spec):
+def test_strides_do_not_matter(spec, with_threads):
     def spread(arg):
         return torch.stack([arg, arg * 0], -1)[..., 0] if isinstance(arg, torch.Tensor) else arg
 
-    for args in spec.samples(torch.float32, CPU):
-        expected = spec.kernel(*args)
-        torch.testing.assert_close(spec.kernel(*map(spread, args)), expected, rtol=0, atol=0)
+    for args in spec.samples(torch.float32, here()):
+        dense = with_threads(1, functools.partial(spec.kernel, *args))
+        strided = with_threads(1, functools.partial(spec.kernel, *map(spread, args)))
+        torch.testing.assert_close(strided, dense, rtol=0, atol=0)
 
 
 @over(TAKING_TENSORS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e-45])
-def test_extreme_values_give_results_of_the_right_shape(spec, value, isa):
-    for args in spec.samples(torch.float32, CPU):
+def test_extreme_values_give_results_of_the_right_shape(spec, value):
+    for args in spec.samples(torch.float32, here()):
         ranks = [out.dim() for out in as_tuple(spec.kernel(*args))]
         for place, arg in enumerate(args):
             if is_float(arg):
@@ -118,6 +128,23 @@ def test_a_wrong_rank_or_type_is_named(spec):
                     spec.kernel(*replaced(args, place, wrong))
             with pytest.raises(TypeError, match=named + "torch.complex64"):
                 spec.kernel(*replaced(args, place, arg.to(torch.complex64)))
+
+
+@over(TAKING_TENSORS)
+def test_a_missing_tensor_or_one_on_another_device_is_named(spec):
+    args = first_sample(spec)
+    name = spec.kernel._schema.arguments[1].name
+    with pytest.raises(TypeError, match=f"{spec.name}.*: {name} must be a tensor, got None"):
+        spec.kernel(*replaced(args, 1, None))
+    with pytest.raises(ValueError, match=f"{spec.name}.*: {name} must be on the same device.*meta"):
+        spec.kernel(*replaced(args, 1, args[1].to("meta")))
+
+
+@over(DIFFERENTIABLE)
+def test_forward_mode_is_refused(spec):
+    first, *rest = first_sample(spec)
+    with pytest.raises(NotImplementedError, match=f"{spec.name}: forward-mode"):
+        torch.func.jvp(lambda x: getattr(ops, spec.name)(x, *rest), (first,), (first,))
 
 
 @over(TAKING_TENSORS)

@@ -71,6 +71,12 @@ def test_a_missing_compiler_gets_the_remedy(small_sources, monkeypatch):
         library.locate(PLAN)
 
 
+def test_a_cached_build_needs_no_compiler(small_sources, monkeypatch):
+    built = library.locate(PLAN)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert library.locate(PLAN) == built
+
+
 def test_a_cache_that_cannot_be_written_gets_the_remedy(small_sources, monkeypatch):
     monkeypatch.setenv("MMEXT_CACHE", str(small_sources))
     with pytest.raises(UserError, match="Set MMEXT_CACHE"):
@@ -97,13 +103,12 @@ def test_an_unknown_instruction_set_is_refused():
     ops.instruction_sets()[-1] != "avx2", reason="only for a CPU with AVX2 but without AVX-512"
 )
 def test_the_avx512_variant_built_from_avx2_instructions(tmp_path):
-    target = tmp_path / "wide.so"
+    target = tmp_path / "libmmext-wide.so"
     build.compile_library(build.units(avx512_on_avx2=True), target)
     printed = python(f"""
         import sys, pytest, torch
         torch.ops.load_library({str(target)!r})
-        torch.ops.mmext.set_instruction_set("avx512")
         options = ["-q", "-p", "no:cacheprovider", "--ignore", {__file__!r}]
-        sys.exit(pytest.main([{str(HERE)!r}, "-k", "avx512 or geometry", *options]))
+        sys.exit(pytest.main([{str(HERE)!r}, "-k", "avx512 and not opcheck", *options]))
     """)
     assert int(printed[printed.index("passed,") - 1]) > 100

@@ -1,22 +1,29 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
 from mmext.ops import batched_nms, box_iou_rotated, nms, nms_rotated, registered_ops
 from mmext.ops.accuracy import check
 
+pytestmark = pytest.mark.usefixtures("device")
+
 # The same boxes in both forms. The second is half of the first: their IoU is exactly 0.5.
-HORIZONTAL = torch.tensor([[0.0, 0, 4, 2], [0, 0, 2, 2], [10, 10, 12, 12]])
-ROTATED = torch.tensor([[2.0, 1, 4, 2, 0], [1, 1, 2, 2, 0], [11, 11, 2, 2, 0]])
-SCORES = torch.tensor([0.9, 0.8, 0.7])
-both_forms = pytest.mark.parametrize(
-    ("suppress", "boxes"), [(nms, HORIZONTAL), (nms_rotated, ROTATED)], ids=["nms", "nms_rotated"]
-)
+HORIZONTAL = [[0.0, 0, 4, 2], [0, 0, 2, 2], [10, 10, 12, 12]]
+ROTATED = [[2.0, 1, 4, 2, 0], [1, 1, 2, 2, 0], [11, 11, 2, 2, 0]]
+both_forms = pytest.mark.parametrize("suppress", [nms, nms_rotated])
 
 
-def test_golden(golden, isa):
+@pytest.fixture
+def boxes(suppress, device):
+    return torch.tensor(HORIZONTAL if suppress is nms else ROTATED)
+
+
+def scores_of(count=3):
+    return torch.tensor([0.9, 0.8, 0.7][:count])
+
+
+def test_golden(golden):
     for case in golden["nms_rotated"].values():
         dets, keep = nms_rotated(case["dets"], case["scores"], case["iou_threshold"])
         assert torch.equal(keep, case["keep"])
@@ -27,10 +34,10 @@ def test_golden(golden, isa):
 
 
 @both_forms
-def test_only_an_iou_above_the_threshold_suppresses(suppress, boxes, isa):
-    assert suppress(boxes, SCORES, 0.5)[1].tolist() == [0, 1, 2]
-    assert suppress(boxes, SCORES, 0.499)[1].tolist() == [0, 2]
-    assert suppress(boxes, SCORES, 0)[1].tolist() == [0, 2]
+def test_only_an_iou_above_the_threshold_suppresses(suppress, boxes):
+    assert suppress(boxes, scores_of(), 0.5)[1].tolist() == [0, 1, 2]
+    assert suppress(boxes, scores_of(), 0.499)[1].tolist() == [0, 2]
+    assert suppress(boxes, scores_of(), 0)[1].tolist() == [0, 2]
 
 
 @both_forms
@@ -43,7 +50,7 @@ def test_order_is_by_score_then_index_with_nan_last(suppress, boxes, dtype):
 
 @both_forms
 @pytest.mark.parametrize("value", [math.nan, math.inf, -5.0, 0.0])
-def test_a_box_that_overlaps_nothing_is_kept(suppress, boxes, value, isa):
+def test_a_box_that_overlaps_nothing_is_kept(suppress, boxes, value):
     boxes = boxes[:1].repeat(4, 1)
     boxes[[0, 2], 2] = value
     assert suppress(boxes, torch.ones(4), 0)[1].tolist() == [0, 1, 2]
@@ -51,14 +58,14 @@ def test_a_box_that_overlaps_nothing_is_kept(suppress, boxes, value, isa):
 
 @both_forms
 @pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
-def test_size_does_not_matter(suppress, boxes, scale, isa):
-    assert suppress(boxes * scale, SCORES, 0.49)[1].tolist() == [0, 2]
-    assert suppress(boxes * scale, SCORES, 0.51)[1].tolist() == [0, 1, 2]
+def test_size_does_not_matter(suppress, boxes, scale):
+    assert suppress(boxes * scale, scores_of(), 0.49)[1].tolist() == [0, 2]
+    assert suppress(boxes * scale, scores_of(), 0.51)[1].tolist() == [0, 1, 2]
 
 
 @both_forms
 def test_no_boxes(suppress, boxes):
-    dets, keep = suppress(boxes[:0], SCORES[:0], 0.5)
+    dets, keep = suppress(boxes[:0], scores_of(0), 0.5)
     assert (dets.shape, keep.shape, keep.dtype) == ((0, boxes.shape[1] + 1), (0,), torch.int64)
 
 
@@ -66,23 +73,27 @@ def test_no_boxes(suppress, boxes):
 @pytest.mark.parametrize("threshold", [-0.1, math.nan])
 def test_a_bad_threshold_is_refused(suppress, boxes, threshold):
     with pytest.raises(ValueError, match=f"{suppress.__name__}: iou_threshold must be 0 or more"):
-        suppress(boxes, SCORES, threshold)
+        suppress(boxes, scores_of(), threshold)
 
 
 def test_only_boxes_of_one_label_compete():
-    assert nms_rotated(ROTATED, SCORES, 0.1, torch.tensor([7, -2, 7]))[1].tolist() == [0, 1, 2]
-    assert nms_rotated(ROTATED, SCORES, 0.1, torch.tensor([7, 7, -2]))[1].tolist() == [0, 2]
+    assert nms_rotated(torch.tensor(ROTATED), scores_of(), 0.1, torch.tensor([7, -2, 7]))[
+        1
+    ].tolist() == [0, 1, 2]
+    assert nms_rotated(torch.tensor(ROTATED), scores_of(), 0.1, torch.tensor([7, 7, -2]))[
+        1
+    ].tolist() == [0, 2]
 
 
 def test_angle_direction():
     boxes = torch.tensor([[0, 0, 20, 1, math.pi / 4], [5, 5, 4, 4, 0]])
-    assert nms_rotated(boxes, SCORES[:2], 0.05)[1].tolist() == [0]
-    assert nms_rotated(boxes, SCORES[:2], 0.05, clockwise=False)[1].tolist() == [0, 1]
+    assert nms_rotated(boxes, scores_of(2), 0.05)[1].tolist() == [0]
+    assert nms_rotated(boxes, scores_of(2), 0.05, clockwise=False)[1].tolist() == [0, 1]
     config = {"iou_threshold": 0.05, "clockwise": False}
-    assert batched_nms(boxes, SCORES[:2], torch.zeros(2).long(), config)[1].tolist() == [0, 1]
+    assert batched_nms(boxes, scores_of(2), torch.zeros(2).long(), config)[1].tolist() == [0, 1]
 
 
-def test_many_boxes_equal_the_plain_loop_on_any_thread_count(with_threads, isa):
+def test_many_boxes_equal_the_plain_loop_on_any_thread_count(with_threads):
     boxes = torch.rand(1500, 5) * torch.tensor([600, 600, 60, 30, 3])
     scores = torch.rand(1500)
     beats = box_iou_rotated(boxes, boxes) > 0.2
@@ -98,14 +109,24 @@ def test_many_boxes_equal_the_plain_loop_on_any_thread_count(with_threads, isa):
 def test_the_check_excuses_only_decisions_at_the_threshold():
     (spec,) = (spec for spec in registered_ops() if spec.name == "nms")
     for keep in ([0, 1, 2], [0, 2]):
-        assert check(spec, (HORIZONTAL, SCORES, 0.5, 0), torch.tensor(keep)).passed
-    assert not check(spec, (HORIZONTAL, SCORES, 0.5, 0), torch.tensor([0, 1])).passed
-    assert not check(spec, (HORIZONTAL, SCORES, 0.51, 0), torch.tensor([0, 2])).passed
+        assert check(
+            spec, (torch.tensor(HORIZONTAL), scores_of(), 0.5, 0), torch.tensor(keep)
+        ).passed
+    assert not check(
+        spec, (torch.tensor(HORIZONTAL), scores_of(), 0.5, 0), torch.tensor([0, 1])
+    ).passed
+    assert not check(
+        spec, (torch.tensor(HORIZONTAL), scores_of(), 0.51, 0), torch.tensor([0, 2])
+    ).passed
 
 
 def test_nms_limits_and_numpy():
-    assert nms(HORIZONTAL, SCORES, 0.6, score_threshold=0.75)[1].tolist() == [0, 1]
-    dets, keep = nms(HORIZONTAL.numpy()[::-1], SCORES.numpy(), 0.6, max_num=1)
+    assert nms(torch.tensor(HORIZONTAL), scores_of(), 0.6, score_threshold=0.75)[1].tolist() == [
+        0,
+        1,
+    ]
+    np = pytest.importorskip("numpy")
+    dets, keep = nms(np.array(HORIZONTAL)[::-1], np.array([0.9, 0.8, 0.7]), 0.6, max_num=1)
     assert isinstance(keep, np.ndarray)
     np.testing.assert_allclose(dets, [[10, 10, 12, 12, 0.9]])
 
@@ -117,13 +138,17 @@ def test_batched(suppress, boxes):
     labels = torch.tensor([10**9, 0, 0])
 
     def kept(config, **options):
-        return batched_nms(boxes, SCORES, labels, config, **options)[1].tolist()
+        return batched_nms(boxes, scores_of(), labels, config, **options)[1].tolist()
 
     assert kept(config) == [0, 1, 2]
     assert kept(config, class_agnostic=True) == kept({**config, "class_agnostic": True}) == [0, 2]
     assert kept({**config, "max_num": 2}) == [0, 1]
-    assert batched_nms(boxes, -SCORES, labels * 0, None)[1].tolist() == [2, 1, 0]
+    assert batched_nms(boxes, -scores_of(), labels * 0, None)[1].tolist() == [2, 1, 0]
     with pytest.raises(ValueError, match=r"batched_nms: nms_cfg\['type'\] must be .*'soft_nms'"):
         kept({**config, "type": "soft_nms"})
     with pytest.raises(ValueError, match=r"must have 'iou_threshold'.*got \['iou_thr'\]"):
         kept({"iou_thr": 0.5})
+    with pytest.raises(TypeError, match=r"nms_cfg must be a dict or None, got 0\.5"):
+        kept(0.5)
+    with pytest.raises(TypeError, match=r"batched_nms: max_num must be a number .*got None"):
+        kept({**config, "max_num": None})

@@ -1,0 +1,75 @@
+"""Print each kernel's microseconds, and its share of the device's bandwidth.
+
+The bandwidth is that of a copy which moves as many bytes as the call must, since caches make it
+depend on the size. On a GPU both are replayed from a CUDA graph, which leaves out Python's time.
+NMS cannot be: the size of its result needs a synchronise. Only torch is needed.
+"""
+
+import argparse
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from workloads import further_workloads, workloads
+
+import mmext.ops
+from mmext.ops.observers import OpCall, Timer, observing
+from mmext.ops.selfcheck import describe_device
+from mmext.utils import format_table
+
+ROUNDS = 9
+CALLS_PER_GRAPH = 20
+
+
+def microseconds(run: Callable[[], Any], device: torch.device, capture: bool) -> float:
+    run()
+    calls = 1
+    if capture and device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(CALLS_PER_GRAPH):
+                run()
+        run, calls = graph.replay, CALLS_PER_GRAPH
+    timers = [Timer(device) for _ in range(ROUNDS)]
+    for timer in timers:
+        timer.mark()
+        run()
+        timer.mark()
+    return statistics.median(timer.ms() for timer in timers) * 1e3 / calls
+
+
+def measure(call: OpCall, device: torch.device) -> list[str]:
+    # Only NMS returns integers.
+    capture = call.outputs[0].is_floating_point()
+    own = microseconds(functools.partial(call.spec.kernel, *call.args), device, capture)
+    moved = call.spec.cost(*call.args).bytes
+    source = torch.ones(moved // 8, device=device)
+    # A product is a kernel like ours, where a GPU would hand copy_() to its copy engine.
+    copy = functools.partial(torch.mul, source, 1, out=torch.empty_like(source))
+    share = microseconds(copy, device, capture=True) / own
+    return [call.spec.direction, f"{own:.1f}", f"{moved / own / 1e3:.1f}", f"{share:.0%}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    device = parser.parse_args().device
+    torch.manual_seed(0)
+    with device:
+        prepared = [(n, w(mmext.ops)) for n, w in itertools.chain(workloads(), further_workloads())]
+    rows = []
+    for name, run in prepared:
+        calls: list[OpCall] = []
+        with observing(calls.append):
+            run()
+        with torch.no_grad():
+            rows += [[name, *measure(call, device)] for call in calls]
+    print(f"torch {torch.__version__}, {describe_device(device)}, float32")
+    print(format_table(["workload", "kernel", "us", "GB/s", "of a copy"], rows, labels=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""``mmext selfcheck``. It needs nothing from OpenMMLab."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mmext import ops
+from mmext.ops.first_use import put_off, remember
+from mmext.ops.selfcheck import Finding, check_kernel, report
+from mmext.utils import UserError
+
+
+@dataclass(frozen=True)
+class SelfCheckResult:
+    """What the self-check found. As a string, it is the table that the command prints."""
+
+    device: torch.device
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.worst.passed for finding in self.findings)
+
+    def __str__(self) -> str:
+        return report(self.findings, self.device)
+
+
+def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
+    """Hold every operator to its reference on ``device``: both passes, in all four types."""
+    place = _usable(device)
+    findings = []
+    # The check at first use would stop at the first failure, where the table should show them all.
+    with put_off():
+        for spec in ops.registered_ops():
+            findings += (own := check_kernel(spec, place))
+            if place.type == "cuda":
+                remember(own, place)
+    return SelfCheckResult(place, findings)
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        place = torch.device(device)
+    except RuntimeError:
+        place = None
+    if place is None or place.type not in ("cpu", "cuda"):
+        raise UserError(f"--device must be cpu, cuda or cuda:N, got {str(device)!r}.")
+    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"There is no {place}: torch {torch.__version__} sees {torch.cuda.device_count()} "
+            "GPUs. Check the driver, CUDA_VISIBLE_DEVICES, and that this is a CUDA build of torch."
+        )
+    return place

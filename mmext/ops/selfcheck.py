@@ -1,0 +1,78 @@
+"""Running the operators on their specs' samples, and holding the results to the references."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmext import __version__
+from mmext.utils import format_table
+
+from .accuracy import Comparison, check, severity
+from .library import instruction_set
+from .observers import as_tuple, unobserved
+from .spec import OpSpec
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class Finding(NamedTuple):
+    """The worst result of one kernel in one type."""
+
+    spec: OpSpec
+    dtype: torch.dtype
+    worst: Comparison
+
+
+def _on_cpu(values: Iterable[Any]) -> tuple[Any, ...]:
+    cpu = torch.device("cpu")
+    return tuple(
+        v.cpu() if isinstance(v, Tensor) else cpu if isinstance(v, torch.device) else v
+        for v in values
+    )
+
+
+def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None) -> list[Finding]:
+    """Run all samples, or the first few, in each type. The reference runs on the CPU, so that it
+    shares nothing with the device under test."""
+    whole = dataclasses.replace(spec, shrink=None)
+    findings = []
+    with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for dtype in DTYPES:
+            results = [
+                check(whole, _on_cpu(args), _on_cpu(as_tuple(spec.kernel(*args))))
+                for args in itertools.islice(spec.samples(dtype, device), samples)
+            ]
+            findings.append(Finding(spec, dtype, max(results, key=severity)))
+    return findings
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"CPU ({instruction_set()})"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+
+
+def report(findings: list[Finding], device: torch.device) -> str:
+    """A table with a row for each kernel and a column for each type, under the versions."""
+    rows = []
+    for spec, group in itertools.groupby(findings, key=lambda finding: finding.spec):
+        cells = (f"{'ok' if f.worst.passed else 'FAILED'} {f.worst.diff2:.0e}" for f in group)
+        rows.append([spec.name, spec.direction, *cells])
+    header = ["operator", "direction", *(str(dtype).removeprefix("torch.") for dtype in DTYPES)]
+    failed = sum(not finding.worst.passed for finding in findings)
+    return "\n".join(
+        [
+            f"mmext {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}, "
+            f"compiler {torch.ops.mmext.compiler_version()}, instruction set {instruction_set()}",
+            f"Device: {describe_device(device)}. Each cell has the worst diff2 of its samples.",
+            "",
+            format_table(header, rows, labels=2),
+            "",
+            f"{len(findings) - failed} of {len(findings)} checks passed.",
+        ]
+    )

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from mmext import ops
+from mmext.apis.cli import main
+
+
+def test_it_passes_with_no_openmmlab_package():
+    code = (
+        "import sys; sys.modules.update(mmcv=None, mmdet=None, mmengine=None)\n"
+        "from mmext.apis.cli import main; sys.exit(main(['selfcheck']))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    checks = 4 * len(ops.registered_ops())
+    assert f"{checks} of {checks} checks passed" in printed
+    assert f"torch {torch.__version__}" in printed
+    assert f"CPU ({ops.instruction_set()})" in printed
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys):
+    (spec,) = (s for s in ops.registered_ops() if s.kernel.name() == "mmext::deform_conv2d")
+
+    def faulty(input, *rest):
+        return (spec.reference(input, *rest) * (1.1 if input.dtype == torch.half else 1)).to(input)
+
+    with torch.library._scoped_library("mmext", "IMPL") as library:
+        library.impl("deform_conv2d", faulty, "CPU")
+        assert main(["selfcheck"]) == 1
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
+    assert row.split()[:2] + row.split()[2::2] == ["deform_conv2d", "forward", "ok", "ok", "FAILED", "ok"]
+
+
+@pytest.mark.parametrize(("device", "message"), [("cuda:99", "There is no cuda:99"), ("x", "must be cpu")])
+def test_a_device_that_is_not_there(device, message, capsys):
+    assert main(["selfcheck", "--device", device]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,100 @@
+"""Builds mmext with its CUDA back end compiled for the host, and runs tests on that build.
+
+In it, CPU tensors take the path that CUDA tensors take in a real build: the same checks, buffers,
+launches and `__global__` functions. The kernels run under AddressSanitizer and UBSan.
+"""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from mmext.ops import build
+
+ROOT = Path(__file__).parents[2]
+SHIM = Path(__file__).with_name("shim")
+SANITIZED = (
+    "-O1",
+    "-g1",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+    "-fno-strict-aliasing",
+    "-Wno-unknown-pragmas",
+    f"-I{SHIM}",
+)
+
+
+def compiler(*arguments):
+    command = [*build.find_compiler(), *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+class HostBuild:
+    def __init__(self, folder):
+        self.folder = folder
+        _, glue, *cpu = build.units(cuda=True)
+        # The CPU kernels are only there to link; nothing calls them.
+        units = [dataclasses.replace(unit, flags=(*unit.flags, "-O0")) for unit in (glue, *cpu)]
+        units[0] = dataclasses.replace(glue, flags=(*units[0].flags, "-DMMEXT_CUDA_ON_HOST"))
+        self.objects = {f"unit{i}": unit for i, unit in enumerate(units)}
+        self.objects |= {path.parent.name: path for path in build.source_folder().glob("*/*.cu")}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self.objects = dict(
+                zip(self.objects, pool.map(self._compile, self.objects.items()), strict=True)
+            )
+        scheduler = folder / "scheduler.o"
+        flags = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none"]
+        compiler(*flags, "-c", SHIM / "scheduler.cpp", "-o", scheduler)
+        self.objects["scheduler"] = scheduler
+        self.library = self._link("whole", self.objects)
+
+    def _compile(self, item):
+        name, source = item
+        output = self.folder / f"{name}.o"
+        if isinstance(source, Path):
+            build.compile_files([source], SANITIZED, output)
+        else:
+            build.compile_unit(source, output)
+        return output
+
+    def _link(self, name, objects):
+        # The sanitizers' functions come from the libraries that run() preloads.
+        target = self.folder / f"libmmext-{name}.so"
+        build.link(list(objects.values()), target)
+        return target
+
+    def with_fault(self, operator, right, wrong):
+        """A build in which one piece of an operator's kernels is replaced."""
+        text = (build.source_folder() / operator / "cuda.cu").read_text()
+        assert text.count(right) == 1, f"{right!r} is no longer in {operator}/cuda.cu just once"
+        source = self.folder / "faulty.cu"
+        source.write_text(text.replace(right, wrong))
+        return self._link("faulty", {**self.objects, operator: self._compile(("fault", source))})
+
+    def run(self, library, *options, **environment):
+        """Run pytest on a build. Returns its exit status, the tests that passed, and its output."""
+        runtimes = ["libasan.so", "libubsan.so", "libstdc++.so"]
+        environment = {
+            **os.environ,
+            "LD_PRELOAD": " ".join(compiler(f"-print-file-name={name}") for name in runtimes),
+            # Python frees little at exit, and fibers do not tell the sanitizer about their stacks.
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+            "MMEXT_CACHE": str(self.folder / "cache"),
+            "MMEXT_NO_SELFCHECK": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+            **environment,
+        }
+        code = (
+            "import sys, pytest, torch; torch.ops.load_library(sys.argv[1]); "
+            "sys.exit(pytest.main(sys.argv[2:]))"
+        )
+        # A sanitizer's report goes to the real stderr, which pytest's usual capture would swallow.
+        options = ("-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *options)
+        command = [sys.executable, "-c", code, str(library), *options]
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        passed = re.search(r"(\d+) passed", result.stdout)
+        return result.returncode, int(passed[1]) if passed else 0, result.stdout + result.stderr
