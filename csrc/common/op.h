@@ -37,6 +37,24 @@ inline Tensor dense(const Tensor& tensor, at::ScalarType type) {
   return (tensor.scalar_type() == type ? tensor : tensor.to(type)).contiguous();
 }
 
+constexpr auto kPlanar = at::MemoryFormat::Contiguous;
+constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+
+// An undefined tensor gives a null pointer.
+template <typename T>
+const T* reading(const Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr<T>() : nullptr;
+}
+template <typename T>
+T* writing(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<T>() : nullptr;
+}
+
+// A map that is both channels-last and planar counts as planar.
+inline bool is_channels_last(const Tensor& map) {
+  return map.is_contiguous(kChannelsLast) && !map.is_contiguous();
+}
+
 enum class Gradient {
   kNone,      // Results never require one.
   kInPython,  // mmext.ops registers the formula.

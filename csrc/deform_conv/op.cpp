@@ -16,10 +16,8 @@ void on_cpu(const Call& c, const Layout& l, const Maps& maps, const Body& body) 
   });
 }
 
-// A result is channels-last if the input is that and not also planar.
 Tensor empty_map(const Tensor& input, at::IntArrayRef sizes) {
-  const bool channels_last = input.is_contiguous(kChannelsLast) && !input.is_contiguous();
-  return at::empty(sizes, input.options(), channels_last ? kChannelsLast : kPlanar);
+  return at::empty(sizes, input.options(), is_channels_last(input) ? kChannelsLast : kPlanar);
 }
 
 Tensor forward(const Call& c, const Tensor& given_bias) {

@@ -8,19 +8,6 @@
 
 namespace mmext::deform {
 
-constexpr auto kPlanar = at::MemoryFormat::Contiguous;
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-
-// An undefined tensor gives a null pointer.
-template <typename T>
-const T* reading(const Tensor& tensor) {
-  return tensor.defined() ? tensor.const_data_ptr<T>() : nullptr;
-}
-template <typename T>
-T* writing(const Tensor& tensor) {
-  return tensor.defined() ? tensor.data_ptr<T>() : nullptr;
-}
-
 // A call's tensors that have a batch. Those that it lacks or does not want are undefined.
 struct Maps {
   Tensor input, offset, mask, output, grad_output, grad_input, grad_offset, grad_mask;

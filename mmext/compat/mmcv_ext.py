@@ -198,3 +198,70 @@ def modulated_deform_conv_backward(
     buffers = (grad_input, grad_offset, grad_mask, grad_weight, grad_bias)
     for buffer, grad in zip(buffers, grads, strict=True):
         buffer.copy_(grad)
+
+
+def _input_of(grad_input: Tensor) -> tuple[torch.Size, bool]:
+    """MMCV's buffer for the gradient tells the input's size, and is never channels-last."""
+    return grad_input.shape, False
+
+
+@_supplied
+def roi_pool_forward(
+    input: Tensor, rois: Tensor, output: Tensor, argmax: Tensor, *, spatial_scale: float, **_: int
+) -> None:
+    values, indices = _ops().roi_pool(input, rois, output.shape[2:], spatial_scale, "mmcv")
+    output.copy_(values)
+    argmax.copy_(indices)
+
+
+@_supplied
+def roi_pool_backward(
+    grad_output: Tensor, rois: Tensor, argmax: Tensor, grad_input: Tensor, **_: float
+) -> None:
+    grad_input.copy_(_ops().roi_pool_backward(grad_output, rois, argmax, *_input_of(grad_input)))
+
+
+def _sampling(settings: dict[str, Any], *names: str) -> list[Any]:
+    return [settings[name] for name in ("spatial_scale", "sampling_ratio", *names)]
+
+
+@_supplied
+def roi_align_forward(
+    input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor, **settings: Any
+) -> None:
+    mode = ("max", "avg")[settings["pool_mode"]]
+    values, points = _ops().roi_align(
+        input, rois, output.shape[2:], *_sampling(settings), mode, settings["aligned"]
+    )
+    output.copy_(values)
+    if mode == "max":
+        argmax_y.copy_(points[:, : input.shape[1]])
+        argmax_x.copy_(points[:, input.shape[1] :])
+
+
+@_supplied
+def roi_align_backward(
+    grad_output: Tensor,
+    rois: Tensor,
+    argmax_y: Tensor,
+    argmax_x: Tensor,
+    grad_input: Tensor,
+    **settings: Any,
+) -> None:
+    points = torch.cat([argmax_y, argmax_x], 1) if settings["pool_mode"] == 0 else None
+    rest = (*_input_of(grad_input), *_sampling(settings, "aligned"))
+    grad_input.copy_(_ops().roi_align_backward(grad_output, rois, points, *rest))
+
+
+@_supplied
+def roi_align_rotated_forward(input: Tensor, rois: Tensor, output: Tensor, **settings: Any) -> None:
+    rest = _sampling(settings, "aligned", "clockwise")
+    output.copy_(_ops().roi_align_rotated(input, rois, output.shape[2:], *rest))
+
+
+@_supplied
+def roi_align_rotated_backward(
+    grad_output: Tensor, rois: Tensor, grad_input: Tensor, **settings: Any
+) -> None:
+    rest = (*_input_of(grad_input), *_sampling(settings, "aligned", "clockwise"))
+    grad_input.copy_(_ops().roi_align_rotated_backward(grad_output, rois, *rest))

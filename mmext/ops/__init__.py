@@ -11,6 +11,8 @@ from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
 from .library import instruction_set, instruction_sets, use_instruction_set
 from .nms import batched_nms, nms, nms_rotated
 from .prior_box import prior_box
+from .roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
+from .roi_pool import RoIPool, roi_pool, roi_pool_nhwc
 from .spec import Cost, OpSpec, register_op, registered_ops
 
 __all__ = [
@@ -18,6 +20,9 @@ __all__ = [
     "DeformConv2d",
     "ModulatedDeformConv2d",
     "OpSpec",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "RoIPool",
     "active_rotated_filter",
     "batched_nms",
     "box_iou_rotated",
@@ -30,6 +35,10 @@ __all__ = [
     "prior_box",
     "register_op",
     "registered_ops",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
+    "roi_pool_nhwc",
     "rotation_indices",
     "use_instruction_set",
 ]

@@ -1,6 +1,5 @@
 """Deformable convolution (Dai et al., 2017) and its modulated form (Zhu et al., 2019)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,20 +7,8 @@ from torch import Tensor
 
 from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
 from .gradients import refuse_tangents
+from .layouts import Size, pairs
 from .spec import Args
-
-Size = int | Sequence[int]
-
-
-def pairs(name: str, **sizes: Size) -> list[tuple[int, ...]]:
-    """Each size as ``(height, width)``. ``name`` is the caller's, for the error."""
-    result = []
-    for argument, size in sizes.items():
-        both = tuple(size) if isinstance(size, list | tuple) else (size, size)
-        if len(both) != 2 or not all(hasattr(side, "__index__") for side in both):
-            raise ValueError(f"{name}: {argument} must be one integer or two, got {size!r}")
-        result.append(both)
-    return result
 
 
 def deform_conv2d(

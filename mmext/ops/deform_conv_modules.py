@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .deform_conv import Size, deform_conv2d, modulated_deform_conv2d, pairs
+from .deform_conv import deform_conv2d, modulated_deform_conv2d
+from .layouts import Size, pairs
 
 
 class _DeformableBase(nn.Module):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .gradients import gradients_by_autograd
+from .layouts import empty_map, is_channels_last
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, nbytes, register_op
@@ -28,9 +29,7 @@ _FLOPS_PER_SAMPLE = 8
 
 
 def _map_like(input: Tensor, shape: Sequence[int]) -> Tensor:
-    last = input.is_contiguous(memory_format=torch.channels_last) and not input.is_contiguous()
-    layout = torch.channels_last if last else torch.contiguous_format
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+    return empty_map(input, shape, is_channels_last(input))
 
 
 def _output_shape(offset: Tensor, weight: Tensor) -> tuple[int, ...]:

@@ -53,6 +53,14 @@ def test_operators_with_gradients():
         assert_same("modulated_deform_conv2d", x, offset, mask, weight, bias, *settings)
 
 
+def test_roi_operators():
+    x, rois = leaf(2, 3, 8, 9), torch.tensor([[0, 1, 2, 11, 9, 0.3], [1, 4, 3, 7, 20, -1]])
+    assert_same("roi_pool", x, rois[:, :5], (2, 3), 0.5)
+    assert_same("roi_align", x, rois[:, :5], (2, 3), 0.5, 0, "avg", False)
+    assert_same("roi_align", x, rois[:, :5], (2, 3), 0.5, 2, "max", True)
+    assert_same("roi_align_rotated", x, rois, (2, 3), 0.5, 2, True, True)
+
+
 def test_a_function_that_is_not_supplied_names_itself_and_the_remedy():
     with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.bbox_overlaps .*compiled MMCV"):
         sys.modules["mmcv._ext"].bbox_overlaps()

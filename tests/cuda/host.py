@@ -84,6 +84,7 @@ class HostBuild:
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
             "MMEXT_CACHE": str(self.folder / "cache"),
             "MMEXT_NO_SELFCHECK": "1",
+            "MMEXT_TEST_CUDA_ON_HOST": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
             **environment,

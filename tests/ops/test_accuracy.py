@@ -65,6 +65,14 @@ def large_calls():
         shapes = [(3, 24, 20, 21), (3, 54, 20, 21), (3, 27, 20, 21), (6, 12, 3, 3), (6,)]
         leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
         ops.modulated_deform_conv2d(*leaves, 1, 1, 1, 2, 3).square().sum().backward()
+        rois = torch.cat([torch.arange(30.0)[:, None] % 2, boxes[:30]], 1)
+        corners = torch.cat([rois[:, :3] / 2, 10 + rois[:, 3:5]], 1)
+        for pooled in (
+            ops.roi_pool(x, corners, 3),
+            ops.roi_align(x, corners, 3, pool_mode="max"),
+            ops.roi_align_rotated(x, rois, 3, 0.5),
+        ):
+            pooled.square().sum().backward()
         ops.box_iou_rotated(boxes, boxes)
         ops.nms_rotated(boxes, scores, 0.3, torch.arange(900) % 2)
         ops.prior_box((70, 90), (700, 950), [20], [30])
@@ -74,7 +82,7 @@ def large_calls():
 def test_large_calls_are_cut_to_a_sample_of_their_real_outputs():
     calls = large_calls()
     state = torch.get_rng_state(), random.getstate()
-    assert len(calls) == 9
+    assert len(calls) == 15
     for call in calls:
         args, _ = call.spec.shrink(call.args, call.outputs, random.Random(0))
         assert call.spec.cost(*args).bytes < call.spec.cost(*call.args).bytes

@@ -1,6 +1,7 @@
 """What holds for each registered spec. These tests know no operator by name."""
 
 import functools
+import inspect
 
 import pytest
 import torch
@@ -35,8 +36,13 @@ def replaced(args, place, value):
     return (*args[:place], value, *args[place + 1 :])
 
 
-def requiring_grad(args):
-    return tuple(arg.requires_grad_() if is_float(arg) else arg for arg in args)
+def requiring_grad(spec, args):
+    """RoIs are positions, which have no gradient by definition."""
+    names = (argument.name for argument in spec.kernel._schema.arguments)
+    return tuple(
+        arg.requires_grad_() if is_float(arg) and name != "rois" else arg
+        for name, arg in zip(names, args, strict=True)
+    )
 
 
 WITH_BACKWARD = {spec.name for spec in SPECS if spec.direction == "backward"}
@@ -69,7 +75,7 @@ def test_the_check_notices_one_wrong_element(spec):
 @over(SPECS)
 def test_opcheck(spec):
     for args in list(spec.samples(torch.float32, here()))[:2]:
-        args = args if spec.direction == "backward" else requiring_grad(args)
+        args = args if spec.direction == "backward" else requiring_grad(spec, args)
         assert set(torch.library.opcheck(spec.kernel, args).values()) == {"SUCCESS"}
 
 
@@ -77,21 +83,23 @@ def test_opcheck(spec):
 def test_gradcheck(spec):
     for index, args in enumerate(spec.samples(torch.float64, here())):
         assert torch.autograd.gradcheck(
-            spec.kernel, requiring_grad(args), fast_mode=index > 0, nondet_tol=1e-12
+            spec.kernel, requiring_grad(spec, args), fast_mode=index > 0, nondet_tol=1e-12
         )
 
 
 @over(DIFFERENTIABLE)
 def test_double_backward_is_refused(spec):
-    args = requiring_grad(first_sample(spec))
-    (grad,) = torch.autograd.grad(spec.kernel(*args).square().sum(), args[0], create_graph=True)
+    args = requiring_grad(spec, first_sample(spec))
+    (grad,) = torch.autograd.grad(
+        as_tuple(spec.kernel(*args))[0].square().sum(), args[0], create_graph=True
+    )
     with pytest.raises(RuntimeError, match=f"{spec.name}_backward is not implemented"):
         grad.sum().backward()
 
 
 @over([spec for spec in TAKING_TENSORS if spec.name not in WITH_BACKWARD])
 def test_results_without_a_gradient_do_not_ask_for_one(spec):
-    assert not spec.kernel(*requiring_grad(first_sample(spec))).requires_grad
+    assert not spec.kernel(*requiring_grad(spec, first_sample(spec))).requires_grad
 
 
 @over(TAKING_TENSORS)
@@ -113,6 +121,8 @@ def test_extreme_values_give_results_of_the_right_shape(spec, value):
         for place, arg in enumerate(args):
             if is_float(arg):
                 spoilt = arg.masked_fill(torch.rand(arg.shape) < 0.3, value)
+                if spec.kernel._schema.arguments[place].name == "rois":
+                    spoilt[:, 0] = arg[:, 0]  # A wrong batch index is an error, with its own test.
                 outputs = as_tuple(spec.kernel(*replaced(args, place, spoilt)))
                 assert [out.dim() for out in outputs] == ranks
 
@@ -142,9 +152,13 @@ def test_a_missing_tensor_or_one_on_another_device_is_named(spec):
 
 @over(DIFFERENTIABLE)
 def test_forward_mode_is_refused(spec):
-    first, *rest = first_sample(spec)
+    function = getattr(ops, spec.name)
+    positional = [
+        p for p in inspect.signature(function).parameters.values() if p.kind != p.KEYWORD_ONLY
+    ]
+    first, *rest = first_sample(spec)[: len(positional)]
     with pytest.raises(NotImplementedError, match=f"{spec.name}: forward-mode"):
-        torch.func.jvp(lambda x: getattr(ops, spec.name)(x, *rest), (first,), (first,))
+        torch.func.jvp(lambda x: function(x, *rest), (first,), (first,))
 
 
 @over(TAKING_TENSORS)

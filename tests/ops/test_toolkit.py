@@ -50,7 +50,9 @@ def test_the_list_of_cards_is_honoured(nvcc, monkeypatch):
         ("12.6", lambda nvcc: nvcc.write_text("#!/bin/sh\nexit 1"), "does not run .* CUDA_HOME"),
     ],
 )
-def test_an_unusable_toolkit_is_left_out_unless_forced(nvcc, monkeypatch, torch_for, spoil, message):
+def test_an_unusable_toolkit_is_left_out_unless_forced(
+    nvcc, monkeypatch, torch_for, spoil, message
+):
     monkeypatch.setattr("torch.version.cuda", torch_for)
     spoil(nvcc)
     assert toolkit_for_build() is None

@@ -46,6 +46,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, v
 }
 
 void __syncthreads();
+inline void __syncwarp() { shim::exchange(0xffffffffu, 0); }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   const uint64_t* const votes = shim::exchange(mask, vote);

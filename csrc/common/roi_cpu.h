@@ -1,0 +1,82 @@
+// The loops that the RoI operators' CPU kernels share.
+#pragma once
+
+#include "common/roi.h"
+#include "common/vec.h"
+
+namespace mmext::roi {
+namespace {
+
+// Writes a rows x columns matrix turned over, in strips that keep both sides in cache.
+template <typename From, typename To>
+void transpose(const From* from, int64_t rows, int64_t columns, To* to) {
+  constexpr int64_t kStrip = 8;
+  int64_t top = 0;
+  for (; top + kStrip <= rows; top += kStrip) {
+    for (int64_t j = 0; j < columns; ++j) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < kStrip; ++i)
+        to[j * rows + top + i] = To(from[(top + i) * columns + j]);
+    }
+  }
+  for (; top < rows; ++top) {
+    for (int64_t j = 0; j < columns; ++j) to[j * rows + top] = To(from[top * columns + j]);
+  }
+}
+
+// Stores one RoI's [bins, channels] tile in a pooled tensor.
+template <typename From, typename To>
+void store_tile(const Shape& s, int64_t channels, int64_t roi, const From* tile, To* pooled) {
+  To* const to = pooled + roi * s.bins * channels;
+  if (s.planar) return transpose(tile, s.bins, channels, to);
+  for (int64_t i = 0; i < s.bins * channels; ++i) to[i] = To(tile[i]);
+}
+
+template <typename T>
+MMEXT_INLINE void fill(T* to, int64_t count, T value) {
+  for (int64_t i = 0; i < count; ++i) to[i] = value;
+}
+
+// Calls body(begin, end) with each thread's RoIs.
+template <typename Body>
+void for_roi_shares(const Shape& s, const Body& body) {
+  constexpr int64_t kElementsPerThread = 4096;
+  parallel_for(s.rois, kElementsPerThread / (s.bins * s.channels), body);
+}
+
+// Calls body(first, count) with each thread's channels, so that no two threads add to one number.
+// Cuts fall on whole cache lines, and a channel is in a vector or a tail on any thread count.
+template <typename Body>
+void for_channel_shares(const Shape& s, const Body& body) {
+  constexpr int64_t kUnit = 16;
+  parallel_for(ceil_div(s.channels, kUnit), 1, [&](int64_t begin, int64_t end) {
+    body(begin * kUnit, lesser(end * kUnit, s.channels) - begin * kUnit);
+  });
+}
+
+// The backward pass of a maximum. Source::of(...) tells where each element came from.
+template <typename Source, typename T, typename Record>
+void add_at_sources(const Backward<T>& problem, const Record* record) {
+  for_channel_shares(problem.s, [&](int64_t first, int64_t count) {
+    const Backward<T> p = problem;
+    const Shape& s = p.s;
+    for (int64_t roi = 0; roi < s.rois; ++roi) {
+      const int64_t image = image_of(s, p.rois + roi * s.columns);
+      if (image < 0) continue;
+      T* const map = p.grad_input + image * s.cells * s.channels;
+      for (int64_t bin = 0; bin < s.bins; ++bin) {
+        for (int64_t c = first; c < first + count; ++c) {
+          const auto from = Source::template of<T>(s, record, roi, c, bin);
+          if (from.cells[0] < 0) continue;
+          const T grad = p.grad_output[pooled_at(s, s.channels, roi, c, bin)];
+          for (int i = 0; i < from.kSize; ++i) {
+            map[from.cells[i] * s.channels + c] += from.weights[i] * grad;
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace mmext::roi
