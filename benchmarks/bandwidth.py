@@ -7,7 +7,7 @@ NMS cannot be: the size of its result needs a synchronise. Only torch is needed.
 
 import argparse
 import functools
-import itertools
+
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -55,11 +55,14 @@ def measure(call: OpCall, device: torch.device) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("word", nargs="?", default="", help="picks workloads by name")
     parser.add_argument("--device", default="cpu", type=torch.device)
-    device = parser.parse_args().device
+    arguments = parser.parse_args()
+    device, word = arguments.device, arguments.word.lower()
     torch.manual_seed(0)
     with device:
-        prepared = [(n, w(mmext.ops)) for n, w in itertools.chain(workloads(), further_workloads())]
+        chosen = [*workloads(), *further_workloads()]
+        prepared = [(name, w.prepare(mmext.ops)) for name, w in chosen if word in name.lower()]
     rows = []
     for name, run in prepared:
         calls: list[OpCall] = []

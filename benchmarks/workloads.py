@@ -1,7 +1,8 @@
 """The workloads that the benchmarks share. Their tensors are made on torch's default device."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +10,32 @@ from torch import Tensor
 
 import mmext.ops
 
-# Given an operator library, a function that runs the workload once.
-Workload = Callable[[Any], Callable[[], Any]]
+
+@dataclass(frozen=True)
+class Workload:
+    """One call. ``passes`` is ``'forward'``, ``'backward'`` or ``'both'``, and the gradients are
+    those of the arguments that require one."""
+
+    operator: str
+    args: tuple[Any, ...]
+    passes: str = "forward"
+
+    def prepare(self, ops: Any) -> Callable[[], Any]:
+        """A function that runs the workload once, on an operator library."""
+        function = getattr(ops, self.operator)
+        if self.passes == "forward":
+            plain = [arg.detach() if isinstance(arg, Tensor) else arg for arg in self.args]
+            return lambda: function(*plain)
+        leaves = [arg for arg in self.args if isinstance(arg, Tensor) and arg.requires_grad]
+        output = function(*self.args)
+        grad = output.detach().sin()
+        if self.passes == "backward":
+            return lambda: torch.autograd.grad(output, leaves, grad, retain_graph=True)
+        return lambda: torch.autograd.grad(function(*self.args), leaves, grad)
+
+
+def leaf(*shape: int) -> Tensor:
+    return torch.randn(shape, requires_grad=True)
 
 
 def random_boxes(count: int, spread: float, least: float, most: float) -> Tensor:
@@ -28,63 +53,63 @@ def square_anchors() -> Tensor:
     return torch.cat(levels)
 
 
-def calling(name: str, *args: Any) -> Workload:
-    return lambda ops: lambda: getattr(ops, name)(*args)
+def with_passes(name: str, operator: str, *args: Any) -> Iterator[tuple[str, Workload]]:
+    yield f"{name}, forward", Workload(operator, args)
+    yield f"{name}, both passes", Workload(operator, args, "both")
 
 
-def filter_gradient(filters: Tensor, indices: Tensor) -> Workload:
-    def prepare(ops: Any) -> Callable[[], Any]:
-        leaf = filters.clone().requires_grad_()
-        copies = ops.active_rotated_filter(leaf, indices)
-        grad = copies.detach().sin()
-        return lambda: torch.autograd.grad(copies, leaf, grad, retain_graph=True)
-
-    return prepare
-
-
-def both_passes(name: str, tensors: Sequence[Tensor]) -> Workload:
-    """A convolution with stride and padding 1, and the gradients of all its tensors."""
-    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
-    grad = torch.randn_like(tensors[0])
-    return lambda ops: lambda: torch.autograd.grad(getattr(ops, name)(*leaves, 1, 1), leaves, grad)
+def roi_workloads(features: Tensor, suffix: str = "") -> Iterator[tuple[str, Workload]]:
+    """512 RoIs with sides of 32 to 400 px on a map of stride 16, pooled to 7x7."""
+    torch.manual_seed(1)  # Both layouts get the same RoIs.
+    rotated = torch.cat([torch.arange(512)[:, None] % 2, random_boxes(512, 1024, 32, 400)], 1)
+    centres, halves = rotated[:, 1:3], rotated[:, 3:5] / 2
+    upright = torch.cat([rotated[:, :1], centres - halves, centres + halves], 1).clamp(0, 1023)
+    yield from with_passes(f"RoI pooling{suffix}", "roi_pool", features, upright, 7, 1 / 16)
+    for name, operator, rois in (
+        ("RoIAlign", "roi_align", upright),
+        ("Rotated RoIAlign", "roi_align_rotated", rotated),
+    ):
+        yield from with_passes(name + suffix, operator, features, rois, 7, 1 / 16, 2)
 
 
 def workloads() -> Iterator[tuple[str, Workload]]:
     for shape in ([32, 256, 1, 3, 3], [64, 512, 1, 3, 3], [32, 128, 8, 3, 3]):
-        rotation = (torch.randn(shape), mmext.ops.rotation_indices(shape[2], 8))
-        yield f"Filter rotation {shape}, forward", calling("active_rotated_filter", *rotation)
-        yield f"Filter rotation {shape}, backward", filter_gradient(*rotation)
+        rotation = (leaf(*shape), mmext.ops.rotation_indices(shape[2], 8))
+        for passes in ("forward", "backward"):
+            yield (
+                f"Filter rotation {shape}, {passes}",
+                Workload("active_rotated_filter", rotation, passes),
+            )
 
     assignment = (random_boxes(200, 1024, 8, 128), square_anchors())
-    yield "Rotated IoU, 200 boxes x 21,824 anchors", calling("box_iou_rotated", *assignment)
+    yield "Rotated IoU, 200 boxes x 21,824 anchors", Workload("box_iou_rotated", assignment)
     dense = (random_boxes(1000, 64, 32, 96), random_boxes(1000, 64, 32, 96))
-    yield "Rotated IoU, dense 1000 x 1000", calling("box_iou_rotated", *dense)
+    yield "Rotated IoU, dense 1000 x 1000", Workload("box_iou_rotated", dense)
 
     for count in (2000, 10000):
         boxes = random_boxes(200, 1024, 16, 96).repeat(count // 200, 1)
         boxes += torch.randn(count, 5) * torch.tensor([4, 4, 2, 2, 0.1])
         scores = torch.randperm(count) / count
-        yield f"Rotated NMS, {count:,} boxes", calling("nms_rotated", boxes, scores, 0.1)
+        yield f"Rotated NMS, {count:,} boxes", Workload("nms_rotated", (boxes, scores, 0.1))
 
     # Offsets stay clear of cell borders, where their gradient jumps.
     offset = torch.randint(-2, 2, (2, 18, 64, 64)) + 0.01 + 0.98 * torch.rand(2, 18, 64, 64)
-    convolution = (torch.randn(2, 256, 64, 64), offset, torch.randn(256, 256, 3, 3) / 48)
-    name = "Deformable convolution [2, 256, 64, 64]"
-    yield f"{name}, forward", calling("deform_conv2d", *convolution, 1, 1)
-    yield f"{name}, both passes", both_passes("deform_conv2d", convolution)
+    convolution = (leaf(2, 256, 64, 64), offset.requires_grad_(), leaf(256, 256, 3, 3), 1, 1)
+    yield from with_passes("Deformable convolution", "deform_conv2d", *convolution)
+    yield from roi_workloads(leaf(2, 256, 64, 64))
 
 
 def further_workloads() -> Iterator[tuple[str, Workload]]:
-    """With :func:`workloads`, these call every operator."""
+    """With :func:`workloads`, these call every operator. No peer is timed on them."""
     boxes, scores = random_boxes(10000, 1024, 16, 96), torch.rand(10000)
     corners = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:4]], 1)
-    yield "NMS, 10,000 boxes", calling("nms", corners, scores, 0.5)
+    yield "NMS, 10,000 boxes", Workload("nms", (corners, scores, 0.5))
     batch = (corners, scores, torch.arange(10000) % 15, {"iou_threshold": 0.5})
-    yield "NMS, 10,000 boxes of 15 classes", calling("batched_nms", *batch)
-    ssd = ((38, 38), (300, 300), [21], [45], [2])
-    yield "Priors, SSD300's first level", lambda ops: lambda: ops.prior_box(*ssd, flip=True, device=boxes.device)
-    maps = (torch.randn(2, channels, 64, 64) for channels in (256, 18, 9))
-    yield (
-        "Modulated convolution [2, 256, 64, 64], both passes",
-        both_passes("modulated_deform_conv2d", [*maps, torch.randn(256, 256, 3, 3), torch.randn(256)]),
-    )
+    yield "NMS, 10,000 boxes of 15 classes", Workload("batched_nms", batch)
+    ssd = ((38, 38), (300, 300), [21], [45], [2], (0.1, 0.1, 0.2, 0.2), True, True, 8, 8, 0.5, True)
+    yield "Priors, SSD300's first level", Workload("prior_box", (*ssd, boxes.device))
+    maps = (leaf(2, channels, 64, 64) for channels in (256, 18, 9))
+    modulated = (*maps, leaf(256, 256, 3, 3), leaf(256), 1, 1)
+    yield "Modulated convolution", Workload("modulated_deform_conv2d", modulated, "both")
+    features = torch.randn(2, 256, 64, 64).contiguous(memory_format=torch.channels_last)
+    yield from roi_workloads(features.requires_grad_(), " (channels-last)")

@@ -38,7 +38,8 @@ class Call {
     // A GPU would need a synchronise to look. There such a RoI gives zeros.
     for (int64_t i = 0; !on_gpu_ && i < s_.rois; ++i) {
       const double* const roi = rois_.const_data_ptr<double>() + i * columns;
-      MMEXT_EXPECT(image_of(s_, roi) >= 0 || !std::all_of(roi, roi + columns, is_finite<double>),
+      MMEXT_EXPECT(image_of(s_, roi) >= 0 ||
+                       !std::all_of(roi, roi + columns, [](double v) { return is_finite(v); }),
                    op, "the batch index of each of rois",
                    c10::str("0 or more and below the batch size, ", s_.images), roi[0], " in row ",
                    i);

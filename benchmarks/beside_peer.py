@@ -1,18 +1,19 @@
-"""Time mmext's operators beside a compiled MMCV, in one process, and print a Markdown table.
+"""Time mmext's operators beside a peer's, in one process, and print a Markdown table.
 
-Run it in an environment that has both: ``python benchmarks/beside_mmcv.py [WORD]``, where WORD
-picks workloads by name. Results are compared before times are, and the two take turns.
+Run it in an environment that has the peer: ``python benchmarks/beside_peer.py PEER [WORD]``, where
+WORD picks workloads by name. Results are compared before times are, and the two take turns.
 """
 
 import argparse
+import functools
 import math
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import mmcv
 import torch
 from torch import Tensor
 from workloads import workloads
@@ -45,25 +46,46 @@ def describe(times: tuple[float, ...]) -> str:
     return f"{median:.{digits}f} ± {(max(times) - min(times)) / 2 / median:.0%}"
 
 
+def load_peer(name: str) -> tuple[str, Any, Any]:
+    """The peer's version, its CPU operators and mmext's, with the same calling conventions."""
+    if name == "mmcv":
+        import mmcv.ops
+
+        if "mmext" in mmcv.ops.get_compiler_version():
+            sys.exit("This environment has mmcv-lite. Run this where a compiled MMCV is installed.")
+        # MMCV's roi_pool has no CPU kernel.
+        return mmcv.__version__, SimpleNamespace(**{**vars(mmcv.ops), "roi_pool": None}), mmext.ops
+    import torchvision
+
+    theirs = SimpleNamespace(
+        roi_pool=torchvision.ops.roi_pool,
+        roi_align=functools.partial(torchvision.ops.roi_align, aligned=True),
+    )
+    rounded = functools.partial(mmext.ops.roi_pool, convention="torchvision")
+    return (
+        torchvision.__version__,
+        theirs,
+        SimpleNamespace(**{**vars(mmext.ops), "roi_pool": rounded}),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=["mmcv", "torchvision"])
     parser.add_argument("word", nargs="?", default="")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
-    import mmcv.ops as peer
-
-    if "mmext" in peer.get_compiler_version():
-        sys.exit("This environment has mmcv-lite. Run this where a compiled MMCV is installed.")
+    version, peer, own = load_peer(arguments.peer)
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     print(
-        f"torch {torch.__version__}, MMCV {mmcv.__version__}, {mmext.ops.instruction_set()}, "
-        f"{arguments.threads} threads\n\n| Workload | MMCV, ms | mmext, ms | Ratio |\n"
+        f"torch {torch.__version__}, {arguments.peer} {version}, {mmext.ops.instruction_set()}, "
+        f"{arguments.threads} threads\n\n| Workload | {arguments.peer}, ms | mmext, ms | Ratio |\n"
         "| --- | ---: | ---: | ---: |"
     )
     for name, workload in workloads():
-        if arguments.word.lower() in name.lower():
-            runs = workload(peer), workload(mmext.ops)
+        if arguments.word.lower() in name.lower() and getattr(peer, workload.operator, None):
+            runs = workload.prepare(peer), workload.prepare(own)
             expect_agreement(name, runs[1](), runs[0]())
             theirs, ours = zip(*([*map(one_turn, runs)] for _ in range(ROUNDS)), strict=True)
             ratio = statistics.median(theirs) / statistics.median(ours)
