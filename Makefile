@@ -18,8 +18,9 @@ CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
 
+# A process for each core. Tests that want more threads ask for them, and must not spin.
 test: $(DEV)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile
 
 lint: $(DEV)
 	$(BIN)/ruff check .
