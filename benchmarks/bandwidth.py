@@ -7,7 +7,6 @@ NMS cannot be: the size of its result needs a synchronise. Only torch is needed.
 
 import argparse
 import functools
-
 import statistics
 from collections.abc import Callable
 from typing import Any

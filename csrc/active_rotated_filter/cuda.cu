@@ -11,8 +11,9 @@ using gpu::Pack;
 constexpr int kMostRotations = 8;
 // 288 packs are a whole number of 3x3 filters, for the orientation counts that networks use.
 constexpr int kTilePacks = 288;
-// The largest filter, in float64, is this many packs.
-constexpr int kMostThreads = 576;
+// A tile is at least one filter, and the largest takes twice as many packs in float64.
+template <typename T>
+constexpr int kMostThreads = sizeof(T) == 8 ? 2 * kTilePacks : kTilePacks;
 // A table that went bad after it was checked has this source, which reads as NaN.
 constexpr uint16_t kNoSource = 0xffff;
 
@@ -86,7 +87,7 @@ MMEXT_DEVICE void stage(T* tile, const Place& place, const Pack<T>& pack) {
   }
 }
 
-// Where each element of this thread's pack reads a staged tile. It is the same for every tile.
+// Where each element of this thread's pack reads a staged tile.
 template <typename T>
 struct Reader {
   Sources sources[Pack<T>::kSize];
@@ -101,7 +102,7 @@ struct Reader {
 // The forward pass gathers through the inverse of the table, and the backward pass through the
 // table itself.
 template <bool kInverse, typename T>
-MMEXT_DEVICE Reader<T> make_reader(const Job<T>& job) {
+MMEXT_DEVICE void build_table(const Job<T>& job) {
   Sources* const table = gpu::shared<Sources>();
   for (int i = threadIdx.x; i < job.entries * kMostRotations; i += blockDim.x) {
     table[i / kMostRotations].at[i % kMostRotations] = kNoSource;
@@ -113,6 +114,13 @@ MMEXT_DEVICE Reader<T> make_reader(const Job<T>& job) {
     table[kInverse ? given - 1 : entry].at[rotation] = uint16_t(kInverse ? entry : given - 1);
   }
   __syncthreads();
+}
+
+// Kernels call this for each tile. Kept across tiles, it would be expanded into an address for each
+// element and rotation, and those would take more registers than there are.
+template <typename T>
+MMEXT_DEVICE Reader<T> make_reader(const Job<T>& job) {
+  const Sources* const table = gpu::shared<Sources>();
   Reader<T> reader;
   const int first = threadIdx.x * Pack<T>::kSize;
   int entry = first % job.entries;
@@ -126,18 +134,19 @@ MMEXT_DEVICE Reader<T> make_reader(const Job<T>& job) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMostThreads) forward_kernel(const Job<T> job) {
+__global__ void __launch_bounds__(kMostThreads<T>, 1) forward_kernel(const Job<T> job) {
   T* const filters = gpu::shared<T>(job.entries * sizeof(Sources));
   // The first read is under way while the table is built, and each next one while copies go out.
   Place next = place_in(job, blockIdx.x);
   Pack<T> pack = read(job, next.output, next);
-  const Reader<T> reader = make_reader<true>(job);
+  build_table<true>(job);
   for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
     const Place place = next;
     stage(filters, place, pack);
     next = place_in(job, tile + gridDim.x);
     pack = read(job, next.output, next);
     __syncthreads();  // The filters are staged.
+    const Reader<T> reader = make_reader(job);
 #pragma unroll
     for (int r = 0; r < kMostRotations; ++r) {
       if (r >= job.rotations) break;
@@ -153,9 +162,9 @@ __global__ void __launch_bounds__(kMostThreads) forward_kernel(const Job<T> job)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMostThreads) backward_kernel(const Job<T> job) {
+__global__ void __launch_bounds__(kMostThreads<T>, 1) backward_kernel(const Job<T> job) {
   T* const buffers = gpu::shared<T>(job.entries * sizeof(Sources));
-  const Reader<T> reader = make_reader<false>(job);
+  build_table<false>(job);
   for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
     const Place place = place_in(job, tile);
     // All reads start together. The copies then pass through two buffers in turn.
@@ -164,6 +173,7 @@ __global__ void __launch_bounds__(kMostThreads) backward_kernel(const Job<T> job
     for (int r = 0; r < kMostRotations; ++r) {
       if (r < job.rotations) copies[r] = read(job, place.output * job.rotations + r, place);
     }
+    const Reader<T> reader = make_reader(job);
     Sum<T> sums[Pack<T>::kSize] = {};
 #pragma unroll
     for (int r = 0; r < kMostRotations; ++r) {

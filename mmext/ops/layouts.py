@@ -10,7 +10,7 @@ Size = int | Sequence[int]
 
 def pairs(name: str, **sizes: Size) -> list[tuple[int, ...]]:
     """Each size as ``(height, width)``. ``name`` is the caller's, for the error."""
-    result = []
+    result: list[tuple[int, ...]] = []
     for argument, size in sizes.items():
         both = tuple(size) if isinstance(size, list | tuple) else (size, size)
         if len(both) != 2 or not all(hasattr(side, "__index__") for side in both):

@@ -93,7 +93,7 @@ def backward_sample(args: Args, before: Args, after: Args) -> Args:
 
 
 def _some_channels(pooled: Any, channels: int, chosen: list[int]) -> Any:
-    """Of a pooled tensor that has one or more blocks of ``channels``. Anything else is as it was."""
+    """Of a pooled tensor that has one or more blocks of ``channels``. Anything else stays."""
     if not isinstance(pooled, Tensor) or pooled.dim() != 4:
         return pooled
     return pooled[:, [block + c for block in range(0, pooled.shape[1], channels) for c in chosen]]

@@ -31,10 +31,19 @@ def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys):
         library.impl("deform_conv2d", faulty, "CPU")
         assert main(["selfcheck"]) == 1
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
-    assert row.split()[:2] + row.split()[2::2] == ["deform_conv2d", "forward", "ok", "ok", "FAILED", "ok"]
+    assert row.split()[:2] + row.split()[2::2] == [
+        "deform_conv2d",
+        "forward",
+        "ok",
+        "ok",
+        "FAILED",
+        "ok",
+    ]
 
 
-@pytest.mark.parametrize(("device", "message"), [("cuda:99", "There is no cuda:99"), ("x", "must be cpu")])
+@pytest.mark.parametrize(
+    ("device", "message"), [("cuda:99", "There is no cuda:99"), ("x", "must be cpu")]
+)
 def test_a_device_that_is_not_there(device, message, capsys):
     assert main(["selfcheck", "--device", device]) == 1
     assert message in capsys.readouterr().err

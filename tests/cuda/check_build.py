@@ -96,7 +96,10 @@ def test_an_installed_build_needs_no_toolkit(tmp_path):
     command = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", site]
     site.mkdir()
     subprocess.run(command, cwd=source, check=True)
-    code = "import mmext.ops as o, torch; print(o.library.loaded_file(), torch.ops.mmext.has_cuda_kernels())"
+    code = (
+        "import mmext.ops, torch\n"
+        "print(mmext.ops.library.loaded_file(), torch.ops.mmext.has_cuda_kernels())"
+    )
     bare = {**os.environ, "CUDA_HOME": str(tmp_path), "CXX": "no-compiler"}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=site, env=bare, text=True)
     assert printed.startswith(str(site))

@@ -10,7 +10,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes)
 // This turns `extern __shared__ unsigned char dynamic_shared[]` into a pointer to the block's
 // memory.
