@@ -6,13 +6,26 @@ from mmext.compat import install_mmcv_ext
 # mmdet.models imports mmcv.ops, which needs the extension.
 install_mmcv_ext()
 
-from .detectors import S2ANet
-from .heads import S2AHead, S2ARefineHead
-from .layers import AlignConv, ORConv2d, RotationInvariantPooling
+from .detectors import OrientedRCNN, S2ANet
+from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead
+from .layers import (
+    AlignConv,
+    ORConv2d,
+    PaddedConv1d,
+    PaddedConv2d,
+    PaddedConv3d,
+    PaddedConvTranspose1d,
+    PaddedConvTranspose2d,
+    PaddedConvTranspose3d,
+    RotationInvariantPooling,
+)
 from .pretrained import Pretrained
+from .roi_extractors import ORRoIExtractor, RoIExtractor
 from .task_modules import (
     DeltaXYWHTRBBoxCoder,
+    MidpointOffsetCoder,
     PriorBoxGenerator,
+    RBbox2HBboxOverlaps2D,
     RBboxOverlaps2D,
     RotatedAnchorGenerator,
 )
@@ -20,11 +33,24 @@ from .task_modules import (
 __all__ = [
     "AlignConv",
     "DeltaXYWHTRBBoxCoder",
+    "MidpointOffsetCoder",
     "ORConv2d",
+    "ORRoIExtractor",
+    "OrientedRCNN",
+    "OrientedRPNHead",
+    "PaddedConv1d",
+    "PaddedConv2d",
+    "PaddedConv3d",
+    "PaddedConvTranspose1d",
+    "PaddedConvTranspose2d",
+    "PaddedConvTranspose3d",
     "Pretrained",
     "PriorBoxGenerator",
+    "RBbox2HBboxOverlaps2D",
     "RBboxOverlaps2D",
+    "RoIExtractor",
     "RotatedAnchorGenerator",
+    "RotatedBBoxHead",
     "RotationInvariantPooling",
     "S2AHead",
     "S2ANet",

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from mmext import ops
 from mmext.registry import MODELS
 
+from .conv_axes import Padding
+from .padded_conv import PaddedConv2d
+
 
 @MODELS.register_module()
-class ORConv2d(nn.Conv2d):
+class ORConv2d(PaddedConv2d):
     """A convolution that applies each filter at several rotations.
 
     With P orientations and R rotations it maps ``[B, in_channels * P, H, W]`` to
@@ -25,7 +28,8 @@ class ORConv2d(nn.Conv2d):
         kernel_size: 1 or 3.
         arf_config: ``(P, R)``, or one number for both. P is 1 for a plain feature map, and the R
             of the layer before for the output of another ``ORConv2d``. R is 1, 2, 4 or 8.
-        stride: As in ``nn.Conv2d``, like ``padding``, ``dilation``, ``groups`` and ``bias``.
+        stride: As in ``nn.Conv2d``, like ``dilation``, ``groups`` and ``bias``.
+        padding: As in `PaddedConv2d`: a number or a name, with any stride. The fill is zeros.
     """
 
     indices: Tensor
@@ -37,7 +41,7 @@ class ORConv2d(nn.Conv2d):
         kernel_size: int | tuple[int, int] = 3,
         arf_config: int | Sequence[int] = (1, 8),
         stride: int | tuple[int, int] = 1,
-        padding: int | tuple[int, int] | str = 0,
+        padding: Padding = 0,
         dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         bias: bool = True,
