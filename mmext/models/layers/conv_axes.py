@@ -55,7 +55,9 @@ def axes_of(conv: Any) -> list[Axis]:
     return [Axis(*axis) for axis in settings]
 
 
-def check_sizes(name: str, argument: str, value: Size, rank: int, least: int = 1) -> tuple[int, ...]:
+def check_sizes(
+    name: str, argument: str, value: Size, rank: int, least: int = 1
+) -> tuple[int, ...]:
     """Give an integer for each axis."""
     entries = _per_axis(name, argument, value, rank)
     return tuple(check_integer(name, argument, entry, least) for entry in entries)
