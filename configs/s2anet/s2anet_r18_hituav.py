@@ -1,93 +1,17 @@
 # Thermal drone images (HIT-UAV), on a CPU. docs/data.md shows the folders.
 
-_base_ = ["../_base_/models/s2anet_small_fpn.py", "../_base_/default_runtime.py"]
-
-data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
-metainfo = dict(classes=("car", "bicycle", "person", "other-vehicle"))
-max_iters = 1400
+_base_ = [
+    "../_base_/models/s2anet_small_fpn.py",
+    "../_base_/datasets/hituav.py",
+    "../_base_/short_run.py",
+]
 
 model = dict(bbox_head_init=dict(num_classes=4), bbox_head_refine=dict(num_classes=4))
 
-# Small windows, mostly round objects, show the network more objects a second than whole frames do.
-train_pipeline = [
-    dict(type="mmext.LoadImage"),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(
-        type="mmext.RandomRotatedCrop",
-        crop_size=(224, 224),
-        scale_range=(0.5, 0.9),
-        object_prob=0.7,
-        class_weights=[4, 1, 1, 1],
-        # The labels give a car that the frame's edge cuts an upright box round what is visible.
-        # The window's edge gets the same rule, and so teaches it.
-        upright_below=0.9,
-        min_visible=0.25,
-        border_value=114,
-    ),
-    dict(type="PhotoMetricDistortion"),
-    dict(type="PackDetInputs"),
-]
-test_pipeline = [
-    dict(type="mmext.LoadImage"),
-    dict(type="Resize", scale_factor=0.75, keep_ratio=True),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(
-        type="PackDetInputs",
-        meta_keys=("img_id", "img_path", "ori_shape", "img_shape", "scale_factor"),
-    ),
-]
-
-# No loader workers: on a small machine they would take cores from the network.
-train_dataloader = dict(
-    batch_size=8,
-    num_workers=0,
-    sampler=dict(type="InfiniteSampler", shuffle=True),
-    dataset=dict(
-        type="mmext.DOTADataset",
-        data_root=data_root,
-        metainfo=metainfo,
-        ann_file="train/labelTxt",
-        data_prefix=dict(img_path="train/images"),
-        pipeline=train_pipeline,
-    ),
-)
-val_dataloader = dict(
-    batch_size=2,
-    num_workers=0,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="mmext.DOTADataset",
-        data_root=data_root,
-        metainfo=metainfo,
-        ann_file="val/labelTxt",
-        data_prefix=dict(img_path="val/images"),
-        test_mode=True,
-        pipeline=test_pipeline,
-    ),
-)
-test_dataloader = val_dataloader
-val_evaluator = dict(type="mmext.DOTAMetric")
-test_evaluator = val_evaluator
-
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=max_iters, val_interval=max_iters)
-val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
-
-optim_wrapper = dict(
-    type="OptimWrapper",
-    optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.05, fused=True),
-    paramwise_cfg=dict(norm_decay_mult=0, bias_decay_mult=0),
-    clip_grad=dict(max_norm=10),
-)
-# With no end of its own, the decay follows train_cfg.max_iters.
+train_cfg = dict(max_iters=1400, val_interval=1400)
+optim_wrapper = dict(optimizer=dict(lr=1e-3))
 param_scheduler = [
     dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=50),
     dict(type="CosineAnnealingLR", by_epoch=False),
 ]
-
-default_hooks = dict(checkpoint=dict(by_epoch=False, interval=350))
-log_processor = dict(by_epoch=False)
-custom_hooks = [dict(type="mmext.OpProfilerHook"), dict(type="mmext.OpAccuracyHook")]
-randomness = dict(seed=0)
-
-del max_iters
+default_hooks = dict(checkpoint=dict(interval=350))

@@ -1,9 +1,10 @@
 # What `mmext demo` trains: a tiny S2ANet, from scratch, on generated scenes.
 
-_base_ = ["../_base_/models/s2anet_small_fpn.py", "../_base_/default_runtime.py"]
-
-data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/scenes"
-metainfo = dict(classes=("ship", "truck", "container"))
+_base_ = [
+    "../_base_/models/s2anet_small_fpn.py",
+    "../_base_/datasets/scenes.py",
+    "../_base_/default_runtime.py",
+]
 
 _head = dict(
     num_classes=3,
@@ -20,50 +21,6 @@ model = dict(
     test_cfg=dict(nms=dict(iou_threshold=0.1)),
 )
 del _head
-
-train_pipeline = [
-    dict(type="mmext.LoadImage"),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(type="RandomFlip", prob=0.75, direction=["horizontal", "vertical", "diagonal"]),
-    dict(type="mmext.RandomRotate", prob=0.5, angles=[90]),
-    dict(type="PackDetInputs"),
-]
-test_pipeline = [
-    dict(type="mmext.LoadImage"),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(type="PackDetInputs"),
-]
-
-train_dataloader = dict(
-    batch_size=6,
-    num_workers=0,
-    sampler=dict(type="InfiniteSampler", shuffle=True),
-    dataset=dict(
-        type="mmext.DOTADataset",
-        data_root=data_root,
-        metainfo=metainfo,
-        ann_file="train/labelTxt",
-        data_prefix=dict(img_path="train/images"),
-        pipeline=train_pipeline,
-    ),
-)
-val_dataloader = dict(
-    batch_size=4,
-    num_workers=0,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="mmext.DOTADataset",
-        data_root=data_root,
-        metainfo=metainfo,
-        ann_file="val/labelTxt",
-        data_prefix=dict(img_path="val/images"),
-        test_mode=True,
-        pipeline=test_pipeline,
-    ),
-)
-test_dataloader = val_dataloader
-val_evaluator = dict(type="mmext.DOTAMetric")
-test_evaluator = val_evaluator
 
 train_cfg = dict(type="IterBasedTrainLoop", max_iters=1100, val_interval=1100)
 val_cfg = dict(type="ValLoop")

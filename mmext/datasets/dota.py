@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from mmdet.structures.bbox import HorizontalBoxes
 from mmengine.dataset import BaseDataset
 from mmengine.logging import print_log
 
@@ -142,7 +143,7 @@ class DOTADataset(BaseDataset):
         data = super().prepare_data(idx)
         if self.test_mode and isinstance(data, dict):
             boxes = getattr(data.get("data_samples"), "gt_instances", {}).get("bboxes")
-            if isinstance(boxes, RotatedBoxes):
+            if isinstance(boxes, RotatedBoxes | HorizontalBoxes):
                 _check_unmoved(boxes, self.get_data_info(idx))
         return data
 
@@ -151,10 +152,10 @@ def _describe(image: Path) -> dict[str, Any]:
     return {"img_id": image.stem, "img_path": str(image), "file_name": image.name}
 
 
-def _check_unmoved(boxes: RotatedBoxes, item: dict[str, Any]) -> None:
+def _check_unmoved(boxes: RotatedBoxes | HorizontalBoxes, item: dict[str, Any]) -> None:
     """Refuse resized ground truth, which would score an mAP near 0 with no other sign."""
     counted = [one for one in item.get("instances", []) if not one["ignore_flag"]]
-    original = instance_boxes(counted).centers
+    original = instance_boxes(counted, isinstance(boxes, HorizontalBoxes)).centers
     # A pipeline may filter objects out; then the rest cannot be paired by position.
     if len(original) == len(boxes) and not torch.allclose(boxes.centers, original, atol=0.01):
         raise UserError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmdet.structures.bbox import HorizontalBoxes, convert_box_type
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
@@ -35,7 +36,7 @@ class DOTAMetric(BaseMetric):
     The metrics are ``dota/mAP`` (the mean over thresholds), ``dota/AP50`` (the mean over classes)
     and ``dota/<class>_AP50``, the last two for each threshold. A class without objects has no
     metric and is left out of the means. Detections and ground truth must both be in the original
-    image's pixels.
+    image's pixels. They may also both be horizontal, as ``(x1, y1, x2, y2)``.
 
     Args:
         iou_thrs: One IoU threshold or several.
@@ -118,6 +119,13 @@ class DOTAMetric(BaseMetric):
     def _truth(self, sample: Mapping[str, Any]) -> GroundTruth | None:
         if "bboxes" not in sample.get("gt_instances", {}):
             return None
+        truth, found = _box_tensor(sample["gt_instances"]), _box_tensor(sample["pred_instances"])
+        if truth.size(1) != found.size(1):
+            raise UserError(
+                "DOTAMetric: one of the detections and the ground truth is rotated, [N, 5], and "
+                "the other horizontal, [N, 4]. In the test pipeline, give "
+                "mmext.LoadRotatedAnnotations box_type='hbox' for a horizontal detector only."
+            )
         boxes, labels = self._unpack(sample["gt_instances"])
         counted = len(labels)
         if "bboxes" in sample.get("ignored_instances", {}):
@@ -126,14 +134,9 @@ class DOTAMetric(BaseMetric):
         return GroundTruth(boxes, labels, np.arange(len(labels)) >= counted)
 
     def _unpack(self, instances: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        boxes = instances["bboxes"]
-        boxes = boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes
-        if not isinstance(boxes, torch.Tensor) or boxes.ndim != 2 or boxes.shape[1] != 5:
-            raise UserError(
-                f"DOTAMetric needs rotated boxes of shape [N, 5], got {type(boxes).__name__} of "
-                f"shape {list(boxes.shape)}. Use a rotated detector, and load the labels with "
-                "mmext.LoadRotatedAnnotations."
-            )
+        boxes = _box_tensor(instances).float()
+        if boxes.size(1) == 4:
+            boxes = convert_box_type(boxes, src_type="hbox", dst_type=RotatedBoxes)
         labels = _to_numpy(instances["labels"].long())
         strays = labels[(labels < 0) | (labels >= len(self._classes))]
         if len(strays):
@@ -141,7 +144,7 @@ class DOTAMetric(BaseMetric):
                 f"DOTAMetric got the label {strays[0]}, but the data set has {len(self._classes)} "
                 "classes. Make the model's num_classes agree with the data set's metainfo."
             )
-        return _to_numpy(boxes.float()), labels
+        return _to_numpy(boxes), labels
 
     def compute_metrics(self, results: list[_Image]) -> dict[str, float]:
         """Write the files, log a table of the classes, and return the metrics."""
@@ -178,6 +181,18 @@ class DOTAMetric(BaseMetric):
             f"Wrote the detections of {len(images)} image(s) to {Path(out_dir).absolute()}",
             logger="current",
         )
+
+
+def _box_tensor(instances: Mapping[str, Any]) -> torch.Tensor:
+    boxes = instances["bboxes"]
+    boxes = boxes.tensor if isinstance(boxes, RotatedBoxes | HorizontalBoxes) else boxes
+    if not isinstance(boxes, torch.Tensor) or boxes.shape[1:] not in ((4,), (5,)):
+        raise UserError(
+            f"DOTAMetric needs rotated boxes of shape [N, 5] or horizontal ones of [N, 4], got "
+            f"{type(boxes).__name__} of shape {list(boxes.shape)}. Use a detector that gives "
+            "those, and load the labels with mmext.LoadRotatedAnnotations."
+        )
+    return boxes
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

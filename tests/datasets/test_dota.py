@@ -144,9 +144,23 @@ def test_files_that_do_not_pair_are_refused(tmp_path):
         load(tmp_path)
 
 
-def test_resized_ground_truth_is_refused_in_evaluation(tmp_path):
+def test_horizontal_boxes_enclose_the_corners(tmp_path):
+    add(tmp_path, "a.png", "10 20 30 5 50 30 25 40 ship 0\n")
+    add(tmp_path, "b.png", "")
+    steps = [LoadImage(), LoadRotatedAnnotations(box_type="hbox"), PackDetInputs()]
+    data = load(tmp_path, test_mode=True, pipeline=steps)
+    filled, empty = (data[i]["data_samples"].gt_instances.bboxes.tensor for i in range(2))
+    assert filled.tolist() == [[10, 5, 50, 40]]
+    assert empty.shape == (0, 4)
+    with pytest.raises(UserError, match="box_type must be"):
+        LoadRotatedAnnotations(box_type="qbox")
+
+
+@pytest.mark.parametrize("box_type", ["mmext_rbox", "hbox"])
+def test_resized_ground_truth_is_refused_in_evaluation(tmp_path, box_type):
     add(tmp_path, "a.png")
-    steps = [LoadImage(), LoadRotatedAnnotations(), Resize(scale_factor=2.0), PackDetInputs()]
+    boxes = LoadRotatedAnnotations(box_type)
+    steps = [LoadImage(), boxes, Resize(scale_factor=2.0), PackDetInputs()]
     with pytest.raises(UserError, match="after Resize"):
         load(tmp_path, test_mode=True, pipeline=steps)[0]
 

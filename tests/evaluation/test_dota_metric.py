@@ -107,7 +107,9 @@ def test_mistakes_get_a_message(tmp_path):
     with pytest.raises(UserError, match="num_classes"):
         evaluate([sample([A], [3])])
     with pytest.raises(UserError, match=r"\[N, 5\]"):
-        evaluate([sample([A], [0], wrap=lambda boxes: boxes[:, :4])])
+        evaluate([sample([A], [0], wrap=lambda boxes: boxes[:, :3])])
+    with pytest.raises(UserError, match="box_type='hbox'"):
+        evaluate([sample([A], [0], instances([A], [0]), wrap=lambda boxes: boxes[:, :4])])
     with pytest.raises(UserError, match="merge_patches needs tiles"):
         evaluate([sample([A], [0])], out_dir=out, merge_patches=True)
     with pytest.raises(UserError, match="would both be written"):
@@ -115,3 +117,19 @@ def test_mistakes_get_a_message(tmp_path):
     for name, value in {"format_only": True, "iou_thrs": 50, "eval_mode": "voc"}.items():
         with pytest.raises(UserError, match=name):
             DOTAMetric(**{name: value})
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_horizontal_boxes_are_scored(as_tensor):
+    def upright(boxes):
+        boxes = RotatedBoxes(boxes).convert_to("hbox")
+        return boxes.tensor if as_tensor else boxes
+
+    # The ship's IoU is 0.6.
+    found = [A, [140, 20, 40, 10, 0]]
+    samples = [
+        sample(found, [0, 1], instances([A, B], [0, 1], upright), wrap=upright),
+        sample([], [], instances([], [], upright), instances([A], [0], upright), wrap=upright),
+    ]
+    metrics = evaluate(samples, iou_thrs=[0.55, 0.65])
+    assert (metrics["dota/AP55"], metrics["dota/car_AP65"], metrics["dota/ship_AP65"]) == (1, 1, 0)

@@ -5,7 +5,9 @@ import torch
 
 from mmext.models import (
     DeltaXYWHTRBBoxCoder,
+    MidpointOffsetCoder,
     PriorBoxGenerator,
+    RBbox2HBboxOverlaps2D,
     RBboxOverlaps2D,
     RotatedAnchorGenerator,
 )
@@ -35,6 +37,31 @@ def test_prior_boxes_are_ssd300s():
     torch.testing.assert_close(anchors, expected, atol=1e-4, rtol=0)
     variances = torch.cat(generator.grid_variances(SSD300_MAPS, "cpu"))
     assert torch.equal(variances, torch.tensor([0.1, 0.1, 0.2, 0.2]).expand(8732, 4))
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        (dict(), 8732),
+        (dict(input_size=300, basesize_ratio_range=(0.15, 0.9)), 8732),
+        (dict(input_size=300, basesize_ratio_range=(0.2, 0.9)), 8732),
+        (dict(input_size=512, basesize_ratio_range=(0.1, 0.9)), 24564),
+        (dict(input_size=512, basesize_ratio_range=(0.15, 0.9)), 24564),
+    ],
+)
+def test_prior_boxes_from_ssd_anchor_generators_arguments(settings, count):
+    strides, ratios, maps = SSD300["strides"], SSD300["ratios"], SSD300_MAPS
+    if settings.get("input_size") == 512:
+        strides, ratios = [8, 16, 32, 64, 128, 256, 512], [[2], *[[2, 3]] * 4, [2], [2]]
+        maps = [(512 // stride, 512 // stride) for stride in strides]
+    anchors, expected = (
+        torch.cat(
+            kind(strides, ratios, scale_major=False, **settings).grid_priors(maps, device="cpu")
+        )
+        for kind in (PriorBoxGenerator, SSDAnchorGenerator)
+    )
+    assert len(anchors) == count
+    torch.testing.assert_close(anchors, expected, atol=1e-4, rtol=0)
 
 
 def test_prior_box_options():
@@ -137,6 +164,46 @@ def test_decoding_limits_and_shapes():
     assert DeltaXYWHTRBBoxCoder().decode(anchor[:0], deltas[:0, :5]).shape == (0, 5)
 
 
+def test_known_midpoint_offsets():
+    # The corners are (10, 0), (50, 30), (44, 38) and (4, 8). The other boxes are upright.
+    slanted = [27, 19, 50, 10, math.atan2(3, 4)]
+    upright = [[27, 19, 46, 38, 0], [27, 19, 38, 46, -math.pi / 2], [27, 19, 46, 38, math.pi]]
+    anchors = torch.tensor([[4.0, 0, 27, 38]]).expand(4, 4)
+    deltas = MidpointOffsetCoder().encode(anchors, torch.tensor([slanted, *upright]))
+    outer = [0.5, 0, math.log(2), 0]
+    expected = [[*outer, -17 / 46, 11 / 38], *[[*outer, 0.5, 0.5]] * 3]
+    torch.testing.assert_close(deltas, torch.tensor(expected))
+
+
+@pytest.mark.parametrize("version", CONVENTIONS)
+def test_decoding_undoes_midpoint_offsets(version):
+    unit = torch.rand(200, 9, generator=torch.Generator().manual_seed(0))
+    targets = unit[:, :5] * torch.tensor([90, 90, 40, 40, 14]) + torch.tensor([0, 0, 4, 4, -7])
+    targets[:8, 4] = torch.arange(8) * math.pi / 4
+    anchors = torch.cat([90 * unit[:, 5:7], 90 * unit[:, 5:7] + 8 + 40 * unit[:, 7:]], dim=1)
+    coder = MidpointOffsetCoder((0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (1, 2, 3, 4, 5, 6), version)
+    decoded = coder.decode(anchors, coder.encode(anchors, targets)).tensor
+    assert RBboxOverlaps2D()(decoded, targets, is_aligned=True).min() > 0.999
+    torch.testing.assert_close(decoded[8:], regularize_boxes(decoded[8:], version))
+    assert coder.decode(anchors[:0], torch.zeros(0, 6)).shape == (0, 5)
+
+
+def test_a_parallelogram_of_midpoints_is_stretched_to_a_rectangle():
+    coder = MidpointOffsetCoder(use_box_type=False)
+    box = coder.decode(torch.tensor([[0.0, 0, 40, 20]]), torch.zeros(1, 6), max_shape=(100, 16))
+    side = 40 / math.sqrt(2)
+    assert box[0].tolist() == pytest.approx([15, 10, side, side, -math.pi / 4])
+
+
+def test_rotated_boxes_meet_horizontal_anchors_as_upright_rectangles():
+    overlaps = RBbox2HBboxOverlaps2D()
+    box = RotatedBoxes([[27, 19, 50, 10, math.atan2(3, 4)]])
+    anchors = torch.tensor([[4.0, 0, 27, 38], [60, 0, 70, 10]])
+    assert overlaps(box, anchors)[0].tolist() == pytest.approx([0.5, 0])
+    assert overlaps(anchors, box, "iof")[:, 0].tolist() == pytest.approx([1, 0])
+    assert overlaps(torch.empty(0), anchors).shape == (0, 2)
+
+
 def test_iou_calculator_takes_scores_box_types_and_nothing():
     overlaps = RBboxOverlaps2D()
     scored = torch.tensor([[0, 0, 4, 2, 0, 0.9]])
@@ -151,6 +218,15 @@ def test_iou_calculator_takes_scores_box_types_and_nothing():
     [
         (lambda: PriorBoxGenerator([8, 16], [2], [10]), "min_sizes.*2 strides"),
         (lambda: PriorBoxGenerator([8], [2], [10], clip=True), "input_size"),
+        (lambda: PriorBoxGenerator(**SSD300, scale_major=True), "scale_major=False"),
+        (lambda: PriorBoxGenerator(**SSD300, basesize_ratio_range=(0.2, 0.9)), "one of them"),
+        (lambda: PriorBoxGenerator([8], [2], max_sizes=[10]), "needs min_sizes"),
+        (lambda: PriorBoxGenerator([8, 16, 32], [2], input_size=320), "got .* for 320"),
+        (lambda: PriorBoxGenerator([8, 16], [2]), "over 2 strides"),
+        (lambda: MidpointOffsetCoder(target_stds=(1, 1, 1, 1)), "six"),
+        (lambda: MidpointOffsetCoder().encode(torch.ones(2, 5), torch.ones(2, 5)), r"\[N, 4\]"),
+        (lambda: MidpointOffsetCoder().decode(torch.ones(2, 4), torch.ones(2, 5)), r"\[2, 5\]"),
+        (lambda: RBbox2HBboxOverlaps2D()(torch.ones(2, 6), torch.ones(2, 4)), r"\[2, 6\]"),
         (lambda: RotatedAnchorGenerator([8], angle_version="le45"), "le45"),
         (lambda: DeltaXYWHTRBBoxCoder(target_stds=(1, 1, 1, 1)), "five"),
         (lambda: DeltaXYWHTRBBoxCoder().encode(torch.ones(2, 5), torch.ones(1, 5)), r"\[1, 5\]"),

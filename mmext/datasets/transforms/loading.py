@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import torch
 from mmcv.transforms import BaseTransform
+from mmdet.structures.bbox import HorizontalBoxes
 
 from mmext.registry import TRANSFORMS
 from mmext.structures import RotatedBoxes, corners_to_boxes
@@ -92,21 +93,32 @@ class LoadRotatedAnnotations(BaseTransform):
 
     The boxes are in the original image's pixels. So this step comes before ``Resize`` for
     training, and after it for evaluation.
+
+    Args:
+        box_type: ``'hbox'`` gives ``HorizontalBoxes`` instead, the upright rectangle round each
+            object's corners, for MMDetection's own detectors.
     """
+
+    def __init__(self, box_type: str = "mmext_rbox") -> None:
+        if box_type not in ("mmext_rbox", "hbox"):
+            raise refuse(self, "box_type", "'mmext_rbox' or 'hbox'", box_type)
+        self.box_type = box_type
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the boxes."""
         if "instances" in results:
             instances = results["instances"]
             results.update(
-                gt_bboxes=instance_boxes(instances),
+                gt_bboxes=instance_boxes(instances, horizontal=self.box_type == "hbox"),
                 gt_bboxes_labels=np.array([one["bbox_label"] for one in instances], np.int64),
                 gt_ignore_flags=np.array([one["ignore_flag"] for one in instances], bool),
             )
         return results
 
 
-def instance_boxes(instances: Sequence[Mapping[str, Any]]) -> RotatedBoxes:
+def instance_boxes(
+    instances: Sequence[Mapping[str, Any]], horizontal: bool = False
+) -> RotatedBoxes | HorizontalBoxes:
     """Return float32 boxes for instances whose ``bbox`` is eight corner coordinates."""
     if any(len(one["bbox"]) != 8 for one in instances):
         raise UserError(
@@ -114,4 +126,7 @@ def instance_boxes(instances: Sequence[Mapping[str, Any]]) -> RotatedBoxes:
             "corners. Use a data set of rotated boxes, such as mmext.DOTADataset."
         )
     corners = torch.tensor([one["bbox"] for one in instances], dtype=torch.float64)
-    return RotatedBoxes(corners_to_boxes(corners.reshape(-1, 4, 2)).float())
+    corners = corners.reshape(-1, 4, 2)
+    if horizontal:
+        return HorizontalBoxes(torch.cat(corners.aminmax(dim=1), dim=1).float())
+    return RotatedBoxes(corners_to_boxes(corners).float())

@@ -1,6 +1,8 @@
 """Detection heads."""
 
+from .oriented_rpn_head import OrientedRPNHead
+from .rotated_bbox_head import RotatedBBoxHead
 from .s2a_head import S2AHead
 from .s2a_refine_head import S2ARefineHead
 
-__all__ = ["S2AHead", "S2ARefineHead"]
+__all__ = ["OrientedRPNHead", "RotatedBBoxHead", "S2AHead", "S2ARefineHead"]

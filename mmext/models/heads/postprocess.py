@@ -1,4 +1,4 @@
-"""The steps from a dense head's scores and boxes to one image's detections."""
+"""The steps from a head's scores and boxes to one image's detections."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from mmdet.structures.bbox import BaseBoxes, get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmext import ops
+from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
 
 from ..settings import check_keys
@@ -74,3 +76,13 @@ class Postprocess:
             kept = ops.nms_rotated(boxes[keep], scores[keep], self.iou_threshold, labels=groups)[1]
             keep = keep[kept[: self.max_per_img] if self.max_per_img > 0 else kept]
         return InstanceData(bboxes=boxes[keep], scores=scores[keep], labels=labels[keep])
+
+
+def final_boxes(decoded: Tensor | BaseBoxes, convention: str, img_meta: dict | None) -> Tensor:
+    """Write ``[K, 5]`` boxes in a convention; with ``img_meta``, in the original image's pixels."""
+    boxes = RotatedBoxes(get_box_tensor(decoded))
+    # A pipeline that does not resize records no factor.
+    factor = (img_meta or {}).get("scale_factor")
+    if factor is not None:
+        boxes.rescale_((1 / factor[0], 1 / factor[1]))
+    return regularize_boxes(boxes.tensor, convention)

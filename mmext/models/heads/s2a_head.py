@@ -15,7 +15,7 @@ from mmext.utils import UserError
 
 from ..settings import check_keys
 from .ground_truth import checked_ignored, checked_objects
-from .postprocess import Postprocess
+from .postprocess import Postprocess, final_boxes
 
 _FOCAL_LOSS = {"type": "mmdet.FocalLoss", "use_sigmoid": True, "gamma": 2.0, "alpha": 0.25}
 _SMOOTH_L1_LOSS = {"type": "mmdet.SmoothL1Loss", "beta": 0.11}
@@ -189,11 +189,7 @@ class S2AHead(RetinaHead):
         ):
             rows, labels = postprocess.candidates(scores, level_sizes)
             decoded = self.bbox_coder.decode(anchors[rows], deltas[rows], meta["img_shape"])
-            boxes = RotatedBoxes(get_box_tensor(decoded), clone=False)
-            # A pipeline that does not resize records no factor.
-            if rescale and meta.get("scale_factor") is not None:
-                boxes.rescale_((1 / meta["scale_factor"][0], 1 / meta["scale_factor"][1]))
-            regular = regularize_boxes(boxes.tensor, self.bbox_coder.angle_version)
+            regular = final_boxes(decoded, self.bbox_coder.angle_version, meta if rescale else None)
             results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
         return results
 

@@ -1,8 +1,16 @@
 """Anchor generators, box coders and IoU calculators, behind MMDetection's interfaces."""
 
 from .delta_coder import DeltaXYWHTRBBoxCoder
-from .iou_calculator import RBboxOverlaps2D
+from .iou_calculator import RBbox2HBboxOverlaps2D, RBboxOverlaps2D
+from .midpoint_offset_coder import MidpointOffsetCoder
 from .prior_box_generator import PriorBoxGenerator
 from .rotated_anchor_generator import RotatedAnchorGenerator
 
-__all__ = ["DeltaXYWHTRBBoxCoder", "PriorBoxGenerator", "RBboxOverlaps2D", "RotatedAnchorGenerator"]
+__all__ = [
+    "DeltaXYWHTRBBoxCoder",
+    "MidpointOffsetCoder",
+    "PriorBoxGenerator",
+    "RBbox2HBboxOverlaps2D",
+    "RBboxOverlaps2D",
+    "RotatedAnchorGenerator",
+]

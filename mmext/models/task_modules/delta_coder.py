@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from mmdet.models.task_modules.coders import BaseBBoxCoder
-from mmdet.structures.bbox import BaseBoxes, get_box_tensor
+from mmdet.structures.bbox import BaseBoxes
 from torch import Tensor
 
 from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, check_convention, normalize_angle, regularize_boxes
+
+from .precision import precise
 
 
 @TASK_UTILS.register_module()
@@ -64,7 +66,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
 
     def encode(self, bboxes: Tensor | BaseBoxes, gt_bboxes: Tensor | BaseBoxes) -> Tensor:
         """Give the ``[..., 5]`` deltas from anchors to targets, which may be in any angle range."""
-        anchors, targets = _precise(bboxes), _precise(gt_bboxes)
+        anchors, targets = precise(bboxes), precise(gt_bboxes)
         if anchors.shape != targets.shape or anchors.size(-1) != 5:
             raise ValueError(
                 "DeltaXYWHTRBBoxCoder.encode: bboxes and gt_bboxes must both be [N, 5], "
@@ -103,7 +105,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
             Boxes in the shape of ``pred_bboxes``. They need not be regular: see
             :func:`regularize_boxes`.
         """
-        anchors, deltas = _precise(bboxes), _precise(pred_bboxes)
+        anchors, deltas = precise(bboxes), precise(pred_bboxes)
         if anchors.shape != (*deltas.shape[:-1], 5) or deltas.size(-1) % 5:
             raise ValueError(
                 "DeltaXYWHTRBBoxCoder.decode: bboxes must be [N, 5] and pred_bboxes [N, 5 * K], "
@@ -136,11 +138,6 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         if self.use_box_type and boxes.size(-1) == 5:
             return RotatedBoxes(boxes, clone=False)
         return boxes
-
-
-def _precise(boxes: Tensor | BaseBoxes) -> Tensor:
-    tensor = get_box_tensor(boxes)
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _turn(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,13 @@
-"""Rotated IoU for MMDetection's assigners."""
+"""IoU of rotated boxes, for MMDetection's assigners."""
 
-from mmdet.structures.bbox import BaseBoxes, get_box_tensor
+from mmdet.structures.bbox import BaseBoxes, bbox_overlaps, convert_box_type, get_box_tensor
 from torch import Tensor
 
 from mmext import ops
 from mmext.registry import TASK_UTILS
+from mmext.structures import RotatedBoxes
+
+from .precision import precise
 
 
 @TASK_UTILS.register_module()
@@ -34,6 +37,42 @@ class RBboxOverlaps2D:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+@TASK_UTILS.register_module()
+class RBbox2HBboxOverlaps2D:
+    """The ``iou_calculator`` between rotated boxes and horizontal anchors.
+
+    A rotated box counts as the upright rectangle round it.
+    """
+
+    def __call__(
+        self,
+        bboxes1: Tensor | BaseBoxes,
+        bboxes2: Tensor | BaseBoxes,
+        mode: str = "iou",
+        is_aligned: bool = False,
+    ) -> Tensor:
+        """Compare as :class:`RBboxOverlaps2D` does. Each set is ``[N, 5]`` or ``[N, 4]``."""
+        first, second = _upright(bboxes1, "bboxes1"), _upright(bboxes2, "bboxes2")
+        return bbox_overlaps(first, second, mode, is_aligned)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def _upright(boxes: Tensor | BaseBoxes, name: str) -> Tensor:
+    tensor = precise(boxes).detach()
+    if tensor.shape[:1] == (0,):
+        return tensor.new_empty(0, 4)
+    if tensor.shape[1:] == (5,):
+        return convert_box_type(tensor, src_type=RotatedBoxes, dst_type="hbox")
+    if tensor.shape[1:] != (4,):
+        raise ValueError(
+            f"RBbox2HBboxOverlaps2D: {name} must be [N, 5] if rotated or [N, 4] if horizontal, "
+            f"got {list(tensor.shape)}."
+        )
+    return tensor
 
 
 def _geometry(boxes: Tensor | BaseBoxes, name: str) -> Tensor:

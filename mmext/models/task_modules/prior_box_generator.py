@@ -12,6 +12,8 @@ from torch.nn.modules.utils import _pair
 from mmext import ops
 from mmext.registry import TASK_UTILS
 
+from .ssd_sizes import ssd_sizes
+
 
 @TASK_UTILS.register_module()
 class PriorBoxGenerator(AnchorGenerator):
@@ -33,13 +35,16 @@ class PriorBoxGenerator(AnchorGenerator):
         clip: Whether to cut anchors to the image, which needs ``input_size``.
         input_size: The image's side, or its ``(height, width)``.
         use_box_type: Whether :meth:`grid_priors` gives ``HorizontalBoxes`` instead of tensors.
+        basesize_ratio_range: Without ``min_sizes``, the sizes follow from this and ``input_size``
+            by ``SSDAnchorGenerator``'s rule, and with its defaults: ``(0.15, 0.9)`` and 300.
+        scale_major: Must be false, as in all of MMDetection's SSD configs.
     """
 
     def __init__(
         self,
         strides: Sequence[int | tuple[int, int]],
         ratios: Sequence[float] | Sequence[Sequence[float]],
-        min_sizes: Sequence[float | Sequence[float]],
+        min_sizes: Sequence[float | Sequence[float]] | None = None,
         max_sizes: Sequence[float | Sequence[float]] | None = None,
         *,
         variance: Sequence[float] = (0.1, 0.1, 0.2, 0.2),
@@ -49,11 +54,29 @@ class PriorBoxGenerator(AnchorGenerator):
         clip: bool = False,
         input_size: int | tuple[int, int] | None = None,
         use_box_type: bool = False,
+        basesize_ratio_range: Sequence[float] | None = None,
+        scale_major: bool = False,
     ) -> None:
         # AnchorGenerator.__init__ describes anchors by scales, so it is not called, as in
         # SSDAnchorGenerator. The inherited methods need only `strides` and `base_anchors`.
         if clip and input_size is None:
             raise ValueError("PriorBoxGenerator: clip=True needs the input_size to cut anchors to.")
+        if scale_major:
+            raise ValueError(
+                "PriorBoxGenerator: with scale_major=True, SSDAnchorGenerator picks other boxes "
+                "than SSD's, which prior_box cannot give. Set scale_major=False."
+            )
+        if min_sizes is None:
+            if max_sizes is not None:
+                raise ValueError("PriorBoxGenerator: max_sizes needs min_sizes. Give both.")
+            min_sizes, max_sizes = ssd_sizes(
+                len(strides), basesize_ratio_range or (0.15, 0.9), input_size or 300
+            )
+        elif basesize_ratio_range is not None:
+            raise ValueError(
+                "PriorBoxGenerator: min_sizes and basesize_ratio_range both give the sizes. "
+                "Set one of them to None."
+            )
         self.strides = [_pair(stride) for stride in strides]
         shared = not any(isinstance(level, Sequence) for level in ratios)
         self.ratios = self._per_level([ratios] * len(strides) if shared else ratios, "ratios")

@@ -1,0 +1,12 @@
+# MMDetection's SSD300 recipe for COCO, with its 8,732 anchors from prior_box.
+
+_base_ = ["mmdet::ssd/ssd300_coco.py"]
+
+model = dict(bbox_head=dict(anchor_generator=dict(type="mmext.PriorBoxGenerator")))
+
+data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/coco/"
+train_dataloader = dict(dataset=dict(dataset=dict(data_root=data_root)))
+val_dataloader = dict(dataset=dict(data_root=data_root))
+test_dataloader = val_dataloader
+val_evaluator = dict(ann_file=data_root + "annotations/instances_val2017.json")
+test_evaluator = val_evaluator

@@ -1,0 +1,124 @@
+"""Oriented R-CNN (Oriented R-CNN for Object Detection, Xie et al. 2021)."""
+
+from mmdet.models.detectors import TwoStageDetector
+from mmdet.models.task_modules import BboxOverlaps2D
+from mmdet.structures import DetDataSample
+from mmengine import ConfigDict
+from torch import Tensor
+
+from mmext.registry import MODELS
+from mmext.utils import UserError
+
+from ..heads.ground_truth import checked_ignored, checked_objects
+from ..heads.oriented_rpn_head import check_proposal_settings
+from ..heads.postprocess import Postprocess
+from ..settings import check_keys
+
+
+@MODELS.register_module()
+class OrientedRCNN(TwoStageDetector):
+    """MMDetection's two-stage detector, with rotated proposals, RoIs and detections.
+
+    It adds the checks that its parts lack: MMDetection reads five columns as a horizontal box and
+    a score, and would train on that without a word.
+
+    Args:
+        backbone: Config of the backbone.
+        neck: Config of the neck, if any.
+        rpn_head: Config of an ``OrientedRPNHead``.
+        roi_head: Config of a ``StandardRoIHead`` with a ``RotatedBBoxHead``, and an
+            ``ORRoIExtractor`` or a rotated ``RoIExtractor``.
+        train_cfg: ``rpn`` and ``rcnn`` for the two stages, and optionally ``rpn_proposal``, which
+            stands in for ``test_cfg.rpn`` in training.
+        test_cfg: ``rpn`` picks the proposals and ``rcnn`` the detections.
+        data_preprocessor: Config of the data preprocessor.
+        init_cfg: MMEngine's initialisation config.
+    """
+
+    def __init__(
+        self,
+        backbone: dict,
+        neck: dict | None = None,
+        *,
+        rpn_head: dict,
+        roi_head: dict,
+        train_cfg: dict | None = None,
+        test_cfg: dict,
+        data_preprocessor: dict | None = None,
+        init_cfg: dict | list[dict] | None = None,
+    ) -> None:
+        _check_settings(train_cfg, test_cfg)
+        super().__init__(
+            backbone,
+            neck,
+            rpn_head=ConfigDict(rpn_head),
+            roi_head=ConfigDict(roi_head),
+            train_cfg=None if train_cfg is None else ConfigDict(train_cfg),
+            test_cfg=ConfigDict(test_cfg),
+            data_preprocessor=data_preprocessor,
+            init_cfg=init_cfg,
+        )
+        self._check_roi_features_fit()
+        if train_cfg is not None:
+            _check_assigner(self.rpn_head.assigner, "rpn", "RBbox2HBboxOverlaps2D")
+            _check_assigner(self.roi_head.bbox_assigner, "rcnn", "RBboxOverlaps2D")
+
+    def loss(
+        self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]
+    ) -> dict[str, Tensor | list[Tensor]]:
+        """Give ``loss_rpn_cls``, ``loss_rpn_bbox``, ``loss_cls``, ``loss_bbox`` and ``acc``.
+
+        ``gt_instances.bboxes`` are ``RotatedBoxes`` or ``[K, 5]`` tensors, in any angle range.
+        An object without area is left out.
+        """
+        if self.train_cfg is None:
+            raise UserError("OrientedRCNN cannot train without model.train_cfg.")
+        return super().loss(batch_inputs, [self._checked(one) for one in batch_data_samples])
+
+    def _checked(self, sample: DetDataSample) -> DetDataSample:
+        meta = sample.metainfo
+        objects = checked_objects(sample.gt_instances, self.roi_head.bbox_head.num_classes, meta)
+        # The sampler makes every object a RoI, and deltas from a side of 0 are not finite.
+        solid = (objects.bboxes[:, 2:4] > 0).all(dim=1)
+        checked = DetDataSample(metainfo=meta, gt_instances=objects[solid])
+        ignored = checked_ignored(sample.get("ignored_instances"), meta)
+        if ignored is not None:
+            checked.ignored_instances = ignored
+        return checked
+
+    def _check_roi_features_fit(self) -> None:
+        extractor, head = self.roi_head.bbox_roi_extractor, self.roi_head.bbox_head
+        given = [extractor.out_channels, *extractor.roi_layers[0].output_size]
+        wanted = [head.in_channels, *head.roi_feat_size]
+        if given != wanted and not self.roi_head.with_shared_head:
+            raise UserError(
+                f"OrientedRCNN: bbox_roi_extractor gives features of shape {given}, but bbox_head "
+                f"takes {wanted}. Set its in_channels and roi_feat_size to the extractor's "
+                "out_channels and output_size."
+            )
+
+
+def _check_settings(train_cfg: dict | None, test_cfg: dict) -> None:
+    stages = ("rpn", "rcnn")
+    check_keys(test_cfg or {}, stages, "OrientedRCNN's test_cfg", required=stages)
+    check_proposal_settings(test_cfg["rpn"], "test_cfg.rpn")
+    Postprocess.from_config(test_cfg["rcnn"])
+    if train_cfg is None:
+        return
+    check_keys(train_cfg, (*stages, "rpn_proposal"), "OrientedRCNN's train_cfg", required=stages)
+    if "rpn_proposal" in train_cfg:
+        check_proposal_settings(train_cfg["rpn_proposal"], "train_cfg.rpn_proposal")
+    for stage, needed in (
+        ("rpn", ("assigner", "pos_weight", "allowed_border")),
+        ("rcnn", ("assigner", "pos_weight", "sampler")),
+    ):
+        known = sorted({*needed, "sampler", "debug"})
+        check_keys(train_cfg[stage], known, f"train_cfg.{stage}", required=needed)
+
+
+def _check_assigner(assigner: object, stage: str, calculator: str) -> None:
+    if type(getattr(assigner, "iou_calculator", None)) is BboxOverlaps2D:
+        raise UserError(
+            f"OrientedRCNN: train_cfg.{stage}.assigner would read rotated boxes as horizontal "
+            f"ones. Give it iou_calculator=dict(type='mmext.{calculator}')."
+        )
