@@ -21,6 +21,8 @@ class _PaddedConv(nn.modules.conv._ConvNd):
     """What the three ranks share. It precedes torch's class among a layer's bases."""
 
     _rank: ClassVar[int]
+    padding_value: float
+    extra: str
 
     def __init__(
         self,
