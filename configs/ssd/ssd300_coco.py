@@ -2,7 +2,10 @@
 
 _base_ = ["mmdet::ssd/ssd300_coco.py"]
 
-model = dict(bbox_head=dict(anchor_generator=dict(type="mmext.PriorBoxGenerator")))
+# MMDetection 3.3.0's own SSDHead fails at its first prediction, whatever the anchors.
+model = dict(
+    bbox_head=dict(type="mmext.SSDHead", anchor_generator=dict(type="mmext.PriorBoxGenerator"))
+)
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/coco/"
 train_dataloader = dict(dataset=dict(dataset=dict(data_root=data_root)))

@@ -27,6 +27,7 @@ model = dict(
         l2_norm_scale=None,
     ),
     bbox_head=dict(
+        type="mmext.SSDHead",
         num_classes=3,
         in_channels=(32, 64, 64),
         anchor_generator=dict(

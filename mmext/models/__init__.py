@@ -7,7 +7,7 @@ from mmext.compat import install_mmcv_ext
 install_mmcv_ext()
 
 from .detectors import OrientedRCNN, S2ANet
-from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead
+from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead, SSDHead
 from .layers import (
     AlignConv,
     ORConv2d,
@@ -55,4 +55,5 @@ __all__ = [
     "S2AHead",
     "S2ANet",
     "S2ARefineHead",
+    "SSDHead",
 ]

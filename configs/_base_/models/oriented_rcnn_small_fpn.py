@@ -51,7 +51,7 @@ model = dict(
     # The boxes of cars that are parked side by side overlap by more than the usual 0.1.
     test_cfg=dict(
         rpn=dict(nms_pre=1000, max_per_img=500),
-        rcnn=dict(nms=dict(iou_threshold=0.3), max_per_img=300),
+        rcnn=dict(nms=dict(iou_threshold=0.2), max_per_img=300),
     ),
 )
 

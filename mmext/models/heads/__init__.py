@@ -4,5 +4,6 @@ from .oriented_rpn_head import OrientedRPNHead
 from .rotated_bbox_head import RotatedBBoxHead
 from .s2a_head import S2AHead
 from .s2a_refine_head import S2ARefineHead
+from .ssd_head import SSDHead
 
-__all__ = ["OrientedRPNHead", "RotatedBBoxHead", "S2AHead", "S2ARefineHead"]
+__all__ = ["OrientedRPNHead", "RotatedBBoxHead", "S2AHead", "S2ARefineHead", "SSDHead"]
