@@ -8,5 +8,5 @@ _base_ = [
 
 model = dict(roi_head=dict(bbox_head=dict(num_classes=4)))
 
-train_cfg = dict(max_iters=800)
+train_cfg = dict(max_iters=900)
 optim_wrapper = dict(optimizer=dict(lr=1e-3))
