@@ -32,7 +32,7 @@ struct Backward {
   Shape s;
   const double* rois;
   const T* grad_output;
-  Sum<T>* grad_input;  // already zero
+  Sum<T>* grad_input;  // Already zero. For a maximum it is planar if the pooled tensors are.
   bool ordered;        // A GPU must then add in a fixed order. A CPU always does.
 };
 

@@ -101,11 +101,13 @@ class Call {
     return result(output, input.scalar_type());
   }
 
-  // The same for the gradient of the features.
+  // The same for the gradient of the features. That of a maximum is summed in the pooled layout.
   template <typename OnCpu, typename OnGpu>
-  Tensor backward(const Tensor& grad_output, const OnCpu& cpu, const OnGpu& gpu) const {
+  Tensor backward(const Tensor& grad_output, bool of_maximum, const OnCpu& cpu,
+                  const OnGpu& gpu) const {
     const auto options = grad_output.options().dtype(compute_type(grad_output));
-    const Tensor sums = at::empty(map_, options, kChannelsLast).zero_();
+    const Tensor sums =
+        at::empty(map_, options, of_maximum ? kernel_format() : kChannelsLast).zero_();
     if (s_.rois > 0) {
       const Tensor grad = staged(grad_output, kernel_type(grad_output));
       run(grad, cpu, gpu, [&](auto zero) {

@@ -54,26 +54,47 @@ void for_channel_shares(const Shape& s, const Body& body) {
   });
 }
 
-// The backward pass of a maximum. Source::of(...) tells where each element came from.
-template <typename Source, typename T, typename Record>
-void add_at_sources(const Backward<T>& problem, const Record* record) {
-  for_channel_shares(problem.s, [&](int64_t first, int64_t count) {
-    const Backward<T> p = problem;
-    const Shape& s = p.s;
-    for (int64_t roi = 0; roi < s.rois; ++roi) {
-      const int64_t image = image_of(s, p.rois + roi * s.columns);
-      if (image < 0) continue;
-      T* const map = p.grad_input + image * s.cells * s.channels;
-      for (int64_t bin = 0; bin < s.bins; ++bin) {
-        for (int64_t c = first; c < first + count; ++c) {
-          const auto from = Source::template of<T>(s, record, roi, c, bin);
-          if (from.cells[0] < 0) continue;
-          const T grad = p.grad_output[pooled_at(s, s.channels, roi, c, bin)];
-          for (int i = 0; i < from.kSize; ++i) {
-            map[from.cells[i] * s.channels + c] += from.weights[i] * grad;
-          }
-        }
+// The backward pass of a maximum. Source::of(...) tells where each element came from. Each channel
+// has its own source, so this adds number by number, and grad_input has the pooled tensors' layout.
+template <typename Source, bool kIsPlanar, typename T, typename Record>
+void add_channels_at_sources(const Backward<T> p, const Record* record, int64_t first,
+                             int64_t end) {
+  Shape s = p.s;
+  s.planar = kIsPlanar;  // A constant, so that the test leaves the inner loop.
+  for (int64_t roi = 0; roi < s.rois; ++roi) {
+    const int64_t image = image_of(s, p.rois + roi * s.columns);
+    if (image < 0) continue;
+    T* const map = p.grad_input + image * s.cells * s.channels;
+    const auto add = [&](int64_t c, int64_t bin) __attribute__((always_inline)) {
+      const auto from = Source::template of<T>(s, record, roi, c, bin);
+      if (from.cells[0] < 0) return;
+      const T grad = p.grad_output[pooled_at(s, s.channels, roi, c, bin)];
+      for (int i = 0; i < from.kSize; ++i) {
+        map[kIsPlanar ? c * s.cells + from.cells[i] : from.cells[i] * s.channels + c] +=
+            from.weights[i] * grad;
       }
+    };
+    if constexpr (kIsPlanar) {
+      for (int64_t c = first; c < end; ++c) {
+        for (int64_t bin = 0; bin < s.bins; ++bin) add(c, bin);
+      }
+    } else {
+      for (int64_t bin = 0; bin < s.bins; ++bin) {
+        for (int64_t c = first; c < end; ++c) add(c, bin);
+      }
+    }
+  }
+}
+
+template <typename Source, typename T, typename Record>
+void add_at_sources(const Backward<T>& p, const Record* record) {
+  // This many planes stay in cache while all the RoIs add to them.
+  constexpr int64_t kPlanes = 8;
+  for_channel_shares(p.s, [&](int64_t first, int64_t count) {
+    const int64_t end = first + count;
+    if (!p.s.planar) return add_channels_at_sources<Source, false>(p, record, first, end);
+    for (int64_t c = first; c < end; c += kPlanes) {
+      add_channels_at_sources<Source, true>(p, record, c, lesser(c + kPlanes, end));
     }
   });
 }

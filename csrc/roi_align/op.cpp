@@ -42,7 +42,7 @@ Tensor forward(const Call& call, const Settings& settings, const Tensor& input,
 Tensor backward(const Call& call, const Settings& settings, const Tensor& grad_output,
                 const Tensor& points) {
   return call.backward(
-      grad_output,
+      grad_output, /*of_maximum=*/points.defined(),
       [&](auto isa, const auto& p) {
         cpu_backward<isa.value>(p, settings, reading<TypeOf<decltype(p)>>(points));
       },

@@ -32,7 +32,8 @@ Tensor backward(const Tensor& grad_output, const Tensor& rois, const Tensor& ind
   const Tensor staged = call.staged(indices, at::kInt);
   const int32_t* const cells = staged.const_data_ptr<int32_t>();
   return call.backward(
-      grad_output, [&](auto isa, const auto& p) { cpu_backward<isa.value>(p, cells); },
+      grad_output, /*of_maximum=*/true,
+      [&](auto isa, const auto& p) { cpu_backward<isa.value>(p, cells); },
       [&](const auto& p, auto stream) { Cuda<TypeOf<decltype(p)>>::backward(p, cells, stream); });
 }
 
