@@ -1,5 +1,6 @@
 // The place that every call passes, after autograd, autocast and tracing. It checks the devices,
 // has a GPU kernel prove itself before its first use, and hands calls to the observers.
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -66,11 +67,12 @@ at::Device device_of(const c10::OperatorHandle& op, const torch::jit::Stack& sta
 // See mmext/ops/first_use.py. Python raises if the kernel fails, or if there is none.
 void prove_once(const c10::OperatorHandle& op, at::Device device) {
   static std::mutex mutex;
-  static std::set<std::pair<const void*, c10::DeviceIndex>> proved;
+  static std::set<std::tuple<const void*, c10::DeviceIndex, bool>> proved;
   if constexpr (kHasCuda) {
     if (!device.has_index()) device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
   }
-  const auto key = std::make_pair(static_cast<const void*>(&op.schema()), device.index());
+  const auto key = std::make_tuple(static_cast<const void*>(&op.schema()), device.index(),
+                                   at::globalContext().deterministicAlgorithms());
   if (const std::lock_guard lock(mutex); proved.count(key)) return;
   bool capturing = false;
   run_on_gpu(device, [&](auto stream) { capturing = is_capturing(stream); });

@@ -43,6 +43,7 @@ class GpuConvolution {
     const Tensor sums = grad_weight.defined()
                             ? grad_weight.new_zeros({l_.groups, l_.group_filters, columns_.size(2)})
                             : Tensor();
+    Tensor product = sums.defined() ? at::empty(sums.sizes(), options_) : Tensor();
     if (grad_bias.defined()) grad_bias.zero_();
     for (Slab<T> slab; slabs_.next(slab);) {
       const Maps& maps = slabs_.current();
@@ -54,7 +55,8 @@ class GpuConvolution {
         }
         if (sums.defined()) {
           Cuda<T>::gather(chunk, stream_);
-          sums.add_(rows.transpose(1, 2).bmm(columns));
+          at::bmm_out(product, rows.transpose(1, 2), columns);
+          sums.add_(product);
         }
       });
       if (grad_bias.defined()) {
@@ -69,7 +71,9 @@ class GpuConvolution {
  private:
   // [groups, filters / groups, taps * channels / groups], in the order of the columns.
   Tensor by_group(const Tensor& weight) const {
-    return weight.permute({0, 2, 3, 1}).reshape({l_.groups, l_.group_filters, columns_.size(2)});
+    return weight.permute({0, 2, 3, 1})
+        .contiguous()
+        .view({l_.groups, l_.group_filters, columns_.size(2)});
   }
 
   // Calls body(chunk, columns, rows of `map`), with both as [groups, pixels, a group's part].

@@ -128,8 +128,8 @@ def reference(
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     boxes = Draw(dtype, device).rotated_boxes
     yield boxes(19), boxes(37), "iou", False, True
-    yield boxes(41), boxes(1), "iof", False, False
     yield boxes(35), boxes(35), "iof", True, True
+    yield boxes(41), boxes(1), "iof", False, False
     yield boxes(0), boxes(3), "iou", False, True
     odd = boxes(6)
     odd[0, 0], odd[1, 2], odd[2, 3], odd[3, 4], odd[4, 3] = torch.nan, 0, -1, torch.inf, 1e-3

@@ -116,7 +116,7 @@ def _reference_backward(
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     draw = Draw(dtype, device)
     for shape, filters, kernel, stride, padding, dilation, groups, deform_groups in (
-        ((2, 3, 5, 4), 4, (3, 3), [1, 1], [1, 1], [1, 1], 1, 1),
+        ((2, 8, 5, 4), 4, (3, 3), [1, 1], [1, 1], [1, 1], 1, 1),
         ((3, 6, 7, 6), 6, (2, 3), [2, 1], [0, 2], [1, 2], 2, 3),
         ((1, 37, 3, 5), 35, (1, 1), [1, 1], [0, 0], [1, 1], 1, 1),
         ((0, 2, 4, 4), 2, (3, 3), [1, 1], [0, 0], [1, 1], 2, 1),

@@ -46,7 +46,9 @@ def _record_of(spec: OpSpec, device: torch.device) -> Path:
     status = binary.stat()
     identity = (binary, status.st_size, status.st_mtime_ns, describe_device(device))
     folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return library.cache_folder() / "proved" / folder / f"{spec.name}-{spec.direction}"
+    # Deterministic backward passes are other kernels.
+    mode = "-deterministic" * torch.are_deterministic_algorithms_enabled()
+    return library.cache_folder() / "proved" / folder / f"{spec.name}-{spec.direction}{mode}"
 
 
 def remember(findings: list[Finding], device: torch.device) -> None:

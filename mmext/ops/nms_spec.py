@@ -93,8 +93,11 @@ def _register(
         return [Pair(actual[0], expected[0], "exact")]
 
     def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
+        draw = Draw(dtype, device)
+        yield arguments(draw, 70)[0]
+        yield arguments(draw, 1100)[1]  # More than one batch, on every device.
         for count in (70, 1, 0):
-            yield from arguments(Draw(dtype, device), count)
+            yield from arguments(draw, count)
 
     torch.library.register_fake(operator(name), _fake)
     return register_op(

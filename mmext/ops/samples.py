@@ -26,9 +26,9 @@ class Draw:
 
     def rotated_boxes(self, count: int) -> Tensor:
         """Boxes close enough that many overlap and many do not."""
-        centres, sides = self.uniform(0, 100, count, 2), self.uniform(4, 60, count, 2)
+        centres, sides = self.uniform(0, max(100, count), count, 2), self.uniform(4, 60, count, 2)
         return torch.cat([centres, sides, self.uniform(-math.pi, math.pi, count, 1)], 1)
 
     def horizontal_boxes(self, count: int) -> Tensor:
-        corners = self.uniform(0, 100, count, 2)
+        corners = self.uniform(0, max(100, count), count, 2)
         return torch.cat([corners, corners + self.uniform(4, 60, count, 2)], 1)

@@ -64,6 +64,7 @@ class OpSpec:
             compute in a wider type.
         cost: The :class:`Cost` of a call, from the same arguments.
         samples: Given a type and a device, small argument tuples that cover the operator's options.
+            The check at first use on a GPU runs the first two, so those should reach every kernel.
         compare: Given the arguments, the kernel's outputs and the reference's, the pairs to
             measure. This is where a result that jumps is excused.
         shrink: Given a call's arguments and outputs, the arguments of a cheap call, with the part

@@ -61,6 +61,15 @@ def test_a_later_process_would_not_repeat_it():
     assert launches(first_use.prove, "box_iou_rotated", torch.device("cpu")) == 0
 
 
+def test_deterministic_mode_is_proved_apart():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert launches(ops.box_iou_rotated, BOXES, BOXES) > 2
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "box_iou_rotated-forward-deterministic" in proved()
+
+
 def test_the_setting_turns_it_off(monkeypatch):
     monkeypatch.setenv("MMEXT_NO_SELFCHECK", "1")
     assert launches(ops.prior_box, (3, 3), (9, 9), [2], [4], [2, 3]) == 1

@@ -127,7 +127,7 @@ def test_a_broken_box_overlaps_nothing(field, value, mode):
     boxes[0, field] = value
     iou = box_iou_rotated(boxes, boxes, mode)
     assert iou[0].tolist() == iou[:, 0].tolist() == [0, 0, 0]
-    assert iou[1, 1] == pytest.approx(1, abs=1e-6)
+    assert iou[1, 1].item() == pytest.approx(1, abs=1e-6)
 
 
 def test_boxes_that_are_apart_give_exactly_zero():

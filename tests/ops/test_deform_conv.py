@@ -174,7 +174,8 @@ def test_a_tap_exactly_one_cell_before_the_map_has_no_gradient():
 def test_offsets_keep_their_precision_on_a_wide_map():
     x = (torch.arange(70_000) % 2).float().view(1, 1, 1, -1)
     offset = torch.tensor([0, 1e-3]).view(1, 2, 1, 1).expand(1, 2, 1, 70_000)
-    assert ops.deform_conv2d(x, offset, torch.ones(1, 1, 1, 1))[0, 0, 0, -2] == pytest.approx(1e-3)
+    output = ops.deform_conv2d(x, offset, torch.ones(1, 1, 1, 1))
+    assert output[0, 0, 0, -2].item() == pytest.approx(1e-3)
 
 
 def test_autocast_lowers_the_features_but_not_the_offsets(device):

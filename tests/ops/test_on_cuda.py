@@ -28,7 +28,7 @@ def test_a_graph_on_another_stream_replays_it(spec):
     with torch.cuda.graph(graph):
         outputs = as_tuple(spec.kernel(*args))
     for output in outputs:
-        output.fill_(torch.nan)
+        output.fill_(torch.nan if output.is_floating_point() else -7)
     graph.replay()
     assert check(spec, args, outputs).passed
 
