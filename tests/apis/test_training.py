@@ -54,6 +54,9 @@ def test_a_wrong_gradient_in_the_filter_rotation_is_named(tiny_config, tmp_path)
 
 def test_channels_last_and_a_scaled_learning_rate(tiny_config, tmp_path):
     options = {"channels_last": True, "auto_scale_lr.base_batch_size": 8, "train_cfg.max_epochs": 1}
+    # Narrower than a vector, torch's own channels-last backward pass writes out of bounds.
+    options |= {"model.backbone.stem_channels": 16, "model.backbone.base_channels": 16}
+    options["model.neck.in_channels"] = [16, 32, 64, 128]
     runner = run(tiny_config, tmp_path, options, auto_scale_lr=True)
     assert runner.optim_wrapper.param_groups[0]["initial_lr"] == pytest.approx(0.0025 * 2 / 8)
     batch = runner.model.data_preprocessor(next(iter(runner.val_dataloader)))
