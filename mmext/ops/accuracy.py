@@ -80,7 +80,7 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
 
 
 @contextmanager
-def _quietly(device: torch.device) -> Iterator[None]:
+def quietly(device: torch.device) -> Iterator[None]:
     """Keep a check apart from the training that it watches."""
     with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
@@ -96,7 +96,7 @@ def check(
     """
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
     actual = tuple(out.detach() for out in as_tuple(outputs))
-    with _quietly(device_of(args)):
+    with quietly(device_of(args)):
         if spec.shrink is not None:
             args, actual = spec.shrink(args, actual, random.Random(seed))
         expected = as_tuple(spec.reference(*args))

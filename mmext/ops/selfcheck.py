@@ -11,9 +11,9 @@ from torch import Tensor
 from mmext import __version__
 from mmext.utils import format_table
 
-from .accuracy import Comparison, check, severity
+from .accuracy import Comparison, check, quietly, severity
 from .library import instruction_set
-from .observers import as_tuple, unobserved
+from .observers import as_tuple
 from .spec import OpSpec
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -40,7 +40,7 @@ def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None)
     shares nothing with the device under test."""
     whole = dataclasses.replace(spec, shrink=None)
     findings = []
-    with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with quietly(device):
         for dtype in DTYPES:
             results = [
                 check(whole, _on_cpu(args), _on_cpu(as_tuple(spec.kernel(*args))))

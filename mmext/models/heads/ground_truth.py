@@ -1,11 +1,12 @@
 """Checks on the labels that reach a rotated head."""
 
-import torch
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmext.utils import UserError
+
+from ..task_modules.precision import precise
 
 
 def checked_objects(instances: InstanceData, num_classes: int, img_meta: dict) -> InstanceData:
@@ -49,7 +50,7 @@ def _checked_boxes(instances: InstanceData, img_meta: dict) -> Tensor:
             f"{_name(img_meta)} has a box with NaN or infinity in it. Check its labels and the "
             "training pipeline."
         )
-    return boxes.reshape(-1, 5).to(torch.promote_types(boxes.dtype, torch.float32))
+    return precise(boxes.reshape(-1, 5))
 
 
 def _name(img_meta: dict) -> str:

@@ -14,6 +14,7 @@ from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
 
 from ..settings import check_keys
+from ..task_modules.precision import precise
 from .ground_truth import checked_ignored, checked_objects
 from .postprocess import Postprocess, final_boxes
 
@@ -281,4 +282,4 @@ class S2AHead(RetinaHead):
 def _flatten(maps: Sequence[Tensor], columns: int) -> Tensor:
     """Join ``[B, A * columns, H, W]`` maps into ``[B, N, columns]``, in float32 or better."""
     rows = [level.permute(0, 2, 3, 1).reshape(level.size(0), -1, columns) for level in maps]
-    return torch.cat(rows, dim=1).to(torch.promote_types(maps[0].dtype, torch.float32))
+    return precise(torch.cat(rows, dim=1))
