@@ -1,93 +1,47 @@
-"""The functions of ``mmcv._ext``, on mmext's kernels.
+"""Filter rotation, rotated IoU, NMS, deformable convolution and the RoI operators."""
 
-Names, argument order and keywords are those that ``mmcv.ops`` uses. MMCV passes in the tensors that
-receive the results, and its Python supplies the autograd formulas.
-"""
+from typing import Any
 
-import functools
-import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn
-
-import mmcv
 import torch
 from torch import Tensor
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+from .supply import kernels, supplied
 
 
-def look_up(name: str) -> Callable[..., Any]:
-    """Serve as the stand-in module's ``__getattr__``."""
-    if name in _FUNCTIONS:
-        return _FUNCTIONS[name]
-    if name not in _names_in_mmcv_ops():
-        raise AttributeError(f"module 'mmcv._ext' has no attribute {name!r}")
-
-    def missing(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(
-            f"mmcv._ext.{name} is not among the operators that mmext supplies for mmcv-lite. "
-            "To use it, replace mmcv-lite with a compiled MMCV: "
-            "pip uninstall mmcv-lite, then pip install --no-build-isolation 'mmcv>=2.1,<2.2'."
-        )
-
-    return missing
-
-
-@functools.cache
-def _names_in_mmcv_ops() -> frozenset[str]:
-    """What the installed ``mmcv.ops`` asks ``load_ext`` for, read from its source."""
-    sources = (path.read_text("utf-8") for path in Path(mmcv.__path__[0], "ops").glob("*.py"))
-    calls = (call for text in sources for call in re.findall(r"load_ext\(([^)]*)\)", text))
-    return frozenset(name for call in calls for name in re.findall(r"['\"]([a-z]\w*)['\"]", call))
-
-
-def _supplied(function: Callable[..., Any]) -> Callable[..., Any]:
-    _FUNCTIONS[function.__name__] = function
-    return function
-
-
-def _ops() -> Any:
-    # Imported late: a program that only imports mmdet.models must not wait for a build.
-    import mmext.ops  # noqa: F401
-
-    return torch.ops.mmext
-
-
-@_supplied
+@supplied
 def get_compiler_version() -> str:
-    return f"mmext, {_ops().compiler_version()}"
+    return f"mmext, {kernels().compiler_version()}"
 
 
-@_supplied
+@supplied
 def get_compiling_cuda_version() -> str:
-    return str(torch.version.cuda) if _ops().has_cuda_kernels() else "not available"
+    return str(torch.version.cuda) if kernels().has_cuda_kernels() else "not available"
 
 
-@_supplied
+@supplied
 def active_rotated_filter_forward(input: Tensor, indices: Tensor, output: Tensor) -> None:
-    output.copy_(_ops().active_rotated_filter(input, indices))
+    output.copy_(kernels().active_rotated_filter(input, indices))
 
 
-@_supplied
+@supplied
 def active_rotated_filter_backward(grad_out: Tensor, indices: Tensor, grad_in: Tensor) -> None:
-    grad_in.copy_(_ops().active_rotated_filter_backward(grad_out, indices))
+    grad_in.copy_(kernels().active_rotated_filter_backward(grad_out, indices))
 
 
-@_supplied
+@supplied
 def box_iou_rotated(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
     mode = ("iou", "iof")[mode_flag]
-    ious.copy_(_ops().box_iou_rotated(boxes1, boxes2, mode, aligned, True).view_as(ious))
+    ious.copy_(kernels().box_iou_rotated(boxes1, boxes2, mode, aligned, True).view_as(ious))
 
 
-@_supplied
+@supplied
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    return _ops().nms(boxes, scores, iou_threshold, offset)
+    return kernels().nms(boxes, scores, iou_threshold, offset)
 
 
-@_supplied
+@supplied
 def nms_rotated(
     dets: Tensor,
     scores: Tensor,
@@ -98,8 +52,8 @@ def nms_rotated(
     multi_label: bool,
 ) -> Tensor:
     if multi_label:  # mmcv.ops has appended the labels as a last column.
-        return _ops().nms_rotated(dets[:, :-1], scores, iou_threshold, labels.long(), True)
-    return _ops().nms_rotated(dets, scores, iou_threshold, None, True)
+        return kernels().nms_rotated(dets[:, :-1], scores, iou_threshold, labels.long(), True)
+    return kernels().nms_rotated(dets, scores, iou_threshold, None, True)
 
 
 def _geometry(settings: dict[str, int], *names: str) -> tuple[Any, ...]:
@@ -112,14 +66,14 @@ _PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
 _MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
 
 
-@_supplied
+@supplied
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *_: Tensor, **settings: int
 ) -> None:
-    output.copy_(_ops().deform_conv2d(input, offset, weight, *_geometry(settings, *_PLAIN)))
+    output.copy_(kernels().deform_conv2d(input, offset, weight, *_geometry(settings, *_PLAIN)))
 
 
-@_supplied
+@supplied
 def deform_conv_backward_input(
     input: Tensor,
     offset: Tensor,
@@ -130,14 +84,14 @@ def deform_conv_backward_input(
     *_: Tensor,
     **settings: int,
 ) -> None:
-    grads = _ops().deform_conv2d_backward(
+    grads = kernels().deform_conv2d_backward(
         grad_output, input, offset, weight, *_geometry(settings, *_PLAIN), [True, True, False]
     )
     grad_input.copy_(grads[0])
     grad_offset.copy_(grads[1])
 
 
-@_supplied
+@supplied
 def deform_conv_backward_parameters(
     input: Tensor,
     offset: Tensor,
@@ -148,13 +102,13 @@ def deform_conv_backward_parameters(
     **settings: int,
 ) -> None:
     # The weight's gradient needs only the weight's shape and type, which its own buffer has.
-    grads = _ops().deform_conv2d_backward(
+    grads = kernels().deform_conv2d_backward(
         grad_output, input, offset, grad_weight, *_geometry(settings, *_PLAIN), [False, False, True]
     )
     grad_weight.add_(grads[2], alpha=scale)
 
 
-@_supplied
+@supplied
 def modulated_deform_conv_forward(
     input: Tensor,
     weight: Tensor,
@@ -169,10 +123,10 @@ def modulated_deform_conv_forward(
     **settings: int,
 ) -> None:
     tensors = (input, offset, mask, weight, bias if with_bias else None)
-    output.copy_(_ops().modulated_deform_conv2d(*tensors, *_geometry(settings, *_MODULATED)))
+    output.copy_(kernels().modulated_deform_conv2d(*tensors, *_geometry(settings, *_MODULATED)))
 
 
-@_supplied
+@supplied
 def modulated_deform_conv_backward(
     input: Tensor,
     weight: Tensor,
@@ -192,7 +146,7 @@ def modulated_deform_conv_backward(
     **settings: int,
 ) -> None:
     tensors = (grad_output, input, offset, mask, weight)
-    grads = _ops().modulated_deform_conv2d_backward(
+    grads = kernels().modulated_deform_conv2d_backward(
         *tensors, *_geometry(settings, *_MODULATED), [True, True, True, True, with_bias]
     )
     buffers = (grad_input, grad_offset, grad_mask, grad_weight, grad_bias)
@@ -205,32 +159,32 @@ def _input_of(grad_input: Tensor) -> tuple[torch.Size, bool]:
     return grad_input.shape, False
 
 
-@_supplied
+@supplied
 def roi_pool_forward(
     input: Tensor, rois: Tensor, output: Tensor, argmax: Tensor, *, spatial_scale: float, **_: int
 ) -> None:
-    values, indices = _ops().roi_pool(input, rois, output.shape[2:], spatial_scale, "mmcv")
+    values, indices = kernels().roi_pool(input, rois, output.shape[2:], spatial_scale, "mmcv")
     output.copy_(values)
     argmax.copy_(indices)
 
 
-@_supplied
+@supplied
 def roi_pool_backward(
     grad_output: Tensor, rois: Tensor, argmax: Tensor, grad_input: Tensor, **_: float
 ) -> None:
-    grad_input.copy_(_ops().roi_pool_backward(grad_output, rois, argmax, *_input_of(grad_input)))
+    grad_input.copy_(kernels().roi_pool_backward(grad_output, rois, argmax, *_input_of(grad_input)))
 
 
 def _sampling(settings: dict[str, Any], *names: str) -> list[Any]:
     return [settings[name] for name in ("spatial_scale", "sampling_ratio", *names)]
 
 
-@_supplied
+@supplied
 def roi_align_forward(
     input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor, **settings: Any
 ) -> None:
     mode = ("max", "avg")[settings["pool_mode"]]
-    values, points = _ops().roi_align(
+    values, points = kernels().roi_align(
         input, rois, output.shape[2:], *_sampling(settings), mode, settings["aligned"]
     )
     output.copy_(values)
@@ -239,7 +193,7 @@ def roi_align_forward(
         argmax_x.copy_(points[:, input.shape[1] :])
 
 
-@_supplied
+@supplied
 def roi_align_backward(
     grad_output: Tensor,
     rois: Tensor,
@@ -250,18 +204,18 @@ def roi_align_backward(
 ) -> None:
     points = torch.cat([argmax_y, argmax_x], 1) if settings["pool_mode"] == 0 else None
     rest = (*_input_of(grad_input), *_sampling(settings, "aligned"))
-    grad_input.copy_(_ops().roi_align_backward(grad_output, rois, points, *rest))
+    grad_input.copy_(kernels().roi_align_backward(grad_output, rois, points, *rest))
 
 
-@_supplied
+@supplied
 def roi_align_rotated_forward(input: Tensor, rois: Tensor, output: Tensor, **settings: Any) -> None:
     rest = _sampling(settings, "aligned", "clockwise")
-    output.copy_(_ops().roi_align_rotated(input, rois, output.shape[2:], *rest))
+    output.copy_(kernels().roi_align_rotated(input, rois, output.shape[2:], *rest))
 
 
-@_supplied
+@supplied
 def roi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, **settings: Any
 ) -> None:
     rest = (*_input_of(grad_input), *_sampling(settings, "aligned", "clockwise"))
-    grad_input.copy_(_ops().roi_align_rotated_backward(grad_output, rois, *rest))
+    grad_input.copy_(kernels().roi_align_rotated_backward(grad_output, rois, *rest))

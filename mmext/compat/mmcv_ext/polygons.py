@@ -1,0 +1,1 @@
+"""The operators on polygons and sets of points."""

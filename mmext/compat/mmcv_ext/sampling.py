@@ -1,0 +1,1 @@
+"""Feature alignment, RiRoIAlign, chamfer distance, focal loss and soft NMS."""
