@@ -13,6 +13,9 @@ DEV := .venv/.dev
 CUDA_ENV := .venv-cuda/.torch-$(CUDA_TORCH)
 CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 
+# Without bytecode files, each of the many processes of the tests would compile torch's Python anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format install check-cuda check-gpu
 
 demo: $(RUNTIME)
