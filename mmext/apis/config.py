@@ -9,7 +9,7 @@ from typing import Any
 from mmengine.config import Config, DictAction
 
 import mmext
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import install_mends
 from mmext.compat.package_configs import package_configs
 from mmext.utils import UserError
 
@@ -52,8 +52,8 @@ def load_config(
             f"There is no config file at {path}. "
             "Give the path of one, such as configs/s2anet/s2anet_r18_hituav.py."
         )
-    # The config's `custom_imports` may import mmdet.models.
-    install_mmcv_ext()
+    # The config's `custom_imports` may import mmdet.models or MMRotate.
+    install_mends()
     try:
         with package_configs():
             cfg = Config.fromfile(file)

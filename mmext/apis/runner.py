@@ -12,11 +12,11 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
-from mmext.compat import install_mmcv_ext
 from mmext.compat.checkpoint_fit import fitting_checkpoints
 from mmext.compat.checkpoints import safe_checkpoints
 from mmext.compat.cpu_amp import adapt_amp_to_cpu
 from mmext.compat.cpu_distributed import cpu_process_group, require_launcher_environment
+from mmext.compat.mending import cured, describe, install_mends
 from mmext.utils import UserError
 
 from .config import PathLike
@@ -29,7 +29,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
 
     With ``fine_tuning``, the checkpoint that it loads may fit the model only in part.
     """
-    install_mmcv_ext()
+    install_mends()
     from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
 
     require_launcher_environment(cfg.get("launcher", "none"))
@@ -44,7 +44,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
         fitting_checkpoints(fine_tuning=fine_tuning),
     ):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
-        for note in notes:
+        for note in filter(None, [*notes, describe(cured())]):
             runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model

@@ -2,4 +2,19 @@
 
 from .autoload import install_mmcv_ext, uninstall_mmcv_ext
 
-__all__ = ["install_mmcv_ext", "uninstall_mmcv_ext"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .mending import mend, unmend
+
+__all__ = ["install_mmcv_ext", "mend", "uninstall_mmcv_ext", "unmend"]
+
+# Imported at first use.
+_MODULES = {"mend": "mending", "unmend": "mending"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

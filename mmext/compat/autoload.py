@@ -6,12 +6,15 @@
 module's imports, so it has none that the interpreter has not already loaded.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+
+MEND_VARIABLE = "MMEXT_MEND"
 
 
 class _StandInFinder:
@@ -31,17 +34,28 @@ class _StandInFinder:
 
     def exec_module(self, module: "ModuleType") -> None:
         from . import mmcv_ext
+        from .mmengine_gaps import close_gaps
 
         vars(module)["__getattr__"] = mmcv_ext.look_up
+        # MMDetection's own scripts come by here before they read a config or a checkpoint.
+        close_gaps()
 
 
 _FINDER = _StandInFinder()
 
 
 def install_mmcv_ext() -> None:
-    """Supply ``mmcv._ext`` if it is missing. A full MMCV is left alone. Safe to call twice."""
+    """Supply ``mmcv._ext`` if it is missing. A full MMCV is left alone. Safe to call twice.
+
+    Under ``MMEXT_MEND=1``, which :func:`mmext.compat.mend` sets for child processes, the mends are
+    put in place too.
+    """
     if _FINDER not in sys.meta_path:
         sys.meta_path.append(_FINDER)
+    if os.environ.get(MEND_VARIABLE) == "1":
+        from .mending import install_mends
+
+        install_mends()
 
 
 def uninstall_mmcv_ext() -> None:

@@ -1,9 +1,9 @@
 """Label readers, the DOTA data set, transforms for rotated boxes, and generated scenes."""
 
 # ruff: noqa: E402
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import import_mmdet
 
-install_mmcv_ext()
+import_mmdet()
 
 from .dota import DOTADataset
 from .dota_labels import read_dota_labels

@@ -1,9 +1,9 @@
 """Rotated mAP and DOTA's submission files."""
 
 # ruff: noqa: E402
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import import_mmdet
 
-install_mmcv_ext()
+import_mmdet()
 
 from .average_precision import ClassScore, score_detections
 from .dota_metric import DOTAMetric

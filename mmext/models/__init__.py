@@ -1,10 +1,10 @@
 """Layers, task modules, heads and detectors. Importing the package registers them."""
 
 # ruff: noqa: E402
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import import_mmdet
 
 # mmdet.models imports mmcv.ops, which needs the extension.
-install_mmcv_ext()
+import_mmdet()
 
 from .detectors import OrientedRCNN, S2ANet
 from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead, SSDHead

@@ -1,10 +1,10 @@
 """Rotated boxes and their angle conventions."""
 
 # ruff: noqa: E402
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import import_mmdet
 
 # mmdet.structures imports mmcv.ops, which needs the extension.
-install_mmcv_ext()
+import_mmdet()
 
 from .angles import CONVENTIONS, check_convention, normalize_angle, regularize_boxes
 from .corners import boxes_to_corners, corners_to_boxes

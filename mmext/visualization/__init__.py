@@ -1,9 +1,9 @@
 """Pictures of rotated boxes."""
 
 # ruff: noqa: E402
-from mmext.compat import install_mmcv_ext
+from mmext.compat.mending import import_mmdet
 
-install_mmcv_ext()
+import_mmdet()
 
 from .visualizer import RotatedVisualizer
 

@@ -1,0 +1,151 @@
+"""Cures the :mod:`~mmext.compat.faults` of other packages in memory, as Python imports them.
+
+No file changes, no bytecode is stored, and every package reports its true version. Python's
+start-up imports this module under ``MMEXT_MEND=1``, so it imports nothing heavy.
+"""
+
+import importlib.util
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from .autoload import MEND_VARIABLE, install_mmcv_ext
+from .faults import FAULTS, Fault
+
+_MODULES = frozenset(fault.module for fault in FAULTS)
+_cured: set[Fault] = set()
+_told: set[str] = set()
+
+
+def mend() -> list[str]:
+    """Let MMDetection 3.3 and MMRotate 1.x run on today's Python, torch and MMCV.
+
+    Call it before importing either. It also supplies a missing ``mmcv._ext``, and holds for the
+    Python processes that this one starts. It logs one line; a second call changes nothing.
+
+    Returns:
+        What is mended in the installed packages, a phrase for each fault.
+    """
+    from .mmengine_gaps import close_gaps
+
+    install_mends()
+    present = [fault for fault in FAULTS if _is_in(fault, _installed_source(fault.module))]
+    late = [fault for fault in present if fault.module in sys.modules and fault not in _cured]
+    mended = [fault.summary for fault in present if fault not in late] + close_gaps()
+    _tell(describe(mended), logging.INFO)
+    if late:
+        _tell(
+            f"mmext cannot mend {'; '.join(fault.summary for fault in late)}. Call "
+            f"mmext.compat.mend() before {late[0].module} is imported.",
+            logging.WARNING,
+        )
+    return mended
+
+
+def unmend() -> None:
+    """Undo :func:`mend`, but for ``mmcv._ext``. Modules that are already imported stay mended."""
+    from .mmengine_gaps import reopen_gaps
+
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
+    os.environ.pop(MEND_VARIABLE, None)
+    _told.clear()
+    reopen_gaps()
+
+
+def install_mends() -> None:
+    """Mend each module when it is imported. This reads and logs nothing; see :func:`cured`."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+        # For spawned workers, which start from a new interpreter.
+        os.environ[MEND_VARIABLE] = "1"
+        install_mmcv_ext()
+
+
+def import_mmdet() -> None:
+    """Import MMDetection for mmext's own use, over mmcv-lite or a compiled MMCV 2.1 or 2.2."""
+    install_mmcv_ext()
+    if "mmdet" in sys.modules or _FINDER in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _FINDER)
+    try:
+        import mmdet  # noqa: F401
+    finally:
+        sys.meta_path.remove(_FINDER)
+    _tell(describe(cured()), logging.INFO)
+
+
+def cured() -> list[str]:
+    """What has been mended in the modules imported so far."""
+    return [fault.summary for fault in FAULTS if fault in _cured]
+
+
+def describe(mended: Iterable[str]) -> str:
+    """The log line for these mends, which is empty if there are none."""
+    listed = "; ".join(mended)
+    return listed and f"mmext mended, in memory only: {listed}."
+
+
+def _tell(line: str, level: int) -> None:
+    from mmengine.logging import print_log
+
+    if line and line not in _told:
+        _told.add(line)
+        print_log(line, "current", level)
+
+
+def _is_in(fault: Fault, source: str) -> bool:
+    return re.search(fault.pattern, source) is not None and fault.matters()
+
+
+def _installed_source(module: str) -> str:
+    """A module's text, found without importing its package. Empty if it is not installed."""
+    package, *parts = module.split(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        return ""
+    path = Path(spec.origin)
+    if parts:
+        path = path.parent.joinpath(*parts).with_suffix(".py")
+    return importlib.util.decode_source(path.read_bytes()) if path.is_file() else ""
+
+
+class _MendingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        # The base class would read and write bytecode, which unmended programs share.
+        source = importlib.util.decode_source(self.get_data(self.path))
+        for fault in FAULTS:
+            if fault.module == fullname and _is_in(fault, source):
+                source = re.sub(fault.pattern, fault.cure, source)
+                _cured.add(fault)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if self.name == "mmdet" and os.environ.get(MEND_VARIABLE) == "1":
+            # Under MMEXT_MEND=1 nobody calls mend(), and start-up is too early to import MMEngine.
+            from .mmengine_gaps import close_gaps
+
+            close_gaps()
+
+
+class _MendingFinder:
+    """First on ``sys.meta_path``. The other finders say where a module is."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _MODULES:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and type(spec.loader) is SourceFileLoader:
+            spec.loader = _MendingLoader(name, spec.loader.path)
+        return spec
+
+
+_FINDER = _MendingFinder()
