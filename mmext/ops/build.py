@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -98,6 +99,18 @@ def find_compiler() -> list[str]:
     )
 
 
+def torch_headers() -> Path:
+    """pip's torch has its headers in the package, and conda's in the environment's ``include``."""
+    folders = [Path(root, "include") for root in (_TORCH, sys.base_prefix)]
+    for folder in folders:
+        if (folder / "ATen/core/Tensor.h").exists():
+            return folder
+    raise UserError(
+        "mmext needs torch's C++ headers to build its operators, and they are neither in "
+        f"{folders[0]} nor in {folders[1]}. Install torch again, with pip or conda."
+    )
+
+
 def _standard() -> str:
     """The C++ standard that torch asks of programs that include its headers."""
     config = (_TORCH / "share/cmake/Torch/TorchConfig.cmake").read_text()
@@ -126,7 +139,7 @@ def compile_files(
     """Compile files as one, by nvcc if a toolkit is given. Returns what the compiler printed."""
     source = output.with_suffix(".cpp" if toolkit is None else ".cu")
     source.write_text("".join(f'#include "{path}"\n' for path in files))
-    rest = [_standard(), *flags, f"-I{source_folder()}", "-isystem", str(_TORCH / "include")]
+    rest = [_standard(), *flags, f"-I{source_folder()}", "-isystem", str(torch_headers())]
     rest += ["-c", str(source), "-o", str(output)]
     if toolkit is None:
         return _run([*find_compiler(), *_COMMON, *rest], _REMEDY)

@@ -57,6 +57,16 @@ def test_a_change_of_source_flags_compiler_or_torch_builds_anew(small_sources, m
     assert len(set(paths)) == 5
 
 
+def test_torchs_headers_are_found_where_conda_keeps_them(tmp_path, monkeypatch):
+    headers = build.torch_headers()
+    monkeypatch.setattr(build, "_TORCH", tmp_path / "torch")
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    with pytest.raises(UserError, match=r"headers .* Install torch again"):
+        build.torch_headers()
+    (tmp_path / "include").symlink_to(headers)
+    assert build.torch_headers() == tmp_path / "include"
+
+
 def test_a_failed_build_shows_why_and_leaves_no_library(small_sources, tmp_path):
     small_sources.write_text("#error planted\n")
     with pytest.raises(UserError, match=r"(?s)could not build.*planted.*Set CXX"):
