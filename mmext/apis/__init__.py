@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
+    from .hook_order import show_hooks
     from .selfchecking import SelfCheckResult, selfcheck
     from .testing import test
     from .training import train
@@ -17,6 +18,7 @@ __all__ = [
     "find_config",
     "load_config",
     "selfcheck",
+    "show_hooks",
     "test",
     "train",
 ]
@@ -29,6 +31,7 @@ _MODULES = {
     "find_config": "config",
     "load_config": "config",
     "selfcheck": "selfchecking",
+    "show_hooks": "hook_order",
     "test": "testing",
     "train": "training",
 }

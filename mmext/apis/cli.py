@@ -79,9 +79,17 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="scale the learning rate by the total batch size over auto_scale_lr.base_batch_size",
     )
+    parser.add_argument(
+        "--show-hooks",
+        action="store_true",
+        help="list each stage's hooks in order, with their priorities, and exit",
+    )
 
 
 def _train(args: argparse.Namespace) -> None:
+    if args.show_hooks:
+        print(apis.show_hooks(args.config, cfg_options=_cfg_options(args)))
+        return
     apis.train(
         args.config,
         resume=True if args.resume == "auto" else args.resume or False,
