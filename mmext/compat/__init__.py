@@ -4,12 +4,25 @@ from .autoload import install_mmcv_ext, uninstall_mmcv_ext
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .acceleration import accelerate, undo_accelerate
     from .mending import mend, unmend
 
-__all__ = ["install_mmcv_ext", "mend", "uninstall_mmcv_ext", "unmend"]
+__all__ = [
+    "accelerate",
+    "install_mmcv_ext",
+    "mend",
+    "undo_accelerate",
+    "uninstall_mmcv_ext",
+    "unmend",
+]
 
 # Imported at first use.
-_MODULES = {"mend": "mending", "unmend": "mending"}
+_MODULES = {
+    "accelerate": "acceleration",
+    "undo_accelerate": "acceleration",
+    "mend": "mending",
+    "unmend": "mending",
+}
 
 
 def __getattr__(name: str) -> object:

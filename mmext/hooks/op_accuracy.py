@@ -12,9 +12,10 @@ from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 from torch import Tensor
 
+from mmext.compat.mmcv_watch import mmcv_specs
 from mmext.ops.accuracy import Comparison, check, severity
 from mmext.ops.observers import OpCall
-from mmext.ops.spec import registered_ops
+from mmext.ops.spec import no_reference, registered_ops
 from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
 
@@ -128,8 +129,10 @@ class OpAccuracyHook(SamplingHook):
         return f"{title}\n{format_table(header, rows, labels=2)}"
 
     def before_run(self, runner: Runner) -> None:
+        if not self.thresholds:
+            return
         # Not in __init__: a user's operator may be registered as late as the model is built.
-        known = sorted({spec.name for spec in registered_ops()})
+        known = sorted({spec.name for spec in (*registered_ops(), *mmcv_specs().values())})
         unknown = [name for name in self.thresholds if name not in known]
         if unknown:
             raise UserError(
@@ -148,7 +151,9 @@ class OpAccuracyHook(SamplingHook):
         self._rotation.next_step()
 
     def _watch(self, call: OpCall, site: Site) -> None:
-        if not self._rotation.takes((site.op, site.direction)):
+        if call.spec.reference is no_reference or not self._rotation.takes(
+            (site.op, site.direction)
+        ):
             return
         self._seed += 1
         threshold = self.thresholds.get(site.op)

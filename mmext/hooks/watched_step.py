@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from mmengine.model import is_model_wrapper
 
+from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.ops.observers import OpCall, observing
 
 from .layers import LayerFinder
@@ -58,7 +59,7 @@ class WatchedStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.detach()
-        with observing(self._tell_watchers):
+        with observing(self._tell_watchers), watch_mmcv():
             start = time.perf_counter()
             result = self._step(*args, **kwargs)
             if torch.cuda.is_initialized():

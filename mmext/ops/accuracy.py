@@ -50,6 +50,7 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
         by_rule = {"exact": 0.0, "absolute": ABSOLUTE_THRESHOLD}
         types = [t.dtype for t in (pair.actual, *inputs) if isinstance(t, Tensor)]
         threshold = by_rule.get(pair.rule, max(THRESHOLDS.get(t, 0.0) for t in types))
+        threshold = max(threshold, pair.least_threshold)
     mismatch = Comparison(math.inf, math.inf, math.inf, math.inf, 0.0, False, threshold)
     if pair.actual.shape != pair.expected.shape:
         return mismatch

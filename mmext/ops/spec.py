@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,12 +27,14 @@ class Pair(NamedTuple):
     """A result beside the reference's, and the rule that it is held to.
 
     ``exact`` asks for ``diff3 == 0``, ``relative`` bounds ``diff1`` and ``diff2``, and
-    ``absolute`` bounds ``diff3``.
+    ``absolute`` bounds ``diff3``. The bound that the rule and the types give is raised to
+    ``least_threshold``, for a kernel that is coarser than its type.
     """
 
     actual: Tensor
     expected: Tensor
     rule: Rule = "relative"
+    least_threshold: float = 0.0
 
 
 Compare = Callable[[Args, Outputs, Outputs], Sequence[Pair]]
@@ -47,6 +49,11 @@ def by_rule(*rules: Rule) -> Compare:
         return [Pair(*fields) for fields in zip(actual, expected, each, strict=True)]
 
     return compare
+
+
+def no_reference(*args: Any) -> NoReturn:
+    """The ``reference`` of an operator that is only timed."""
+    raise NotImplementedError("this operator has no reference")
 
 
 _RELATIVE = by_rule("relative")

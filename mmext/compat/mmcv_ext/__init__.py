@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import mmcv
-
 from . import detection, polygons, sampling  # noqa: F401 - They fill FUNCTIONS.
 from .supply import FUNCTIONS
 
@@ -36,6 +34,8 @@ def look_up(name: str) -> Callable[..., Any]:
 @functools.cache
 def _names_in_mmcv_ops() -> frozenset[str]:
     """What the installed ``mmcv.ops`` asks ``load_ext`` for, read from its source."""
+    import mmcv  # Not above: the hooks import this package, and need no MMCV.
+
     sources = (path.read_text("utf-8") for path in Path(mmcv.__path__[0], "ops").glob("*.py"))
     calls = (call for text in sources for call in re.findall(r"load_ext\(([^)]*)\)", text))
     return frozenset(name for call in calls for name in re.findall(r"['\"]([a-z]\w*)['\"]", call))

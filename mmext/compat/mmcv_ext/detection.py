@@ -58,21 +58,21 @@ def nms_rotated(
     return kernels().nms_rotated(dets, scores, iou_threshold, None, True)
 
 
-def _geometry(settings: dict[str, int], *names: str) -> tuple[Any, ...]:
+def geometry(settings: dict[str, int], *names: str) -> tuple[Any, ...]:
     """Stride, padding and dilation, each from two of ``names``, then the two group counts."""
     values = [settings[name] for name in names]
     return values[:2], values[2:4], values[4:], settings["group"], settings["deformable_group"]
 
 
-_PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
-_MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
+PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
+MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
 
 
 @supplied
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *_: Tensor, **settings: int
 ) -> None:
-    output.copy_(kernels().deform_conv2d(input, offset, weight, *_geometry(settings, *_PLAIN)))
+    output.copy_(kernels().deform_conv2d(input, offset, weight, *geometry(settings, *PLAIN)))
 
 
 @supplied
@@ -87,7 +87,7 @@ def deform_conv_backward_input(
     **settings: int,
 ) -> None:
     grads = kernels().deform_conv2d_backward(
-        grad_output, input, offset, weight, *_geometry(settings, *_PLAIN), [True, True, False]
+        grad_output, input, offset, weight, *geometry(settings, *PLAIN), [True, True, False]
     )
     grad_input.copy_(grads[0])
     grad_offset.copy_(grads[1])
@@ -105,7 +105,7 @@ def deform_conv_backward_parameters(
 ) -> None:
     # The weight's gradient needs only the weight's shape and type, which its own buffer has.
     grads = kernels().deform_conv2d_backward(
-        grad_output, input, offset, grad_weight, *_geometry(settings, *_PLAIN), [False, False, True]
+        grad_output, input, offset, grad_weight, *geometry(settings, *PLAIN), [False, False, True]
     )
     grad_weight.add_(grads[2], alpha=scale)
 
@@ -125,7 +125,7 @@ def modulated_deform_conv_forward(
     **settings: int,
 ) -> None:
     tensors = (input, offset, mask, weight, bias if with_bias else None)
-    output.copy_(kernels().modulated_deform_conv2d(*tensors, *_geometry(settings, *_MODULATED)))
+    output.copy_(kernels().modulated_deform_conv2d(*tensors, *geometry(settings, *MODULATED)))
 
 
 @supplied
@@ -149,7 +149,7 @@ def modulated_deform_conv_backward(
 ) -> None:
     tensors = (grad_output, input, offset, mask, weight)
     grads = kernels().modulated_deform_conv2d_backward(
-        *tensors, *_geometry(settings, *_MODULATED), [True, True, True, True, with_bias]
+        *tensors, *geometry(settings, *MODULATED), [True, True, True, True, with_bias]
     )
     buffers = (grad_input, grad_offset, grad_mask, grad_weight, grad_bias)
     for buffer, grad in zip(buffers, grads, strict=True):
@@ -177,7 +177,7 @@ def roi_pool_backward(
     grad_input.copy_(kernels().roi_pool_backward(grad_output, rois, argmax, *_input_of(grad_input)))
 
 
-def _sampling(settings: dict[str, Any], *names: str) -> list[Any]:
+def sampling(settings: dict[str, Any], *names: str) -> list[Any]:
     return [settings[name] for name in ("spatial_scale", "sampling_ratio", *names)]
 
 
@@ -187,12 +187,21 @@ def roi_align_forward(
 ) -> None:
     mode = ("max", "avg")[settings["pool_mode"]]
     values, points = kernels().roi_align(
-        input, rois, output.shape[2:], *_sampling(settings), mode, settings["aligned"]
+        input, rois, output.shape[2:], *sampling(settings), mode, settings["aligned"]
     )
     output.copy_(values)
     if mode == "max":
         argmax_y.copy_(points[:, : input.shape[1]])
         argmax_x.copy_(points[:, input.shape[1] :])
+
+
+def points_on_map(argmax_y: Tensor, argmax_x: Tensor) -> Tensor:
+    """mmext's record of where each maximum was sampled, from its own or from MMCV's.
+
+    MMCV's has a sample just above the map at its own row, which to mmext would mean no sample.
+    Taking both lets ``accelerate()`` begin or end between a forward and a backward pass.
+    """
+    return torch.cat([argmax_y.where(argmax_y <= -1, argmax_y.clamp(min=0)), argmax_x], 1)
 
 
 @supplied
@@ -204,14 +213,14 @@ def roi_align_backward(
     grad_input: Tensor,
     **settings: Any,
 ) -> None:
-    points = torch.cat([argmax_y, argmax_x], 1) if settings["pool_mode"] == 0 else None
-    rest = (*_input_of(grad_input), *_sampling(settings, "aligned"))
+    points = points_on_map(argmax_y, argmax_x) if settings["pool_mode"] == 0 else None
+    rest = (*_input_of(grad_input), *sampling(settings, "aligned"))
     grad_input.copy_(kernels().roi_align_backward(grad_output, rois, points, *rest))
 
 
 @supplied
 def roi_align_rotated_forward(input: Tensor, rois: Tensor, output: Tensor, **settings: Any) -> None:
-    rest = _sampling(settings, "aligned", "clockwise")
+    rest = sampling(settings, "aligned", "clockwise")
     output.copy_(kernels().roi_align_rotated(input, rois, output.shape[2:], *rest))
 
 
@@ -219,5 +228,5 @@ def roi_align_rotated_forward(input: Tensor, rois: Tensor, output: Tensor, **set
 def roi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, **settings: Any
 ) -> None:
-    rest = (*_input_of(grad_input), *_sampling(settings, "aligned", "clockwise"))
+    rest = (*_input_of(grad_input), *sampling(settings, "aligned", "clockwise"))
     grad_input.copy_(kernels().roi_align_rotated_backward(grad_output, rois, *rest))

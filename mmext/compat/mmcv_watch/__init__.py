@@ -1,0 +1,149 @@
+"""Showing the calls of a compiled MMCV to mmext's observers.
+
+MMCV's function still gets the very arguments that it was given, so its results are the same bit for
+bit. The observers see the call in the form of mmext's operator, under a name like
+``mmcv.roi_align``.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmext.ops import observers
+from mmext.ops.spec import Cost, OpSpec, Outputs, nbytes, no_reference, registered_ops
+
+from ..compiled_mmcv import (
+    Function,
+    add_cover,
+    compiled_extension,
+    operator_names,
+    operator_of,
+    own_function,
+    remove_cover,
+)
+from .forms import FORMS, Call, Form
+from .leeway import with_leeway
+
+__all__ = ["mmcv_specs", "watch_mmcv"]
+
+
+@contextmanager
+def watch_mmcv() -> Iterator[None]:
+    """Tell the observers of each call to a compiled MMCV, for the length of a block.
+
+    Blocks may nest. With mmcv-lite nothing happens, and an operator that
+    :func:`~mmext.compat.accelerate` has taken over is left alone: those calls reach mmext's
+    kernels, which are observed in any case.
+    """
+    if compiled_extension(load=False) is None:
+        yield
+        return
+    add_cover(_watched, on_top=False)
+    try:
+        yield
+    finally:
+        remove_cover(_watched)
+
+
+def mmcv_specs() -> dict[str, OpSpec]:
+    """The specs of a compiled MMCV's operators, or none without one.
+
+    The keys are like ``'mmcv.roi_align'`` and ``'mmcv.roi_align_backward'``. A spec's kernel runs
+    MMCV's function on the arguments of mmext's operator. Operators that are only timed have no
+    spec here.
+    """
+    module = compiled_extension(load=True)
+    names = [] if module is None else operator_names(module)
+    specs = (
+        _checked_spec(FORMS[name].operator, _direction(name)) for name in names if name in FORMS
+    )
+    return {spec.name + "_backward" * (spec.direction == "backward"): spec for spec in specs}
+
+
+def _direction(function: str) -> Any:
+    return "backward" if "_backward" in function else "forward"
+
+
+@functools.cache
+def _checked_spec(operator: str, direction: str) -> OpSpec:
+    ours = next(s for s in registered_ops() if (s.name, s.direction) == (operator, direction))
+    # MMCV has two functions for the backward pass of one operator.
+    forms = {
+        name: form
+        for name, form in FORMS.items()
+        if (form.operator, _direction(name)) == (operator, direction)
+    }
+
+    def kernel(*args: Any) -> Outputs:
+        module = compiled_extension(load=True)
+        if module is None:
+            raise RuntimeError(f"mmcv.{operator} needs a compiled MMCV, and none is installed.")
+        parts = []
+        for name, form in forms.items():
+            positional, keywords = form.write(*args)
+            result = own_function(module, name)(*positional, **keywords)
+            parts.append(form.read(*positional, **keywords).outputs(result))
+        outputs = tuple(max(same, key=Tensor.numel) for same in zip(*parts, strict=True))
+        if not isinstance(args[-1], list):
+            return outputs
+        # MMCV computes gradients that the last argument does not ask for.
+        return tuple(
+            o if want else o.new_empty(0) for o, want in zip(outputs, args[-1], strict=True)
+        )
+
+    return dataclasses.replace(with_leeway(ours), name=f"mmcv.{operator}", kernel=kernel)
+
+
+def _timed_spec(name: str, function: Function) -> OpSpec:
+    """For a call that mmext cannot check. All that is known of its cost is its tensors' size."""
+    return OpSpec(
+        f"mmcv.{operator_of(name)}",
+        direction=_direction(name),
+        kernel=function,
+        reference=no_reference,
+        cost=lambda *args: Cost(nbytes(*(a for a in args if isinstance(a, Tensor))), 0),
+        samples=lambda dtype, device: (),
+    )
+
+
+def _read(form: Form | None, args: Any, keywords: Any) -> Call | None:
+    """None for a call that is not made as ``mmcv.ops`` makes it. MMCV may take it or refuse it."""
+    try:
+        return None if form is None else form.read(*args, **keywords)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _watched(name: str, function: Function) -> Function:
+    form, timed = FORMS.get(name), _timed_spec(name, function)
+
+    @functools.wraps(function)
+    def watched(*args: Any, **keywords: Any) -> Any:
+        call = _read(form, args, keywords)
+        result = None
+        given: Outputs = ()
+
+        def kernel(*_: Any) -> Outputs:
+            nonlocal result, given
+            result = function(*args, **keywords)
+            if call is not None:
+                given = call.outputs(result)
+            elif isinstance(result, Tensor):
+                given = (result,)
+            return given
+
+        if form is None or call is None:
+            observers.call(dataclasses.replace(timed, kernel=kernel), (*args, *keywords.values()))
+            return result
+        spec = dataclasses.replace(_checked_spec(form.operator, timed.direction), kernel=kernel)
+        outputs = observers.as_tuple(observers.call(spec, call.args))
+        return result if outputs is given else call.deliver(outputs)
+
+    # The compiler cannot trace MMCV's function, and must not trace the observers.
+    return torch.compiler.disable(watched)

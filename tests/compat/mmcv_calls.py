@@ -1,0 +1,100 @@
+"""Small calls of ``mmcv.ops``, and a record of what the observers are told of them."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from mmext.compat import install_mmcv_ext
+from mmext.compat.mmcv_watch import watch_mmcv
+from mmext.ops import rotation_indices
+from mmext.ops.observers import observing
+from tests.hooks.toy import Toy
+
+install_mmcv_ext()
+theirs = pytest.importorskip("mmcv.ops")
+
+# The first starts above the map, where MMCV and mmext record a maximum's point differently.
+ROIS = torch.tensor([[0, 1.2, -1.1, 11.3, 2.4, 0.3], [1, 4.1, 3.3, 7.2, 19.1, -1]])
+UPRIGHT = ROIS[:, :5].contiguous()
+CONVOLUTION = ((2, 1), (1, 2), (1, 2), 2, 3)
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def boxes():
+    return torch.rand(40, 5) * 20 + 2
+
+
+def corners():
+    near = torch.rand(40, 2) * 20
+    return torch.cat([near, near + torch.rand(40, 2) * 20], 1)
+
+
+def modulated(bias):
+    tensors = (leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(2, 18, 4, 8), leaf(4, 3, 2, 3))
+    return *tensors, leaf(4) if bias else None, *CONVOLUTION
+
+
+# An operator's name, perhaps with a variant, and its arguments.
+CALLS = {
+    "active_rotated_filter": lambda: (leaf(2, 3, 4, 3, 3), rotation_indices(4, 8)),
+    "box_iou_rotated": lambda: (boxes(), boxes()[:7], "iof", False, False),
+    "box_iou_rotated-aligned": lambda: (boxes(), boxes(), "iou", True),
+    "nms": lambda: (corners(), torch.rand(40), 0.3, 1),
+    "nms_rotated": lambda: (boxes(), torch.rand(40), 0.2),
+    "deform_conv2d": lambda: (leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(4, 3, 2, 3), *CONVOLUTION),
+    "modulated_deform_conv2d": lambda: modulated(bias=False),
+    "modulated_deform_conv2d-bias": lambda: modulated(bias=True),
+    "roi_pool": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5),
+    "roi_align": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5, 0, "avg", False),
+    "roi_align-max": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5, 2, "max", True),
+    "roi_align_rotated": lambda: (leaf(2, 3, 8, 9), ROIS, (2, 3), 0.5, 2, True, True),
+}
+
+
+def operator(case):
+    return case.split("-")[0]
+
+
+def run(case, between=lambda: None):
+    """The outputs of a seeded call, then its gradients."""
+    torch.manual_seed(0)
+    args = CALLS[case]()
+    try:
+        output = getattr(theirs, operator(case))(*args)
+    except RuntimeError as error:
+        if "implementation for device cpu not found" not in str(error):
+            raise
+        pytest.skip("MMCV has no CPU kernel")
+    outputs = list(output) if isinstance(output, tuple) else [output]
+    between()
+    leaves = [arg for arg in args if getattr(arg, "requires_grad", False)]
+    if not leaves:
+        return outputs
+    loss = sum(out.sin().sum() for out in outputs if out.requires_grad)
+    return [*outputs, *torch.autograd.grad(loss, leaves)]
+
+
+@contextmanager
+def watched():
+    calls = []
+    with observing(calls.append), watch_mmcv():
+        yield calls
+
+
+def names(calls):
+    return [call.spec.name for call in calls]
+
+
+class Pooled(Toy):
+    def __init__(self):
+        super().__init__()
+        self.pool = theirs.RoIAlign(2, 0.5)
+
+    def forward(self, inputs, mode):
+        theirs.nms_match(torch.tensor([[0, 0, 2, 2, 0.5]]), 0.5)
+        loss = self.pool(self.first(inputs), UPRIGHT).square().mean()
+        return {"loss": loss} if mode == "loss" else [{} for _ in inputs]
