@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
     from .hook_order import show_hooks
+    from .reporting import report
     from .selfchecking import SelfCheckResult, selfcheck
     from .testing import test
     from .training import train
@@ -17,6 +18,7 @@ __all__ = [
     "demo",
     "find_config",
     "load_config",
+    "report",
     "selfcheck",
     "show_hooks",
     "test",
@@ -30,6 +32,7 @@ _MODULES = {
     "demo": "demonstration",
     "find_config": "config",
     "load_config": "config",
+    "report": "reporting",
     "selfcheck": "selfchecking",
     "show_hooks": "hook_order",
     "test": "testing",

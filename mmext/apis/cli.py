@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", "train a small S2ANet on generated scenes", _demo_arguments, _demo),
         ("train", "train the model that a config describes", _train_arguments, _train),
         ("test", "score a checkpoint on a config's test set", _test_arguments, _test),
+        ("report", "draw the hooks' records as one page", _report_arguments, _report),
         ("selfcheck", "check every operator against its reference", _check_arguments, _check),
     ]:
         command = commands.add_parser(
@@ -132,6 +133,22 @@ def _test(args: argparse.Namespace) -> None:
         wait_time=args.wait_time,
         **_run_settings(args),
     )
+
+
+def _report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", metavar="DIR", help="a log folder, or a work folder for its newest run"
+    )
+    parser.add_argument("other", nargs="?", metavar="DIR2", help="a second run, to compare with")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="the page (default: op_report.html in the log folder; op_comparison.html for two)",
+    )
+
+
+def _report(args: argparse.Namespace) -> None:
+    print(apis.report(args.folder, args.other, out=args.out))
 
 
 def _check_arguments(parser: argparse.ArgumentParser) -> None:

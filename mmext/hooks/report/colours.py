@@ -1,0 +1,27 @@
+"""The page's colours. An operator keeps its own in every chart and table."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from ..breakdown import DATA, OPTIMISER, PYTHON, REST
+from .run import Run
+
+INK, MUTED, GRID, ALARM = "#1c2433", "#5d687c", "#e8ebf0", "#c62f3e"
+RUNS = ("#8793a8", "#2563eb")
+PARTS = {DATA: "#e4d5b7", REST: "#c5cddb", OPTIMISER: "#c9dbcb", PYTHON: "#e3e6ec"}
+# No red, which is kept for failures, and no grey, which is kept for what is not an operator.
+_OPERATORS = (
+    *("#2563eb", "#f08c1a", "#12a08b", "#9254de", "#e0609f"),
+    *("#45b6e8", "#86a91c", "#96613a", "#1f3a7a", "#d9b500"),
+)
+_GREYS = ("#a2aec4", "#c5cddb", "#b1bbce", "#d3d9e4", "#8f9cb5", "#bcc5d5")
+
+
+def of_operators(runs: Sequence[Run]) -> dict[str, str]:
+    timed = [op for run in runs for timing in run.timings.values() for op in timing.operators()]
+    checked = [op for run in runs for op, _, _ in run.checks.tallies]
+    return dict(zip(dict.fromkeys(timed + checked), cycle(_OPERATORS)))
+
+
+def of_other_parts(names: Sequence[str]) -> dict[str, str]:
+    return dict(zip((name for name in names if name not in PARTS), cycle(_GREYS))) | PARTS

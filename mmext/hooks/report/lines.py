@@ -1,0 +1,121 @@
+"""Reading a file of records a line at a time, and telling a sound line from a damaged one."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from mmext.utils import UserError
+
+from ..records import RECORD_VERSION
+
+Record = dict[str, Any]
+
+_NUMBER = (int, float)
+_MEASURE = (int, float, NoneType)
+_TEXT = (str, NoneType)
+_POSITION = {"version": (int,), "iter": (int,), "phase": (str,), "train_iter": (int, NoneType)}
+_SITE = {"op": (str,), "direction": (str,), "layer": _TEXT, "dtype": _TEXT}
+
+# The fields that the page reads, by file. Those that may be null may also be absent.
+FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "step_profile": {
+        **dict.fromkeys(["data_ms", "step_ms", "operators_ms", "optimizer_ms"], _NUMBER),
+        "torch_ms": (dict, NoneType),
+    },
+    "op_profile": {
+        **_SITE,
+        **dict.fromkeys(["calls", "ms", "bytes", "flops", "step_ms"], _NUMBER),
+        **dict.fromkeys(["io_efficiency", "compute_efficiency"], _MEASURE),
+    },
+    "op_accuracy": {
+        **_SITE,
+        **dict.fromkeys(["diff1", "diff2", "diff3", "error"], _MEASURE),
+        "threshold": _NUMBER,
+        "passed": (bool,),
+    },
+    "model_accuracy": {"metrics": (dict,)},
+    "events": {
+        **dict.fromkeys(["kind", "message"], (str,)),
+        **dict.fromkeys(["op", "direction", "layer", "replay"], _TEXT),
+        "images": (list, NoneType),
+    },
+}
+# The fields that map names to numbers.
+_TABLES = {"step_profile": ("torch_ms", _NUMBER), "model_accuracy": ("metrics", _MEASURE)}
+_decode = json.JSONDecoder(parse_constant=lambda word: None).decode
+
+
+def record_files(folder: Path, name: str) -> dict[int, Path]:
+    """The files of one kind in ``folder``, by rank."""
+    pattern = re.compile(rf"{name}(?:\.rank(\d+))?\.jsonl")
+    matches = [pattern.fullmatch(path.name) for path in folder.glob(f"{name}*.jsonl")]
+    return dict(sorted((int(match[1] or 0), folder / match[0]) for match in matches if match))
+
+
+def train_iteration(record: Record) -> int:
+    """Where a record lies on a chart: its training iteration, or its batch if nothing trained."""
+    trained = record.get("train_iter")
+    return record["iter"] if trained is None else trained
+
+
+def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
+    """The sound records of a file of the kind ``name``. ``notes`` gets what was left out."""
+    parser = _Parser(path, name)
+    place = f"{path.absolute().parent.name}/{path.name}"
+    damaged, first = 0, ""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = parser.parse(line)
+            except ValueError as error:
+                if not line.endswith(b"\n"):
+                    notes.append(
+                        f"The last line of {place} is cut short and was left out: the run was "
+                        "killed, or is still writing."
+                    )
+                    # A live run's next bytes would be the rest of that line.
+                    break
+                damaged += 1
+                first = first or f"line {number:,}: {error}"
+            else:
+                yield record
+    if damaged:
+        notes.append(f"Left out {damaged:,} damaged line(s) of {place}. The first is {first}.")
+
+
+class _Parser:
+    def __init__(self, path: Path, name: str) -> None:
+        self._path = path
+        self._fields = {**_POSITION, **FIELDS[name]}
+        self._table = _TABLES.get(name)
+        # Millions of lines have a few combinations of types, and each is examined only once.
+        self._sound: set[tuple[type, ...]] = set()
+
+    def parse(self, line: bytes) -> Record:
+        try:
+            record = _decode(line.decode())
+        except ValueError:
+            raise ValueError("it is not JSON") from None
+        if not isinstance(record, dict):
+            raise ValueError("it is not a JSON object")
+        version = record.get("version")
+        if isinstance(version, int) and version > RECORD_VERSION:
+            raise UserError(
+                f"{self._path} has records of version {version}, and this mmext reads version "
+                f"{RECORD_VERSION}. Upgrade mmext to the release that wrote them."
+            )
+        types = (*map(type, map(record.get, self._fields)),)
+        if types not in self._sound:
+            for (field, allowed), found in zip(self._fields.items(), types, strict=True):
+                if found not in allowed:
+                    fault = "missing" if found is NoneType else f"of type {found.__name__}"
+                    raise ValueError(f"its field {field} is {fault}")
+            self._sound.add(types)
+        if self._table is not None:
+            field, allowed = self._table
+            if any(type(value) not in allowed for value in (record.get(field) or {}).values()):
+                raise ValueError(f"its field {field} holds something other than numbers")
+        return record

@@ -1,0 +1,145 @@
+"""Putting the page together. The template escapes all text but the charts and its own files."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from mmext import __version__
+
+from ..breakdown import DATA, REST
+from . import cells, charts, colours, summary, tables
+from .roofline import roofline
+from .run import Run
+from .timing import STEP
+
+MOST_METRIC_CHARTS = 12
+_METRICS = {
+    "mAP": "mAP",
+    "recall": "Recall",
+    "positives_per_object": "Positives per object",
+    "objects_without_positives": "Share of objects without positives",
+}
+
+
+def render(runs: Sequence[Run]) -> str:
+    """The HTML of one run's report, or of two runs' comparison."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_template),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(figure=cells.figure, layer_name=cells.layer_name)
+    palette = colours.of_operators(runs)
+    script = _template("sort.js")
+    return environment.get_template("page.html").render(
+        version=__version__,
+        style=Markup(_template("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        runs=list(zip(_labels(runs), runs, colours.RUNS[-len(runs) :], strict=True)),
+        headline=re.split(r"(?<=\.) (?=[A-Z])", summary.headline(runs), maxsplit=1),
+        tiles=summary.tiles(runs),
+        notes=notes_of(runs),
+        phases=[_phase(runs, phase, palette) for phase in summary.phases_of(runs)],
+        checks=_checks(runs, palette),
+        metrics=_metrics(runs),
+    )
+
+
+def notes_of(runs: Sequence[Run]) -> list[str]:
+    return [
+        f"Run {label}: {note}" if label else note
+        for label, run in zip(_labels(runs), runs, strict=True)
+        for note in run.notes
+    ]
+
+
+def _template(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    return [""] if len(runs) == 1 else ["A", "B"]
+
+
+def _axis(runs: Sequence[Run]) -> str:
+    return "training iteration" if any(run.trained for run in runs) else "batch"
+
+
+def _phase(runs: Sequence[Run], phase: str, palette: Mapping[str, str]) -> dict[str, Any]:
+    present = {
+        label: run.timings[phase]
+        for label, run in zip(_labels(runs), runs, strict=True)
+        if phase in run.timings
+    }
+    timings = list(present.values())
+    slices = tables.slices(timings, palette)
+    with_data = all(timing.detail for timing in timings)
+    if all(len(timing.bins.series(STEP)) < 2 for timing in timings):
+        chart, legend = None, []
+    elif len(timings) == 1:
+        chart = charts.time_by_operator(timings[0], palette, _axis(runs))
+        legend = [(op, palette[op]) for op in timings[0].operators()]
+        legend += [(name, colours.PARTS[name]) for name in ([REST, DATA] if with_data else [REST])]
+    else:
+        series = [(t.bins.series(STEP), c) for t, c in zip(timings, colours.RUNS, strict=True)]
+        chart = charts.curves(series, _axis(runs), charts.HALF, "ms per step")
+        legend = list(zip(("run A", "run B"), colours.RUNS, strict=True))
+    return {
+        "name": summary.PHASES.get(phase, phase),
+        "timings": present,
+        "bars": list(zip(present, slices, strict=True)),
+        "longest": max(sum(one.ms for one in run) for run in slices),
+        "parts": tables.parts_table(slices, "whole iteration" if with_data else "whole step"),
+        "chart": chart,
+        "legend": legend,
+        "rooflines": [
+            (label, svg, [(op, palette[op]) for op in timing.operators()])
+            for label, timing in present.items()
+            if (svg := roofline(timing.means(lambda place: place), palette))
+        ],
+        "layers": tables.layers_table(timings, palette),
+        "ranks": [
+            (label, tables.ranks_table(t)) for label, t in present.items() if len(t.ranks) > 1
+        ],
+    }
+
+
+def _checks(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, Any] | None:
+    drawn = [
+        (
+            label,
+            charts.errors(run.checks.bins, palette, _axis([run])),
+            [(op, colour) for op, colour in palette.items() if run.checks.bins.series(op)],
+        )
+        for label, run in zip(_labels(runs), runs, strict=True)
+        if run.checks.count
+    ]
+    table = tables.checks_table([run.checks for run in runs], palette)
+    return {"charts": drawn, "table": table} if drawn else None
+
+
+def _metrics(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    found = {name: None for run in runs for name in run.scores.latest}
+    names = [name for name in _METRICS | found if name in found]
+    result = []
+    for index, name in enumerate(names):
+        bins = [run.scores.bins.series(name) for run in runs]
+        series = list(zip(bins, colours.RUNS[-len(runs) :], strict=True))
+        drawn = index < MOST_METRIC_CHARTS and any(bins)
+        result.append(
+            {
+                "name": _METRICS.get(name, name),
+                "latest": [cells.number(run.scores.latest.get(name)).text for run in runs],
+                "chart": charts.curves(series, _axis(runs), (3.0, 1.75)) if drawn else None,
+            }
+        )
+    return result

@@ -1,0 +1,106 @@
+"""The roofline chart. Its axes hold logarithms to base ten."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from . import colours
+from .canvas import Canvas, canvas
+from .cells import figure, layer_name
+from .charts import HALF, power_of_ten
+from .timing import Place, Work
+
+MOST_MARKS = 100
+
+
+class Point(NamedTuple):
+    """A layer's operator, and the device's peak rates for calls of its size and data type."""
+
+    flops_per_byte: float
+    gflops: float
+    peak_gflops: float
+    peak_gbytes: float
+
+    @classmethod
+    def of(cls, work: Work) -> "Point":
+        return cls(
+            work.flops / work.bytes,
+            work.flops / work.ms / 1e6,
+            work.flops / work.compute_ms / 1e6,
+            work.bytes / work.io_ms / 1e6,
+        )
+
+
+def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Markup | None:
+    """A mark for each of the slowest layers. Those without arithmetic get their own strip."""
+    rated = [(p, w) for p, w in layers.items() if min(w.ms, w.bytes, w.io_ms) > 0][:MOST_MARKS]
+    if not rated:
+        return None
+    points = {p: Point.of(w) for p, w in rated if min(w.flops, w.compute_ms) > 0}
+    copies = {place: work.io_ms / work.ms for place, work in rated if place not in points}
+    with canvas(*HALF) as chart:
+        widths = [width for width, marks in ((7, points), (1, copies)) if marks]
+        grid = chart.figure.add_gridspec(1, len(widths), width_ratios=widths, wspace=0.25)
+
+        def mark(axes: Axes, place: Place, x: float, y: float, rate: str) -> None:
+            size = 4.5 + 7.5 * math.sqrt(layers[place].ms / rated[0][1].ms)
+            text = f"{rate}, {figure(layers[place].ms)} ms per iteration"
+            _mark(chart, axes, place, (x, y), size, palette[place.op], text)
+
+        if points:
+            axes = chart.figure.add_subplot(grid[0])
+            _draw_roof(axes, list(points.values()))
+            for place, point in points.items():
+                x, y = math.log10(point.flops_per_byte), math.log10(point.gflops)
+                mark(axes, place, x, y, f"{figure(point.gflops)} GFLOP/s")
+        if copies:
+            axes = chart.figure.add_subplot(grid[len(widths) - 1])
+            _draw_strip(axes, max(copies.values()))
+            for index, (place, share) in enumerate(copies.items()):
+                mark(axes, place, (index + 1) / (len(copies) + 1), share, f"{share:.0%} of a copy")
+        return chart.svg("Each layer's rate of arithmetic against the device's limits")
+
+
+def _mark(
+    chart: Canvas,
+    axes: Axes,
+    place: Place,
+    where: tuple[float, float],
+    size: float,
+    colour: str,
+    text: str,
+) -> None:
+    shape = "o" if place.direction == "forward" else "^"
+    (dot,) = axes.plot(*where, shape, color=colour, ms=size, mec="white", mew=0.7, alpha=0.9)
+    chart.tip(dot, f"{place.op} {place.direction} in {layer_name(place.layer)}: {text}")
+
+
+def _draw_roof(axes: Axes, points: list[Point]) -> None:
+    logs = np.log10(points)
+    (least_x, least_y, low_peak, low_rate), (most_x, most_y, peak, rate) = logs.min(0), logs.max(0)
+    ridges = [peak - rate, low_peak - low_rate]
+    left, right = min(least_x, min(ridges) - 0.7) - 0.3, max(most_x, max(ridges) + 0.7) + 0.3
+    bottom, top = min(least_y, peak - 1) - 0.3, max(most_y, peak) + 0.4
+    x = np.sort([left, *ridges, right])
+    roof, lowest = np.minimum(x + rate, peak), np.minimum(x + low_rate, low_peak)
+    axes.fill_between(x, lowest, roof, color=colours.RUNS[0], alpha=0.18, linewidth=0)
+    axes.plot(x, roof, color=colours.INK, linewidth=1.2)
+    axes.text(right, peak + 0.04, f"{figure(10**peak)} GFLOP/s", ha="right", va="bottom")
+    axes.text(ridges[0] - 0.3, peak - 0.15, f"{figure(10**rate)} GB/s", ha="right", va="bottom")
+    for axis, low, high in ((axes.xaxis, left, right), (axes.yaxis, bottom, top)):
+        powers = range(math.ceil(low), math.floor(high) + 1, math.ceil((high - low) / 7))
+        axis.set_ticks(powers, [power_of_ten(power) for power in powers])
+    axes.set(xlim=(left, right), ylim=(bottom, top), xlabel="FLOP per byte", ylabel="GFLOP/s")
+
+
+def _draw_strip(axes: Axes, highest: float) -> None:
+    axes.axhline(1, color=colours.INK, linewidth=1.2)
+    axes.set(
+        xlim=(0, 1), ylim=(0, max(highest, 1) * 1.14), xlabel="no arithmetic:\nshare of a copy"
+    )
+    axes.set_xticks([])
+    axes.set_yticks([0, 0.5, 1], ["0", "50%", "100%"])

@@ -1,0 +1,71 @@
+"""The top of the page: its headline and its few large figures."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .cells import ABSENT, TIMES, figure, number, share
+from .run import Run
+
+PHASES = {"train": "training", "val": "validation", "test": "test"}
+
+
+class Tile(NamedTuple):
+    """A figure, with a value for each run."""
+
+    label: str
+    values: list[str]
+    alarms: Sequence[bool] = ()
+
+
+def phases_of(runs: Sequence[Run]) -> list[str]:
+    """The timed phases. Those that all the runs have come first, and training before the rest."""
+    found = dict.fromkeys([*PHASES, *(phase for run in runs for phase in run.timings)])
+    counts = {phase: sum(phase in run.timings for run in runs) for phase in found}
+    return sorted(filter(counts.get, found), key=lambda phase: -counts[phase])
+
+
+def headline(runs: Sequence[Run]) -> str:
+    phases = phases_of(runs)
+    if not phases:
+        return "No iteration was timed. mmext.OpProfilerHook shows where the time goes."
+    timings = [run.timings[phases[0]] for run in runs if phases[0] in run.timings]
+    if len(runs) == 1:
+        return timings[0].sentence()
+    if len(timings) == 1 or not timings[0].step_ms:
+        return "The two runs have no timed phase in common."
+    first, second = (timing.step_ms for timing in timings)
+    text = (
+        f"A {PHASES.get(phases[0], phases[0])} step of run B takes {figure(second / first)}{TIMES} "
+        f"the time of run A's: {figure(second)} ms against {figure(first)} ms."
+    )
+    before, after = (timing.operators() for timing in timings)
+    changes = {op: after.get(op, 0.0) - before.get(op, 0.0) for op in before | after}
+    if any(changes.values()):
+        op = max(changes, key=lambda op: abs(changes[op]))
+        word = "more" if changes[op] > 0 else "less"
+        text += f" Of the operators, {op} changed most, with {figure(abs(changes[op]))} ms {word}."
+    return text
+
+
+def tiles(runs: Sequence[Run]) -> list[Tile]:
+    result = []
+    for phase in phases_of(runs)[:1]:
+        timings = [run.timings.get(phase) for run in runs]
+        # The headline of a comparison is about steps, which all records have.
+        unit = "iteration" if len(runs) == 1 and runs[0].timings[phase].detail else "step"
+        times, shares = [ABSENT] * len(runs), [ABSENT] * len(runs)
+        for index, timing in enumerate(timings):
+            if timing is not None:
+                ms = timing.step_ms if unit == "step" else timing.iteration_ms
+                times[index] = f"{figure(ms)} ms"
+                shares[index] = share(sum(timing.operators().values()), ms).text
+        result.append(Tile(f"Mean {PHASES.get(phase, phase)} {unit}", times))
+        result.append(Tile(f"Operators' share of the {unit}", shares))
+    if any(run.checks.count for run in runs):
+        checks = [run.checks for run in runs]
+        passed = [f"{c.count - c.failures:,} of {c.count:,}" if c.count else ABSENT for c in checks]
+        result.append(Tile("Operator checks passed", passed, [c.failures > 0 for c in checks]))
+    if any("mAP" in run.scores.latest for run in runs):
+        scores = [number(run.scores.latest.get("mAP")).text for run in runs]
+        result.append(Tile("Latest mAP on the sample", scores))
+    return result
