@@ -72,9 +72,9 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     """
     from mmengine.logging import print_log
 
-    from .mmcv_ext.supply import FUNCTIONS, kernels
+    from .mmcv_ext.supply import FUNCTIONS, NOT_ROUTED, kernels
 
-    names = [name for name in FUNCTIONS if not name.startswith("get_compil")]
+    names = [name for name in FUNCTIONS if name not in NOT_ROUTED]
     chosen = _valid_operators(operators, sorted({operator_of(name) for name in names}))
     module = compiled_extension(load=True)
     if module is None:

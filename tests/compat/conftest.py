@@ -21,7 +21,7 @@ def extension(monkeypatch):
         from mmext.compat.mmcv_ext import FUNCTIONS
 
         stand_in, module = sys.modules["mmcv._ext"], module_from_spec(ModuleSpec("mmcv._ext", None))
-        vars(module).update(FUNCTIONS, nms_match=lambda dets, iou_threshold: [[0]])
+        vars(module).update(FUNCTIONS)
         monkeypatch.setitem(sys.modules, "mmcv._ext", module)
         for name, user in list(sys.modules.items()):
             if name.startswith("mmcv.ops.") and getattr(user, "ext_module", None) is stand_in:

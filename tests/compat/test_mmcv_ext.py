@@ -43,6 +43,12 @@ def test_box_operators():
     assert_same("batched_nms", corners, scores, labels, {"type": "nms", "iou_threshold": 0.3})
 
 
+def test_nms_match_groups_each_kept_box_with_those_that_it_drops():
+    dets = [[0, 0, 2, 1, 0.3], [5, 5, 6, 6, 0.5], [0, 0, 2, 2, 0.9], [0, 0, 2, 2.1, 0.4]]
+    dets = torch.tensor([*dets, [0, 0, 2, 0.9, 0.2]])
+    assert [g.tolist() for g in theirs.nms_match(dets, 0.5)] == [[2, 3, 0], [1], [4]]
+
+
 def test_operators_with_gradients():
     assert_same("active_rotated_filter", leaf(2, 3, 4, 3, 3), ops.rotation_indices(4, 8))
     x, offset, weight = leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(4, 3, 2, 3)
