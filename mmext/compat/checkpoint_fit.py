@@ -1,37 +1,73 @@
 """Refusing the weights of another model, of which MMEngine only warns."""
 
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from mmengine.logging import print_log
 from mmengine.runner import runner as _runner
 
 from mmext.utils import UserError
 
 from .patching import replaced
+from .saved_config import saved_model_config
 
 
 @contextmanager
 def fitting_checkpoints(*, fine_tuning: bool = False) -> Iterator[None]:
     """Make runners raise :class:`UserError` for a checkpoint that does not fit their model.
 
+    A model with the method ``options_to_match`` is also asked about the config in the checkpoint.
+
     Args:
-        fine_tuning: Accept one that supplies at least half of the model's tensors.
+        fine_tuning: Accept one that supplies at least half of the model's tensors, and only warn
+            of other settings.
     """
     load_to_model = _runner._load_checkpoint_to_model
 
-    def load(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _checked(model, fine_tuning):
-            return load_to_model(model, *args, **kwargs)
+    def load(model: torch.nn.Module, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        with fit_checked(model, checkpoint, fine_tuning):
+            return load_to_model(model, checkpoint, *args, **kwargs)
 
     with replaced(_runner, "_load_checkpoint_to_model", load):
         yield
 
 
+def require_related_tensors(
+    model: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str = ""
+) -> None:
+    """Refuse tensors that are mostly not the model's, unless the others are half of the model.
+
+    This is the least that any use needs: a part of the model passes, and so does the model with
+    much else.
+    """
+    own = _counted(model.state_dict())
+    given = _counted({k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)})
+    missing = [name for name in own if name not in given]
+    misshapen = [
+        name
+        for name, tensor in own.items()
+        if name in given and getattr(given[name], "shape", None) != getattr(tensor, "shape", None)
+    ]
+    if 2 * (len(own) - len(missing) - len(misshapen)) < min(len(own), len(given)):
+        foreign = [name for name in given if name not in own]
+        found = _listed({"missing": missing, "of another shape": misshapen, "unknown": foreign})
+        raise UserError(
+            f"The checkpoint does not fit the config's model of {len(own)} tensors: {found}. Use "
+            "the config that it was trained with. Weights of a backbone alone go in "
+            "model.backbone.init_cfg."
+        )
+
+
 @contextmanager
-def _checked(model: torch.nn.Module, fine_tuning: bool) -> Iterator[None]:
+def fit_checked(
+    model: torch.nn.Module, checkpoint: Mapping[str, Any], fine_tuning: bool
+) -> Iterator[None]:
+    """Apply the checks of :func:`fitting_checkpoints` to the loading that this block does."""
+    _compare_settings(model, checkpoint, fine_tuning)
     # The loader's own findings count, since modules may rename or resize tensors as they load.
     errors: list[str] = []
 
@@ -50,6 +86,22 @@ def _checked(model: torch.nn.Module, fine_tuning: bool) -> Iterator[None]:
         yield
 
 
+def _compare_settings(
+    model: torch.nn.Module, checkpoint: Mapping[str, Any], fine_tuning: bool
+) -> None:
+    compare = getattr(model, "options_to_match", None)
+    if compare is None or (trained_as := saved_model_config(checkpoint)) is None:
+        return
+    if options := compare(trained_as):
+        message = (
+            "The checkpoint was trained with other settings than the config's, so its boxes would "
+            f"come out wrong. To match it, pass --cfg-options {' '.join(options)}"
+        )
+        if not fine_tuning:
+            raise UserError(message)
+        print_log(message, "current", logging.WARNING)
+
+
 def _require_fit(
     model: torch.nn.Module,
     missing: Sequence[str],
@@ -58,7 +110,7 @@ def _require_fit(
     fine_tuning: bool,
 ) -> None:
     missing = [name for name in missing if not name.endswith("num_batches_tracked")]
-    total = sum(not name.endswith("num_batches_tracked") for name in model.state_dict())
+    total = len(_counted(model.state_dict()))
     if fine_tuning and 2 * (len(missing) + len(misshapen)) <= total:
         return
     faults = {
@@ -66,11 +118,7 @@ def _require_fit(
         "of another shape": misshapen,
         "in layers that the model lacks": _of_a_deeper_model(model, unexpected),
     }
-    found = "; ".join(
-        f"{len(names)} {fault} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
-        for fault, names in faults.items()
-        if names
-    )
+    found = _listed(faults)
     if not found:
         return
     remedy = (
@@ -82,6 +130,18 @@ def _require_fit(
     )
     raise UserError(
         f"The checkpoint does not fit the config's model of {total} tensors: {found}. {remedy}"
+    )
+
+
+def _counted(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: t for name, t in tensors.items() if not name.endswith("num_batches_tracked")}
+
+
+def _listed(faults: Mapping[str, Sequence[str]]) -> str:
+    return "; ".join(
+        f"{len(names)} {fault} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
+        for fault, names in faults.items()
+        if names
     )
 
 

@@ -17,31 +17,55 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.config import ConfigDict
+from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer, print_log
+from mmengine.model import is_model_wrapper
 from mmengine.runner import checkpoint as _checkpoint
 from mmengine.runner import runner as _runner
 
 from mmext import __version__
 from mmext.utils import UserError, write_whole
 
+from .checkpoint_fit import fit_checked
 from .patching import environment, replaced
-from .safe_load import mmengine_classes_allowed
+from .safe_load import SavedConfig, mmengine_classes_allowed
 
 FORMAT_VERSION = 1
 
 
 @contextmanager
 def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
-    """Make runners use :func:`save_checkpoint` and :func:`load_checkpoint` in this block."""
+    """Make MMEngine use :func:`save_checkpoint` and :func:`load_checkpoint` in this block."""
+
+    def read(filename: str, map_location: Any = None, logger: Any = None) -> dict[str, Any]:
+        return load_checkpoint(os.fspath(filename), map_location)
+
     with (
-        # Also for `init_cfg=dict(type='Pretrained')`, which does not go through the runner.
         mmengine_classes_allowed(),
+        # For MMEngine's own load_checkpoint, and with it for `init_cfg=dict(type='Pretrained')`.
+        replaced(_checkpoint, "_load_checkpoint", read),
         replaced(_runner, "save_checkpoint", save_checkpoint),
         replaced(_runner, "_load_checkpoint", partial(load_checkpoint, resuming=resuming)),
         replaced(_runner, "find_latest_checkpoint", find_latest_checkpoint),
     ):
         yield
+
+
+def load_weights(
+    model: torch.nn.Module, filename: str | os.PathLike[str], *, fine_tuning: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint into a model with the checks of mmext's commands, and return it.
+
+    Args:
+        model: The model, or its DDP wrapper.
+        filename: A path, or any address that MMEngine has a loader for.
+        fine_tuning: Check as for ``load_from``, and not as for testing.
+    """
+    checkpoint = load_checkpoint(os.fspath(filename))
+    model = model.module if is_model_wrapper(model) else model  # type: ignore[assignment]
+    with fit_checked(model, checkpoint, fine_tuning):
+        _checkpoint._load_checkpoint_to_model(model, checkpoint)
+    return checkpoint
 
 
 def is_local(location: str) -> bool:
@@ -70,7 +94,7 @@ def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -
 def load_checkpoint(
     filename: str, map_location: Any = "cpu", *, resuming: bool = False
 ) -> dict[str, Any]:
-    """Read a checkpoint of mmext or MMEngine, and run no code from it.
+    """Read a checkpoint of mmext, MMEngine or MMCV 1.x, and run no code from it.
 
     Args:
         filename: A path, or any address that MMEngine has a loader for.
@@ -96,8 +120,9 @@ def load_checkpoint(
             f"{filename} holds no training state, so a run cannot resume from it. To start from "
             f"its weights, pass --cfg-options load_from={filename} in place of --resume."
         )
-    # Runner.resume would run this text as Python, only to look for MMCV 1.x's `gpu_ids`.
-    meta.pop("config", None)
+    # Under MMCV 1.x's name, Runner.resume would run this text as Python to look for `gpu_ids`.
+    if "config" in meta:
+        meta.setdefault("cfg", meta.pop("config"))
     if "mmext_format" in meta:
         histories = checkpoint.get("message_hub", {}).get("log_scalars", {})
         for name, history in histories.items():
@@ -172,8 +197,10 @@ def _plain(value: Any) -> Any:
         return {"values": torch.from_numpy(values), "counts": torch.from_numpy(counts)}
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, ConfigDict):
+    if isinstance(value, Config | ConfigDict):
         return _plain(value.to_dict())
+    if isinstance(value, SavedConfig):
+        return _plain(dict(value))
     if type(value) in (list, tuple):
         return type(value)(_plain(item) for item in value)
     if isinstance(value, dict):

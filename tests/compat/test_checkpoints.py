@@ -1,12 +1,19 @@
 import os
+import sys
 from collections import Counter
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from threading import Thread
+from types import ModuleType
 
+import addict
 import numpy as np
 import pytest
 import torch
-from mmengine.config import ConfigDict
+from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer
+from mmengine.runner import load_checkpoint as mmengine_load_checkpoint
 from mmengine.runner import runner as runner_module
 
 from mmext.compat.checkpoints import (
@@ -15,6 +22,7 @@ from mmext.compat.checkpoints import (
     safe_checkpoints,
     save_checkpoint,
 )
+from mmext.compat.saved_config import saved_model_config
 from mmext.utils import UserError
 
 
@@ -84,6 +92,57 @@ def test_code_in_a_checkpoint_does_not_run(tmp_path, monkeypatch):
         load_checkpoint(str(tmp_path / "a.pth"))
     assert not marker.exists()
     assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
+
+
+def test_mmengines_own_loader_runs_no_code_from_an_address(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    marker = tmp_path / "ran"
+    torch.save({"meta": Calls(os.mkdir, str(marker))}, tmp_path / "a.pth")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/a.pth"
+        with safe_checkpoints(), pytest.raises(UserError, match="Python object"):
+            mmengine_load_checkpoint(torch.nn.Linear(1, 1), address)
+    assert not marker.exists()
+
+
+def test_mmengines_configs_come_back_as_plain_values(tmp_path):
+    values = {"model": {"type": "A", "heads": [{"keys": [1, 2]}]}}
+    meta = {"cfg": Config(values), "part": ConfigDict(values), "names": np.array(["car", "ship"])}
+    torch.save({"meta": meta}, tmp_path / "a.pth")
+    loaded = load_checkpoint(str(tmp_path / "a.pth"))
+    assert loaded["meta"].pop("names").tolist() == ["car", "ship"]
+    assert loaded["meta"] == {"cfg": values, "part": values}
+    assert saved_model_config(loaded) == values["model"]
+    save_checkpoint(loaded, str(tmp_path / "b.pth"))
+    assert torch.load(tmp_path / "b.pth", weights_only=True)["meta"]["cfg"] == values
+
+
+def test_a_config_of_mmcv_1_loads_without_that_package(tmp_path, monkeypatch):
+    old = ModuleType("mmcv.utils.config")
+    old.ConfigDict = type("ConfigDict", (addict.Dict,), {"__module__": old.__name__})
+    values = {"type": "SGD", "inner": {"lr": 0.1}, "empty": {}}
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, old.__name__, old)
+        state = {"meta": {"optimizer": old.ConfigDict(values)}}
+        torch.save(state, tmp_path / "a.pth", _use_new_zipfile_serialization=False)
+    assert load_checkpoint(str(tmp_path / "a.pth"))["meta"]["optimizer"] == values
+
+
+@pytest.mark.parametrize(
+    ("text", "model"),
+    [
+        ("model = dict(a=[dict(b=(1, -2.0))], c=None)", {"a": [{"b": [1, -2.0]}], "c": None}),
+        ("exit(1)\nmodel = dict(a=exit(1))", {"a": "exit(1)"}),
+        ("model = dict(", None),
+        ("model = exit(1)", None),
+        (None, None),
+    ],
+)
+def test_the_saved_config_is_read_and_not_run(text, model):
+    assert saved_model_config({"meta": {"cfg": text}}) == model
 
 
 def test_getattr_reaches_only_the_history_statistics(tmp_path):

@@ -1,6 +1,7 @@
 """S2ANet (Align Deep Features for Oriented Object Detection, Han et al. 2021)."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmdet.models.detectors import BaseDetector
@@ -10,10 +11,15 @@ from mmdet.structures import DetDataSample
 from mmengine.model import ModuleList
 from torch import Tensor
 
+from mmext.compat.checkpoint_fit import require_related_tensors
+from mmext.compat.s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
 from ..settings import check_keys
+
+_ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
+_SETTINGS_0X = {_ANCHOR_ANGLE: None, (1, "frm_cfg.share_weights"): False}
 
 
 @MODELS.register_module()
@@ -21,7 +27,8 @@ class S2ANet(BaseDetector):
     """A one-stage oriented detector that aligns its features with a first guess at each box.
 
     Arguments, parameter names and loss names are those of MMRotate's S2ANet, which is its
-    ``RefineSingleStageDetector``.
+    ``RefineSingleStageDetector``. It also loads tensors under the names of MMRotate 0.x. However it
+    is loaded, it refuses a checkpoint that has little in common with it.
 
     Args:
         backbone: Config of the backbone.
@@ -74,6 +81,10 @@ class S2ANet(BaseDetector):
             for head, settings in zip(heads, head_training, strict=True)
         )
         self._check_heads_agree()
+        self._refine_is_list = not isinstance(bbox_head_refine, dict)
+        self._box_settings = box_settings(
+            {"bbox_head_init": bbox_head_init, "bbox_head_refine": heads}
+        )
 
     def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
         """Turn ``[B, C, H, W]`` images into a feature map for each level."""
@@ -115,6 +126,49 @@ class S2ANet(BaseDetector):
             scores, deltas, batch_img_metas=metas, rescale=rescale, rois=rois
         )
         return self.add_pred_to_datasample(batch_data_samples, detections)
+
+    def options_to_match(self, trained_as: Mapping[str, Any]) -> list[str]:
+        """Give the ``--cfg-options`` that this model needs to use another S2ANet's weights rightly.
+
+        ``trained_as`` is that model's config, from mmext or either release of MMRotate. Settings
+        that show in the tensors' shapes are left out.
+        """
+        return self._options_for(box_settings(trained_as))
+
+    def state_dict_for_mmrotate0(self) -> dict[str, Tensor]:
+        """Give the tensors under the names of MMRotate 0.x."""
+        if len(self.bbox_head_refine) > 1 or self._box_settings[_ANCHOR_ANGLE] is not None:
+            raise UserError(
+                "MMRotate 0.x has one refine head and anchors at the angle 0, so it cannot run "
+                "this model. Train with one refine head and anchor_generator.angle_version=None."
+            )
+        levels = self.bbox_head_init.prior_generator.num_levels
+        tensors = self.state_dict().items()
+        return {old: tensor for name, tensor in tensors for old in names_in_0x(name, levels)}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Both torch and MMEngine pass a copy, and hand the children their parts of it afterwards.
+        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        old_names = [name for name in names if is_0x_name(name)]
+        if old_names and (options := self._options_for(_SETTINGS_0X)):
+            raise UserError(
+                "The checkpoint is from MMRotate 0.x, whose anchors have the angle 0 and whose "
+                "levels each have their own AlignConv. Start from the config "
+                f"s2anet/s2anet_r50_dota_mmrotate0.py, or pass --cfg-options {' '.join(options)}"
+            )
+        for name in old_names:
+            state_dict[prefix + name_from_0x(name)] = state_dict.pop(prefix + name)
+        require_related_tensors(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _options_for(self, wanted: Mapping[tuple[int, str], Any]) -> list[str]:
+        options = []
+        for (place, name), value in wanted.items():
+            if self._box_settings.get((place, name), value) != value:
+                index = f".{place - 1}" if self._refine_is_list else ""
+                head = f"bbox_head_refine{index}" if place else "bbox_head_init"
+                options.append(shlex.quote(f"model.{head}.{name}={value}".replace(" ", "")))
+        return options
 
     def _forward(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None

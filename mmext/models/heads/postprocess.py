@@ -28,6 +28,8 @@ class Postprocess:
         iou_threshold: NMS drops a box that overlaps a better one by more than this.
         class_agnostic: Whether boxes of different classes compete in NMS.
         max_per_img: The most detections; no limit unless positive.
+        nms_pre_by_anchor: Whether ``nms_pre`` counts anchors, ranked by their best score, as in
+            MMRotate 0.x. Otherwise it counts pairs of an anchor and a class.
     """
 
     score_thr: float = 0.05
@@ -36,12 +38,13 @@ class Postprocess:
     iou_threshold: float = 0.1
     class_agnostic: bool = False
     max_per_img: int = 2000
+    nms_pre_by_anchor: bool = False
 
     @classmethod
     def from_config(cls, test_cfg: Mapping[str, Any] | None) -> "Postprocess":
         """Read MMDetection's form, in which the NMS settings are in the dict ``nms``."""
         settings = dict(test_cfg or {})
-        known = ("score_thr", "nms_pre", "min_bbox_size", "nms", "max_per_img")
+        known = ("score_thr", "nms_pre", "nms_pre_by_anchor", "min_bbox_size", "nms", "max_per_img")
         check_keys(settings, known, "test_cfg")
         nms = dict(settings.pop("nms", {}))
         kind = nms.pop("type", "nms_rotated")
@@ -55,6 +58,13 @@ class Postprocess:
 
         ``level_sizes`` tells how many of the N anchors each level has.
         """
+        if self.nms_pre_by_anchor:
+            rows = self._best(scores.amax(dim=1, keepdim=True), level_sizes)[0]
+            places, labels = (scores[rows] > self.score_thr).nonzero().unbind(1)
+            return rows[places], labels
+        return self._best(scores, level_sizes)
+
+    def _best(self, scores: Tensor, level_sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
         classes = scores.size(1)
         scores = scores.flatten()
         picked = (scores > self.score_thr).nonzero().squeeze(1)

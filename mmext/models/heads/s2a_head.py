@@ -50,7 +50,8 @@ class S2AHead(RetinaHead):
         reg_decoded_bbox: Whether ``loss_bbox`` compares boxes instead of deltas.
         train_cfg: ``assigner``, and optionally ``allowed_border`` (if not negative, anchors with
             their centre further off the image are left out) and ``pos_weight``.
-        test_cfg: ``score_thr``, ``nms_pre``, ``min_bbox_size``, ``nms`` and ``max_per_img``.
+        test_cfg: ``score_thr``, ``nms_pre``, ``nms_pre_by_anchor``, ``min_bbox_size``, ``nms`` and
+            ``max_per_img``.
         init_cfg: By default RetinaNet's.
     """
 

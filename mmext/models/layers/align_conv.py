@@ -1,5 +1,6 @@
 """The alignment convolution of S2ANet (Han et al. 2021)."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -15,18 +16,25 @@ class AlignConv(BaseModule):
     """A convolution and ReLU whose taps, at each cell, are spread over that cell's rotated box.
 
     The box is cut into ``kernel_size`` by ``kernel_size`` parts, and each tap reads the centre of
-    one. Cell ``(y, x)`` of a level lies at the pixel ``(y * stride, x * stride)``. All levels share
-    the weights, and the boxes get no gradient.
+    one. Cell ``(y, x)`` of a level lies at the pixel ``(y * stride, x * stride)``. The boxes get no
+    gradient.
 
     Args:
         feat_channels: Channels of the input and of the output.
         kernel_size: An odd number.
         strides: Pixels per cell, for each level.
         deform_groups: Groups of the deformable convolution. All have the same offsets.
+        share_weights: Whether all levels use one ``deform_conv``, as in MMRotate 1.x. If not, each
+            has its own in ``deform_convs``, as in 0.x.
     """
 
     def __init__(
-        self, feat_channels: int, kernel_size: int, strides: Sequence[int], deform_groups: int = 1
+        self,
+        feat_channels: int,
+        kernel_size: int,
+        strides: Sequence[int],
+        deform_groups: int = 1,
+        share_weights: bool = True,
     ) -> None:
         super().__init__()
         if kernel_size < 1 or kernel_size % 2 == 0:
@@ -37,17 +45,24 @@ class AlignConv(BaseModule):
         self.kernel_size = kernel_size
         self.strides = list(strides)
         self.deform_groups = deform_groups
-        self.deform_conv = ops.DeformConv2d(
+        self.share_weights = share_weights
+        convolution = functools.partial(
+            ops.DeformConv2d,
             feat_channels,
             feat_channels,
             kernel_size,
             padding=kernel_size // 2,
             deform_groups=deform_groups,
         )
+        if share_weights:
+            self.deform_conv = convolution()
+        else:
+            self.deform_convs = torch.nn.ModuleList(convolution() for _ in strides)
 
     def init_weights(self) -> None:
         """Draw the weights as the published model does."""
-        torch.nn.init.normal_(self.deform_conv.weight, std=0.01)
+        for weight in self.parameters():
+            torch.nn.init.normal_(weight, std=0.01)
 
     def forward(
         self, x: Sequence[Tensor], anchors: Tensor | Sequence[Sequence[Tensor]]
@@ -76,9 +91,12 @@ class AlignConv(BaseModule):
         steps = torch.arange(self.kernel_size).to(boxes) - self.kernel_size // 2
         taps = torch.cartesian_prod(steps, steps)
         points = self._tap_points(boxes, taps).split(cells, dim=-1)
+        convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs
         return [
-            self.deform_conv(level, self._offsets(level_points, taps, level, stride)).relu()
-            for level, level_points, stride in zip(x, points, self.strides, strict=True)
+            conv(level, self._offsets(level_points, taps, level, stride)).relu()
+            for conv, level, level_points, stride in zip(
+                convs, x, points, self.strides, strict=True
+            )
         ]
 
     def _tap_points(self, boxes: Tensor, taps: Tensor) -> Tensor:
