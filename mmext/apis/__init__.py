@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
     from .hook_order import show_hooks
+    from .replaying import ReplayResult, replay
     from .reporting import report
     from .selfchecking import SelfCheckResult, selfcheck
     from .testing import test
@@ -14,10 +15,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DemoResult",
+    "ReplayResult",
     "SelfCheckResult",
     "demo",
     "find_config",
     "load_config",
+    "replay",
     "report",
     "selfcheck",
     "show_hooks",
@@ -28,10 +31,12 @@ __all__ = [
 # Imported at first use, so that `mmext --help` does not wait for torch.
 _MODULES = {
     "DemoResult": "demonstration",
+    "ReplayResult": "replaying",
     "SelfCheckResult": "selfchecking",
     "demo": "demonstration",
     "find_config": "config",
     "load_config": "config",
+    "replay": "replaying",
     "report": "reporting",
     "selfcheck": "selfchecking",
     "show_hooks": "hook_order",

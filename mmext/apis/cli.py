@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         ("test", "score a checkpoint on a config's test set", _test_arguments, _test),
         ("report", "draw the hooks' records as one page", _report_arguments, _report),
         ("selfcheck", "check every operator against its reference", _check_arguments, _check),
+        ("replay", "rerun an operator call that failed its check", _replay_arguments, _replay),
     ]:
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
@@ -162,6 +163,26 @@ def _check(args: argparse.Namespace) -> None:
     print(result)
     if not result.passed:
         raise UserError("An operator gave wrong results. Please report it with the table above.")
+
+
+def _replay_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file in a log folder's failed_calls")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: where the call ran)")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that registers an operator of your own",
+    )
+
+
+def _replay(args: argparse.Namespace) -> None:
+    result = apis.replay(args.file, device=args.device, imports=args.imports)
+    print(result)
+    if not result.passed:
+        raise UserError("The kernel still disagrees with its reference.")
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,16 +21,22 @@ class LayerFinder:
 
     def layer_of(self, call: OpCall) -> str | None:
         """The innermost module at work, or for a backward call that of its forward call."""
-        if call.spec.direction == "backward":
-            node = torch._C._current_autograd_node()
-            return None if node is None else self._by_node.get(node._sequence_nr())
-        layer = self._innermost_module()
+        return self.backward_layer() if call.spec.direction == "backward" else self.forward_layer()
+
+    def backward_layer(self) -> str | None:
+        """The module whose forward call made the autograd node that is running."""
+        node = torch._C._current_autograd_node()
+        return None if node is None else self._by_node.get(node._sequence_nr())
+
+    def forward_layer(self) -> str | None:
+        """The innermost module at work, which is noted for the call's backward pass."""
+        layer = self.innermost_module()
         # Autograd numbers a call's node just before the kernel runs. A call that needs no gradient
         # has no node and sees an earlier call's number, so the first claim stands.
         self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, layer)
         return layer
 
-    def _innermost_module(self) -> str | None:
+    def innermost_module(self) -> str | None:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code

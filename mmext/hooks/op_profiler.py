@@ -2,32 +2,38 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
+from mmengine.hooks import ProfilerHook
 from mmengine.runner import Runner
 
 from mmext.ops.observers import OpCall, Timer
 from mmext.ops.spec import Cost
 from mmext.registry import HOOKS
-from mmext.utils import format_table
+from mmext.utils import UserError, format_table
 
+from .breakdown import DATA, OPERATORS, Breakdown
+from .own_time import own_work
 from .peaks import peak_bandwidth, peak_flops
 from .records import Site
 from .sampling_hook import SamplingHook
+from .step_times import DataClock, OptimizerClock
+from .torch_times import TorchTimes
+from .watched_step import WatchedStep
 
 
 @dataclass
 class _Totals:
     """Sums over sampled steps. The keys are an operator's name and a direction."""
 
-    steps: int = 0
-    step_ms: float = 0.0
+    breakdown: Breakdown = field(default_factory=Breakdown)
     calls: defaultdict[tuple[str, str], int] = field(default_factory=lambda: defaultdict(int))
     ms: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
 
-    def add(self, step_ms: float, records: list[dict[str, Any]]) -> None:
-        self.steps += 1
-        self.step_ms += step_ms
+    def add(self, step: dict[str, Any], records: list[dict[str, Any]]) -> None:
+        self.breakdown.add(step)
         for record in records:
             key = record["op"], record["direction"]
             self.calls[key] += record["calls"]
@@ -38,25 +44,50 @@ class _Totals:
 class OpProfilerHook(SamplingHook):
     """Times each operator by layer and direction, in training, validation and test.
 
-    It writes ``op_profile.jsonl``, gives the logger each operator's milliseconds per iteration,
-    and logs :meth:`table` when the run ends. Its CUDA timing has not run on a GPU.
+    It writes ``op_profile.jsonl``, and the rest of each sampled iteration to
+    ``step_profile.jsonl``. It gives the logger each operator's milliseconds per iteration, and logs
+    :meth:`table` when the run ends. Its CUDA timing has not run on a GPU.
 
     Args:
         interval: Time one iteration in this many.
         warmup: The number of iterations to skip at the start of each phase.
+        torch_interval: Run torch.profiler too, for torch's own operators, on the first timed
+            iteration of each phase and then after at least this many iterations. 0 means never.
+        trace: Save the latest such iteration of each phase as ``op_trace.<phase>.json``.
+        report: Write ``op_report.html`` when the run ends.
     """
 
     priority = "ABOVE_NORMAL"
 
-    def __init__(self, *, interval: int = 10, warmup: int = 1) -> None:
-        super().__init__(interval, warmup)
-        self._calls: defaultdict[Site, list[tuple[Timer, Cost]]] = defaultdict(list)
+    def __init__(
+        self,
+        *,
+        interval: int = 10,
+        warmup: int = 1,
+        torch_interval: int = 1000,
+        trace: bool = False,
+        report: bool = True,
+    ) -> None:
+        super().__init__(interval, warmup, report)
+        self.torch_interval = self._whole_number("torch_interval", torch_interval, least=0)
+        self.trace = self._switch("trace", trace)
+        if trace and not torch_interval:
+            raise UserError(
+                "OpProfilerHook: a trace comes from torch.profiler, which torch_interval=0 turns "
+                "off. Give torch_interval a number of iterations, such as 1000."
+            )
+        self._calls: list[tuple[Site, Timer, Cost]] = []
+        self._data_clock: DataClock
+        self._data_ms = 0.0
+        self._optimizer_clock: OptimizerClock | None = None
+        self._torch_times: TorchTimes | None = None
+        self._torch_due: dict[str, int] = {}
         self._run: dict[str, _Totals] = {}
         self._unpublished: dict[str, _Totals] = {}
         self._published: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
 
     def table(self, phase: str = "train") -> str:
-        """Each operator's calls, time and share of the step, as means over the run so far.
+        """The parts of an iteration, as means over the run so far, and its bottleneck.
 
         Args:
             phase: ``'train'``, ``'val'`` or ``'test'``.
@@ -64,43 +95,92 @@ class OpProfilerHook(SamplingHook):
         totals = self._run.get(phase)
         if totals is None:
             return f"No {phase} iteration was timed (warmup={self.warmup})."
+        steps, parts = totals.breakdown.steps, totals.breakdown.parts()
+        whole, data = sum(parts.values()), parts.pop(DATA, 0.0)
+        parts.pop(OPERATORS, None)
 
-        def row(op: str, direction: str, calls: int | None, ms: float) -> list[str]:
-            count = "" if calls is None else f"{calls / totals.steps:.1f}"
-            return [op, direction, count, f"{ms / totals.steps:.2f}", f"{ms / totals.step_ms:.1%}"]
+        def row(name: str, ms: float, direction: str = "", calls: str = "") -> list[str]:
+            return [name, direction, calls, f"{ms:.2f}", f"{ms / whole:.1%}"]
 
-        slowest_first = sorted(totals.ms, key=lambda key: -totals.ms[key])
-        rows = [row(*key, totals.calls[key], totals.ms[key]) for key in slowest_first]
-        rows.append(row("rest of the step", "", None, totals.step_ms - sum(totals.ms.values())))
-        rows.append(row("whole step", "", None, totals.step_ms))
+        rows = []
+        by_operator: defaultdict[str, float] = defaultdict(float)
+        for (op, direction), ms in sorted(totals.ms.items(), key=lambda item: -item[1]):
+            rows.append(
+                row(op, ms / steps, direction, f"{totals.calls[op, direction] / steps:.1f}")
+            )
+            by_operator[op] += ms / steps
+        rows += [row(name, ms) for name, ms in parts.items()]
+        rows += [row("whole step", whole - data), row(DATA, data), row("whole iteration", whole)]
         header = ["operator", "direction", "calls/iter", "ms/iter", "share"]
-        title = f"Operator time in {phase}, over {totals.steps} sampled iteration(s):"
-        return f"{title}\n{format_table(header, rows, labels=2)}"
+        title = f"Operator time in {phase}, over {steps} sampled iteration(s):"
+        sentence = totals.breakdown.sentence(by_operator)
+        return f"{title}\n{format_table(header, rows, labels=2)}\n{sentence}"
+
+    def before_train(self, runner: Runner) -> None:
+        if self._optimizer_clock is None:
+            self._optimizer_clock = OptimizerClock(runner.optim_wrapper, _device_of(runner))
 
     def after_run(self, runner: Runner) -> None:
         for phase in self._seen:
             runner.logger.info(self.table(phase))
+        super().after_run(runner)
 
-    def _begin_sample(self, phase: str) -> None:
+    def _meet(self, runner: Runner) -> None:
+        self._data_clock, self._optimizer_clock = DataClock(runner), None
+        if self.torch_interval and any(isinstance(hook, ProfilerHook) for hook in runner.hooks):
+            self.torch_interval = 0
+            runner.logger.warning(
+                "torch runs one profiler at a time, and ProfilerHook has it. So OpProfilerHook "
+                "does not divide torch's operators by kind, and writes no trace."
+            )
+
+    def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._calls.clear()
+        self._data_ms = self._data_clock.ms
+        if self._optimizer_clock is not None:
+            self._optimizer_clock.start()
+        self._torch_times = None
+        due = self.torch_interval and self._seen[phase] >= self._torch_due.get(phase, 0)
+        if due and not torch.autograd._profiler_enabled():
+            self._torch_due[phase] = self._seen[phase] + self.torch_interval
+            self._torch_times = TorchTimes(_device_of(runner))
+            step.contexts.append(self._torch_times)
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # No tensor is kept, and a CUDA timer is read only after the step.
-        self._calls[site].append((call.timer, call.spec.cost(*call.args)))
+        with own_work():
+            self._calls.append((site, call.timer, call.spec.cost(*call.args)))
 
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:
-        records = [_record(site, calls, step_ms) for site, calls in self._calls.items()]
-        self._write(runner, "op_profile", records)
+        by_site: defaultdict[Site, list[tuple[Timer, Cost]]] = defaultdict(list)
+        for site, timer, cost in self._calls:
+            by_site[site].append((timer, cost))
+        records = [_record(site, calls, step_ms) for site, calls in by_site.items()]
+        step: dict[str, Any] = {
+            "data_ms": round(self._data_ms, 3),
+            "step_ms": round(step_ms, 3),
+            "operators_ms": round(sum(record["ms"] for record in records), 3),
+            "optimizer_ms": round(self._optimizer_clock.stop() if self._optimizer_clock else 0, 3),
+        }
+        torch_times, self._torch_times = self._torch_times, None
+        if torch_times is not None:
+            step["torch_ms"] = torch_times.by_kind()
+            if self.trace:
+                rank = f".rank{runner.rank}" if runner.rank else ""
+                path = Path(runner.log_dir, f"op_trace.{phase}{rank}.json")
+                torch_times.save_trace(path, [site for site, _, _ in self._calls])
+        self._journal.write("op_profile", records)
+        self._journal.write("step_profile", [step])
         for totals in (self._run, self._unpublished):
-            totals.setdefault(phase, _Totals()).add(step_ms, records)
+            totals.setdefault(phase, _Totals()).add(step, records)
         if phase == "train":
-            self._publish(runner, phase)
+            self._publish(phase)
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         # The logger shows the scalars of validation and test once, beside the metrics.
-        self._publish(runner, mode)
+        self._publish(mode)
 
-    def _publish(self, runner: Runner, phase: str) -> None:
+    def _publish(self, phase: str) -> None:
         totals = self._unpublished.pop(phase, None)
         if totals is None:
             return
@@ -110,8 +190,12 @@ class OpProfilerHook(SamplingHook):
             self._published[phase], key=lambda k: (k[0], k[1] != "forward")
         ):
             name = f"{op}_ms" if direction == "forward" else f"{op}_backward_ms"
-            mean = totals.ms[op, direction] / totals.steps
-            runner.message_hub.update_scalar(f"{phase}/{name}", mean)
+            mean = totals.ms[op, direction] / totals.breakdown.steps
+            self._journal.scalar(f"{phase}/{name}", mean)
+
+
+def _device_of(runner: Runner) -> torch.device:
+    return next((weight.device for weight in runner.model.parameters()), torch.device("cpu"))
 
 
 def _record(site: Site, calls: list[tuple[Timer, Cost]], step_ms: float) -> dict[str, Any]:

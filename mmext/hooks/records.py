@@ -23,6 +23,11 @@ class Site(NamedTuple):
     dtype: str | None
     device: str
 
+    @property
+    def label(self) -> str:
+        """As in ``roi_align backward in roi_head.bbox_roi_extractor``."""
+        return f"{self.op} {self.direction}" + (f" in {self.layer}" if self.layer else "")
+
     @classmethod
     def of(cls, call: OpCall, layer: str | None) -> "Site":
         inputs = [arg for arg in call.args if isinstance(arg, Tensor)]

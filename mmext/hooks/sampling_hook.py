@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -11,7 +10,10 @@ from mmengine.runner import Runner
 from mmext.ops.observers import OpCall
 from mmext.utils import UserError
 
-from .records import Site, append_records
+from .ending import report_at_end
+from .journal import Journal
+from .order import warn_if_misplaced
+from .records import Site
 from .watched_step import WatchedStep
 
 
@@ -22,16 +24,32 @@ class SamplingHook(Hook, ABC):
     same iterations and a resumed run warms up again.
     """
 
-    def __init__(self, interval: int, warmup: int) -> None:
+    def __init__(self, interval: int, warmup: int, report: bool) -> None:
         self.interval = self._whole_number("interval", interval, least=1)
         self.warmup = self._whole_number("warmup", warmup, least=0)
+        self.draws_report = self._switch("report", report)
         self._seen: Counter[str] = Counter()
-        self._trained: int | None = None
-        self._position: dict[str, Any] = {}
+        self._journal: Journal
+        self._runner: Runner | None = None
+        self._may_be_blind = True
         self._step: WatchedStep | None = None
 
+    def before_run(self, runner: Runner) -> None:
+        # One runner may train and then test.
+        if runner is not self._runner:
+            self._runner, self._journal = runner, Journal(runner)
+            warn_if_misplaced(self, runner)
+            self._meet(runner)
+
+    def after_run(self, runner: Runner) -> None:
+        report_at_end(self, runner)
+
     @abstractmethod
-    def _begin_sample(self, phase: str) -> None:
+    def _meet(self, runner: Runner) -> None:
+        """Prepare for a runner, once."""
+
+    @abstractmethod
+    def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         """Prepare for a sampled step."""
 
     @abstractmethod
@@ -45,22 +63,15 @@ class SamplingHook(Hook, ABC):
     def _before_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, mode: str = "train"
     ) -> None:
-        if mode == "train":
-            self._trained = runner.iter + 1
+        self.before_run(runner)  # A loop that is run by hand leaves that stage out.
+        self._journal.move_to(mode, batch_idx)
         past_warmup = self._seen[mode] - self.warmup
         self._seen[mode] += 1
         self._step = None
         if past_warmup < 0 or past_warmup % self.interval:
             return
-        # Outside training, runner.iter would build the training loop and its data set.
-        self._position = {
-            "iter": self._trained if mode == "train" else batch_idx + 1,
-            "phase": mode,
-        }
-        if mode != "train" and self._trained is not None:
-            self._position["train_iter"] = self._trained
-        self._begin_sample(mode)
-        self._step = WatchedStep.attach(runner.model, mode, self._watch)
+        self._step = WatchedStep.attach(runner.model, mode, self._notice)
+        self._begin_sample(runner, mode, self._step)
 
     def _after_iter(
         self,
@@ -79,13 +90,27 @@ class SamplingHook(Hook, ABC):
                 f"{type(self).__name__} watches the model's {mode}_step, which this loop did not "
                 f"call. Call runner.model.{mode}_step in the loop, or remove the hook."
             )
+        if self._may_be_blind:
+            self._may_be_blind = False
+            self._journal.event(
+                "no_operator",
+                f"{type(self).__name__} saw no operator at {self._journal.when}. It sees those of "
+                "mmext, of MMCV and of register_op, and this step called none. Many models call "
+                "their only one, NMS, in validation and test. To have a function of your own "
+                "watched, give it to mmext.ops.register_op.",
+            )
         self._end_sample(runner, mode, step.ms)
 
-    def _write(self, runner: Runner, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Append records about the latest sampled step to the file ``name``."""
-        append_records(
-            runner.log_dir, name, runner.rank, ({**self._position, **r} for r in records)
-        )
+    def _notice(self, call: OpCall, site: Site) -> None:
+        self._may_be_blind = False
+        self._watch(call, site)
+
+    def _switch(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise UserError(
+                f"{type(self).__name__}: {name} must be True or False, but got {value!r}."
+            )
+        return value
 
     def _whole_number(self, name: str, value: Any, *, least: int) -> int:
         if isinstance(value, bool) or not isinstance(value, int) or value < least:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.ops.observers import OpCall, observing
 
 from .layers import LayerFinder
+from .own_time import own_seconds, own_work, wait_for_gpu
 from .records import Site
 
 Watcher = Callable[[OpCall, Site], None]
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside a wrapper such as DDP."""
+    return model.get_submodule("module" if is_model_wrapper(model) else "")
 
 
 class WatchedStep:
@@ -23,18 +30,19 @@ class WatchedStep:
     unsubscribe. Here the subscription begins and ends inside the call.
 
     Attributes:
-        ms: The time that the step took, less that of its watchers. ``None`` until it has run.
+        ms: The time that the step took, less the hooks' own work. ``None`` until it has run.
+        contexts: Entered for the length of the step, outside its time.
     """
 
     def __init__(self, model: torch.nn.Module, name: str) -> None:
         self.ms: float | None = None
+        self.contexts: list[AbstractContextManager[Any]] = []
         self._model, self._name = model, name
         self._step = getattr(model, name)
         # With `compile=True`, MMEngine has put a function of its own on the instance.
         self._was_on_instance = name in vars(model)
         self._watchers: list[Watcher] = []
-        self._watching_seconds = 0.0
-        self._layers = LayerFinder(model.get_submodule("module" if is_model_wrapper(model) else ""))
+        self._layers = LayerFinder(unwrapped(model))
 
     @classmethod
     def attach(cls, model: torch.nn.Module, phase: str, watcher: Watcher) -> "WatchedStep":
@@ -59,18 +67,17 @@ class WatchedStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.detach()
-        with observing(self._tell_watchers), watch_mmcv():
-            start = time.perf_counter()
+        with observing(self._tell_watchers), watch_mmcv(), ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context)
+            start = time.perf_counter() - own_seconds()
             result = self._step(*args, **kwargs)
-            if torch.cuda.is_initialized():
-                # MMEngine is about to wait in any case, to read the losses or the boxes.
-                torch.cuda.synchronize()
-            self.ms = (time.perf_counter() - start - self._watching_seconds) * 1e3
+            wait_for_gpu()  # MMEngine is about to wait in any case, to read the losses or boxes.
+            self.ms = (time.perf_counter() - own_seconds() - start) * 1e3
         return result
 
     def _tell_watchers(self, call: OpCall) -> None:
-        start = time.perf_counter()
-        site = Site.of(call, self._layers.layer_of(call))
+        with own_work():
+            site = Site.of(call, self._layers.layer_of(call))
         for watcher in self._watchers:
             watcher(call, site)
-        self._watching_seconds += time.perf_counter() - start

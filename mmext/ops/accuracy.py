@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ class Comparison(NamedTuple):
     ``diff1`` is ``sum|a-b| / sum|b|``, ``diff2`` is ``sqrt(sum (a-b)^2 / sum b^2)``, ``diff3`` is
     ``max|a-b|``, ``diff3_rel`` is the largest relative error where ``b`` is not tiny, and ``diff4``
     is the share of unequal elements with ``a > b``. A NaN or infinity that has no like in the same
-    place, or another shape, makes the first four infinite.
+    place, or another shape, makes the first four infinite. ``error`` is the measure that was held
+    against ``threshold``.
     """
 
     diff1: float
@@ -32,6 +33,7 @@ class Comparison(NamedTuple):
     diff4: float
     passed: bool
     threshold: float
+    error: float = 0.0
 
 
 def severity(result: Comparison) -> tuple[bool, float]:
@@ -51,7 +53,7 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
         types = [t.dtype for t in (pair.actual, *inputs) if isinstance(t, Tensor)]
         threshold = by_rule.get(pair.rule, max(THRESHOLDS.get(t, 0.0) for t in types))
         threshold = max(threshold, pair.least_threshold)
-    mismatch = Comparison(math.inf, math.inf, math.inf, math.inf, 0.0, False, threshold)
+    mismatch = Comparison(math.inf, math.inf, math.inf, math.inf, 0.0, False, threshold, math.inf)
     if pair.actual.shape != pair.expected.shape:
         return mismatch
 
@@ -77,7 +79,7 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
     diff3_rel = float((error[large] / size[large]).max()) if large.any() else 0.0
     diff4 = int((a > b).sum()) / unequal
     worst = max(diff1, diff2) if pair.rule == "relative" else diff3
-    return Comparison(diff1, diff2, diff3, diff3_rel, diff4, worst <= threshold, threshold)
+    return Comparison(diff1, diff2, diff3, diff3_rel, diff4, worst <= threshold, threshold, worst)
 
 
 @contextmanager
@@ -95,11 +97,17 @@ def check(
     A large call is cut to a sample that ``seed`` chooses; no shared random state is used. mmext's
     references compute in float64, which TF32 does not touch.
     """
+    pairs = beside_reference(spec, args, outputs, seed=seed)
+    with quietly(device_of(args)):
+        return max((measure(pair, threshold, args) for pair in pairs), key=severity)
+
+
+def beside_reference(spec: OpSpec, args: Args, outputs: Any, *, seed: int | None) -> Sequence[Pair]:
+    """The pairs that :func:`check` measures. With no ``seed``, a large call is taken whole."""
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
     actual = tuple(out.detach() for out in as_tuple(outputs))
     with quietly(device_of(args)):
-        if spec.shrink is not None:
+        if spec.shrink is not None and seed is not None:
             args, actual = spec.shrink(args, actual, random.Random(seed))
         expected = as_tuple(spec.reference(*args))
-        results = [measure(pair, threshold, args) for pair in spec.compare(args, actual, expected)]
-    return max(results, key=severity)
+        return spec.compare(args, actual, expected)

@@ -10,7 +10,7 @@ The list is global to the process, because CUDA backward passes run on other thr
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,10 @@ class Timer:
 
 @dataclass
 class OpCall:
-    """A finished call. ``outputs`` is a tuple even where the operator returns one tensor."""
+    """A finished call. ``outputs`` is a tuple even where the operator returns one tensor.
+
+    An observer that assigns other ``outputs`` changes what the caller gets.
+    """
 
     spec: "OpSpec"
     args: tuple[Any, ...]
@@ -60,6 +63,8 @@ Observer = Callable[[OpCall], None]
 _observers: tuple[Observer, ...] = ()
 _lock = threading.Lock()
 _thread = threading.local()
+# The name under which torch.profiler shows an observed kernel.
+KERNEL_RANGE = "observed kernel"
 # The operators through which C++ calls Python.
 PYTHON_SIDE = torch.library.Library("mmext_python", "DEF")
 
@@ -92,6 +97,20 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 @contextmanager
+def observing_alone(observer: Observer) -> Iterator[None]:
+    """As :func:`observing`, and the other observers miss the calls of the block."""
+    others = _observers
+    for other in others:
+        unsubscribe(other)
+    try:
+        with observing(observer):
+            yield
+    finally:
+        for other in others:
+            subscribe(other)
+
+
+@contextmanager
 def unobserved() -> Iterator[None]:
     """Hide this thread's operator calls from the observers."""
     before = getattr(_thread, "hidden", False)
@@ -121,15 +140,30 @@ def call(spec: "OpSpec", args: tuple[Any, ...]) -> Any:
     observers = _observers
     if not observers or getattr(_thread, "hidden", False):
         return spec.kernel(*args)
+    return _observed_call(spec, args, observers)
+
+
+def profiled_range(name: str) -> Any:
+    """A context that torch.profiler shows under ``name``, and that costs nothing without it."""
+    on = torch.autograd._profiler_enabled()
+    return torch.profiler.record_function(name) if on else nullcontext()
+
+
+@torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when called.
+def _observed_call(spec: "OpSpec", args: tuple[Any, ...], observers: tuple[Observer, ...]) -> Any:
     with unobserved():
         timer = Timer(device_of(args))
-        timer.mark()
-        result = spec.kernel(*args)
-        timer.mark()
-        finished = OpCall(spec, args, as_tuple(result), timer)
+        with profiled_range(KERNEL_RANGE):
+            timer.mark()
+            result = spec.kernel(*args)
+            timer.mark()
+        outputs = as_tuple(result)
+        finished = OpCall(spec, args, outputs, timer)
         for observer in observers:
             observer(finished)
-    return result
+    if finished.outputs is outputs:
+        return result
+    return finished.outputs[0] if isinstance(result, Tensor) else finished.outputs
 
 
 def observe_beneath_dispatcher(spec: "OpSpec") -> None:

@@ -1,17 +1,48 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from mmengine.hooks import Hook
 
-from mmext.hooks import OpProfilerHook
+from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watched_step
 from mmext.hooks.peaks import peak_bandwidth, peak_flops
+from mmext.hooks.torch_times import kind_of
+from mmext.ops import observers
 from mmext.ops.observers import Timer
+from tests.hooks.faults import planted
 from tests.hooks.toy import Toy, hook_of, make_runner, read_log, read_records
 
 EVERY_ITERATION = {"type": "mmext.OpProfilerHook", "interval": 1, "warmup": 0}
 
 
+class Clock:
+    """Each reading takes a microsecond, and nothing else takes any time unless a test adds it."""
+
+    now = 0.0
+
+    def perf_counter(self):
+        self.now += 1e-6
+        return self.now
+
+    def wait(self, ms):
+        self.now += ms / 1e3
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (observers, own_time, step_times, watched_step):
+        monkeypatch.setattr(module, "time", clock)
+    # The peaks are cached for the process, and must not be measured by this clock.
+    monkeypatch.setattr("mmext.hooks.op_profiler.peak_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("mmext.hooks.op_profiler.peak_flops", lambda *_: 1e9)
+    return clock
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    runner = make_runner(tmp_path_factory.mktemp("run"), [dict(EVERY_ITERATION)])
+    runner = make_runner(tmp_path_factory.mktemp("run"), [dict(EVERY_ITERATION, trace=True)])
     runner.train()
     runner.test()
     return runner
@@ -93,28 +124,121 @@ def test_warmup_and_interval_choose_the_iterations(tmp_path):
     assert "No test iteration" in hook_of(runner, OpProfilerHook).table("test")
 
 
-def test_the_time_of_checks_is_left_out(tmp_path, monkeypatch):
-    from mmext.hooks import op_accuracy, watched_step
-
-    class Clock:
-        now = 0.0
-
-        def perf_counter(self):
-            self.now += 1e-3
-            return self.now
-
-    clock, real_check = Clock(), op_accuracy.check
+def test_the_time_of_checks_is_left_out(tmp_path, monkeypatch, clock):
+    real_check = call_checks.check
 
     def slow_check(*args, **kwargs):
         clock.now += 3600
         return real_check(*args, **kwargs)
 
-    monkeypatch.setattr(watched_step, "time", clock)
-    monkeypatch.setattr(op_accuracy, "check", slow_check)
+    monkeypatch.setattr(call_checks, "check", slow_check)
     runner = make_runner(tmp_path, [dict(EVERY_ITERATION), {"type": "mmext.OpAccuracyHook"}])
     runner.train()
     assert clock.now > 3600
     assert all(0 < r["step_ms"] < 1000 for r in read_records(runner.log_dir, "op_profile"))
+
+
+def test_a_planted_delay_shows_in_its_layers_row(tmp_path, clock):
+    def slow_in_first(output, args):
+        clock.wait(40 if args[0].shape[1] == 2 else 0)
+        return output
+
+    runner = make_runner(tmp_path, [dict(EVERY_ITERATION, torch_interval=0)])
+    with planted("deform_conv2d", "forward", slow_in_first):
+        runner.train()
+    records = read_records(runner.log_dir, "op_profile", phase="train", iter=2)
+    slow = [(r["layer"], r["direction"], round(r["ms"])) for r in records if r["ms"] > 1]
+    assert slow == [("first", "forward", 40)]
+    assert "The bottleneck is deform_conv2d, with 100%" in read_log(runner)
+
+
+def test_data_and_optimiser_are_timed_and_other_hooks_are_not(tmp_path, clock):
+    class SlowData(list):
+        def __getitem__(self, index):
+            clock.wait(70)
+            return super().__getitem__(index)
+
+    class SlowHook(Hook):
+        priority = "LOWEST"
+
+        def after_train_iter(self, *args, **kwargs):
+            clock.wait(1000)
+
+    batches = SlowData([{"inputs": torch.ones(2, 2, 8, 8)}] * 3)
+    hooks = [dict(EVERY_ITERATION, torch_interval=0), SlowHook()]
+    runner = make_runner(tmp_path, hooks, batches=batches)
+    runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    runner.optim_wrapper.optimizer.register_step_post_hook(lambda *_: clock.wait(20))
+    runner.model.register_forward_hook(lambda *_: clock.wait(10))
+    runner.train()
+    steps = read_records(runner.log_dir, "step_profile", phase="train")
+    times = [[round(s[f"{part}_ms"]) for part in ("data", "step", "optimizer")] for s in steps]
+    assert times == [[70, 30, 20]] * 6
+    assert "bottleneck is data loading, with 70% of the 100." in read_log(runner)
+
+
+@pytest.mark.parametrize("phase", ["train", "val", "test"])
+def test_the_table_sums_to_the_step(finished, phase):
+    lines = hook_of(finished, OpProfilerHook).table(phase).splitlines()[3:-1]
+    rows = [(line.split("  ")[0], float(line.split()[-2])) for line in lines]
+    *parts, (_, step), (_, data), (_, whole) = rows
+    steps = read_records(finished.log_dir, "step_profile", phase=phase)
+    assert step == pytest.approx(sum(s["step_ms"] for s in steps) / len(steps), abs=0.01)
+    assert sum(ms for _, ms in parts) == pytest.approx(step, abs=0.005 * len(rows))
+    assert step + data == pytest.approx(whole, abs=0.02)
+    assert {"torch elementwise and other", "Python and waiting"} <= dict(parts).keys()
+    assert ("optimiser" in dict(parts)) == (phase == "train")
+
+
+def test_torchs_operators_leave_out_the_checks_and_the_kernels(tmp_path):
+    hooks = [dict(EVERY_ITERATION, torch_interval=4), {"type": "mmext.OpAccuracyHook"}]
+    runner = make_runner(tmp_path, hooks)
+    runner.train()
+    steps = read_records(runner.log_dir, "step_profile", phase="train")
+    timed = {step["iter"]: step["torch_ms"] for step in steps if "torch_ms" in step}
+    assert list(timed) == [1, 5]
+    # The kernel and its reference multiply matrices. The model itself does not.
+    kinds = {"elementwise and other", "copy and index", "reduction and sorting"}
+    assert [set(times) for times in timed.values()] == [kinds] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("convolution_backward", "convolution"),
+        ("conv2d", "convolution"),
+        ("linear", "matrix product"),
+        ("native_batch_norm_backward", "normalisation"),
+        ("upsample_bilinear2d", "pooling and resizing"),
+        ("_to_copy", "copy and index"),
+        ("linalg_vector_norm", "reduction and sorting"),
+        ("relu_", "elementwise and other"),
+    ],
+)
+def test_kinds(name, kind):
+    assert kind_of(f"aten::{name}") == kind
+
+
+def test_the_trace_names_each_call_by_its_layer(finished):
+    events = json.loads(Path(finished.log_dir, "op_trace.train.json").read_text())["traceEvents"]
+    calls = sorted((e for e in events if "layer" in e.get("args", {})), key=lambda e: e["ts"])
+    assert [call["name"] for call in calls] == [
+        "deform_conv2d forward in first",
+        "box_iou_rotated forward in head",
+        *["deform_conv2d forward in second"] * 3,
+        *["deform_conv2d backward in second"] * 3,
+        "deform_conv2d backward in first",
+    ]
+    for call in calls:
+        inside = [e["name"] for e in events if 0 <= e.get("ts", 0) - call["ts"] <= call["dur"]]
+        assert any(name.startswith(f"mmext::{call['args']['op']}") for name in inside)
+
+
+def test_it_gives_way_to_mmengines_profiler(tmp_path):
+    runner = make_runner(tmp_path, [EVERY_ITERATION, {"type": "ProfilerHook"}])
+    runner.train()
+    assert "ProfilerHook has it" in read_log(runner)
+    assert not any("torch_ms" in step for step in read_records(runner.log_dir, "step_profile"))
 
 
 def test_peaks_are_measured_once_and_draw_no_random_numbers(monkeypatch):

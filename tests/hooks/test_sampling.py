@@ -1,11 +1,12 @@
 """What both hooks promise: their place in the order, valid settings, and no lasting trace."""
 
 import pytest
+import torch
 
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.ops import observers
 from mmext.utils import UserError
-from tests.hooks.toy import Toy, make_runner
+from tests.hooks.toy import Toy, make_runner, read_log, read_records
 
 
 def both(profiler=(), accuracy=()):
@@ -31,6 +32,26 @@ def test_priority_is_honoured(tmp_path, hooks, order):
     names = [type(hook).__name__ for hook in runner.hooks]
     assert [name for name in names if name in order] == order
     runner.train()
+
+
+def test_a_hook_after_the_logger_says_so_at_the_start(tmp_path):
+    runner = make_runner(tmp_path, both({"priority": "LOW"}))
+    runner.train()
+    before_training = read_log(runner).partition("Epoch(train)")[0]
+    assert "OpProfilerHook (priority LOW 70) runs after LoggerHook" in before_training
+
+
+def test_a_hook_that_sees_no_operator_says_so_once(tmp_path):
+    model = Toy()
+    model.first, model.second = torch.nn.Conv2d(2, 4, 1), torch.nn.Identity()
+    model.head.overlap = lambda: 0
+    runner = make_runner(tmp_path, both(), model=model)
+    runner.train()
+    events = read_records(runner.log_dir, "events", kind="no_operator")
+    assert [event["message"].partition(".")[0] for event in events] == [
+        "OpAccuracyHook saw no operator at train iteration 1",
+        "OpProfilerHook saw no operator at train iteration 1",
+    ]
 
 
 def test_only_sampled_steps_are_observed(tmp_path):
@@ -61,6 +82,9 @@ def test_a_step_that_was_replaced_on_the_instance_is_kept(tmp_path):
         (OpProfilerHook, {"interval": 0}, "OpProfilerHook: interval .* 1 or more, but got 0"),
         (OpProfilerHook, {"interval": 2.5}, "whole number"),
         (OpProfilerHook, {"warmup": -1}, "warmup .* 0 or more"),
+        (OpProfilerHook, {"trace": "a.json"}, "trace must be True or False"),
+        (OpProfilerHook, {"trace": True, "torch_interval": 0}, "torch_interval=0 turns off"),
+        (OpAccuracyHook, {"max_saved_mb": -1}, "max_saved_mb must be a finite number"),
         (OpAccuracyHook, {"interval": True}, "OpAccuracyHook: interval"),
         (OpAccuracyHook, {"max_calls": 0}, "max_calls"),
         (OpAccuracyHook, {"on_failure": "stop"}, "'warn' or 'raise', but got 'stop'"),

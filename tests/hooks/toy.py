@@ -9,8 +9,14 @@ from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from mmext import ops
+
+BFLOAT16 = {
+    "type": "mmext.compat.cpu_amp.BFloat16OptimWrapper",
+    "optimizer": {"type": "SGD", "lr": 0.01},
+}
 
 
 class Deform(torch.nn.Module):
@@ -63,29 +69,32 @@ class Count(BaseMetric):
         return {"images": len(results)}
 
 
-def make_runner(work_dir, hooks, *, epochs=2, model=None, **settings):
+def make_runner(work_dir, hooks, *, epochs=2, model=None, batches=None, **settings):
     """A runner with three iterations in an epoch, in validation and in test."""
     images = torch.randn(6, 2, 8, 8, generator=torch.Generator().manual_seed(0))
 
     def loader():
-        return torch.utils.data.DataLoader([{"inputs": image} for image in images], batch_size=2)
+        return DataLoader([{"inputs": image} for image in images], batch_size=2)
 
     defaults = {
         "train_cfg": {"by_epoch": True, "max_epochs": epochs, "val_interval": epochs},
         "optim_wrapper": {"optimizer": {"type": "SGD", "lr": 0.01}},
+        "randomness": {"seed": 0},
         "default_hooks": {"logger": {"type": "LoggerHook", "interval": 1}},
     }
     return Runner(
         model=model or Toy(),
         work_dir=str(work_dir),
-        train_dataloader=loader(),
+        train_dataloader=DataLoader(batches, collate_fn=lambda one: one[0])
+        if batches
+        else loader(),
         val_dataloader=loader(),
         test_dataloader=loader(),
         val_cfg={},
         test_cfg={},
         val_evaluator=[Count()],
         test_evaluator=[Count()],
-        custom_hooks=hooks,
+        custom_hooks=[dict(hook) if isinstance(hook, dict) else hook for hook in hooks],
         # MMEngine shares loggers and message hubs between runs of one name.
         experiment_name=uuid.uuid4().hex,
         **{**defaults, **settings},

@@ -1,0 +1,81 @@
+"""Replaying a batch whose loss or gradients were not finite, to say why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmext.compat.mmcv_watch import watch_mmcv
+from mmext.ops.observers import Observer, OpCall, observing_alone
+
+from .batches import bad_labels, without
+from .nan_tracer import NaNTracer, Origin, all_finite
+from .random_state import RandomState
+from .records import Site
+from .rehearsal import rehearsing
+
+_IN_THE_BATCH = Origin(
+    "The batch's images were not finite when they reached the model. Check their files and the "
+    "pipeline.",
+    -2,
+)
+_UNTRACED = Origin("It recurs in a replay, but no operator that torch knows made it.", 0)
+
+
+@dataclass
+class Replayer:
+    """Replays steps of ``model``, which is the module inside any DDP wrapper.
+
+    Attributes:
+        prepare: Sees each observed call first, and may replace its outputs as the real step would.
+        examine: Gets an observed call that made a value that is not finite.
+    """
+
+    model: torch.nn.Module
+    optim_wrapper: Any
+    prepare: Observer
+    examine: Callable[[OpCall, Site], None]
+
+    def explain(self, batch: Any, state: RandomState, loss_scale: float = 1.0) -> Origin | None:
+        """The origin, with the labels that caused it, or ``None`` if the replay is finite."""
+        origin = self._trace(batch, state, loss_scale)
+        labels = bad_labels(batch) if origin else []
+        if origin and labels and not self._trace(without(batch, labels), state, loss_scale):
+            more = f", and {len(labels) - 1} more of the batch are as bad" if labels[1:] else ""
+            cause = (
+                f"The cause is a bad label: {labels[0].words}{more}. The replay is finite without "
+                "such boxes, so mend the label file, or drop them with FilterAnnotations."
+            )
+            return origin._replace(words=f"{origin.words} {cause}")
+        return origin
+
+    def _trace(self, batch: Any, state: RandomState, loss_scale: float) -> Origin | None:
+        tracer = NaNTracer(self.model, self.examine)
+        tracer.suspect(batch, _IN_THE_BATCH)
+        found: list[Origin] = []
+
+        def observe(call: OpCall) -> None:
+            with tracer.paused():
+                self.prepare(call)
+            tracer.observe(call)
+
+        def is_bad(values: Any) -> bool:
+            with tracer.paused():
+                if not all_finite(values):
+                    found.append(tracer.origin_of(values) or _UNTRACED)
+            return bool(found)
+
+        def backward(loss: Tensor, **kwargs: Any) -> None:
+            if not is_bad(loss):
+                (loss * loss_scale).backward(**kwargs)
+                is_bad([weight.grad for weight in self.model.parameters()])
+
+        with rehearsing(self.model, self.optim_wrapper, backward), observing_alone(observe):
+            state.restore()
+            with watch_mmcv(), tracer:
+                # The class's method, since the instance may hold a compiled or a watched one.
+                step = type(self.model).train_step  # type: ignore[attr-defined]
+                step(self.model, batch, optim_wrapper=self.optim_wrapper)
+        return found[0] if found else None

@@ -1,0 +1,56 @@
+"""Running a training step once more, on one rank alone, and leaving no trace of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmext.compat.patching import replaced
+
+from .optimizers import each_wrapper
+from .random_state import RandomState
+
+
+@contextmanager
+def rehearsing(
+    model: torch.nn.Module, optim_wrapper: Any, backward: Callable[..., None]
+) -> Iterator[None]:
+    """In this block a step calls ``backward`` in place of the wrapper's, and updates nothing.
+
+    Gradients start empty. Afterwards they, the modules' buffers and attributes, and the random
+    generators are as before.
+    """
+    with ExitStack() as undo:
+        undo.callback(RandomState().restore)
+        for module in model.modules():
+            undo.callback(_put_back, vars(module), dict(vars(module)))
+            undo.callback(_put_back, module._buffers, dict(module._buffers))
+        for buffer in model.buffers():
+            undo.callback(_refill, buffer, buffer.detach().clone())
+        for weight in model.parameters():
+            undo.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+        for wrapper in each_wrapper(optim_wrapper):
+            undo.callback(_put_back, vars(wrapper), dict(vars(wrapper)))
+            wrapper.backward, wrapper.step, wrapper.zero_grad = backward, _nothing, _nothing
+        # SyncBatchNorm, MMEngine and MMDetection all ask this before a collective.
+        undo.enter_context(replaced(torch.distributed, "is_initialized", lambda: False))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    for name in attributes.keys() - before.keys():
+        del attributes[name]
+    attributes.update(before)
+
+
+def _refill(buffer: Tensor, before: Tensor) -> None:
+    if not torch.equal(buffer, before):
+        buffer.detach().copy_(before)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
