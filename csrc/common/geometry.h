@@ -120,9 +120,15 @@ MMEXT_INLINE auto needs_care(const Frame<V>& a, const Frame<V>& b, bool over_fir
   return (a.radius + b.radius) * lesser(a.radius, b.radius) > kLimit * quarter;
 }
 
-// The same in float64 and in units of the pair's own size, for two boxes that have an area.
+// Two boxes that have an area, in float64 and in units of the pair's own size.
+struct CarefulPair {
+  Frame<double> a, b;
+  Pose<double> pose;
+  double unit;
+};
+
 template <typename T>
-MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over_first) {
+MMEXT_INLINE CarefulPair careful_pair(const T* box_a, const T* box_b, T turn) {
   const double unit =
       ::sqrt(double(greater(box_a[2], box_a[3]))) * ::sqrt(double(greater(box_b[2], box_b[3])));
   const auto frame = [&](const T* box) -> Frame<double> {
@@ -141,7 +147,14 @@ MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over
   // Between near-parallel needles the product formula's cancellation is all that is left.
   const double between = turn * (double(box_b[4]) - double(box_a[4]));
   if (magnitude(between) < 1e-4) pose.sin = ::sin(between), pose.cos = ::cos(between);
-  return boxes_meet(a, b, pose) ? T(fast_overlap(a, b, pose, over_first)) : 0;
+  return {a, b, pose, unit};
+}
+
+// fast_overlap() for the pairs that need care.
+template <typename T>
+MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over_first) {
+  const CarefulPair p = careful_pair(box_a, box_b, turn);
+  return boxes_meet(p.a, p.b, p.pose) ? T(fast_overlap(p.a, p.b, p.pose, over_first)) : 0;
 }
 
 // One pair, from its frames and its given numbers. frames.h has the same for a vector of pairs.

@@ -1,5 +1,6 @@
 // Each box is held against the kept ones only, a vector at a time, until one suppresses it. That
 // needs no N x N mask, and a cluster's members leave at their first hit.
+#include "common/envelopes.h"
 #include "common/frames.h"
 #include "nms/kernel.h"
 #include "nms/math.h"
@@ -45,6 +46,27 @@ struct Horizontal {
   }
 };
 
+template <typename T>
+struct Quadrilateral {
+  using Envelopes = poly::Envelope<Vec<T>>;
+  static Envelopes empty() { return spread(poly::no_envelope<T>()); }
+  static Envelopes spread(const poly::Envelope<T>& box) { return poly::splat_envelope(box); }
+  static poly::Envelope<T> make(const Problem<T>& p, int64_t row) {
+    return poly::envelope_of<4>(p.boxes + 8 * row);
+  }
+  __attribute__((noinline)) static T iou(const T* a, const T* b) {
+    return poly::quad_overlap<poly::EdgeVec>(a, b, false);
+  }
+  MMEXT_INLINE bool hits(const Problem<T>& p, const Envelopes& box, int64_t row,
+                         const Envelopes& kept, const int64_t* kept_rows) {
+    for (unsigned lanes = bits(envelopes_meet(box, kept)); lanes; lanes &= lanes - 1) {
+      const T* const other = p.boxes + 8 * kept_rows[__builtin_ctz(lanes)];
+      if (iou(p.boxes + 8 * row, other) > p.threshold) return true;
+    }
+    return false;
+  }
+};
+
 template <typename Shape, template <typename> class Record, typename T>
 void suppress(const Problem<T>& p) {
   const Buffer<Record<Vec<T>>> kept(ceil_div(p.count, kLanes<T>));
@@ -87,7 +109,9 @@ void suppress(const Problem<T>& p) {
 
 template <Isa, typename T>
 void cpu(const Problem<T>& p) {
-  p.rotated ? suppress<Rotated<T>, Frame>(p) : suppress<Horizontal<T>, Extent>(p);
+  if (p.kind == Kind::kHorizontal) return suppress<Horizontal<T>, Extent>(p);
+  if (p.kind == Kind::kRotated) return suppress<Rotated<T>, Frame>(p);
+  suppress<Quadrilateral<T>, poly::Envelope>(p);
 }
 
 template void cpu<kIsa>(const Problem<float>&);

@@ -3,6 +3,7 @@
 // block then decides. Memory is an entry per box and one batch's mask, never N x N.
 #include "common/cuda.cuh"
 #include "common/geometry.h"
+#include "common/polygon.h"
 #include "nms/kernel.h"
 #include "nms/math.h"
 
@@ -46,6 +47,10 @@ template <typename T>
 MMEXT_DEVICE void describe(const DeviceProblem<T>& p, int64_t row, Extent<T>& extent) {
   extent = make_extent(p.boxes + 4 * row, p.offset);
 }
+template <typename T>
+MMEXT_DEVICE void describe(const DeviceProblem<T>& p, int64_t row, poly::Envelope<T>& box) {
+  box = poly::envelope_of<4>(p.boxes + 8 * row);
+}
 
 template <typename T>
 MMEXT_DEVICE T iou_of(const DeviceProblem<T>& p, const Entry<Frame<T>>& a,
@@ -56,6 +61,12 @@ template <typename T>
 MMEXT_DEVICE T iou_of(const DeviceProblem<T>&, const Entry<Extent<T>>& a,
                       const Entry<Extent<T>>& b) {
   return extents_meet(a.record, b.record) ? extent_overlap(a.record, b.record) : T(0);
+}
+template <typename T>
+MMEXT_DEVICE T iou_of(const DeviceProblem<T>& p, const Entry<poly::Envelope<T>>& a,
+                      const Entry<poly::Envelope<T>>& b) {
+  if (!envelopes_meet(a.record, b.record)) return 0;
+  return poly::quad_overlap<double>(p.boxes + 8 * a.row, p.boxes + 8 * b.row, false);
 }
 
 template <typename T>
@@ -185,19 +196,24 @@ void cuda_rank_keys(const T* scores, int64_t count, SignedKey<T>* keys, gpu::Str
 }
 
 template <typename T>
-int64_t cuda_workspace_bytes(int64_t count, bool rotated) {
-  return sizeof(Verdicts) + count * (rotated ? sizeof(Entry<Frame<T>>) : sizeof(Entry<Extent<T>>));
+int64_t cuda_workspace_bytes(int64_t count, Kind kind) {
+  const int64_t entry = kind == Kind::kHorizontal ? sizeof(Entry<Extent<T>>)
+                        : kind == Kind::kRotated  ? sizeof(Entry<Frame<T>>)
+                                                  : sizeof(Entry<poly::Envelope<T>>);
+  return sizeof(Verdicts) + count * entry;
 }
 
 template <typename T>
 void cuda(const DeviceProblem<T>& p, gpu::Stream stream) {
-  p.rotated ? run<T, Frame<T>>(p, stream) : run<T, Extent<T>>(p, stream);
+  if (p.kind == Kind::kHorizontal) return run<T, Extent<T>>(p, stream);
+  if (p.kind == Kind::kRotated) return run<T, Frame<T>>(p, stream);
+  run<T, poly::Envelope<T>>(p, stream);
 }
 
 template void cuda_rank_keys(const float*, int64_t, int32_t*, gpu::Stream);
 template void cuda_rank_keys(const double*, int64_t, int64_t*, gpu::Stream);
-template int64_t cuda_workspace_bytes<float>(int64_t, bool);
-template int64_t cuda_workspace_bytes<double>(int64_t, bool);
+template int64_t cuda_workspace_bytes<float>(int64_t, Kind);
+template int64_t cuda_workspace_bytes<double>(int64_t, Kind);
 template void cuda(const DeviceProblem<float>&, gpu::Stream);
 template void cuda(const DeviceProblem<double>&, gpu::Stream);
 

@@ -6,13 +6,16 @@
 
 namespace mmext::nms {
 
+// Each kind's value is its number of columns.
+enum class Kind { kHorizontal = 4, kRotated = 5, kQuadrilateral = 8 };
+
 // Boxes that all compete with each other.
 template <typename T>
 struct Problem {
-  const T* boxes;        // [N, 5] if rotated, else [N, 4]
+  const T* boxes;        // [N, columns of their kind]
   const int64_t* order;  // the rows of `boxes` to visit, best first
   int64_t count;         // the length of `order`
-  bool rotated;
+  Kind kind;
   T turn;    // rotated: 1 for clockwise angles, else -1
   T offset;  // horizontal: added to each side's length
   T threshold;
@@ -29,7 +32,7 @@ struct DeviceProblem {
   const int64_t* order;
   const int64_t* labels;  // [count], or null
   int64_t count;
-  bool rotated;
+  Kind kind;
   T turn, offset, threshold;
   void* workspace;
   int64_t* kept;  // [count]; its first *kept_count are written with the kept rows, best first
@@ -41,7 +44,7 @@ template <typename T>
 void cuda_rank_keys(const T* scores, int64_t count, SignedKey<T>* keys, gpu::Stream stream);
 
 template <typename T>
-int64_t cuda_workspace_bytes(int64_t count, bool rotated);
+int64_t cuda_workspace_bytes(int64_t count, Kind kind);
 
 template <typename T>
 void cuda(const DeviceProblem<T>& problem, gpu::Stream stream);

@@ -75,7 +75,7 @@ Tensor suppress_on_cpu(const Call& c, const Tensor& boxes, const Tensor& scores,
     const auto end = std::upper_bound(begin, grouped.end(), *begin, by_label);
     with_isa_and_type(boxes.scalar_type(), [&](auto isa, auto zero) {
       using T = decltype(zero);
-      cpu<isa.value, T>({boxes.const_data_ptr<T>(), &*begin, end - begin, boxes.size(1) == 5,
+      cpu<isa.value, T>({boxes.const_data_ptr<T>(), &*begin, end - begin, Kind(boxes.size(1)),
                          T(c.clockwise ? 1 : -1), T(c.offset), T(std::min(c.threshold, 1.0)),
                          keep.get()});
     });
@@ -104,11 +104,11 @@ Tensor suppress_on_gpu(const Call& c, const Tensor& boxes, const Tensor& scores,
   const Tensor kept = at::empty({count}, integers), kept_count = at::empty({}, integers);
   with_compute_type(boxes.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
-    const bool rotated = boxes.size(1) == 5;
+    const Kind kind = Kind(boxes.size(1));
     const Tensor workspace =
-        at::empty({cuda_workspace_bytes<T>(count, rotated)}, integers.dtype(at::kByte));
+        at::empty({cuda_workspace_bytes<T>(count, kind)}, integers.dtype(at::kByte));
     cuda(DeviceProblem<T>{boxes.const_data_ptr<T>(), order.const_data_ptr<int64_t>(),
-                          c.labels ? labels.const_data_ptr<int64_t>() : nullptr, count, rotated,
+                          c.labels ? labels.const_data_ptr<int64_t>() : nullptr, count, kind,
                           T(c.clockwise ? 1 : -1), T(c.offset), T(std::min(c.threshold, 1.0)),
                           workspace.data_ptr(), kept.data_ptr<int64_t>(),
                           kept_count.data_ptr<int64_t>()},
@@ -147,6 +147,13 @@ Tensor rotated(const Tensor& dets, const Tensor& scores, double threshold,
   return run({"nms_rotated", "dets", "labels", dets, scores, labels, threshold, 0, clockwise});
 }
 
+Tensor quadrilateral(const Tensor& dets, const Tensor& scores, double threshold,
+                     const std::optional<Tensor>& labels) {
+  MMEXT_EXPECT(has_columns(dets, 8), "nms_quadri", "dets", "of shape [N, 8] (x1, y1, ..., x4, y4)",
+               dets.sizes());
+  return run({"nms_quadri", "dets", "labels", dets, scores, labels, threshold, 0, true});
+}
+
 Tensor batched(const Tensor& boxes, const Tensor& scores, const Tensor& idxs, double threshold,
                int64_t offset) {
   MMEXT_EXPECT(has_columns(boxes, 4) || has_columns(boxes, 5), "batched_nms", "boxes",
@@ -164,6 +171,9 @@ TORCH_LIBRARY_FRAGMENT(mmext, m) {
   define_op(m, TORCH_FN(rotated), Gradient::kNone,
             "nms_rotated(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels=None, "
             "bool clockwise=True) -> Tensor");
+  define_op(m, TORCH_FN(quadrilateral), Gradient::kNone,
+            "nms_quadri(Tensor dets, Tensor scores, float iou_threshold, Tensor? labels=None) "
+            "-> Tensor");
   define_op(
       m, TORCH_FN(batched), Gradient::kNone,
       "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, int offset=0) "

@@ -8,8 +8,10 @@ from .active_rotated_filter import active_rotated_filter, rotation_indices
 from .box_iou_rotated import box_iou_rotated
 from .deform_conv import deform_conv2d, modulated_deform_conv2d
 from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
+from .diff_iou_rotated import diff_iou_rotated_2d
 from .library import instruction_set, instruction_sets, use_instruction_set
-from .nms import batched_nms, nms, nms_rotated
+from .nms import batched_nms, nms, nms_quadri, nms_rotated
+from .polygons import box_iou_quadri, convex_giou, convex_iou, min_area_polygons, points_in_polygons
 from .prior_box import prior_box
 from .roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
 from .roi_pool import RoIPool, roi_pool, roi_pool_nhwc
@@ -25,13 +27,20 @@ __all__ = [
     "RoIPool",
     "active_rotated_filter",
     "batched_nms",
+    "box_iou_quadri",
     "box_iou_rotated",
+    "convex_giou",
+    "convex_iou",
     "deform_conv2d",
+    "diff_iou_rotated_2d",
     "instruction_set",
     "instruction_sets",
+    "min_area_polygons",
     "modulated_deform_conv2d",
     "nms",
+    "nms_quadri",
     "nms_rotated",
+    "points_in_polygons",
     "prior_box",
     "register_op",
     "registered_ops",

@@ -136,9 +136,10 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     yield odd, odd, "iou", False, True
 
 
-def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
-    first, second, _, aligned, _ = args
-    if aligned:
+def shrink_pairs(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+    """For an operator with a result for each pair of rows of its first two arguments."""
+    first, second = args[:2]
+    if outputs[0].dim() == 1:  # Aligned.
         rows = pick(len(first), _CHECKED_SIDE**2, rng)
         return (first[rows], second[rows], *args[2:]), (outputs[0][rows],)
     iou = outputs[0]
@@ -168,6 +169,6 @@ register_op(
         cost=_cost,
         samples=_samples,
         compare=by_rule("absolute"),
-        shrink=_shrink,
+        shrink=shrink_pairs,
     )
 )

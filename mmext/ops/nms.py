@@ -1,4 +1,4 @@
-"""Non-maximum suppression of horizontal and rotated boxes.
+"""Non-maximum suppression of horizontal boxes, rotated boxes and quadrilaterals.
 
 All forms visit boxes by falling score, ties by index and a NaN score last. They drop a box whose
 IoU with a kept one is above the threshold. A box that overlaps nothing (no area, a negative side,
@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nms_spec import BATCHED_NMS, NMS, NMS_ROTATED
+from .nms_spec import BATCHED_NMS, NMS, NMS_QUADRI, NMS_ROTATED
+
+# By the boxes' number of columns: the type that suppresses them, and its own settings.
+_KINDS = {4: ("nms", ["offset"]), 5: ("nms_rotated", ["clockwise"]), 8: ("nms_quadri", [])}
 
 
 def _with_scores(boxes: Tensor, scores: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,6 +91,25 @@ def nms_rotated(
     return _with_scores(dets, scores, NMS_ROTATED(dets, scores, iou_threshold, labels, clockwise))
 
 
+def nms_quadri(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Suppress quadrilaterals, by :func:`box_iou_quadri`.
+
+    It differs from MMCV as :func:`nms_rotated` does.
+
+    Args:
+        dets: ``[N, 8]``, as ``(x1, y1, ..., x4, y4)``.
+        scores: ``[N]``.
+        iou_threshold: The largest IoU that two kept quadrilaterals may have.
+        labels: ``[N]`` integers. With them, only quadrilaterals of one label compete.
+
+    Returns:
+        The kept ones with their scores, ``[K, 9]``, and their int64 indices, best first.
+    """
+    return _with_scores(dets, scores, NMS_QUADRI(dets, scores, iou_threshold, labels))
+
+
 def batched_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -98,7 +120,8 @@ def batched_nms(
     """Suppress within each class. Unlike MMCV, it does not shift boxes, which costs precision.
 
     Args:
-        boxes: ``[N, 4]`` for the type ``'nms'``, ``[N, 5]`` for ``'nms_rotated'``.
+        boxes: ``[N, 4]`` for the type ``'nms'``, ``[N, 5]`` for ``'nms_rotated'``, ``[N, 8]`` for
+            ``'nms_quadri'``.
         scores: ``[N]``.
         idxs: ``[N]`` integers. Only boxes with the same one compete.
         nms_cfg: ``iou_threshold``, and optionally ``type`` (by default the one that fits the
@@ -114,14 +137,15 @@ def batched_nms(
         raise TypeError(f"batched_nms: nms_cfg must be a dict or None, got {nms_cfg!r}")
     # No IoU is above 1, so that threshold keeps every box.
     settings: dict[str, Any] = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
-    rotated = isinstance(boxes, Tensor) and boxes.shape[-1:] == (5,)
-    kind, option = ("nms_rotated", "clockwise") if rotated else ("nms", "offset")
+    columns = boxes.shape[-1] if isinstance(boxes, Tensor) and boxes.dim() else 4
+    kind, options = _KINDS.get(columns, _KINDS[4])
     if settings.get("type", kind) != kind:
         raise ValueError(
-            "batched_nms: nms_cfg['type'] must be 'nms' for boxes of shape [N, 4] or "
-            f"'nms_rotated' for [N, 5], got {settings['type']!r} for {list(boxes.shape)}"
+            "batched_nms: nms_cfg['type'] must be 'nms' for boxes of shape [N, 4], 'nms_rotated' "
+            f"for [N, 5] or 'nms_quadri' for [N, 8], got {settings['type']!r} "
+            f"for {list(boxes.shape)}"
         )
-    optional = {"type", "class_agnostic", "score_threshold", "max_num", "split_thr", option}
+    optional = {"type", "class_agnostic", "score_threshold", "max_num", "split_thr", *options}
     if set(settings) - optional != {"iou_threshold"}:
         raise ValueError(
             f"batched_nms: nms_cfg must have 'iou_threshold' and may have {sorted(optional)}, "
@@ -130,7 +154,9 @@ def batched_nms(
 
     if settings.get("class_agnostic", class_agnostic):
         idxs = torch.zeros_like(scores, dtype=torch.int64)
-    if settings.get("clockwise", True):
+    if kind == "nms_quadri":
+        keep = NMS_QUADRI(boxes, scores, settings["iou_threshold"], idxs)
+    elif settings.get("clockwise", True):
         keep = BATCHED_NMS(
             boxes, scores, idxs, settings["iou_threshold"], settings.get("offset", 0)
         )

@@ -1,4 +1,4 @@
-"""The shapes, references and specs of the three suppression operators."""
+"""The shapes, references and specs of the suppression operators."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 from .box_iou_rotated import FLOPS_PER_PAIR
 from .box_iou_rotated import reference as rotated_iou
 from .library import operator
+from .polygon_reference import box_iou_quadri as quadrilateral_iou
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, register_op
 
@@ -19,7 +20,7 @@ _DOUBT = 1e-5
 
 
 class _Task(NamedTuple):
-    """The arguments of any of the three operators."""
+    """The arguments of any of the operators."""
 
     boxes: Tensor
     scores: Tensor
@@ -46,6 +47,8 @@ def _suppress(task: _Task, follow: frozenset[int] | None = None) -> Tensor:
     """The kept indices. A box whose fate is in doubt is kept if it is in ``follow``."""
     if task.boxes.shape[1] == 5:
         iou = rotated_iou(task.boxes, task.boxes, clockwise=task.clockwise)
+    elif task.boxes.shape[1] == 8:
+        iou = quadrilateral_iou(task.boxes, task.boxes)
     else:
         iou = _horizontal_iou(task.boxes, task.offset)
     if task.labels is not None:
@@ -127,6 +130,14 @@ NMS_ROTATED = _register(
     lambda draw, n: [
         (draw.rotated_boxes(n), draw.normal(n), 0.1, None, True),
         (draw.rotated_boxes(n), draw.normal(n).round(), 0.2, draw.integers(3, n), False),
+    ],
+)
+NMS_QUADRI = _register(
+    "nms_quadri",
+    _Task,
+    lambda draw, n: [
+        (draw.point_sets(n, 4), draw.normal(n), 0.1, None),
+        (draw.quadrilaterals(n), draw.normal(n).round(), 0.2, draw.integers(3, n)),
     ],
 )
 BATCHED_NMS = _register(

@@ -29,6 +29,17 @@ class Draw:
         centres, sides = self.uniform(0, max(100, count), count, 2), self.uniform(4, 60, count, 2)
         return torch.cat([centres, sides, self.uniform(-math.pi, math.pi, count, 1)], 1)
 
+    def point_sets(self, count: int, points: int = 9) -> Tensor:
+        """Clouds that lie as close as the boxes. Four points make every kind of quadrilateral."""
+        centres = self.uniform(0, max(100, count), count, 1, 2)
+        return (centres + self.uniform(-40, 40, count, points, 2)).flatten(1)
+
+    def quadrilaterals(self, count: int) -> Tensor:
+        """Those with a corner in each quadrant: mostly convex, and never crossing themselves."""
+        centres = self.uniform(0, max(100, count), count, 1, 2)
+        signs = centres.new_tensor([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+        return (centres + signs * self.uniform(2, 30, count, 4, 2)).flatten(1)
+
     def horizontal_boxes(self, count: int) -> Tensor:
         corners = self.uniform(0, max(100, count), count, 2)
         return torch.cat([corners, corners + self.uniform(4, 60, count, 2)], 1)

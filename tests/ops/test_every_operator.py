@@ -99,7 +99,8 @@ def test_double_backward_is_refused(spec):
 
 @over([spec for spec in TAKING_TENSORS if spec.name not in WITH_BACKWARD])
 def test_results_without_a_gradient_do_not_ask_for_one(spec):
-    assert not spec.kernel(*requiring_grad(spec, first_sample(spec))).requires_grad
+    outputs = as_tuple(spec.kernel(*requiring_grad(spec, first_sample(spec))))
+    assert not any(output.requires_grad for output in outputs)
 
 
 @over(TAKING_TENSORS)
@@ -140,7 +141,7 @@ def test_a_wrong_rank_or_type_is_named(spec):
                 spec.kernel(*replaced(args, place, arg.to(torch.complex64)))
 
 
-@over(TAKING_TENSORS)
+@over([spec for spec in TAKING_TENSORS if len(spec.kernel._schema.arguments) > 1])
 def test_a_missing_tensor_or_one_on_another_device_is_named(spec):
     args = first_sample(spec)
     name = spec.kernel._schema.arguments[1].name
