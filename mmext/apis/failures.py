@@ -55,4 +55,9 @@ def _install_advice(error: ImportError) -> str | None:
         )
     if isinstance(error, ModuleNotFoundError) and error.name == "mmcv":
         return "MMCV is not installed. Run `pip install 'mmcv-lite>=2.1,<2.2'`."
+    if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
+        return (
+            "The config needs torchvision, as `torchvision://` weights do. Install the release for "
+            "your torch, or set model.backbone.init_cfg.checkpoint to a file of those weights."
+        )
     return None

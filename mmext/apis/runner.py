@@ -20,7 +20,7 @@ from mmext.compat.mending import cured, describe, install_mends
 from mmext.utils import UserError
 
 from .config import PathLike
-from .settings import drop_worker_settings, require_valid_hooks
+from .settings import drop_worker_settings, require_scope_package, require_valid_hooks
 
 
 @contextmanager
@@ -33,6 +33,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
     from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
 
     require_launcher_environment(cfg.get("launcher", "none"))
+    require_scope_package(cfg)
     require_valid_hooks(cfg)
     make_work_dir(cfg.work_dir)
     notes = drop_worker_settings(cfg)

@@ -1,5 +1,6 @@
 """Settings on which MMEngine or torch would fail with no word of the remedy."""
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,15 @@ def drop_worker_settings(cfg: Config) -> list[str]:
                 if loader.pop(setting, None):
                     notes.append(f"{name}.{setting} is turned off, because num_workers is 0.")
     return notes
+
+
+def require_scope_package(cfg: Config) -> None:
+    """Raise :class:`UserError` for a config of MMRotate's if that package is not installed."""
+    if cfg.get("default_scope") == "mmrotate" and importlib.util.find_spec("mmrotate") is None:
+        raise UserError(
+            f"{cfg.filename} has default_scope='mmrotate', but MMRotate is not installed. "
+            "Run `pip install mmrotate==1.0.0rc1`."
+        )
 
 
 def require_valid_hooks(cfg: Config) -> None:

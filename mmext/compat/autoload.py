@@ -34,25 +34,37 @@ class _StandInFinder:
 
     def exec_module(self, module: "ModuleType") -> None:
         from . import mmcv_ext
-        from .mmengine_gaps import close_gaps
 
         vars(module)["__getattr__"] = mmcv_ext.look_up
-        # MMDetection's own scripts come by here before they read a config or a checkpoint.
-        close_gaps()
+
+
+class _MMDetectionFinder:
+    """First on ``sys.meta_path``. Over mmcv-lite, MMDetection is mended with no import line."""
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "ModuleSpec | None":
+        if name != "mmdet":
+            return None
+        from .mending import find_mmdet_over_mmcv_lite
+
+        return find_mmdet_over_mmcv_lite()
 
 
 _FINDER = _StandInFinder()
+_MMDET_FINDER = _MMDetectionFinder()
 
 
 def install_mmcv_ext() -> None:
     """Supply ``mmcv._ext`` if it is missing. A full MMCV is left alone. Safe to call twice.
 
-    Under ``MMEXT_MEND=1``, which :func:`mmext.compat.mend` sets for child processes, the mends are
-    put in place too.
+    Over mmcv-lite, MMDetection is mended when it is imported. ``MMEXT_MEND=1`` puts all of
+    :func:`mmext.compat.mend` in place, over any MMCV.
     """
     if _FINDER not in sys.meta_path:
         sys.meta_path.append(_FINDER)
-    if os.environ.get(MEND_VARIABLE) == "1":
+        sys.meta_path.insert(0, _MMDET_FINDER)
+    if os.environ.get(MEND_VARIABLE) in ("1", "quiet"):
         from .mending import install_mends
 
         install_mends()
@@ -60,8 +72,9 @@ def install_mmcv_ext() -> None:
 
 def uninstall_mmcv_ext() -> None:
     """Undo :func:`install_mmcv_ext`. Modules that already imported the stand-in keep it."""
-    if _FINDER in sys.meta_path:
-        sys.meta_path.remove(_FINDER)
+    for finder in (_FINDER, _MMDET_FINDER):
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
     if getattr(sys.modules.get("mmcv._ext"), "__loader__", None) is _FINDER:
         del sys.modules["mmcv._ext"]
         vars(sys.modules["mmcv"]).pop("_ext", None)

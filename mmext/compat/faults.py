@@ -4,9 +4,10 @@ A fault is known by its text, so a release or a fork that lacks that text is lef
 keeps the number of lines, so that tracebacks still point at the right place in the installed file.
 """
 
-import importlib
+import importlib.util
 import re
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 
@@ -18,6 +19,13 @@ class Fault(NamedTuple):
     cure: str
     summary: str
     matters: Callable[[], bool] = lambda: True
+
+
+def mmcv_is_lite() -> bool:
+    """Whether MMCV is installed without its compiled extension. This does not import it."""
+    spec = importlib.util.find_spec("mmcv")
+    folders = spec and spec.submodule_search_locations
+    return bool(folders) and PathFinder.find_spec("mmcv._ext", folders) is None
 
 
 def _release(package: str) -> tuple[int, ...]:
@@ -37,6 +45,12 @@ FAULTS = (
         "'2.3.0'",
         "MMDetection's refusal of MMCV 2.2",
         _mmcv_is_2_2,
+    ),
+    Fault(
+        "mmdet.models.dense_heads.base_dense_head",
+        r"getattr\(self\.loss_cls, (?='custom_cls_channels')",
+        "getattr(getattr(self, 'loss_cls', None), ",
+        "MMDetection's SSD prediction",
     ),
     Fault(
         "mmrotate",
@@ -70,5 +84,20 @@ FAULTS = (
         r"(?<=_loss\.reshape\(-1, 1\))\.cuda\(\)",
         "",
         "the .cuda() in MMRotate's BCConvexGIoULoss",
+    ),
+    # MMCV computes this in Python, so mmcv._ext cannot bring it to mmext's kernel and hooks.
+    Fault(
+        "mmrotate.models.losses.rotated_iou_loss",
+        r"(?<=ious = )diff_iou_rotated_2d\(",
+        "__import__('mmext.ops').ops.diff_iou_rotated_2d(",
+        "MMRotate's RotatedIoULoss (now on mmext's kernel)",
+        mmcv_is_lite,
+    ),
+    # MMRotate's ConvNeXt backbone is this package's.
+    Fault(
+        "mmcls",
+        r"(?<=mmcv_maximum_version = )'2\.1\.0'",
+        "'2.3.0'",
+        "MMClassification's refusal of MMCV 2.1 and 2.2",
     ),
 )

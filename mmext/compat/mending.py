@@ -16,9 +16,11 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .autoload import MEND_VARIABLE, install_mmcv_ext
-from .faults import FAULTS, Fault
+from .faults import FAULTS, Fault, mmcv_is_lite
 
-_MODULES = frozenset(fault.module for fault in FAULTS)
+_IN_MMDET = [fault.module for fault in FAULTS if fault.module.split(".")[0] == "mmdet"]
+# The modules to mend when they are imported.
+_watched: set[str] = set()
 _cured: set[Fault] = set()
 _told: set[str] = set()
 
@@ -34,6 +36,7 @@ def mend() -> list[str]:
     """
     from .mmengine_gaps import close_gaps
 
+    os.environ[MEND_VARIABLE] = "quiet"
     install_mends()
     present = [fault for fault in FAULTS if _is_in(fault, _installed_source(fault.module))]
     late = [fault for fault in present if fault.module in sys.modules and fault not in _cured]
@@ -55,30 +58,33 @@ def unmend() -> None:
     if _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
     os.environ.pop(MEND_VARIABLE, None)
+    _watched.clear()
     _told.clear()
     reopen_gaps()
 
 
 def install_mends() -> None:
     """Mend each module when it is imported. This reads and logs nothing; see :func:`cured`."""
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    if _watch(fault.module for fault in FAULTS):
         # For spawned workers, which start from a new interpreter.
-        os.environ[MEND_VARIABLE] = "1"
+        if os.environ.get(MEND_VARIABLE) != "1":
+            os.environ[MEND_VARIABLE] = "quiet"
         install_mmcv_ext()
 
 
 def import_mmdet() -> None:
     """Import MMDetection for mmext's own use, over mmcv-lite or a compiled MMCV 2.1 or 2.2."""
     install_mmcv_ext()
-    if "mmdet" in sys.modules or _FINDER in sys.meta_path:
-        return
-    sys.meta_path.insert(0, _FINDER)
-    try:
-        import mmdet  # noqa: F401
-    finally:
-        sys.meta_path.remove(_FINDER)
-    _tell(describe(cured()), logging.INFO)
+    _watch(_IN_MMDET)
+    import mmdet  # noqa: F401
+
+
+def find_mmdet_over_mmcv_lite() -> ModuleSpec | None:
+    """A spec that mends MMDetection, or ``None`` beside a compiled MMCV."""
+    if not mmcv_is_lite():
+        return None
+    _watch(_IN_MMDET)
+    return _FINDER.find_spec("mmdet")
 
 
 def cured() -> list[str]:
@@ -90,6 +96,15 @@ def describe(mended: Iterable[str]) -> str:
     """The log line for these mends, which is empty if there are none."""
     listed = "; ".join(mended)
     return listed and f"mmext mended, in memory only: {listed}."
+
+
+def _watch(modules: Iterable[str]) -> bool:
+    """Mend these modules too, and return whether any is new."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    new = set(modules) - _watched
+    _watched.update(new)
+    return bool(new)
 
 
 def _tell(line: str, level: int) -> None:
@@ -128,20 +143,33 @@ class _MendingLoader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        if self.name == "mmdet" and os.environ.get(MEND_VARIABLE) == "1":
-            # Under MMEXT_MEND=1 nobody calls mend(), and start-up is too early to import MMEngine.
-            from .mmengine_gaps import close_gaps
+        if self.name == "mmdet":
+            _finish_start_up()
 
-            close_gaps()
+
+def _finish_start_up() -> None:
+    """Do what had to wait for MMDetection's import, because it needs MMEngine."""
+    from .mmengine_gaps import close_gaps
+
+    close_gaps()
+    setting = os.environ.get(MEND_VARIABLE)
+    if setting == "1":
+        mend()
+    elif setting != "quiet":
+        _tell(describe(cured()), logging.INFO)
 
 
 class _MendingFinder:
     """First on ``sys.meta_path``. The other finders say where a module is."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _MODULES:
+        if name not in _watched:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (
+            finder
+            for finder in sys.meta_path
+            if hasattr(finder, "find_spec") and not type(finder).__module__.startswith("mmext.")
+        )
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and type(spec.loader) is SourceFileLoader:
             spec.loader = _MendingLoader(name, spec.loader.path)

@@ -15,6 +15,8 @@ def box_iou_quadri(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
     mode = ("iou", "iof")[mode_flag]
+    # MMRotate's mAP leaves the scores in a ninth column, which MMCV's CPU kernel never reads.
+    boxes1, boxes2 = (b[:, :8] if b.shape[1:] == (9,) else b for b in (boxes1, boxes2))
     ious.copy_(kernels().box_iou_quadri(boxes1, boxes2, mode, aligned).view_as(ious))
 
 
