@@ -5,18 +5,19 @@ CUDA_TORCH ?= 2.14.1
 PYTHON ?= python3
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+PIP = $(BIN)/python -m pip --disable-pip-version-check --quiet
 # Most installed modules are never imported, so compiling them all would only delay the first run.
-INSTALL := $(PIP) install --no-compile
+INSTALL = $(PIP) install --no-compile
 RUNTIME := .venv/.runtime-torch-$(TORCH)
 DEV := .venv/.dev
 CUDA_ENV := .venv-cuda/.torch-$(CUDA_TORCH)
+ECOSYSTEM_ENV := .venv-ecosystem/.torch-$(TORCH)
 CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 
 # Without bytecode files, each of the many processes of the tests would compile torch's Python anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format install check-cuda check-gpu
+.PHONY: demo test lint format install check-ecosystem check-cuda check-gpu
 
 demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
@@ -38,6 +39,10 @@ format: $(DEV)
 	$(BIN)/clang-format -i $(CPP)
 
 install: $(RUNTIME)
+
+# Name some families, and the table in the docs is left alone: FAMILIES='mmrotate/s2anet mmdet/ssd'
+check-ecosystem: $(ECOSYSTEM_ENV)
+	set -f; .venv-ecosystem/bin/python -m tests.ecosystem.check $(FAMILIES)
 
 # Needs nvcc, but no GPU. CUDA_TORCH must be a release for that toolkit's major version.
 check-cuda: $(CUDA_ENV)
@@ -64,12 +69,24 @@ $(BIN)/pip:
 
 # MMEngine and MMCV ask for opencv-python, which cannot be imported without libGL. The headless
 # build has the same module, so it takes that one's place.
+define install-runtime
+$(INSTALL) 'torch==$(TORCH)' --editable '.[lite]'
+$(PIP) uninstall --yes opencv-python
+$(INSTALL) --force-reinstall --no-deps opencv-python-headless
+endef
+
 $(RUNTIME): pyproject.toml setup.py mmext-autoload.pth | $(BIN)/pip
 	@echo "Installing torch $(TORCH), MMDetection and mmext into .venv"
 	@rm -f .venv/.runtime-*
-	$(INSTALL) 'torch==$(TORCH)' --editable '.[lite]'
-	$(PIP) uninstall --yes opencv-python
-	$(INSTALL) --force-reinstall --no-deps opencv-python-headless
+	$(install-runtime)
+	@touch $@
+
+$(ECOSYSTEM_ENV): BIN := .venv-ecosystem/bin
+$(ECOSYSTEM_ENV): pyproject.toml setup.py mmext-autoload.pth
+	@echo "Installing torch $(TORCH), MMDetection, MMRotate and mmext into .venv-ecosystem"
+	$(PYTHON) -m venv --clear .venv-ecosystem
+	$(install-runtime)
+	$(INSTALL) mmrotate==1.0.0rc1 mmcls==1.0.0rc6
 	@touch $@
 
 $(DEV): $(RUNTIME) requirements-dev.txt
