@@ -1,7 +1,15 @@
 """Hooks that time mmext's operators and check their results while a model runs."""
 
 from .accelerate import AccelerateHook
+from .model_accuracy import ModelAccuracyError, ModelAccuracyHook
 from .op_accuracy import OpAccuracyError, OpAccuracyHook
 from .op_profiler import OpProfilerHook
 
-__all__ = ["AccelerateHook", "OpAccuracyError", "OpAccuracyHook", "OpProfilerHook"]
+__all__ = [
+    "AccelerateHook",
+    "ModelAccuracyError",
+    "ModelAccuracyHook",
+    "OpAccuracyError",
+    "OpAccuracyHook",
+    "OpProfilerHook",
+]

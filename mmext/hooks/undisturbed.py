@@ -1,0 +1,46 @@
+"""Running a model in the middle of its training, and leaving no trace."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from mmext.ops.observers import unobserved
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Put back the generators of Python, NumPy, torch and the current GPU after the block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """Evaluate in this block: eagerly, with no gradient, unseen by the operator hooks."""
+    modes = [(module, module.training) for module in model.modules()]
+    learning = [(weight, weight.requires_grad) for weight in model.parameters()]
+    was_training = model.training
+    try:
+        # Some modules prepare in train(), so it is called. Others stay in training mode there.
+        model.eval()
+        for module, _ in modes:
+            module.training = False
+        # Not inference_mode: training could not use a tensor that a module cached meanwhile.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), unobserved():
+            yield
+    finally:
+        model.train(was_training)
+        # A backbone's train() also freezes stages, which a user's hook may have thawed.
+        for module, training in modes:
+            module.training = training
+        for weight, requires_grad in learning:
+            weight.requires_grad_(requires_grad)
