@@ -102,6 +102,7 @@ def dataset(root, split, pipeline, **settings):
         "data_prefix": {"img_path": f"{split}/images"},
         "test_mode": split != "train",
         "pipeline": pipeline,
+        "serialize_data": False,  # That collects garbage, which takes longer than a whole run.
         **settings,
     }
 

@@ -57,7 +57,7 @@ def when(runner):
 
 def test_a_healthy_run(tmp_path, root):
     model = Scripted(root, {0: "blind", 3: "astray", 5: "right"}, min_pos_iou=0.4)
-    runner = run(tmp_path, model, {}, iters=7)
+    runner = run(tmp_path, model, {"max_unmatched": 0.9}, iters=7)
     assert scores(runner) == {2: 0, 4: 0, 6: 1, 7: 1}
     assert not events(runner)
     assert "WARNING - ModelAccuracyHook" not in read_log(runner)
@@ -430,6 +430,8 @@ def test_real_detectors(tmp_path, root, monkeypatch, config, assigners):
         options = {
             "train_cfg": {"max_iters": 2, "val_begin": 9},
             "train_dataloader.batch_size": 2,
+            "train_dataloader.dataset.serialize_data": False,
+            "val_dataloader.dataset.serialize_data": False,
             "param_scheduler": None,
             "default_hooks.checkpoint.save_last": False,
             "custom_hooks": list(hooks),
