@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 from mmext.registry import HOOKS
 from mmext.utils import UserError
 
+from .ending import report_at_end, report_before_stopping
 from .journal import Journal
 from .order import warn_if_misplaced
 from .ranks import first_message
@@ -51,6 +52,7 @@ class ModelAccuracyHook(Hook):
         max_unmatched: The share of objects that an assigner may leave without a positive.
         on_failure: ``'warn'`` logs a warning. ``'raise'`` also stops the run, on all ranks, with a
             :class:`ModelAccuracyError`.
+        report: Write ``op_report.html`` when the run ends.
     """
 
     priority = "NORMAL"
@@ -66,6 +68,7 @@ class ModelAccuracyHook(Hook):
         patience: int | None = None,
         max_unmatched: float = 0.5,
         on_failure: str = "warn",
+        report: bool = True,
     ) -> None:
         self.interval = _count("interval", interval)
         self.images = _count("images", images)
@@ -76,6 +79,9 @@ class ModelAccuracyHook(Hook):
         if on_failure not in ("warn", "raise"):
             raise _refusal("on_failure", "'warn' or 'raise'", on_failure)
         self.on_failure = on_failure
+        if not isinstance(report, bool):
+            raise _refusal("report", "True or False", report)
+        self.draws_report = report
         self._first_look = _FIRST_LOOK
 
     def before_train(self, runner: Runner) -> None:
@@ -119,6 +125,9 @@ class ModelAccuracyHook(Hook):
                 # It would count this as the next iteration's data_time.
                 hook.t += time.time() - start
 
+    def after_run(self, runner: Runner) -> None:
+        report_at_end(self, runner)
+
     def _publish(self, runner: Runner, record: dict[str, Any]) -> None:
         runner.message_hub.update_info(_MEMORY, asdict(self._checks.trend))
         metrics = record["metrics"]
@@ -142,6 +151,7 @@ class ModelAccuracyHook(Hook):
         if runner.rank == 0:
             stop = "ModelAccuracyHook stopped the run. To go on, set its on_failure='warn'."
             self._journal.event("stopped", stop, cause=failures[0].kind)
+            report_before_stopping(self, runner)
             message = f"{failures[0].message} {stop}"
         # The other ranks wait here, or the launcher could end rank 0 before it has written.
         raise ModelAccuracyError(first_message(message))

@@ -1,26 +1,23 @@
 """Running a model in the middle of its training, and leaving no trace."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from mmext.ops.observers import unobserved
+
+from .random_state import RandomState
 
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     """Put back the generators of Python, NumPy, torch and the current GPU after the block."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    state = RandomState()
     try:
-        with torch.random.fork_rng(devices):
-            yield
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        state.restore()
 
 
 @contextmanager

@@ -126,12 +126,15 @@ def make_runner(work_dir, model, hook, *, iters=6, train=None, val=True, hooks=(
         },
         "log_processor": {"by_epoch": False},
     }
-    watching = [] if hook is None else [{"type": "mmext.ModelAccuracyHook", "interval": 2, **hook}]
+    watcher = {"type": "mmext.ModelAccuracyHook", "interval": 2, "report": False}
+    watching = [] if hook is None else [{**watcher, **hook}]
     data = train or dataset(root, "train", [LOAD, LABELS, FLIP, PACK])
+    # An iteration-based loop sleeps for two seconds whenever its loader ends.
+    by_epoch = settings.get("train_cfg", {}).get("by_epoch")
     return Runner(
         model=model,
         work_dir=str(work_dir),
-        train_dataloader=loader(data, "DefaultSampler"),
+        train_dataloader=loader(data, "DefaultSampler" if by_epoch else "InfiniteSampler"),
         custom_hooks=[*hooks, *watching],
         default_scope="mmdet",
         randomness={"seed": 0},

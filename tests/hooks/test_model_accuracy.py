@@ -28,6 +28,8 @@ from tests.apis.test_cli import python
 from tests.hooks.scripted import FLIP, HALVE, LABELS, LOAD, PACK, Scripted, dataset, make_runner
 from tests.hooks.toy import read_log, read_records
 
+QUIET = {"default_hooks": {"logger": None, "checkpoint": None}}
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -55,9 +57,9 @@ def when(runner):
     return [(event["kind"], event["iter"]) for event in events(runner)]
 
 
-def test_a_healthy_run(tmp_path, root):
+def test_a_healthy_run(tmp_path, root, page):
     model = Scripted(root, {0: "blind", 3: "astray", 5: "right"}, min_pos_iou=0.4)
-    runner = run(tmp_path, model, {"max_unmatched": 0.9}, iters=7)
+    runner = run(tmp_path, model, {"max_unmatched": 0.9, "report": True}, iters=7)
     assert scores(runner) == {2: 0, 4: 0, 6: 1, 7: 1}
     assert not events(runner)
     assert "WARNING - ModelAccuracyHook" not in read_log(runner)
@@ -82,6 +84,7 @@ def test_a_healthy_run(tmp_path, root):
     assert "sample_mAP: 1.0000  sample_recall: 1.0000  positives_per_object: " in read_log(runner)
     assert "assign" not in vars(model.assigner)
     pickle.dumps(model)
+    assert "positives" in page(runner)
 
 
 @pytest.mark.parametrize("state", ["corners", "upright"])
@@ -171,14 +174,16 @@ def test_validation_labels_without_objects(tmp_path, root):
 def test_training_batches_without_objects(tmp_path, root):
     drop = {"type": "FilterAnnotations", "min_gt_bbox_wh": (999, 999), "keep_empty": False}
     train = dataset(root, "train", [LOAD, LABELS, drop, PACK])
-    runner = run(tmp_path, Scripted(root), {"interval": 100}, iters=25, train=train)
+    runner = run(tmp_path, Scripted(root), {"interval": 100}, iters=25, train=train, **QUIET)
     assert when(runner) == [("no_positives", 25)]
     assert "None of the 100 training images so far had an object" in events(runner)[0]["message"]
 
 
 def test_objects_without_positives_are_found_early(tmp_path, root):
     model = Scripted(root, anchor=128.0)
-    runner = make_runner(tmp_path, model, {"interval": 200, "on_failure": "raise"}, iters=300)
+    runner = make_runner(
+        tmp_path, model, {"interval": 200, "on_failure": "raise"}, iters=300, **QUIET
+    )
     with pytest.raises(ModelAccuracyError, match=r"too small for the anchors.* is 128 pixels"):
         runner.train()
     assert when(runner) == [("no_positives", 20), ("stopped", 20)]
@@ -268,18 +273,19 @@ def test_each_collapse_is_reported_once(tmp_path, root):
     assert "mAP was 1.000 at iteration 1, and is 0.000" in events(runner)[0]["message"]
 
 
-def test_spoilt_weights_stop_the_run_before_they_are_saved(tmp_path, root):
+def test_spoilt_weights_stop_the_run_before_they_are_saved(tmp_path, root, page):
     class Spoil(Hook):
         def before_train_iter(self, runner, batch_idx, data_batch=None):
             if batch_idx == 3:
                 runner.model.net[0].bias.data.fill_(torch.nan)
 
     model = Scripted(root, {0: "blind"})
-    runner = make_runner(tmp_path, model, {"on_failure": "raise"}, hooks=[Spoil()])
+    runner = make_runner(tmp_path, model, {"on_failure": "raise", "report": True}, hooks=[Spoil()])
     with pytest.raises(ModelAccuracyError, match=r"weights are not finite, first in net\.0"):
         runner.train()
     assert when(runner) == [("zero_accuracy", 4), ("stopped", 4)]
     assert not list(tmp_path.glob("*.pth"))
+    assert "weights are not finite" in page(runner)
 
 
 @pytest.mark.parametrize("resume", [True, False])
@@ -462,6 +468,7 @@ def test_a_misplaced_hook_says_so(tmp_path, root):
         {"patience": True},
         {"max_unmatched": 50},
         {"on_failure": "stop"},
+        {"report": "no"},
     ],
 )
 def test_bad_settings(settings):
