@@ -13,10 +13,16 @@ from .bins import Bin, Bins
 from .canvas import canvas
 from .timing import STEP, Timing
 
+Size = tuple[float, float]  # In inches.
 HALF = (5.9, 2.9)
 
 
-def time_by_operator(timing: Timing, palette: Mapping[str, str], axis: str) -> Markup:
+def beside_table(rows: int) -> Size:
+    """The size of a chart that is about as tall as a table, with its legend."""
+    return HALF[0], min(max(HALF[1], 0.28 * rows), 5.0)
+
+
+def time_by_operator(timing: Timing, palette: Mapping[str, str], axis: str, size: Size) -> Markup:
     """The iteration as a stack: the operators, the rest of the step, and the wait for data."""
     rows = [row for row in timing.bins.rows() if STEP in row]
     operators = list(timing.operators())
@@ -28,7 +34,7 @@ def time_by_operator(timing: Timing, palette: Mapping[str, str], axis: str) -> M
     layers += [rest, [row[DATA].mean if DATA in row else 0.0 for row in rows]]
     fills = [*(palette[op] for op in operators), colours.PARTS[REST], colours.PARTS[DATA]]
     x = [row[STEP].middle for row in rows]
-    with canvas(*HALF) as chart:
+    with canvas(*size) as chart:
         axes = _over_iterations(chart.figure.add_subplot(), axis)
         axes.stackplot(x, layers, colors=fills, linewidth=0)
         axes.set(xlim=(x[0], x[-1]), ylabel="ms per iteration")
@@ -37,7 +43,7 @@ def time_by_operator(timing: Timing, palette: Mapping[str, str], axis: str) -> M
 
 
 def curves(
-    series: Sequence[tuple[list[Bin], str]], axis: str, size: tuple[float, float], unit: str = ""
+    series: Sequence[tuple[list[Bin], str]], axis: str, size: Size, unit: str = ""
 ) -> Markup:
     """The means of each series, in its colour, on an axis that includes zero."""
     with canvas(*size) as chart:

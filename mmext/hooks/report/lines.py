@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, BinaryIO
 
 from mmext.utils import UserError
 
@@ -45,6 +45,8 @@ FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
 }
 # The fields that map names to numbers.
 _TABLES = {"step_profile": ("torch_ms", _NUMBER), "model_accuracy": ("metrics", _MEASURE)}
+_BATCH_BYTES = 1 << 15
+_NOT_JSON = object()
 _decode = json.JSONDecoder(parse_constant=lambda word: None).decode
 
 
@@ -63,13 +65,13 @@ def train_iteration(record: Record) -> int:
 
 def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
     """The sound records of a file of the kind ``name``. ``notes`` gets what was left out."""
-    parser = _Parser(path, name)
+    schema = _Schema(path, name)
     place = f"{path.absolute().parent.name}/{path.name}"
     damaged, first = 0, ""
     with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
+        for number, (line, value) in enumerate(_decoded(file), start=1):
             try:
-                record = parser.parse(line)
+                record = schema.check(value)
             except ValueError as error:
                 if not line.endswith(b"\n"):
                     notes.append(
@@ -86,7 +88,23 @@ def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
         notes.append(f"Left out {damaged:,} damaged line(s) of {place}. The first is {first}.")
 
 
-class _Parser:
+def _decoded(file: BinaryIO) -> Iterator[tuple[bytes, Any]]:
+    # Decoding many lines as one array takes about half the time.
+    while lines := file.readlines(_BATCH_BYTES):
+        values = _value_of(b"[" + b",".join(lines) + b"]")
+        if values is _NOT_JSON or len(values) != len(lines):
+            values = map(_value_of, lines)
+        yield from zip(lines, values, strict=True)
+
+
+def _value_of(text: bytes) -> Any:
+    try:
+        return _decode(text.decode())
+    except ValueError:
+        return _NOT_JSON
+
+
+class _Schema:
     def __init__(self, path: Path, name: str) -> None:
         self._path = path
         self._fields = {**_POSITION, **FIELDS[name]}
@@ -94,11 +112,9 @@ class _Parser:
         # Millions of lines have a few combinations of types, and each is examined only once.
         self._sound: set[tuple[type, ...]] = set()
 
-    def parse(self, line: bytes) -> Record:
-        try:
-            record = _decode(line.decode())
-        except ValueError:
-            raise ValueError("it is not JSON") from None
+    def check(self, record: Any) -> Record:
+        if record is _NOT_JSON:
+            raise ValueError("it is not JSON")
         if not isinstance(record, dict):
             raise ValueError("it is not a JSON object")
         version = record.get("version")

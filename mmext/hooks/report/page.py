@@ -83,22 +83,24 @@ def _phase(runs: Sequence[Run], phase: str, palette: Mapping[str, str]) -> dict[
     timings = list(present.values())
     slices = tables.slices(timings, palette)
     with_data = all(timing.detail for timing in timings)
+    parts = tables.parts_table(slices, "whole iteration" if with_data else "whole step")
+    size = charts.beside_table(len(parts.rows))
     if all(len(timing.bins.series(STEP)) < 2 for timing in timings):
         chart, legend = None, []
     elif len(timings) == 1:
-        chart = charts.time_by_operator(timings[0], palette, _axis(runs))
+        chart = charts.time_by_operator(timings[0], palette, _axis(runs), size)
         legend = [(op, palette[op]) for op in timings[0].operators()]
         legend += [(name, colours.PARTS[name]) for name in ([REST, DATA] if with_data else [REST])]
     else:
         series = [(t.bins.series(STEP), c) for t, c in zip(timings, colours.RUNS, strict=True)]
-        chart = charts.curves(series, _axis(runs), charts.HALF, "ms per step")
+        chart = charts.curves(series, _axis(runs), size, "ms per step")
         legend = list(zip(("run A", "run B"), colours.RUNS, strict=True))
     return {
         "name": summary.PHASES.get(phase, phase),
         "timings": present,
         "bars": list(zip(present, slices, strict=True)),
         "longest": max(sum(one.ms for one in run) for run in slices),
-        "parts": tables.parts_table(slices, "whole iteration" if with_data else "whole step"),
+        "parts": parts,
         "chart": chart,
         "legend": legend,
         "rooflines": [

@@ -87,6 +87,7 @@ def test_a_run_killed_at_any_byte_keeps_parts_that_sum_to_the_iteration(tmp_path
     [
         (b'{"version":1,"iter', "it is not JSON"),
         (b"\xff\x00\x00", "it is not JSON"),
+        (b"{},{}", "it is not JSON"),
         (b"[1]", "it is not a JSON object"),
         (b'{"version":1,"iter":2,"phase":"train"}', "its field metrics is missing"),
         (b'{"version":1,"iter":"2","phase":"train","metrics":{}}', "its field iter is of type str"),
@@ -123,7 +124,10 @@ def test_bins_keep_the_sum_and_the_peak(count, stride, random):
     assert abs(highest.middle - peak * stride) < series.width
 
 
-def test_memory_does_not_grow_with_the_run(tmp_path):
+def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
+    # So that the short run, too, fills its batches of lines.
+    monkeypatch.setattr("mmext.hooks.report.lines._BATCH_BYTES", 1024)
+
     def peak(count):
         steps = range(1, count + 1)
         folder = write_run(

@@ -14,7 +14,7 @@ from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.hooks.report import write_report
 from mmext.utils import UserError
 from tests.hooks.report.runs import call, check, event, score, step, write_run
-from tests.hooks.toy import make_runner
+from tests.hooks.toy import make_runner, read_log
 
 
 def test_the_command_on_a_real_run(tmp_path, capsys):
@@ -35,6 +35,8 @@ def test_the_command_on_a_real_run(tmp_path, capsys):
         "Operator checks",
     ]:
         assert words in text
+    bottleneck = re.search(r"<h1>(The bottleneck is .*?,)", text)[1]
+    assert bottleneck in read_log(runner)
 
 
 def test_a_comparison_does_not_replace_a_runs_own_page(tmp_path):
