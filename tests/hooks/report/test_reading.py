@@ -145,6 +145,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
+    peak(100)  # The first reading also compiles patterns and fills caches.
     assert peak(2040) < 1.2 * peak(255)
 
 
