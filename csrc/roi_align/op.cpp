@@ -1,27 +1,10 @@
-#include "common/roi_call.h"
-#include "roi_align/kernel.h"
+#include "roi_align/call.h"
 
 namespace mmext::roi::align {
 namespace {
 
 constexpr const char* kHorizontal = "roi_align";
 constexpr const char* kRotated = "roi_align_rotated";
-
-void check(const char* op, const Call& call, const Settings& settings) {
-  constexpr int64_t kMostSamples = 1024;
-  call.expect_scale(settings.scale);
-  MMEXT_EXPECT(settings.ratio <= kMostSamples, op, "sampling_ratio",
-               c10::str("at most ", kMostSamples), settings.ratio);
-}
-
-// MMCV takes any ratio that is not positive for the adaptive one.
-Settings settings_of(double scale, int64_t ratio, bool aligned, bool clockwise) {
-  return {scale, std::max<int64_t>(ratio, 0), aligned, clockwise};
-}
-
-Tensor room_for_regions(const Call& call, const Tensor& like) {
-  return at::empty({call.shape().rois, sizeof(Region)}, like.options().dtype(at::kByte));
-}
 
 // `points` is undefined for the mean.
 Tensor forward(const Call& call, const Settings& settings, const Tensor& input,

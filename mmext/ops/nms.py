@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .nms_spec import BATCHED_NMS, NMS, NMS_QUADRI, NMS_ROTATED
+from .soft_nms import soft_nms
 
 # By the boxes' number of columns: the type that suppresses them, and its own settings.
 _KINDS = {4: ("nms", ["offset"]), 5: ("nms_rotated", ["clockwise"]), 8: ("nms_quadri", [])}
@@ -110,6 +111,22 @@ def nms_quadri(
     return _with_scores(dets, scores, NMS_QUADRI(dets, scores, iou_threshold, labels))
 
 
+def _batched_soft_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, settings: dict[str, Any], class_agnostic: bool
+) -> tuple[Tensor, Tensor]:
+    own = {"iou_threshold", "sigma", "min_score", "method", "offset"}
+    known = own | {"type", "class_agnostic", "max_num", "split_thr"}
+    if not known.issuperset(settings):
+        raise ValueError(
+            f"batched_nms: nms_cfg of the type 'soft_nms' may have {sorted(known)}, "
+            f"got {list(settings)}"
+        )
+    labels = None if settings.get("class_agnostic", class_agnostic) else idxs
+    dets, keep = soft_nms(boxes, scores, idxs=labels, **{k: settings[k] for k in own & {*settings}})
+    keep = _limit("batched_nms", keep, scores, 0, settings.get("max_num", -1))
+    return dets[: len(keep)], keep
+
+
 def batched_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -120,14 +137,15 @@ def batched_nms(
     """Suppress within each class. Unlike MMCV, it does not shift boxes, which costs precision.
 
     Args:
-        boxes: ``[N, 4]`` for the type ``'nms'``, ``[N, 5]`` for ``'nms_rotated'``, ``[N, 8]`` for
-            ``'nms_quadri'``.
+        boxes: ``[N, 4]`` for the types ``'nms'`` and ``'soft_nms'``, ``[N, 5]`` for
+            ``'nms_rotated'``, ``[N, 8]`` for ``'nms_quadri'``.
         scores: ``[N]``.
         idxs: ``[N]`` integers. Only boxes with the same one compete.
         nms_cfg: ``iou_threshold``, and optionally ``type`` (by default the one that fits the
             boxes), ``class_agnostic``, ``score_threshold``, ``max_num``, and ``offset`` or
             ``clockwise``. MMCV's ``split_thr`` is accepted; memory is linear in N without it.
-            ``None`` only sorts the boxes.
+            The type ``'soft_nms'`` takes :func:`soft_nms`'s settings in place of
+            ``score_threshold``, and gives the lowered scores. ``None`` only sorts the boxes.
         class_agnostic: Let all boxes compete, unless ``nms_cfg`` says otherwise.
 
     Returns:
@@ -137,13 +155,15 @@ def batched_nms(
         raise TypeError(f"batched_nms: nms_cfg must be a dict or None, got {nms_cfg!r}")
     # No IoU is above 1, so that threshold keeps every box.
     settings: dict[str, Any] = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)
+    if settings.get("type") == "soft_nms":
+        return _batched_soft_nms(boxes, scores, idxs, settings, class_agnostic)
     columns = boxes.shape[-1] if isinstance(boxes, Tensor) and boxes.dim() else 4
     kind, options = _KINDS.get(columns, _KINDS[4])
     if settings.get("type", kind) != kind:
         raise ValueError(
-            "batched_nms: nms_cfg['type'] must be 'nms' for boxes of shape [N, 4], 'nms_rotated' "
-            f"for [N, 5] or 'nms_quadri' for [N, 8], got {settings['type']!r} "
-            f"for {list(boxes.shape)}"
+            "batched_nms: nms_cfg['type'] must be 'nms' or 'soft_nms' for boxes of shape [N, 4], "
+            "'nms_rotated' for [N, 5] or 'nms_quadri' for [N, 8], "
+            f"got {settings['type']!r} for {list(boxes.shape)}"
         )
     optional = {"type", "class_agnostic", "score_threshold", "max_num", "split_thr", *options}
     if set(settings) - optional != {"iou_threshold"}:

@@ -99,27 +99,36 @@ def _some_channels(pooled: Any, channels: int, chosen: list[int]) -> Any:
     return pooled[:, [block + c for block in range(0, pooled.shape[1], channels) for c in chosen]]
 
 
-def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
-    """Some channels of some RoIs."""
+def _pick_channels(channels: int, group: int, rng: random.Random) -> list[int]:
+    groups = pick(channels // group, max(_CHECKED_CHANNELS // group, 1), rng)
+    return [number * group + place for number in groups for place in range(group)]
+
+
+def shrink(
+    args: Args, outputs: Outputs, rng: random.Random, group: int = 1
+) -> tuple[Args, Outputs]:
+    """Some channels of some RoIs. Each run of ``group`` channels stays together."""
     input, rois = args[:2]
     if len(rois) <= _CHECKED_ROIS and input.numel() < 100_000:
         return args, outputs
     rows = pick(len(rois), _CHECKED_ROIS, rng)
-    chosen = pick(input.shape[1], _CHECKED_CHANNELS, rng)
+    chosen = _pick_channels(input.shape[1], group, rng)
     parts = (
         _some_channels(o[rows] if o.dim() == 4 else o, input.shape[1], chosen) for o in outputs
     )
     return (input[:, chosen], rois[rows], *args[2:]), tuple(parts)
 
 
-def shrink_backward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+def shrink_backward(
+    args: Args, outputs: Outputs, rng: random.Random, group: int = 1
+) -> tuple[Args, Outputs]:
     """Some channels of one image. A cell's gradient sums over all the RoIs of its image."""
     rois, (grad_input,) = args[1], outputs
     if len(rois) == 0 or (len(rois) <= _CHECKED_ROIS and grad_input.numel() < 100_000):
         return args, outputs
     images, channels, height, width = grad_input.shape
     image = image_of(rois[rng.randrange(len(rois))].tolist(), images) or 0
-    rows, chosen = rois[:, 0].floor() == image, pick(channels, _CHECKED_CHANNELS, rng)
+    rows, chosen = rois[:, 0].floor() == image, _pick_channels(channels, group, rng)
     cut = [_some_channels(a, channels, chosen)[rows] if isinstance(a, Tensor) else a for a in args]
     cut[1][:, 0] = 0
     cut[_size_place(args)] = [1, len(chosen), height, width]

@@ -125,7 +125,7 @@ def _stacked(input: Tensor, count: int, size: Sequence[int], parts: dict[int, Te
     return joined.unflatten(2, size)
 
 
-def _mean(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
+def mean_of_samples(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
     input = input.double()
     images, empty = input.unbind(), input.new_zeros(input.shape[1], math.prod(size))
     parts = {
@@ -177,7 +177,7 @@ def _reference(
 ) -> Outputs:
     if mode == "max":
         return _maximum(input, rois, size, scale, ratio, aligned)
-    return _mean(input, rois, size, scale, ratio, aligned), input.new_empty(0)
+    return mean_of_samples(input, rois, size, scale, ratio, aligned), input.new_empty(0)
 
 
 def _reference_backward(
@@ -190,7 +190,7 @@ def _reference_backward(
 ) -> Outputs:
     def forward(input: Tensor) -> Tensor:
         if points is None:
-            return _mean(input, rois, grad.shape[2:], *settings)
+            return mean_of_samples(input, rois, grad.shape[2:], *settings)
         return _at_points(input, rois, points)
 
     return gradients_by_autograd(forward, [grad.new_zeros(input_size)], grad, [True])
@@ -224,14 +224,14 @@ def _samples_rotated(dtype: torch.dtype, device: torch.device) -> Iterator[Args]
         yield *args, 2, False, False
 
 
-def _flops(ratio: int) -> int:
+def sampling_flops(ratio: int) -> int:
     """For an element: four products and sums for each sample, of which a bin has at least one."""
     return 8 * max(ratio, 1) ** 2
 
 
 def _cost(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Cost:
     point_bytes = 2 * _point_type(input).itemsize * (settings[2] == "max")
-    return roi.cost(input, rois, size, _flops(settings[1]), point_bytes)
+    return roi.cost(input, rois, size, sampling_flops(settings[1]), point_bytes)
 
 
 register_op(OpSpec("roi_align", HORIZONTAL, _reference, _cost, _samples, _compare, roi.shrink))
@@ -241,19 +241,25 @@ register_op(
         direction="backward",
         kernel=HORIZONTAL_BACKWARD,
         reference=_reference_backward,
-        cost=lambda *args: roi.cost_backward(args, _flops(args[6] if args[2] is None else 1)),
+        cost=lambda *args: roi.cost_backward(
+            args, sampling_flops(args[6] if args[2] is None else 1)
+        ),
         samples=_samples_backward,
         shrink=roi.shrink_backward,
     )
 )
-register_op(OpSpec("roi_align_rotated", ROTATED, _mean, _cost, _samples_rotated, shrink=roi.shrink))
+register_op(
+    OpSpec(
+        "roi_align_rotated", ROTATED, mean_of_samples, _cost, _samples_rotated, shrink=roi.shrink
+    )
+)
 register_op(
     OpSpec(
         "roi_align_rotated",
         direction="backward",
         kernel=ROTATED_BACKWARD,
         reference=lambda grad, rois, *rest: _reference_backward(grad, rois, None, *rest),
-        cost=lambda *args: roi.cost_backward(args, _flops(args[5])),
+        cost=lambda *args: roi.cost_backward(args, sampling_flops(args[5])),
         samples=lambda dtype, device: (
             roi.backward_sample(args, (), args[3:]) for args in _samples_rotated(dtype, device)
         ),

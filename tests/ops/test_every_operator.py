@@ -37,10 +37,11 @@ def replaced(args, place, value):
 
 
 def requiring_grad(spec, args):
-    """RoIs are positions, which have no gradient by definition."""
+    """Positions to sample at and the weights of classes have no gradient, by definition."""
+    constant = {"rois", "best_rbboxes", *["weight"] * spec.name.endswith("_loss")}
     names = (argument.name for argument in spec.kernel._schema.arguments)
     return tuple(
-        arg.requires_grad_() if is_float(arg) and name != "rois" else arg
+        arg.requires_grad_() if is_float(arg) and name not in constant else arg
         for name, arg in zip(names, args, strict=True)
     )
 

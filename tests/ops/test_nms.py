@@ -144,8 +144,8 @@ def test_batched(suppress, boxes):
     assert kept(config, class_agnostic=True) == kept({**config, "class_agnostic": True}) == [0, 2]
     assert kept({**config, "max_num": 2}) == [0, 1]
     assert batched_nms(boxes, -scores_of(), labels * 0, None)[1].tolist() == [2, 1, 0]
-    with pytest.raises(ValueError, match=r"batched_nms: nms_cfg\['type'\] must be .*'soft_nms'"):
-        kept({**config, "type": "soft_nms"})
+    with pytest.raises(ValueError, match=r"batched_nms: nms_cfg\['type'\] must be .*got 'matrix'"):
+        kept({**config, "type": "matrix"})
     with pytest.raises(ValueError, match=r"must have 'iou_threshold'.*got \['iou_thr'\]"):
         kept({"iou_thr": 0.5})
     with pytest.raises(TypeError, match=r"nms_cfg must be a dict or None, got 0\.5"):
