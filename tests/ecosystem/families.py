@@ -30,13 +30,13 @@ def _det(config, operators, scale=0.2, **rest):
     return Family("mmdet", f"{config}.py", operators, scale, **rest)
 
 
-def _rotate(config, operators):
-    return Family("mmrotate", f"{config}.py", operators, 0.125)
+def _rotate(config, operators, scale=0.125):
+    return Family("mmrotate", f"{config}.py", operators, scale)
 
 
 _RCNN = "roi_align* nms"
 _ROTATED = "box_iou_rotated nms_rotated"
-_POINTS = "deform_conv2d* convex_giou min_area_polygons nms_quadri"
+_POINTS = "deform_conv2d* convex_giou min_area_polygons nms_rotated"
 
 FAMILIES = [
     _det("atss/atss_r50_fpn_1x_coco", "nms"),
@@ -86,9 +86,11 @@ FAMILIES = [
     _rotate(
         "s2anet/s2anet-le135_r50_fpn_1x_dota", f"active_rotated_filter* deform_conv2d* {_ROTATED}"
     ),
+    # Its assigner takes nine cells from each level, the one of stride 128 too.
     _rotate(
         "sasm_reppoints/sasm-reppoints-qbox_r50_fpn_1x_dota",
         f"convex_iou points_in_polygons {_POINTS}",
+        scale=288 / 1024,
     ),
 ]
 BY_NAME = {family.name: family for family in FAMILIES}

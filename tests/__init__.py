@@ -1,0 +1,1 @@
+"""A regular package, so that the `tests` that some wheels install cannot hide it."""
