@@ -44,6 +44,13 @@ def random_boxes(count: int, spread: float, least: float, most: float) -> Tensor
     return low + torch.rand(count, 5) * (high - low)
 
 
+def corners_of(boxes: Tensor) -> Tensor:
+    """Rotated boxes as quadrilaterals."""
+    spokes = boxes[:, None, 2:4] * torch.tensor([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+    (u, v), cos, sin = spokes.unbind(2), boxes[:, 4:].cos(), boxes[:, 4:].sin()
+    return (torch.stack([u * cos - v * sin, u * sin + v * cos], 2) + boxes[:, None, :2]).flatten(1)
+
+
 def square_anchors() -> Tensor:
     levels = []
     for stride in (8, 16, 32, 64, 128):
@@ -85,18 +92,37 @@ def workloads() -> Iterator[tuple[str, Workload]]:
     yield "Rotated IoU, 200 boxes x 21,824 anchors", Workload("box_iou_rotated", assignment)
     dense = (random_boxes(1000, 64, 32, 96), random_boxes(1000, 64, 32, 96))
     yield "Rotated IoU, dense 1000 x 1000", Workload("box_iou_rotated", dense)
+    quadrilaterals = tuple(map(corners_of, dense))
+    yield "Quadrilateral IoU, dense 1000 x 1000", Workload("box_iou_quadri", quadrilaterals)
 
     for count in (2000, 10000):
         boxes = random_boxes(200, 1024, 16, 96).repeat(count // 200, 1)
         boxes += torch.randn(count, 5) * torch.tensor([4, 4, 2, 2, 0.1])
         scores = torch.randperm(count) / count
         yield f"Rotated NMS, {count:,} boxes", Workload("nms_rotated", (boxes, scores, 0.1))
+        suppression = (corners_of(boxes), scores, 0.1)
+        yield f"Quadrilateral NMS, {count:,} boxes", Workload("nms_quadri", suppression)
 
     # Offsets stay clear of cell borders, where their gradient jumps.
     offset = torch.randint(-2, 2, (2, 18, 64, 64)) + 0.01 + 0.98 * torch.rand(2, 18, 64, 64)
     convolution = (leaf(2, 256, 64, 64), offset.requires_grad_(), leaf(256, 256, 3, 3), 1, 1)
     yield from with_passes("Deformable convolution", "deform_conv2d", *convolution)
     yield from roi_workloads(leaf(2, 256, 64, 64))
+
+
+def polygon_workloads() -> Iterator[tuple[str, Workload]]:
+    """RepPoints on a 1024 px image: nine points round each anchor's centre, and 200 objects."""
+    anchors, objects = square_anchors(), corners_of(random_boxes(200, 1024, 8, 128))
+    offsets = (torch.rand(len(anchors), 9, 2) - 0.5) * anchors[:, None, 2:4]
+    sets = (anchors[:, None, :2] + offsets).flatten(1)
+    yield "Convex IoU, 21,824 sets x 200", Workload("convex_iou", (sets, objects))
+    centres = anchors[:, :2].contiguous()
+    yield "Points in polygons, 21,824 x 200", Workload("points_in_polygons", (centres, objects))
+    yield "Smallest rectangles, 2,000 sets", Workload("min_area_polygons", (sets[:2000],))
+    targets = corners_of(anchors[:2000])
+    yield "Convex GIoU, 2,000 sets", Workload("convex_giou", (sets[:2000], targets))
+    pairs = tuple(random_boxes(2000, 32, 32, 96)[None].requires_grad_() for _ in range(2))
+    yield "Differentiable IoU, 2,000 pairs", Workload("diff_iou_rotated_2d", pairs, "both")
 
 
 def further_workloads() -> Iterator[tuple[str, Workload]]:
@@ -106,6 +132,7 @@ def further_workloads() -> Iterator[tuple[str, Workload]]:
     yield "NMS, 10,000 boxes", Workload("nms", (corners, scores, 0.5))
     batch = (corners, scores, torch.arange(10000) % 15, {"iou_threshold": 0.5})
     yield "NMS, 10,000 boxes of 15 classes", Workload("batched_nms", batch)
+    yield from polygon_workloads()
     ssd = ((38, 38), (300, 300), [21], [45], [2], (0.1, 0.1, 0.2, 0.2), True, True, 8, 8, 0.5, True)
     yield "Priors, SSD300's first level", Workload("prior_box", (*ssd, boxes.device))
     maps = (leaf(2, channels, 64, 64) for channels in (256, 18, 9))

@@ -14,6 +14,13 @@
 
 #include "common/scalar.h"
 
+// For the longer functions, which a host compiler should not build anew for each caller.
+#ifdef __CUDACC__
+#define MMEXT_ROUTINE MMEXT_INLINE
+#else
+#define MMEXT_ROUTINE static inline
+#endif
+
 namespace mmext::poly {
 
 struct Point {
@@ -109,7 +116,7 @@ MMEXT_INLINE int after(const Shape& shape, int i) {
 }
 
 template <typename Shape>
-MMEXT_INLINE void measure(Shape& shape) {
+MMEXT_ROUTINE void measure(Shape& shape) {
   Envelope<double> box = no_envelope<double>();
   double twice = 0;
   for (int i = 0; i < shape.count; ++i) {
@@ -129,7 +136,7 @@ MMEXT_INLINE void exchange(Point& a, Point& b) {
 
 // The corners may run either way. If two sides cross, it is the convex shape with those corners.
 template <typename T>
-MMEXT_INLINE Quad make_quad(const T* xy) {
+MMEXT_ROUTINE Quad make_quad(const T* xy) {
   Quad quad = {{point_at(xy, 0), point_at(xy, 1), point_at(xy, 2), point_at(xy, 3)}, 0, {}};
   Point* const p = quad.at;
   const int t0 = sign(turn(p[0], p[1], p[3])), t1 = sign(turn(p[0], p[1], p[2]));
@@ -147,7 +154,7 @@ MMEXT_INLINE Quad make_quad(const T* xy) {
 
 // Andrew's monotone chain over the first `count` points. It starts at the leftmost.
 template <int N>
-MMEXT_INLINE Hull<N> make_hull(const Point (&points)[N], int count) {
+MMEXT_ROUTINE Hull<N> make_hull(const Point (&points)[N], int count) {
   // Ranking by counting has no branch to mispredict.
   int sorted[N] = {};
   for (int i = 0; i < count; ++i) {
@@ -230,7 +237,7 @@ struct Edges {
 };
 
 template <typename V>
-MMEXT_INLINE Edges<V> edges_of(const Quad& quad) {
+MMEXT_ROUTINE Edges<V> edges_of(const Quad& quad) {
   double x[5], y[5];
   for (int i = 0; i < 5; ++i) x[i] = quad.at[i % 4].x, y[i] = quad.at[i % 4].y;
   Edges<V> edges;
@@ -266,7 +273,7 @@ MMEXT_INLINE double noise(const Envelope<double>& a, const Envelope<double>& b) 
 
 // It is at most the smaller area, and exactly 0 for shapes that are apart or only touch.
 template <typename Shape, typename V>
-MMEXT_INLINE double shared_area(const Shape& a, const Quad& b, const Edges<V>& edges_b) {
+MMEXT_ROUTINE double shared_area(const Shape& a, const Quad& b, const Edges<V>& edges_b) {
   V sums = {};
   for (int i = 0; i < a.count; ++i) {
     const Point p = a.at[i], q = a.at[after(a, i)];
@@ -286,7 +293,7 @@ struct Share {
 };
 
 // A stretch that runs along the shape's outline, to within `slack`, counts half.
-MMEXT_INLINE Share share_inside(Point p, Point q, const Quad& shape, double slack) {
+MMEXT_ROUTINE Share share_inside(Point p, Point q, const Quad& shape, double slack) {
   const Point edge = q - p;
   const double doubt = slack * (magnitude(edge.x) + magnitude(edge.y));
   double side[4], along[4];
@@ -310,7 +317,8 @@ MMEXT_INLINE Share share_inside(Point p, Point q, const Quad& shape, double slac
 // The gradient of the shared area by each of A's corners: only what lies in B moves the outline of
 // the shared region. Where edges coincide, this is the mean of the derivatives on either side.
 template <typename Shape>
-MMEXT_INLINE void shared_area_gradient(const Shape& a, const Quad& b, double slack, Point* result) {
+MMEXT_ROUTINE void shared_area_gradient(const Shape& a, const Quad& b, double slack,
+                                        Point* result) {
   for (int i = 0; i < a.count; ++i) result[i] = {0, 0};
   for (int i = 0; i < a.count; ++i) {
     const int j = after(a, i);
@@ -328,8 +336,8 @@ MMEXT_INLINE Point area_gradient(const Shape& shape, int i) {
 
 // IoU, or with `over_first` the shared part of A. It lies in [0, 1].
 template <typename Shape, typename V>
-MMEXT_INLINE double overlap(const Shape& a, const Quad& b, const Edges<V>& edges_b,
-                            bool over_first) {
+MMEXT_ROUTINE double overlap(const Shape& a, const Quad& b, const Edges<V>& edges_b,
+                             bool over_first) {
   if (!(a.area > 0 && b.area > 0)) return 0;
   if (over_first && noise(a.box, b.box) > 1e-4 * a.area) {
     // Beside B, A's area is lost in rounding. The part of its outline that lies in B stands in.

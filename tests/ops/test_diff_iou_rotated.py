@@ -90,12 +90,15 @@ def test_boxes_apart_or_without_an_area_give_zero_and_broken_ones_nan():
 
 def test_half_predictions_beside_float_targets_under_autocast(device, with_threads):
     first, second = overlapping(device, 600)
-    first, calls = first.bfloat16().requires_grad_(), []
-    with torch.autocast(device.type, dtype=torch.bfloat16), observing(calls.append):
+    first, checks = first.bfloat16().requires_grad_(), []
+
+    def observer(call):
+        checks.append((call.spec.direction, check(call.spec, call.args, call.outputs).passed))
+
+    with torch.autocast(device.type, dtype=torch.bfloat16), observing(observer):
         iou = with_threads(3, lambda: ops.diff_iou_rotated_2d(first, second))
         # A loss scaler's overflow must reach the gradient.
         iou.backward(torch.ones_like(iou).index_fill(1, torch.tensor(0), math.inf))
     assert torch.equal(iou, with_threads(1, lambda: ops.diff_iou_rotated_2d(first.float(), second)))
     assert not first.grad[0, 0].isfinite().any()
-    assert [call.spec.direction for call in calls] == ["forward", "backward"]
-    assert all(check(call.spec, call.args, call.outputs).passed for call in calls)
+    assert checks == [("forward", True), ("backward", True)]

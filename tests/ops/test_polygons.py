@@ -6,7 +6,7 @@ import torch
 
 from mmext import ops
 from mmext.ops.accuracy import check
-from mmext.ops.observers import as_tuple
+from mmext.ops.observers import as_tuple, observing
 from mmext.ops.samples import Draw
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -220,6 +220,23 @@ def test_giou_is_at_rest_on_its_target_and_finite_without_an_area():
     assert gradients[0].tolist() == [-1 / 32] * 2 + [0] * 16
     values, gradients = ops.convex_giou(point, point[:, :8])
     assert (values.item(), gradients.abs().max().item()) == (0, 0)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_observer_can_check_the_gradient_of_giou_inside_the_call(device, mode):
+    draw, results = Draw(torch.float32, device), []
+    with mode(), observing(lambda call: results.append(check(call.spec, call.args, call.outputs))):
+        ops.convex_giou(draw.point_sets(5), draw.quadrilaterals(5))
+    assert [result.passed for result in results] == [True]
+
+
+def test_a_wrong_gradient_of_giou_is_not_excused(device):
+    draw = Draw(torch.float32, device)
+    args = draw.point_sets(5), draw.quadrilaterals(5)
+    values, gradients = ops.convex_giou(*args)
+    for row in range(5):
+        wrong = gradients * (1 + 0.01 * (torch.arange(5) == row))[:, None]
+        assert not check(SPECS["convex_giou"], args, (values, wrong)).passed
 
 
 def test_nms_honours_labels_and_keeps_an_iou_at_the_threshold():
