@@ -52,7 +52,9 @@ def test_masked_convolution():
     torch.testing.assert_close(layer(features, mask), layer(features) * mask)
 
 
-def test_carafe():
+@pytest.mark.parametrize("room", [1, 10_000])
+def test_carafe(room, monkeypatch):
+    monkeypatch.setattr("mmext.compat.mmcv_ext.composed._WINDOW_ELEMENTS", room)
     features, masks = leaf(2, 6, 3, 4), leaf(2, 18, 6, 8)
     windows = functional.unfold(features, 3, padding=1).view(2, 54, 3, 4)
     windows = functional.interpolate(windows, scale_factor=2).view(2, 2, 3, 9, 6, 8)

@@ -16,6 +16,7 @@ from torch.nn import functional
 from .supply import supplied_if_missing
 
 _MOST_SAMPLES = 1 << 26
+_WINDOW_ELEMENTS = 1 << 25
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -73,15 +74,22 @@ def masked_col2im_forward(
 def _reassemble(
     features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> Tensor:
-    """Each new cell weighs the cells round its old one. Old cells are the inner axes, for speed."""
-    height, width = features.shape[2:]
-    padded = functional.pad(features, [kernel_size // 2] * 4).unflatten(1, (group_size, -1, 1))
-    weights = functional.pixel_unshuffle(masks, scale_factor)
-    taps = weights.unflatten(1, (group_size, -1, 1, scale_factor**2)).unbind(2)
-    result = features.new_zeros(())
-    for (y, x), tap in zip(itertools.product(range(kernel_size), repeat=2), taps, strict=True):
-        result = result.addcmul(padded[..., y : y + height, x : x + width], tap)
-    return functional.pixel_shuffle(result.flatten(1, 3), scale_factor)
+    """The cells that replace an old one are the product of their masks and the window round it."""
+    images, channels, height, width = features.shape
+    padded = functional.pad(features, [kernel_size // 2] * 4).permute(0, 2, 3, 1).contiguous()
+    groups = padded.unflatten(3, (group_size, -1))
+    taps = itertools.product(range(kernel_size), repeat=2)
+    windows = torch.stack([groups[:, y : y + height, x : x + width] for y, x in taps], 4)
+    weights = masks.reshape(images, group_size, -1, height, scale_factor, width, scale_factor)
+    with torch.autocast(features.device.type, enabled=False):
+        result = torch.einsum("nhwgkc,ngkhywx->ngchywx", windows, weights.to(windows.dtype))
+    return result.reshape(images, channels, *masks.shape[2:])
+
+
+def _few_images(features: Tensor, kernel_size: int, **_: int) -> list[slice]:
+    """Parts of the batch, each of one image or of as many as keep the windows' memory small."""
+    step = max(_WINDOW_ELEMENTS // max(features[:1].numel() * kernel_size**2, 1), 1)
+    return [slice(first, first + step) for first in range(0, len(features), step)]
 
 
 @supplied_if_missing
@@ -89,7 +97,8 @@ def carafe_forward(
     features: Tensor, masks: Tensor, saved: Tensor, *buffers: Tensor, **settings: int
 ) -> None:
     saved.copy_(features)  # The backward pass is given this in their place.
-    buffers[-1].copy_(_reassemble(_wide(features), _wide(masks), **settings))
+    for part in _few_images(features, **settings):
+        buffers[-1][part] = _reassemble(_wide(features[part]), masks[part], **settings)
 
 
 @supplied_if_missing
@@ -97,7 +106,9 @@ def carafe_backward(
     grad_output: Tensor, features: Tensor, masks: Tensor, *buffers: Tensor, **settings: int
 ) -> None:
     reassemble = functools.partial(_reassemble, **settings)
-    _add_gradients(reassemble, (features, masks), grad_output, buffers[-2:])
+    for part in _few_images(features, **settings):
+        grads = [buffer[part] for buffer in buffers[-2:]]
+        _add_gradients(reassemble, (features[part], masks[part]), grad_output[part], grads)
 
 
 def _attend(value: Tensor, locations: Tensor, weights: Tensor, shape: Sequence[int]) -> Tensor:
