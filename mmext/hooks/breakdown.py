@@ -72,7 +72,7 @@ class Breakdown:
         if operators:
             slowest = max(operators, key=operators.__getitem__)
             words.append(
-                f"Faster operator kernels could save {in_operators / whole:.1%} at most, "
-                f"{operators[slowest] / whole:.1%} of the iteration being in {slowest}."
+                f"Faster operator kernels could save {in_operators / whole:.1%} at most. "
+                f"The slowest, {slowest}, takes {operators[slowest] / whole:.1%}."
             )
         return " ".join(words)

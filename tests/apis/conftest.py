@@ -58,8 +58,8 @@ train_cfg = dict(max_epochs=2)
 default_hooks = dict(logger=dict(interval=1))
 randomness = dict(seed=0)
 custom_hooks = [
-    dict(type="mmext.OpProfilerHook", interval=1, warmup=0),
-    dict(type="mmext.OpAccuracyHook", interval=2, on_failure="raise"),
+    dict(type="mmext.OpProfilerHook", interval=1, warmup=0, torch_interval=0, report=False),
+    dict(type="mmext.OpAccuracyHook", interval=2, on_failure="raise", report=False),
 ]
 """
 

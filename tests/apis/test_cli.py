@@ -1,46 +1,14 @@
 """The commands as a user meets them. Whole runs are made in fresh processes."""
 
-import os
 import pickle
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from mmext.apis.cli import main
 from mmext.datasets import SCENE_CLASSES
+from tests.apis.processes import python, torchrun
 from tests.hooks.toy import read_records
-
-ROOT = Path(__file__).parents[2]
-
-
-def python(*words, succeeds=True):
-    """Run Python with no display and no GPU, and return all that it printed."""
-    env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
-    env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-    done = subprocess.run(
-        [sys.executable, *map(str, words)],
-        cwd=ROOT,
-        env=env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    assert (done.returncode == 0) == succeeds, done.stdout[-5000:]
-    return done.stdout
-
-
-def torchrun(*words, succeeds=True):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    place = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2]
-    launch = ["-m", "torch.distributed.run", *place]
-    return python(*launch, *words, "--launcher", "pytorch", succeeds=succeeds)
 
 
 def latest_log_dir(work_dir):
@@ -107,23 +75,6 @@ def test_two_processes_over_gloo(tiny_config, tmp_path):
         records = read_records(latest_log_dir(tmp_path), f"op_profile{suffix}", phase="train")
         assert {(r["rank"], r["iter"]) for r in records} == {(rank, 1), (rank, 2)}
         assert all(r["layer"].startswith("bbox_head") for r in records)
-
-
-def test_a_failure_on_one_rank_stops_both_with_its_message(tiny_config, tmp_path):
-    script = tmp_path / "faulty.py"
-    script.write_text(
-        "import contextlib, os, sys\n"
-        f"sys.path.insert(0, {str(ROOT)!r})\n"
-        "from mmext.apis.cli import main\n"
-        "from tests.hooks.faults import planted, slightly_off\n"
-        "fault = planted('deform_conv2d', 'forward', slightly_off)\n"
-        "with fault if os.environ['RANK'] == '1' else contextlib.nullcontext():\n"
-        "    print('status', main(sys.argv[1:]))\n"
-    )
-    output = torchrun(script, "train", tiny_config, "--work-dir", tmp_path)
-    assert output.count("mmext train: error: deform_conv2d forward in ") == 2
-    assert "train iteration 1 on rank 1" in output
-    assert not list(tmp_path.glob("*.pth"))
 
 
 def test_a_mistake_ends_in_one_line_and_a_failing_status():

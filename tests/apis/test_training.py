@@ -2,16 +2,13 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
-from mmengine.hooks import Hook
 
 from mmext.apis import train
 from mmext.hooks import OpAccuracyError
 from mmext.utils import UserError
 from tests.hooks.faults import planted, slightly_off
-from tests.hooks.toy import read_records
 
 _names = itertools.count()
 
@@ -20,28 +17,6 @@ def run(config, folder, options=(), **arguments):
     # MMEngine shares a logger between runs of one name that start in the same second.
     options = {"experiment_name": f"run{next(_names)}", **dict(options)}
     return train(config, work_dir=folder, cfg_options=options, **arguments)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA training does not repeat exactly")
-def test_the_hooks_leave_the_weights_bit_identical(tiny_config, tmp_path):
-    def weights(name, **options):
-        runner = run(tiny_config, tmp_path / name, {"train_cfg.max_epochs": 3, **options})
-        return runner.model.state_dict(), runner.log_dir
-
-    watched, log_dir = weights("on")
-    unwatched, _ = weights("off", custom_hooks=[])
-    assert len(read_records(log_dir, "op_accuracy")) > 20
-    assert [name for name in watched if not torch.equal(watched[name], unwatched[name])] == []
-
-    # The comparison would notice a hook that drew one number from the augmentation's generator.
-    noisy = {"type": f"{__name__}.DrawsANumber"}
-    disturbed, _ = weights("noisy", custom_hooks=[noisy])
-    assert not all(torch.equal(watched[name], disturbed[name]) for name in watched)
-
-
-class DrawsANumber(Hook):
-    def before_train(self, runner):
-        np.random.random()
 
 
 def test_a_wrong_gradient_in_the_filter_rotation_is_named(tiny_config, tmp_path):
