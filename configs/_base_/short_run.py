@@ -22,5 +22,9 @@ param_scheduler = [
 
 default_hooks = dict(checkpoint=dict(by_epoch=False, interval=400))
 log_processor = dict(by_epoch=False)
-custom_hooks = [dict(type="mmext.OpProfilerHook"), dict(type="mmext.OpAccuracyHook")]
+custom_hooks = [
+    dict(type="mmext.OpProfilerHook"),
+    dict(type="mmext.OpAccuracyHook"),
+    dict(type="mmext.ModelAccuracyHook"),
+]
 randomness = dict(seed=0)

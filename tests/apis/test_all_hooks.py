@@ -69,7 +69,7 @@ def test_by_epoch_and_resumed(tiny_config, tmp_path):
 
 def test_by_iteration_with_accumulation_and_activation_checkpointing(tiny_config, tmp_path):
     options = {
-        "train_cfg": {"_delete_": True, "by_epoch": False, "max_iters": 4, "val_interval": 100},
+        "train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": 4},
         "param_scheduler": None,
         "log_processor.by_epoch": False,
         "optim_wrapper.accumulative_counts": 2,
