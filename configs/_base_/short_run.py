@@ -1,5 +1,5 @@
-# A run of minutes, counted in iterations, with both operator hooks. It takes the place of a
-# schedule and of default_runtime.py.
+# A run of minutes, counted in iterations, with mmext's hooks. It takes the place of a schedule
+# and of default_runtime.py.
 
 _base_ = ["default_runtime.py"]
 

@@ -1,6 +1,7 @@
 """Finding and reading configs."""
 
 import argparse
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -61,7 +62,8 @@ def load_config(
         raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
     for key, value in (cfg_options or {}).items():
         try:
-            cfg.merge_from_dict({key: value})
+            # A copy, since MMEngine takes `_delete_` out of the caller's dicts.
+            cfg.merge_from_dict({key: copy.deepcopy(value)})
         except (KeyError, TypeError) as error:
             raise UserError(f"Cannot set {key} in {path}: {_explain(error)}") from error
     if work_dir is not None:

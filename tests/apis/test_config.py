@@ -68,3 +68,8 @@ def test_inheriting_from_mmdet_needs_no_pkg_resources(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pkg_resources", None)
     cfg = load_config(write(tmp_path, "_base_ = 'mmdet::_base_/schedules/schedule_1x.py'"))
     assert cfg.train_cfg.max_epochs == 12
+
+
+def test_options_can_be_used_again(tmp_path):
+    path, options = write(tmp_path, "a = dict(old=1)"), {"a": {"_delete_": True, "new": 2}}
+    assert [load_config(path, cfg_options=options).a for _ in range(2)] == [{"new": 2}] * 2
