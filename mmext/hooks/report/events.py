@@ -31,10 +31,13 @@ class Events:
     def __init__(self) -> None:
         self._kinds: dict[str, dict[tuple[str | None, ...], Group]] = {}
         self._counts: dict[str, int] = {}
+        self._failures = set(FAILURES)
 
     def add(self, record: Record, rank: int) -> None:
         kind, iteration = record["kind"], train_iteration(record)
         self._counts[kind] = self._counts.get(kind, 0) + 1
+        if kind == "stopped" and (cause := record.get("cause")):
+            self._failures.add(cause)
         groups = self._kinds.setdefault(kind, {})
         words = _NUMBER.sub("", record["message"])
         key = record.get("op"), record.get("direction"), record.get("layer"), words
@@ -49,10 +52,10 @@ class Events:
 
     def groups(self, *, failures: bool) -> list[Group]:
         """The failures or the warnings, earliest first."""
-        kinds = [kind for kind in self._kinds if (kind in FAILURES) == failures]
+        kinds = [kind for kind in self._kinds if (kind in self._failures) == failures]
         groups = [group for kind in kinds for group in self._kinds[kind].values()]
         return sorted(groups, key=lambda group: group.iteration)
 
     def count(self, *, failures: bool) -> int:
         """How many there were, those that no group has room for included."""
-        return sum(n for kind, n in self._counts.items() if (kind in FAILURES) == failures)
+        return sum(n for kind, n in self._counts.items() if (kind in self._failures) == failures)

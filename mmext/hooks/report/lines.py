@@ -39,7 +39,7 @@ FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "model_accuracy": {"metrics": (dict,)},
     "events": {
         **dict.fromkeys(["kind", "message"], (str,)),
-        **dict.fromkeys(["op", "direction", "layer", "replay"], _TEXT),
+        **dict.fromkeys(["op", "direction", "layer", "replay", "cause"], _TEXT),
         "images": (list, NoneType),
     },
 }

@@ -170,6 +170,12 @@ def test_only_events_with_the_same_words_are_repeats(tmp_path):
     assert [(g.first["message"], g.count) for g in groups] == [(messages[0], 2), (messages[2], 1)]
 
 
+def test_a_warning_that_stopped_the_run_is_a_failure(tmp_path):
+    write_run(tmp_path, events=[event(5, "collapse"), event(5, "stopped", cause="collapse")])
+    groups = read_run(tmp_path).events.groups(failures=True)
+    assert [group.first["kind"] for group in groups] == ["collapse", "stopped"]
+
+
 def test_a_work_folder_stands_for_its_newest_run_with_records(tmp_path):
     write_run(tmp_path / "20260102_000000", op_profile=[call(7)])
     write_run(tmp_path / "20260101_000000", op_profile=[call(1)])
