@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmext.compat.checkpoints import safe_checkpoints
 from mmext.hooks import OpProfilerHook
 from mmext.hooks.report import bins, events
 from mmext.hooks.report.roofline import Point
@@ -194,12 +195,13 @@ def test_a_resumed_run_is_joined_to_the_run_that_it_resumed(tmp_path, by_epoch):
         saving = {"type": "CheckpointHook", "by_epoch": by_epoch, "interval": 1 if by_epoch else 3}
         runner = make_runner(
             tmp_path / name,
-            [OpProfilerHook(interval=1, warmup=0)],
+            [OpProfilerHook(interval=1, warmup=0, report=False)],
             train_cfg={"by_epoch": by_epoch, **length, "val_interval": 100},
             default_hooks={"checkpoint": saving},
             **settings,
         )
-        runner.train()
+        with safe_checkpoints():
+            runner.train()
         # Runs that start in one second would share a log folder.
         work.mkdir(exist_ok=True)
         return (tmp_path / name / runner.timestamp).rename(work / name)
