@@ -3,6 +3,11 @@
 TORCH ?= 2.13.0
 CUDA_TORCH ?= 2.14.1
 PYTHON ?= python3
+# The benchmark's peers. torchvision must be the release for CUDA_TORCH, whose environment it shares.
+TORCHVISION ?= 0.29.1
+PADDLE ?= 3.3.1
+MMCV ?= 2.2.0
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 BIN := .venv/bin
 PIP = $(BIN)/python -m pip --disable-pip-version-check --quiet
@@ -12,12 +17,15 @@ RUNTIME := .venv/.runtime-torch-$(TORCH)
 DEV := .venv/.dev
 CUDA_ENV := .venv-cuda/.torch-$(CUDA_TORCH)
 ECOSYSTEM_ENV := .venv-ecosystem/.torch-$(TORCH)
+TORCHVISION_ENV := .venv-cuda/.torchvision-$(TORCHVISION)
+PADDLE_ENV := .venv-paddle/.paddle-$(PADDLE)
+MMCV_ENV := .venv-mmcv/.mmcv-$(MMCV)
 CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 
 # Without bytecode files, each of the many processes of the tests would compile torch's Python anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format install check-ecosystem check-cuda check-gpu
+.PHONY: demo test lint format install benchmark peers check-ecosystem check-cuda check-gpu
 
 demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
@@ -39,6 +47,13 @@ format: $(DEV)
 	$(BIN)/clang-format -i $(CPP)
 
 install: $(RUNTIME)
+
+# Flags go in ARGS, as in ARGS='--full nms'. MMCV_PYTHON names a Python that has a compiled MMCV.
+benchmark: peers $(RUNTIME)
+	$(BIN)/python tools/benchmark.py --peer 'mmcv=$(or $(MMCV_PYTHON),.venv-mmcv/bin/python)' \
+		--peer torchvision=.venv-cuda/bin/python --peer paddle=.venv-paddle/bin/python $(ARGS)
+
+peers: $(if $(MMCV_PYTHON),,$(MMCV_ENV)) $(TORCHVISION_ENV) $(PADDLE_ENV)
 
 # Name some families, and the table in the docs is left alone: FAMILIES='mmrotate/s2anet mmdet/ssd'
 check-ecosystem: $(ECOSYSTEM_ENV)
@@ -62,6 +77,24 @@ check-gpu:
 $(CUDA_ENV):
 	$(PYTHON) -m venv --clear .venv-cuda
 	.venv-cuda/bin/python -m pip --quiet install --no-compile 'torch==$(CUDA_TORCH)' pytest
+	@touch $@
+
+$(TORCHVISION_ENV): $(CUDA_ENV)
+	.venv-cuda/bin/python -m pip --quiet install --no-compile 'torch==$(CUDA_TORCH)' 'torchvision==$(TORCHVISION)'
+	@touch $@
+
+$(PADDLE_ENV):
+	$(PYTHON) -m venv --clear .venv-paddle
+	.venv-paddle/bin/python -m pip --quiet install --no-compile 'paddlepaddle==$(PADDLE)'
+	@touch $@
+
+$(MMCV_ENV):
+	@test -n '$(CONDA)' || { echo "The prebuilt MMCV comes from conda-forge. Install micromamba, mamba or" \
+		"conda, or name a Python that has a compiled MMCV: make benchmark MMCV_PYTHON=..." >&2; exit 1; }
+	rm -rf .venv-mmcv
+	'$(CONDA)' create --yes --quiet --prefix '$(CURDIR)/.venv-mmcv' --override-channels --channel conda-forge \
+		python=3.11 'mmcv=$(MMCV)=cpu*' pip
+	.venv-mmcv/bin/python -m pip --quiet install --no-compile opencv-python-headless matplotlib
 	@touch $@
 
 $(BIN)/pip:

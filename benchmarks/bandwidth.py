@@ -12,9 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from workloads import further_workloads, workloads
 
-import mmext.ops
+from mmext.apis.benchmarking.selection import LAYOUTS, select
 from mmext.ops.observers import OpCall, Timer, observing
 from mmext.ops.selfcheck import describe_device
 from mmext.utils import format_table
@@ -57,20 +56,21 @@ def main() -> None:
     parser.add_argument("word", nargs="?", default="", help="picks workloads by name")
     parser.add_argument("--device", default="cpu", type=torch.device)
     arguments = parser.parse_args()
-    device, word = arguments.device, arguments.word.lower()
-    torch.manual_seed(0)
-    with device:
-        chosen = [*workloads(), *further_workloads()]
-        prepared = [(name, w.prepare(mmext.ops)) for name, w in chosen if word in name.lower()]
-    rows = []
-    for name, run in prepared:
+    device, rows = arguments.device, []
+    for case in select([arguments.word], device, layouts=LAYOUTS):
+        workload = case.workload
+        if case.passes == "forward" and "both" in workload.passes:
+            continue
+        run = workload.prepare(workload.job(case.passes, torch.float32, case.layout, device))
         calls: list[OpCall] = []
         with observing(calls.append):
             run()
+        name = [workload.operator, workload.name, case.layout]
         with torch.no_grad():
-            rows += [[name, *measure(call, device)] for call in calls]
+            rows += [[*name, *measure(call, device)] for call in calls]
     print(f"torch {torch.__version__}, {describe_device(device)}, float32")
-    print(format_table(["workload", "kernel", "us", "GB/s", "of a copy"], rows, labels=2))
+    header = ["operator", "workload", "layout", "kernel", "us", "GB/s", "of a copy"]
+    print(format_table(header, rows, labels=4))
 
 
 if __name__ == "__main__":

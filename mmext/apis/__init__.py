@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .benchmarking import BenchmarkResult, benchmark
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
     from .hook_order import show_hooks
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
     from .training import train
 
 __all__ = [
+    "BenchmarkResult",
     "DemoResult",
     "ReplayResult",
     "SelfCheckResult",
+    "benchmark",
     "demo",
     "find_config",
     "load_config",
@@ -30,9 +33,11 @@ __all__ = [
 
 # Imported at first use, so that `mmext --help` does not wait for torch.
 _MODULES = {
+    "BenchmarkResult": "benchmarking",
     "DemoResult": "demonstration",
     "ReplayResult": "replaying",
     "SelfCheckResult": "selfchecking",
+    "benchmark": "benchmarking",
     "demo": "demonstration",
     "find_config": "config",
     "load_config": "config",

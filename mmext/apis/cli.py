@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         ("test", "score a checkpoint on a config's test set", _test_arguments, _test),
         ("report", "draw the hooks' records as one page", _report_arguments, _report),
         ("selfcheck", "check every operator against its reference", _check_arguments, _check),
+        ("benchmark", "time every operator beside its peers", _bench_arguments, _bench),
         ("replay", "rerun an operator call that failed its check", _replay_arguments, _replay),
     ]:
         command = commands.add_parser(
@@ -165,9 +166,88 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError("An operator gave wrong results. Please report it with the table above.")
 
 
+def _bench_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="WORD", help="run the workloads with one of these in their name"
+    )
+    _check_arguments(parser)
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=PYTHON",
+        help="mmcv, torchvision or paddle, and a Python that has it",
+    )
+    parser.add_argument(
+        "--no-local-peers", action="store_true", help="leave out the peers of this environment"
+    )
+    parser.add_argument(
+        "--full", action="store_true", help="the next six flags default to all of their values"
+    )
+    for flag, values in [
+        ("--size", "small, standard (default), large"),
+        ("--passes", "forward, backward, both (default: all three)"),
+        ("--dtype", "float32 (default), float64, float16, bfloat16"),
+        ("--layout", "contiguous (default), channels_last"),
+        ("--threads", "numbers, all (default)"),
+        ("--instruction-set", "baseline, avx2, avx512 (default: the one in use)"),
+    ]:
+        parser.add_argument(
+            flag, type=lambda text: text.split(","), action="extend", metavar="A,B", help=values
+        )
+    for flag, default, meaning in [
+        ("--rounds", 5, "turns that each library takes"),
+        ("--seconds", 0.1, "length of a turn"),
+        ("--limit", 30.0, "seconds after which a peer's call is given up"),
+    ]:
+        parser.add_argument(
+            flag, type=type(default), default=default, help=f"{meaning} (default: %(default)s)"
+        )
+    _add_imports(parser)
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        default="work_dirs/benchmark",
+        help="folder for the JSON, the tables and the chart (default: %(default)s)",
+    )
+
+
+def _bench(args: argparse.Namespace) -> None:
+    peers = {}
+    for text in args.peer:
+        name, _, peers[name] = text.partition("=")
+        if not peers[name]:
+            raise UserError(f"--peer takes NAME=PYTHON, as in mmcv=env/bin/python, got {text!r}.")
+    result = apis.benchmark(
+        args.words,
+        device=args.device,
+        peers=peers,
+        find_peers=not args.no_local_peers,
+        full=args.full,
+        sizes=args.size,
+        passes=args.passes,
+        dtypes=args.dtype,
+        layouts=args.layout,
+        threads=args.threads,
+        instruction_sets=args.instruction_set,
+        rounds=args.rounds,
+        seconds=args.seconds,
+        limit=args.limit,
+        imports=args.imports,
+        out=args.out,
+    )
+    print(result)
+    if not result.passed:
+        raise UserError("An operator failed or gave wrong results. The notes above say which.")
+
+
 def _replay_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a file in a log folder's failed_calls")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: where the call ran)")
+    _add_imports(parser)
+
+
+def _add_imports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
         dest="imports",

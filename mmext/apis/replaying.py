@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,8 @@ from mmext.ops.accuracy import beside_reference, measure, severity
 from mmext.ops.observers import as_tuple
 from mmext.ops.spec import OpSpec, Outputs, Pair, registered_ops
 from mmext.utils import UserError, format_table
+
+from .user_operators import import_operators
 
 if TYPE_CHECKING:
     from .config import PathLike
@@ -45,11 +46,7 @@ def replay(
         device: Where to run it. By default, where it ran.
         imports: Modules that register operators. Nothing that the file names is imported.
     """
-    for module in imports:
-        try:
-            import_module(module)
-        except ImportError as error:
-            raise UserError(f"Cannot import {module}: {error}. Put it on PYTHONPATH.") from error
+    import_operators(imports)
     saved = SavedCall.load(Path(file), device)
     spec = _spec_of(saved)
     try:

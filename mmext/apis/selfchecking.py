@@ -27,7 +27,7 @@ class SelfCheckResult:
 
 def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
     """Hold every operator to its reference on ``device``: both passes, in all four types."""
-    place = _usable(device)
+    place = usable_device(device)
     findings = []
     # The check at first use would stop at the first failure, where the table should show them all.
     with put_off():
@@ -38,7 +38,7 @@ def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
     return SelfCheckResult(place, findings)
 
 
-def _usable(device: str | torch.device) -> torch.device:
+def usable_device(device: str | torch.device) -> torch.device:
     try:
         place = torch.device(device)
     except RuntimeError:

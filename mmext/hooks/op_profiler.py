@@ -10,13 +10,13 @@ from mmengine.hooks import ProfilerHook
 from mmengine.runner import Runner
 
 from mmext.ops.observers import OpCall, Timer
+from mmext.ops.peaks import peak_bandwidth, peak_flops
 from mmext.ops.spec import Cost
 from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
 
 from .breakdown import DATA, OPERATORS, Breakdown
 from .own_time import own_work
-from .peaks import peak_bandwidth, peak_flops
 from .records import Site
 from .sampling_hook import SamplingHook
 from .step_times import DataClock, OptimizerClock

@@ -1,6 +1,6 @@
 """A device's bandwidth and arithmetic rate, each measured when it is first needed.
 
-The operands are constants, so no random numbers are drawn.
+The operands are constants, so no random numbers are drawn. Each thread count has its own peaks.
 """
 
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from mmext.ops.observers import Timer
+from .observers import Timer
 
 # Smaller copies only time the call itself, and larger ones are already outside most caches.
 _LEAST_BYTES, _MOST_BYTES = 1 << 12, 1 << 27
@@ -19,30 +19,30 @@ _RUNS, _BUDGET_MS = 8, 50.0
 def peak_bandwidth(device: str, size: int) -> float:
     """Bytes read and written per second, by a copy that moves about ``size`` bytes in all."""
     size = min(max(size, _LEAST_BYTES), _MOST_BYTES)
-    return _copy_rate(torch.device(device), 1 << round(math.log2(size)))
+    return _copy_rate(torch.device(device), 1 << round(math.log2(size)), torch.get_num_threads())
 
 
 def peak_flops(device: str, dtype: str | None) -> float:
     """Operations per second of a dense product, counting a multiply-add as two."""
-    place = torch.device(device)
+    place, threads = torch.device(device), torch.get_num_threads()
     if dtype == "float64":
-        return _product_rate(place, torch.float64)
-    rate = _product_rate(place, torch.float32)
+        return _product_rate(place, torch.float64, threads)
+    rate = _product_rate(place, torch.float32, threads)
     # Kernels may widen half precision to float32, so the faster of the two is the limit.
     if dtype == "bfloat16" or (dtype == "float16" and place.type != "cpu"):
-        rate = max(rate, _product_rate(place, getattr(torch, dtype)))
+        rate = max(rate, _product_rate(place, getattr(torch, dtype), threads))
     return rate
 
 
 @functools.cache
-def _copy_rate(device: torch.device, size: int) -> float:
+def _copy_rate(device: torch.device, size: int, threads: int) -> float:
     source = torch.ones(size // 8, dtype=torch.float32, device=device)
     target = torch.empty_like(source)
     return size / _best_seconds(lambda: target.copy_(source), device)
 
 
 @functools.cache
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _product_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     rows, width = (1024, 256) if device.type == "cpu" else (4096, 4096)
     left = torch.ones(rows, width, dtype=dtype, device=device)
     right = torch.ones(width, width, dtype=dtype, device=device)

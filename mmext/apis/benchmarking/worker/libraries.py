@@ -1,0 +1,140 @@
+"""How each peer does a job. Conventions are converted before the clock starts."""
+
+from typing import Any
+
+from .job import Job, Run, torch_run
+from .wire import Array, from_torch, to_torch
+
+
+class Lacks(Exception):
+    """The peer has no such operator, or not for this device or type."""
+
+
+class TorchLibrary:
+    """A library of operators on torch's tensors."""
+
+    version: str
+
+    def __init__(self, device: str) -> None:
+        import torch
+
+        self.torch, self.device = torch, torch.device(device)
+        torch.empty(1, device=device)
+
+    def prepare(self, job: Job, threads: int) -> Run:
+        self.torch.set_num_threads(threads)
+        calls = [
+            [to_torch(arg, self.device) if isinstance(arg, Array) else arg for arg in args]
+            for args in job.calls
+        ]
+        return torch_run(*self.translate(job._replace(calls=calls)))
+
+    def translate(self, job: Job) -> tuple[Any, Job]:
+        """The library's function, and the job in that function's terms."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            self.torch.cuda.synchronize(self.device)
+
+    def export(self, tensor: Any) -> Array:
+        return from_torch(tensor)
+
+
+class MMCV(TorchLibrary):
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        import mmcv.ops
+
+        if "mmext" in mmcv.ops.get_compiler_version():
+            raise ImportError("this is mmcv-lite on mmext's own kernels, not a compiled MMCV")
+        self.ops = mmcv.ops
+        self.version = f"{mmcv.__version__} on torch {self.torch.__version__}"
+
+    def translate(self, job: Job) -> tuple[Any, Job]:
+        if not hasattr(self.ops, job.operator):
+            raise Lacks
+        if job.options:
+            raise Lacks(f"it has no {', '.join(job.options)} option")
+        return getattr(self.ops, job.operator), job
+
+
+class Torchvision(TorchLibrary):
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        import torchvision
+
+        self.ops = torchvision.ops
+        self.version = f"{torchvision.__version__} on torch {self.torch.__version__}"
+
+    def translate(self, job: Job) -> tuple[Any, Job]:
+        ops, args = self.ops, job.calls[0]
+
+        def call(function: Any, *args: Any, **options: Any) -> tuple[Any, Job]:
+            return function, job._replace(calls=[args], options=options)
+
+        def modulated(input: Any, offset: Any, mask: Any, *rest: Any) -> Any:
+            return ops.deform_conv2d(input, offset, *rest, mask=mask)
+
+        def with_scores(boxes: Any, scores: Any, keep: Any) -> Any:
+            return self.torch.cat([boxes[keep], scores[keep, None]], 1), keep
+
+        match job.operator:
+            case "box_iou_rotated":
+                return call(ops.box_iou, *map(self._in_degrees, args), fmt="cxcywhr")
+            case "deform_conv2d":
+                return call(ops.deform_conv2d, *args[:3], None, *args[3:])
+            case "modulated_deform_conv2d":
+                return call(modulated, *args)
+            case "roi_pool" if job.options == {"convention": "torchvision"}:
+                return call(ops.roi_pool, *args)
+            case "roi_align":
+                return call(ops.roi_align, *args, aligned=True)
+            # mmext gathers the kept boxes too, so the same is asked of the peer.
+            case "nms":
+                return call(lambda *a: with_scores(a[0], a[1], ops.nms(*a)), *args)
+            case "batched_nms":
+                plain = (*args[:3], args[3]["iou_threshold"])
+                return call(lambda *a: with_scores(a[0], a[1], ops.batched_nms(*a)), *plain)
+            case "sigmoid_focal_loss":
+                logits, labels, gamma, alpha, _, reduction = args
+                ones = self.torch.nn.functional.one_hot(labels, logits.shape[1] + 1)[:, :-1]
+                return call(
+                    ops.sigmoid_focal_loss, logits, ones.to(logits), alpha, gamma, reduction
+                )
+        raise Lacks
+
+    def _in_degrees(self, boxes: Any) -> Any:
+        """torchvision's angles are also counter-clockwise."""
+        return self.torch.cat([boxes[:, :4], -boxes[:, 4:].rad2deg()], 1)
+
+
+class Paddle:
+    def __init__(self, device: str) -> None:
+        import paddle
+
+        paddle.set_device(device.replace("cuda", "gpu"))
+        self.paddle, self.version, self.on_gpu = paddle, paddle.__version__, device != "cpu"
+
+    def prepare(self, job: Job, threads: int) -> Run:
+        paddle = self.paddle
+        if job.operator != "prior_box":
+            raise Lacks
+        paddle.base.core.set_num_threads(threads)
+        calls = []
+        for cells, pixels, *settings, step_w, step_h, offset, order in job.calls:
+            maps = [paddle.zeros([1, 1, *size]) for size in (cells, pixels)]
+            calls.append([*maps, *settings, [step_w, step_h], offset, order])
+        prior_box = paddle.vision.ops.prior_box
+        return lambda: [prior_box(*args) for args in calls]
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            self.paddle.device.synchronize()
+
+    def export(self, tensor: Any) -> Array:
+        values = tensor.numpy()
+        return Array(values, values.dtype.name)
+
+
+LIBRARIES: dict[str, Any] = {"mmcv": MMCV, "torchvision": Torchvision, "paddle": Paddle}
