@@ -71,6 +71,7 @@ def _prepare(folder):
 
     mmdet.utils.register_all_modules(init_default_scope=False)
     mmrotate.utils.register_all_modules(init_default_scope=False)
+    mmdet.utils.setup_cache_size_limit_of_dynamo()  # For its imports, which take seconds.
     data.write_data(folder)
     os.chdir(folder)
 

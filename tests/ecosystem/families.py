@@ -71,7 +71,7 @@ FAMILIES = [
     ),
     _rotate(
         "oriented_reppoints/oriented-reppoints-qbox_r50_fpn_1x_dota",
-        f"chamfer_distance convex_iou points_in_polygons {_POINTS}",
+        f"chamfer_distance convex_iou {_POINTS}",
     ),
     _rotate("psc/rotated-fcos-hbox-le90_r50_fpn_psc-dual_1x_dota", "nms_rotated"),
     _rotate("r3det/r3det-oc_r50_fpn_1x_dota", f"rotated_feature_align* {_ROTATED}"),

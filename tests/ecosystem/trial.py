@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import torch
 from mmdet.structures.bbox import get_box_tensor
+from mmengine.config import Config
 from mmengine.hooks import Hook
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -28,6 +29,8 @@ class _Trained(Exception):
 def try_family(family, work_dir, *, hooks=False):
     """Run in the folder that has the data. Return the operators that were called on real input."""
     cfg = load_config(family.path, work_dir=work_dir)
+    # Laying the config out for the log would take as long as a training iteration.
+    cfg = Config(cfg.to_dict(), filename=cfg.filename, format_python_code=False)
     fit_to_data(cfg, family)
     if hooks:
         cfg.custom_hooks = [*cfg.get("custom_hooks", []), *HOOKS]
