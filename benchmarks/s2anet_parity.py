@@ -3,6 +3,7 @@
 ``python benchmarks/s2anet_parity.py [PEER_PYTHON]`` needs MMRotate 1.x beside mmcv-lite and mmext.
 PEER_PYTHON is an interpreter with MMRotate and a compiled MMCV. The weights come from a short
 training run, and travel to MMRotate and back as checkpoint files. A gap over a limit is an error.
+Gradients are held to theirs with every side on the same branch of each ReLU and maximum.
 """
 
 import argparse
