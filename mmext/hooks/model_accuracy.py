@@ -63,7 +63,7 @@ class ModelAccuracyHook(Hook):
     def __init__(
         self,
         *,
-        interval: int = 200,
+        interval: int = 250,
         images: int = 8,
         patience: int | None = None,
         max_unmatched: float = 0.5,

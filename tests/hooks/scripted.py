@@ -107,6 +107,11 @@ def dataset(root, split, pipeline, **settings):
     }
 
 
+class _QuickRunner(Runner):
+    def _log_env(self, env_cfg):
+        """Describing the machine starts other programs, and takes longer than these runs."""
+
+
 def make_runner(work_dir, model, hook, *, iters=6, train=None, val=True, hooks=(), **settings):
     """`hook` holds ModelAccuracyHook's settings, or is None. Validation itself never runs."""
     root = getattr(model, "module", model).root
@@ -131,7 +136,7 @@ def make_runner(work_dir, model, hook, *, iters=6, train=None, val=True, hooks=(
     data = train or dataset(root, "train", [LOAD, LABELS, FLIP, PACK])
     # An iteration-based loop sleeps for two seconds whenever its loader ends.
     by_epoch = settings.get("train_cfg", {}).get("by_epoch")
-    return Runner(
+    return _QuickRunner(
         model=model,
         work_dir=str(work_dir),
         train_dataloader=loader(data, "DefaultSampler" if by_epoch else "InfiniteSampler"),
