@@ -190,8 +190,7 @@ def _matches(boxes: np.ndarray, objects: np.ndarray) -> np.ndarray:
     """For each object, the first box with an IoU of 0.5 or more, or -1."""
     if not len(boxes):
         return np.full(len(objects), -1)
-    pair = (torch.tensor(part, dtype=torch.float32) for part in (objects, boxes))
-    close = ops.box_iou_rotated(*pair).numpy() >= 0.5
+    close = ops.box_iou_rotated(torch.tensor(objects), torch.tensor(boxes).float()).numpy() >= 0.5
     return np.where(close.any(axis=1), close.argmax(axis=1), -1)
 
 

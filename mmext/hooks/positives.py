@@ -138,7 +138,10 @@ class _Tap:
 
     def _keep_evidence(self, rows: list[int], objects: int, arguments: Sequence[Any]) -> None:
         # Every assigner takes its candidates first and the objects next, among other arguments.
-        candidates, truth, *_ = *(a for a in arguments if isinstance(a, InstanceData)), {}, {}
+        groups = [argument for argument in arguments if isinstance(argument, InstanceData)]
+        if len(groups) < 2:
+            return
+        candidates, truth = groups[:2]
         boxes, priors = box_tensor(truth.get("bboxes")), box_tensor(candidates.get("priors"))
         if boxes is None or len(boxes) != objects or boxes.size(-1) not in BOX_COLUMNS:
             return

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from mmengine.dataset import pseudo_collate
+from mmengine.model import BaseModel
 
 from mmext.evaluation import Detections, GroundTruth, score_detections
 from mmext.utils import UserError
@@ -42,7 +43,7 @@ class Score(NamedTuple):
     detections: int
 
 
-def predict(model: torch.nn.Module, images: Sequence[SampleImage]) -> list[Outcome]:
+def predict(model: BaseModel, images: Sequence[SampleImage]) -> list[Outcome]:
     """Run a model, without its wrapper, on one image at a time, which needs the least memory."""
     outcomes = []
     with inference(model):
