@@ -103,7 +103,7 @@ def carafe_forward(
 
 @supplied_if_missing
 def carafe_backward(
-    grad_output: Tensor, features: Tensor, masks: Tensor, *buffers: Tensor, **settings: int
+    grad_output: Tensor, features: Tensor, masks: Tensor, *buffers: Tensor, **settings: Any
 ) -> None:
     reassemble = functools.partial(_reassemble, **settings)
     for part in _few_images(features, **settings):
