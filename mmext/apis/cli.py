@@ -198,7 +198,7 @@ def _bench_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in [
         ("--rounds", 5, "turns that each library takes"),
         ("--seconds", 0.1, "length of a turn"),
-        ("--limit", 30.0, "seconds after which a peer's call is given up"),
+        ("--limit", 60.0, "seconds after which a peer's call is given up"),
     ]:
         parser.add_argument(
             flag, type=type(default), default=default, help=f"{meaning} (default: %(default)s)"

@@ -63,7 +63,7 @@ def benchmark(
     instruction_sets: Sequence[str] | None = None,
     rounds: int = 5,
     seconds: float = 0.1,
-    limit: float = 30.0,
+    limit: float = 60.0,
     imports: Sequence[str] = (),
     out: str | os.PathLike[str] = "work_dirs/benchmark",
 ) -> BenchmarkResult:

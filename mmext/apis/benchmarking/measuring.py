@@ -24,7 +24,7 @@ from .selection import Case
 from .worker.job import Job, Run, flatten, take_turn
 
 # A slow peer gets fewer turns, so that they take about this long in all.
-_SLOW_PEER_SECONDS, _FEWEST_TURNS = 8.0, 2
+_SLOW_PEER_SECONDS, _FEWEST_TURNS = 5.0, 2
 _QUIET_SECONDS, _QUIET_TRIES = 0.005, 60
 
 

@@ -92,6 +92,15 @@ def _boxes(draw: Draw, count: int, spread: float, least: float, most: float) -> 
     return torch.cat([centres, sides, draw.uniform(-math.pi / 2, math.pi / 2, count, 1)], 1)
 
 
+def _anchors(draw: Draw, image: int) -> Tensor:
+    levels = []
+    for stride in (8, 16, 32, 64, 128):
+        y, x = torch.cartesian_prod(*[torch.arange(0.0, image, stride)] * 2).T
+        side = torch.full_like(x, 4 * stride)
+        levels.append(torch.stack([x, y, side, side, 0 * x], 1))
+    return torch.cat(levels).to(draw.device, draw.dtype)
+
+
 def _upright(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
 
@@ -146,12 +155,7 @@ def _filter_rotation() -> Iterator[Workload]:
 
 def _overlaps() -> Iterator[Workload]:
     def assignment(draw: Draw, count: int, _: int, image: int) -> Args:
-        levels = []
-        for stride in (8, 16, 32, 64, 128):
-            y, x = torch.cartesian_prod(*[torch.arange(0.0, image, stride)] * 2).T
-            side = torch.full_like(x, 4 * stride)
-            levels.append(torch.stack([x, y, side, side, 0 * x], 1))
-        return _boxes(draw, count, image, 8, 128), torch.cat(levels).to(draw.device, draw.dtype)
+        return _boxes(draw, count, image, 8, 128), _anchors(draw, image)
 
     def dense(draw: Draw, count: int) -> Args:
         return _boxes(draw, count, 64, 32, 96), _boxes(draw, count, 64, 32, 96)
@@ -177,14 +181,16 @@ def _polygons() -> Iterator[Workload]:
     def scattered(draw: Draw, count: int) -> Tensor:
         return _boxes(draw, count, 1024, 16, 96)
 
-    def quadrilaterals(draw: Draw, first: int, second: int) -> Args:
-        return _corners(scattered(draw, first)), _corners(scattered(draw, second))
+    def dense(draw: Draw, count: int) -> Args:
+        return tuple(_corners(_boxes(draw, count, 64, 32, 96)) for _ in range(2))
 
-    def hulls(draw: Draw, sets: int, objects: int) -> Args:
-        return _clouds(draw, scattered(draw, sets)), _corners(scattered(draw, objects))
+    def hulls(draw: Draw, _: int, objects: int, image: int) -> Args:
+        """As in RepPoints, there are nine points round each anchor's centre."""
+        return _clouds(draw, _anchors(draw, image)), _corners(_boxes(draw, objects, image, 8, 128))
 
-    def points(draw: Draw, count: int, objects: int) -> Args:
-        return draw.uniform(0, 1024, count, 2), _corners(scattered(draw, objects))
+    def points(draw: Draw, _: int, objects: int, image: int) -> Args:
+        centres = _anchors(draw, image)[:, :2].contiguous()
+        return centres, _corners(_boxes(draw, objects, image, 8, 128))
 
     def pairs(draw: Draw, count: int) -> Args:
         boxes = scattered(draw, count)
@@ -196,9 +202,8 @@ def _polygons() -> Iterator[Workload]:
     def outlines(draw: Draw, count: int) -> Args:
         return draw.uniform(0, 96, count, 40, 2), draw.uniform(0, 96, count, 40, 2)
 
-    shapes = (16, 64), (200, 2000), (2000, 2000)
-    yield from _sized("box_iou_quadri", "{} x {}", quadrilaterals, *shapes)
-    shapes = (341, 4), (21824, 200), (21824, 2000)
+    yield from _sized("box_iou_quadri", "dense {0} x {0}", dense, (10,), (1000,), (3162,))
+    shapes = (341, 4, 128), (21824, 200, 1024), (21824, 2000, 1024)
     yield from _sized("convex_iou", "{} sets x {}", hulls, *shapes)
     yield from _sized("points_in_polygons", "{} points x {}", points, *shapes)
     yield from _sized("convex_giou", "{} pairs", pairs, (16,), (2000,), (20000,))
@@ -242,6 +247,7 @@ def _suppression() -> Iterator[Workload]:
         ("nms_rotated", rotated, (None, *many[1:])),
         ("nms_rotated", rotated, (None, None, (200000, 4000))),
         ("nms_quadri", quadrilaterals, few),
+        ("nms_quadri", quadrilaterals, (None, *many[1:])),
         ("nms", upright, many),
         ("batched_nms", classes, many),
         ("soft_nms", upright, few),
@@ -268,9 +274,10 @@ def _convolutions() -> Iterator[Workload]:
         plain = job._replace(calls=[(args[0], weight, None, 1, 1)], leaves=(0, 1))
         return torch_run(torch.conv2d, plain)
 
-    for operator, make, shapes, tensors in (
-        ("deform_conv2d", deformable, [(1, 16, 8), (2, 256, 64), (20, 256, 64)], 3),
-        ("modulated_deform_conv2d", modulated, [(1, 16, 8), (2, 256, 32), (20, 256, 32)], 5),
+    shapes = (1, 16, 8), (2, 256, 64), (20, 256, 64)
+    for operator, make, tensors in (
+        ("deform_conv2d", deformable, 3),
+        ("modulated_deform_conv2d", modulated, 5),
     ):
         yield from _sized(
             operator,

@@ -9,6 +9,7 @@ Run = Callable[[], Any]
 
 # A GPU is waited for once in this many seconds, as in a model, and not after each call.
 _BATCH_SECONDS = 1e-3
+GRADIENT_PERIOD = 17
 
 
 class Job(NamedTuple):
@@ -32,6 +33,12 @@ def flatten(result: Any) -> list[Any]:
     return [result]
 
 
+def gradient_of(steps: Any) -> Any:
+    """A result's gradient, from its elements' positions modulo ``GRADIENT_PERIOD``. Eighths are
+    exact in every type, so each library gets the very same one."""
+    return (steps - 7) / 8
+
+
 def torch_run(function: Callable[..., Any], job: Job) -> Run:
     """A function that does the job once. It returns the results, and then the gradients."""
     import torch
@@ -47,9 +54,10 @@ def torch_run(function: Callable[..., Any], job: Job) -> Run:
     outputs = [out for out in flatten(function(*args, **options)) if out.requires_grad]
     grads = []
     for out in outputs:
-        # Eighths are exact in every type, so each library gets the very same gradient.
-        steps = torch.arange(out.numel(), dtype=torch.int32, device=out.device) % 17
-        grads.append(torch.empty_like(out).copy_(steps.view(out.shape)).sub_(7).div_(8))
+        steps = torch.arange(out.numel(), dtype=torch.int32, device=out.device)
+        grads.append(
+            gradient_of(torch.empty_like(out).copy_(steps.view(out.shape) % GRADIENT_PERIOD))
+        )
     if job.passes == "backward":
         return lambda: torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
 

@@ -1,8 +1,9 @@
 """How each peer does a job. Conventions are converted before the clock starts."""
 
+from functools import partial
 from typing import Any
 
-from .job import Job, Run, torch_run
+from .job import GRADIENT_PERIOD, Job, Run, gradient_of, torch_run
 from .wire import Array, from_torch, to_torch
 
 
@@ -37,8 +38,8 @@ class TorchLibrary:
         if self.device.type == "cuda":
             self.torch.cuda.synchronize(self.device)
 
-    def export(self, tensor: Any) -> Array:
-        return from_torch(tensor)
+    def export(self, results: list[Any]) -> list[Array]:
+        return [from_torch(tensor) for tensor in results]
 
 
 class MMCV(TorchLibrary):
@@ -110,31 +111,77 @@ class Torchvision(TorchLibrary):
 
 
 class Paddle:
+    _ON_TENSORS = ("deform_conv2d", "modulated_deform_conv2d", "roi_pool", "roi_align", "nms")
+
     def __init__(self, device: str) -> None:
         import paddle
 
         paddle.set_device(device.replace("cuda", "gpu"))
         self.paddle, self.version, self.on_gpu = paddle, paddle.__version__, device != "cpu"
+        self._order: Any = None
 
     def prepare(self, job: Job, threads: int) -> Run:
-        paddle = self.paddle
-        if job.operator != "prior_box":
-            raise Lacks
+        paddle, ops = self.paddle, self.paddle.vision.ops
         paddle.base.core.set_num_threads(threads)
-        calls = []
-        for cells, pixels, *settings, step_w, step_h, offset, order in job.calls:
-            maps = [paddle.zeros([1, 1, *size]) for size in (cells, pixels)]
-            calls.append([*maps, *settings, [step_w, step_h], offset, order])
-        prior_box = paddle.vision.ops.prior_box
-        return lambda: [prior_box(*args) for args in calls]
+        self._order = None
+        if job.operator == "prior_box":
+            calls = []
+            for cells, pixels, *settings, step_w, step_h, offset, order in job.calls:
+                maps = [paddle.zeros([1, 1, *size]) for size in (cells, pixels)]
+                calls.append([*maps, *settings, [step_w, step_h], offset, order])
+            return lambda: [ops.prior_box(*args) for args in calls]
+
+        if job.operator not in self._ON_TENSORS:
+            raise Lacks
+        arrays = [arg for arg in job.calls[0] if isinstance(arg, Array)]
+        if any(array.channels_last or array.dtype == "bfloat16" for array in arrays):
+            raise Lacks("it is not given channels-last or bfloat16 tensors")
+        args = [paddle.to_tensor(a.values) if isinstance(a, Array) else a for a in job.calls[0]]
+        match job.operator:
+            case "deform_conv2d":
+                run = partial(ops.deform_conv2d, *args[:3], None, *args[3:])
+            case "modulated_deform_conv2d":
+                run = partial(ops.deform_conv2d, *args[:2], *args[3:], mask=args[2])
+            case "roi_pool" | "roi_align":
+                # Paddle takes the RoIs image by image.
+                images = args[1][:, 0].astype("int64")
+                self._order = paddle.argsort(images, stable=True)
+                counts = paddle.bincount(images, minlength=len(args[0])).astype("int32")
+                boxes = args[1][self._order][:, 1:].contiguous()
+                run = partial(getattr(ops, job.operator), args[0], boxes, counts, *args[2:])
+            case _:
+                run = partial(self._nms, *args)
+        return self._with_gradients(run, [args[i] for i in job.leaves], job.passes)
+
+    def _nms(self, boxes: Any, scores: Any, threshold: float) -> Any:
+        keep = self.paddle.vision.ops.nms(boxes, threshold, scores)
+        return self.paddle.concat([boxes[keep], scores[keep].unsqueeze(1)], 1), keep
+
+    def _with_gradients(self, run: Run, leaves: list[Any], passes: str) -> Run:
+        if passes == "forward":
+            return run
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        output = run()
+        steps = self.paddle.arange(output.size).reshape(output.shape) % GRADIENT_PERIOD
+        grad = gradient_of(steps.astype(output.dtype))
+        grad = grad if self._order is None else grad[self._order]
+
+        def both() -> Any:
+            fresh = run()
+            return fresh, self.paddle.grad(fresh, leaves, grad)
+
+        return both
 
     def wait(self) -> None:
         if self.on_gpu:
             self.paddle.device.synchronize()
 
-    def export(self, tensor: Any) -> Array:
-        values = tensor.numpy()
-        return Array(values, values.dtype.name)
+    def export(self, results: list[Any]) -> list[Array]:
+        arrays = [tensor.numpy() for tensor in results]
+        if self._order is not None:
+            arrays[0] = arrays[0][self._order.numpy().argsort()]
+        return [Array(values, values.dtype.name) for values in arrays]
 
 
 LIBRARIES: dict[str, Any] = {"mmcv": MMCV, "torchvision": Torchvision, "paddle": Paddle}

@@ -10,8 +10,10 @@ from .job import Job, Run, flatten, take_turn
 from .libraries import LIBRARIES, Lacks
 from .wire import receive, send
 
-# How MMCV and torch say that a device or a type has no kernel.
-_NO_KERNEL = re.compile(r"implementation for device \S+ not found|not implemented for '\w+'")
+# How MMCV, torch and Paddle say that a device or a type has no kernel.
+_NO_KERNEL = re.compile(
+    r"implementation for device \S+ not found|not implemented for '\w+'|kernel .* is not registered"
+)
 
 
 class _Worker:
@@ -28,7 +30,7 @@ class _Worker:
         result = self.run()
         self.library.wait()
         seconds = time.perf_counter() - start
-        return {"seconds": seconds, "results": [self.library.export(t) for t in flatten(result)]}
+        return {"seconds": seconds, "results": self.library.export(flatten(result))}
 
     def turn(self, seconds: float) -> dict[str, Any]:
         return {"ms": take_turn(self.run, self.library.wait, seconds)}
