@@ -64,8 +64,9 @@ class Breakdown:
             return "No iteration was timed."
         in_operators = parts.pop(OPERATORS, 0.0)
         name, ms = max([*parts.items(), *operators.items()], key=lambda item: item[1])
+        the = "the " if name in (OPTIMISER, REST) else ""
         words = [
-            f"The bottleneck is {name}, with {ms / whole:.0%} of the {whole:.1f} ms iteration."
+            f"The bottleneck is {the}{name}, with {ms / whole:.0%} of the {whole:.1f} ms iteration."
         ]
         if name in _ADVICE:
             words.append(_ADVICE[name])
