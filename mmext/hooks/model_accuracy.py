@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 from mmext.registry import HOOKS
 from mmext.utils import UserError
 
+from .arguments import Arguments
 from .ending import report_at_end, report_before_stopping
 from .journal import Journal
 from .order import warn_if_misplaced
@@ -70,18 +71,13 @@ class ModelAccuracyHook(Hook):
         on_failure: str = "warn",
         report: bool = True,
     ) -> None:
-        self.interval = _count("interval", interval)
-        self.images = _count("images", images)
-        self.patience = None if patience is None else _count("patience", patience)
-        if type(max_unmatched) not in (int, float) or not 0 <= max_unmatched <= 1:
-            raise _refusal("max_unmatched", "a share from 0 to 1", max_unmatched)
-        self.max_unmatched = max_unmatched
-        if on_failure not in ("warn", "raise"):
-            raise _refusal("on_failure", "'warn' or 'raise'", on_failure)
-        self.on_failure = on_failure
-        if not isinstance(report, bool):
-            raise _refusal("report", "True or False", report)
-        self.draws_report = report
+        valid = Arguments(self)
+        self.interval = valid.whole_number("interval", interval)
+        self.images = valid.whole_number("images", images)
+        self.patience = None if patience is None else valid.whole_number("patience", patience)
+        self.max_unmatched = valid.share("max_unmatched", max_unmatched)
+        self.on_failure = valid.choice("on_failure", on_failure, "warn", "raise")
+        self.draws_report = valid.switch("report", report)
         self._first_look = _FIRST_LOOK
 
     def before_train(self, runner: Runner) -> None:
@@ -160,13 +156,3 @@ class ModelAccuracyHook(Hook):
 def _default_patience(runner: Runner) -> int:
     accumulated = getattr(runner.optim_wrapper, "_accumulative_counts", 1)
     return max(runner.max_iters // 10, 500 * accumulated)
-
-
-def _count(name: str, value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise _refusal(name, "a whole number of 1 or more", value)
-    return value
-
-
-def _refusal(name: str, wanted: str, value: Any) -> UserError:
-    return UserError(f"ModelAccuracyHook: {name} must be {wanted}, but got {value!r}.")

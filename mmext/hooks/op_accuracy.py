@@ -1,6 +1,5 @@
 """The hook that checks the operators' results, and finds where a NaN came from."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ from mmext.ops.spec import registered_ops
 from mmext.registry import HOOKS
 from mmext.utils import UserError
 
+from .arguments import Arguments
 from .call_checks import CallChecks
 from .ending import report_before_stopping
 from .failed_calls import FailedCalls
@@ -65,16 +65,20 @@ class OpAccuracyHook(SamplingHook):
         report: bool = True,
     ) -> None:
         super().__init__(interval, 0, report)
-        self.max_calls = self._whole_number("max_calls", max_calls, least=1)
-        if on_failure not in ("warn", "raise", "fallback"):
+        valid = Arguments(self)
+        self.max_calls = valid.whole_number("max_calls", max_calls)
+        self.on_failure = valid.choice("on_failure", on_failure, "fallback", "warn", "raise")
+        if not isinstance(thresholds, Mapping | None):
             raise UserError(
-                "OpAccuracyHook: on_failure must be 'fallback', 'warn' or 'raise', "
-                f"but got {on_failure!r}."
+                "OpAccuracyHook: thresholds must map operator names to numbers, as in "
+                f"dict(deform_conv2d=1e-4), but got {thresholds!r}."
             )
-        self.on_failure = on_failure
-        self.thresholds = _valid_thresholds({} if thresholds is None else thresholds)
-        self.check_finite = self._switch("check_finite", check_finite)
-        self.max_saved_mb = _amount("max_saved_mb", max_saved_mb)
+        self.thresholds = {
+            name: valid.amount(f"the threshold of {name}", value)
+            for name, value in (thresholds or {}).items()
+        }
+        self.check_finite = valid.switch("check_finite", check_finite)
+        self.max_saved_mb = valid.amount("max_saved_mb", max_saved_mb)
         self._rotations: dict[str, Rotation] = {}
         self._rotation = Rotation(self.max_calls)
         self._checks: CallChecks
@@ -192,20 +196,3 @@ def _require_operators(names: Iterable[str]) -> None:
                 f"OpAccuracyHook: thresholds names {name!r}, which is not an operator. "
                 f"The operators are {', '.join(known)}."
             )
-
-
-def _valid_thresholds(thresholds: Any) -> dict[str, float]:
-    if not isinstance(thresholds, Mapping):
-        raise UserError(
-            "OpAccuracyHook: thresholds must map operator names to numbers, as in "
-            f"dict(deform_conv2d=1e-4), but got {thresholds!r}."
-        )
-    return {name: _amount(f"the threshold of {name}", value) for name, value in thresholds.items()}
-
-
-def _amount(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise UserError(
-            f"OpAccuracyHook: {name} must be a finite number of 0 or more, but got {value!r}."
-        )
-    return float(value)

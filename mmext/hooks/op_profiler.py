@@ -15,6 +15,7 @@ from mmext.ops.spec import Cost
 from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
 
+from .arguments import Arguments
 from .breakdown import DATA, OPERATORS, Breakdown
 from .own_time import own_work
 from .records import Site
@@ -69,8 +70,9 @@ class OpProfilerHook(SamplingHook):
         report: bool = True,
     ) -> None:
         super().__init__(interval, warmup, report)
-        self.torch_interval = self._whole_number("torch_interval", torch_interval, least=0)
-        self.trace = self._switch("trace", trace)
+        valid = Arguments(self)
+        self.torch_interval = valid.whole_number("torch_interval", torch_interval, least=0)
+        self.trace = valid.switch("trace", trace)
         if trace and not torch_interval:
             raise UserError(
                 "OpProfilerHook: a trace comes from torch.profiler, which torch_interval=0 turns "

@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 from mmext.ops.observers import OpCall
 from mmext.utils import UserError
 
+from .arguments import Arguments
 from .ending import report_at_end
 from .journal import Journal
 from .order import warn_if_misplaced
@@ -25,9 +26,10 @@ class SamplingHook(Hook, ABC):
     """
 
     def __init__(self, interval: int, warmup: int, report: bool) -> None:
-        self.interval = self._whole_number("interval", interval, least=1)
-        self.warmup = self._whole_number("warmup", warmup, least=0)
-        self.draws_report = self._switch("report", report)
+        valid = Arguments(self)
+        self.interval = valid.whole_number("interval", interval)
+        self.warmup = valid.whole_number("warmup", warmup, least=0)
+        self.draws_report = valid.switch("report", report)
         self._seen: Counter[str] = Counter()
         self._journal: Journal
         self._runner: Runner | None = None
@@ -104,18 +106,3 @@ class SamplingHook(Hook, ABC):
     def _notice(self, call: OpCall, site: Site) -> None:
         self._may_be_blind = False
         self._watch(call, site)
-
-    def _switch(self, name: str, value: Any) -> bool:
-        if not isinstance(value, bool):
-            raise UserError(
-                f"{type(self).__name__}: {name} must be True or False, but got {value!r}."
-            )
-        return value
-
-    def _whole_number(self, name: str, value: Any, *, least: int) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise UserError(
-                f"{type(self).__name__}: {name} must be a whole number of {least} or more, "
-                f"but got {value!r}."
-            )
-        return value
