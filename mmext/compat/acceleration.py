@@ -15,6 +15,9 @@ from .compiled_mmcv import (
     remove_cover,
 )
 
+# Composed of torch's operators: on a GPU, where MMCV has a kernel, they would only slow it down.
+_CPU_ONLY = ("diff_iou_rotated_2d",)
+
 _in_force: list["Acceleration"] = []
 
 
@@ -47,11 +50,12 @@ class Acceleration:
         ours = self._routes.get(name)
         if ours is None:
             return theirs
+        devices = ("cpu",) if operator_of(name) in _CPU_ONLY else self._devices
 
         @functools.wraps(theirs)
         def routed(*args: Any, **keywords: Any) -> Any:
             # mmcv.ops passes tensors first, and by position.
-            mine = bool(args) and args[0].device.type in self._devices
+            mine = bool(args) and args[0].device.type in devices
             return (ours if mine else theirs)(*args, **keywords)
 
         return routed
@@ -94,9 +98,12 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     acceleration = Acceleration(routes, devices)
     add_cover(acceleration._cover, on_top=True)
     _in_force.append(acceleration)
+    listed = (
+        f"{name} (cpu only)" if name in _CPU_ONLY else name for name in acceleration.operators
+    )
     print_log(
         f"mmext now runs these of MMCV's operators on {' and '.join(devices)} tensors: "
-        f"{', '.join(acceleration.operators) or 'none'}. On other devices they stay with MMCV.",
+        f"{', '.join(listed) or 'none'}. On other devices they stay with MMCV.",
         "current",
     )
     return acceleration

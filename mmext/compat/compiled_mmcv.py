@@ -15,6 +15,14 @@ Function = Callable[..., Any]
 # Given a function's name and what is to lie beneath, the function to call in its place.
 Cover = Callable[[str, Function], Function]
 
+# Where mmcv.ops does not call an operator as the extension does.
+_OPERATORS = {
+    "deform_conv": "deform_conv2d",
+    "diff_iou_rotated_sort_vertices": "diff_iou_rotated_2d",
+    "modulated_deform_conv": "modulated_deform_conv2d",
+    "softnms": "soft_nms",
+}
+
 _lock = threading.Lock()
 _covers: list[tuple[bool, Cover]] = []
 # By name: the module, its own function, and the one that is there now.
@@ -48,7 +56,7 @@ def operator_names(module: ModuleType) -> list[str]:
 def operator_of(function: str) -> str:
     """The operator that a function belongs to: the same for its forward and backward passes."""
     name = function.split("_backward")[0].removesuffix("_forward")
-    return f"{name}2d" if name.endswith("deform_conv") else name
+    return _OPERATORS.get(name, name)
 
 
 def own_function(module: ModuleType, name: str) -> Function:

@@ -1,6 +1,7 @@
 """Small calls of ``mmcv.ops``, and a record of what the observers are told of them."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ def corners():
     return torch.cat([near, near + torch.rand(40, 2) * 20], 1)
 
 
+def rectangles(count):
+    upright = corners()[:count, [0, 1, 2, 1, 2, 3, 0, 3]].view(-1, 4, 2)
+    return (upright @ torch.tensor([[0.8, 0.6], [-0.6, 0.8]])).flatten(1)
+
+
 def modulated(bias):
     tensors = (leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(2, 18, 4, 8), leaf(4, 3, 2, 3))
     return *tensors, leaf(4) if bias else None, *CONVOLUTION
@@ -43,6 +49,7 @@ CALLS = {
     "active_rotated_filter": lambda: (leaf(2, 3, 4, 3, 3), rotation_indices(4, 8)),
     "box_iou_rotated": lambda: (boxes(), boxes()[:7], "iof", False, False),
     "box_iou_rotated-aligned": lambda: (boxes(), boxes(), "iou", True),
+    "box_iou_rotated-scored": lambda: (torch.cat([boxes(), torch.rand(40, 1)], 1), boxes()),
     "nms": lambda: (corners(), torch.rand(40), 0.3, 1),
     "nms_rotated": lambda: (boxes(), torch.rand(40), 0.2),
     "deform_conv2d": lambda: (leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(4, 3, 2, 3), *CONVOLUTION),
@@ -52,6 +59,17 @@ CALLS = {
     "roi_align": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5, 0, "avg", False),
     "roi_align-max": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5, 2, "max", True),
     "roi_align_rotated": lambda: (leaf(2, 3, 8, 9), ROIS, (2, 3), 0.5, 2, True, True),
+    "box_iou_quadri": lambda: (rectangles(40), rectangles(7), "iof"),
+    "nms_quadri": lambda: (rectangles(40), torch.rand(40), 0.2),
+    "points_in_polygons": lambda: (torch.rand(30, 2) * 20, rectangles(9)),
+    "min_area_polygons": lambda: (rectangles(9)[:, [*range(8), *range(8), 0, 1]],),
+    "convex_iou": lambda: (torch.rand(9, 18) * 20, rectangles(5)),
+    "convex_giou": lambda: (torch.rand(9, 18) * 20, rectangles(9)),
+    "rotated_feature_align": lambda: (leaf(2, 3, 4, 5), boxes().view(2, 4, 5, 5), 0.25, 5),
+    "riroi_align_rotated": lambda: (leaf(2, 8, 8, 9), ROIS, (2, 3), 0.5, 2, 4, True),
+    "chamfer_distance": lambda: (leaf(2, 4, 2), leaf(2, 8, 2)),
+    "sigmoid_focal_loss": lambda: (leaf(6, 3), torch.arange(6) % 3, 1.5, 0.3, torch.rand(3)),
+    "soft_nms": lambda: (corners(), torch.rand(40), 0.3, 0.5, 0.1, "gaussian", 1),
 }
 
 
@@ -81,7 +99,11 @@ def run(case, between=lambda: None):
 @contextmanager
 def watched():
     calls = []
-    with observing(calls.append), watch_mmcv():
+
+    def keep(call):  # mmcv.ops may go on to change the outputs in place.
+        calls.append(replace(call, outputs=tuple(output.clone() for output in call.outputs)))
+
+    with observing(keep), watch_mmcv():
         yield calls
 
 

@@ -1,10 +1,13 @@
 """Running a compiled MMCV's operators on mmext's kernels."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from mmext.compat import accelerate, undo_accelerate
 from mmext.compat.compiled_mmcv import compiled_extension
+from mmext.compat.mmcv_ext import supply
 from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.utils import UserError
 from tests.compat.mmcv_calls import CALLS, Pooled, names, operator, run, watched
@@ -68,6 +71,18 @@ def test_a_device_without_mmexts_kernels_stays_with_mmcv(extension):
     extension.nms = lambda *args, **keywords: "MMCV's"
     with accelerate():
         assert extension.nms(torch.empty(0, 4, device="meta")) == "MMCV's"
+
+
+def test_on_a_gpu_a_function_that_mmext_only_composes_stays_with_mmcv(extension, monkeypatch):
+    names = ("nms", "diff_iou_rotated_sort_vertices_forward")
+    for name in names:
+        setattr(extension, name, lambda _: "MMCV's")
+        monkeypatch.setitem(supply.FUNCTIONS, name, lambda _: "mmext's")
+    monkeypatch.setattr(supply, "kernels", lambda: SimpleNamespace(has_cuda_kernels=lambda: True))
+    on_gpu = SimpleNamespace(device=torch.device("cuda"))
+    with accelerate():
+        assert [getattr(extension, name)(on_gpu) for name in names] == ["mmext's", "MMCV's"]
+        assert getattr(extension, names[1])(torch.empty(0)) == "mmext's"
 
 
 def test_with_mmcv_lite_it_says_that_there_is_nothing_to_do(log):

@@ -1,15 +1,17 @@
 """Watching a compiled MMCV."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from mmext.apis.replaying import replay
 from mmext.compat.compiled_mmcv import compiled_extension
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
 from mmext.compat.mmcv_watch.forms import FORMS
 from mmext.ops import observers
-from mmext.ops.accuracy import check
+from mmext.ops.accuracy import beside_reference, check, measure
 from mmext.ops.spec import no_reference
 from tests.compat.mmcv_calls import CALLS, Pooled, leaf, names, operator, run, theirs, watched
 from tests.hooks.toy import make_runner, read_records
@@ -44,7 +46,7 @@ def test_a_wrong_result_fails_its_check(extension, case):
     with watched() as calls:
         run(case)
     for call in calls:
-        wrong = [o * 1.001 if o.is_floating_point() else o[1:] for o in call.outputs]
+        wrong = [o * 1.001 if o.is_floating_point() else o.flip(-1) for o in call.outputs]
         assert not check(call.spec, call.args, wrong).passed
 
 
@@ -147,7 +149,26 @@ def test_any_order_among_equal_scores_is_no_alarm(extension):
     boxes = torch.tensor([[0, 0, 4, 4.0], [0, 0, 4, 5], [9, 9, 11, 11]])
     args, spec = (boxes, torch.tensor([1, 1, 2.0]), 0.5, 0), mmcv_specs()["mmcv.nms"]
     for keep in ([2, 0], [2, 1], [1, 2], [2, 0, 1], [2], [2, 7]):
-        assert check(spec, args, torch.tensor(keep)).passed == (keep in ([2, 0], [2, 1]))
+        right = keep in ([2, 0], [2, 1])
+        assert check(spec, args, torch.tensor(keep)).passed == right
+        (whole,) = beside_reference(spec, args, torch.tensor(keep), seed=None)
+        assert measure(whole).passed == right
+
+
+def test_any_order_among_equal_scores_is_no_alarm_in_soft_nms(extension):
+    boxes, spec = torch.tensor([[0, 0, 4, 4.0], [0, 0, 4, 5]]), mmcv_specs()["mmcv.soft_nms"]
+    outputs = torch.tensor([1, 0]), torch.tensor([1, 0.2])
+    for second, passed in ((1, True), (0.999, False)):
+        args = (boxes, torch.tensor([1.0, second]), 0.3, 0.5, 1e-3, "linear", 0, None)
+        assert check(spec, args, outputs).passed == passed
+
+
+def test_a_right_angle_that_mmcv_rounds_to_a_whole_step_is_no_alarm(extension):
+    x, rois = leaf(1, 4, 6, 6), torch.tensor([[0, 3, 3, 2, 2, -torch.pi / 2]])
+    spec, settings = mmcv_specs()["mmcv.riroi_align_rotated"], ([1, 1], 1.0, 1, 4, True)
+    whole_step = x.detach()[:, :, 3:4, 3:4].roll(-1, 1)
+    assert check(spec, (x, rois, *settings), whole_step).passed
+    assert not check(spec, (x, rois, *settings), whole_step.roll(-1, 1)).passed
 
 
 def test_that_mmcv_ignores_labels_is_no_alarm(extension):
@@ -160,7 +181,7 @@ def test_that_mmcv_ignores_labels_is_no_alarm(extension):
     assert passes(*calls)
 
 
-def test_the_hooks_time_by_layer_and_catch_a_wrong_gradient(extension, tmp_path):
+def test_the_hooks_time_by_layer_and_catch_a_wrong_gradient_which_replays(extension, tmp_path):
     own = extension.roi_align_backward
 
     def wrong(*tensors, **settings):
@@ -185,3 +206,7 @@ def test_the_hooks_time_by_layer_and_catch_a_wrong_gradient(extension, tmp_path)
         ("op_mismatch", "mmcv.roi_align", "backward", "pool")
     ]
     assert extension.roi_align_backward is wrong
+    (saved,) = Path(runner.log_dir, "failed_calls").iterdir()
+    assert not replay(saved).passed
+    extension.roi_align_backward = own
+    assert replay(saved).passed

@@ -26,6 +26,7 @@ from ..compiled_mmcv import (
     own_function,
     remove_cover,
 )
+from . import detection, polygons, sampling  # noqa: F401 - They fill FORMS.
 from .forms import FORMS, Call, Form
 from .leeway import with_leeway
 

@@ -6,6 +6,7 @@ every result a little, and puts a few on the other side of a jump.
 
 import dataclasses
 import itertools
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from ..mmcv_ext.detection import points_on_map
 # float32 sum over a map by as much of itself.
 LEEWAY = 1e-4
 
+Adapter = Callable[[OpSpec], OpSpec]
+
 
 def with_leeway(spec: OpSpec) -> OpSpec:
     """mmext's spec of an operator, fitted to MMCV's kernel of it."""
@@ -31,45 +34,54 @@ def with_leeway(spec: OpSpec) -> OpSpec:
     return spec
 
 
+def _with(args: Args, place: int, value: Any) -> Args:
+    return (*args[:place], value, *args[place + 1 :])
+
+
 def _coarser(spec: OpSpec) -> OpSpec:
     def compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
-        return [p._replace(least_threshold=LEEWAY) for p in spec.compare(args, actual, expected)]
+        pairs = spec.compare(args, actual, expected)
+        return [p if p.rule == "exact" else p._replace(least_threshold=LEEWAY) for p in pairs]
 
     return dataclasses.replace(spec, compare=compare)
 
 
-def _nudged(rois: Tensor) -> list[Tensor]:
-    """The RoIs, moved and resized in each diagonal direction by a few roundings of their type."""
-    step = 2 * torch.finfo(rois.dtype).eps * rois[:, 1:5].double().abs().amax(1, keepdim=True)
-    # A rotated RoI has its centre first, and a horizontal one its near corner.
-    first, second = (2, 1) if rois.shape[1] == 6 else (1, 2)
-    return [
-        rois
-        + step
-        * step.new_tensor([0, first * x, first * y, second * x, second * y, 0][: rois.shape[1]])
-        for x, y in itertools.product((1, -1), repeat=2)
-    ]
-
-
-def _roi_jumps(spec: OpSpec) -> OpSpec:
-    """A rounding can change a bin's cells or number of samples, or take a sample off the map.
+def _jumps(place: int, *moves: str) -> Adapter:
+    """A rounding can change a bin's cells or number of samples, or take a point over a border.
 
     So where a call fails, each element may be off by twice what such roundings do to the
     reference. That takes four more runs of it, which a call that passes is spared.
+
+    Args:
+        place: Which argument has the positions, as rows.
+        moves: For each column, ``'x'`` or ``'y'`` for the axis along which to move it, twice over
+            to move it twice as far, or nothing.
     """
 
-    def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
-        pairs = spec.compare(args, actual, expected)
-        if all(measure(pair, inputs=args).passed for pair in pairs):
-            return pairs
-        others = [as_tuple(spec.reference(args[0], rois, *args[2:])) for rois in _nudged(args[1])]
-        nearest = []
-        for a, b, *nudged in zip(actual, expected, *others, strict=True):
-            reach = 2 * (torch.stack(nudged) - b).abs().amax(0).nan_to_num(0, 0, 0)
-            nearest.append(a.to(b).where((a - b).abs() <= reach, b) if a.shape == b.shape else b)
-        return spec.compare(args, actual, tuple(nearest))
+    def nudged(rows: Tensor, x: int, y: int) -> Tensor:
+        signs = rows.new_tensor([x * move.count("x") + y * move.count("y") for move in moves])
+        size = (rows * signs.sign()).abs().amax(-1, keepdim=True)
+        return rows + 2 * torch.finfo(rows.dtype).eps * size.double() * signs
 
-    return dataclasses.replace(spec, compare=compare)
+    def adapt(spec: OpSpec) -> OpSpec:
+        def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
+            pairs = spec.compare(args, actual, expected)
+            if all(measure(pair, inputs=args).passed for pair in pairs):
+                return pairs
+            others = [
+                as_tuple(spec.reference(*_with(args, place, nudged(args[place], x, y))))
+                for x, y in itertools.product((1, -1), repeat=2)
+            ]
+            nearest = []
+            for a, b, *near in zip(actual, expected, *others, strict=True):
+                reach = 2 * (torch.stack(near) - b).abs().amax(0).nan_to_num(0, 0, 0)
+                alike = a.shape == b.shape
+                nearest.append(a.to(b).where((a - b).abs() <= reach, b) if alike else b)
+            return spec.compare(args, actual, tuple(nearest))
+
+        return dataclasses.replace(spec, compare=compare)
+
+    return adapt
 
 
 def _unclamped_points(spec: OpSpec) -> OpSpec:
@@ -113,34 +125,85 @@ def _rounded_offsets(spec: OpSpec) -> OpSpec:
             cells = taps.view(-1, *[1] * (3 - axis)) + steps.view(-1, *[1] * (1 - axis))
             rounded.append((cells + shift).double() - cells)
         offset = torch.stack(rounded, 4).reshape(offset.shape)
-        return spec.reference(*args[:place], offset, *args[place + 1 :])
+        return spec.reference(*_with(args, place, offset))
 
     return dataclasses.replace(spec, reference=reference)
+
+
+def _rounded_steps(spec: OpSpec) -> OpSpec:
+    """RiRoIAlign jumps at each whole step of orientation, and MMCV rounds a right angle to one."""
+
+    def reference(*args: Any) -> Any:
+        rois, orientations = args[1].to(torch.float64, copy=True), args[-2]
+        # Rounded to the features' type, since nudged RoIs come in float64.
+        steps = (rois[:, 5] * orientations / math.tau).to(args[0].dtype).double()
+        rois[:, 5] = (steps + 1e-12) * math.tau / orientations
+        return spec.reference(*_with(args, 1, rois))
+
+    return dataclasses.replace(spec, reference=reference)
+
+
+def _turns(scores: Tensor, keep: Tensor) -> Tensor:
+    """Each box's place among the kept ones, and for the others one place after the last."""
+    keep = keep[(keep >= 0) & (keep < len(scores))]
+    turns = torch.full_like(scores, len(keep), dtype=torch.int64)
+    turns[keep] = torch.arange(len(keep), device=turns.device)
+    return turns
 
 
 def _any_tie_order(spec: OpSpec) -> OpSpec:
     """MMCV's sort is not stable. Among equal scores, the boxes that it kept count as the first."""
 
+    def ranked(args: Args, keep: Tensor) -> Args:
+        order = _turns(args[1], keep).argsort(stable=True)
+        order = order[(-args[1][order]).argsort(stable=True)]
+        return _with(args, 1, -order.argsort().float())
+
     def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
-        scores, keep = args[1], outputs[0]
-        turn = torch.full_like(scores, len(scores), dtype=torch.int64)
-        real = keep[(keep >= 0) & (keep < len(scores))]
-        turn[real] = torch.arange(len(real), device=turn.device)
-        order = turn.argsort(stable=True)
-        order = order[scores[order].argsort(descending=True, stable=True)]
-        args = (args[0], -order.argsort().float(), *args[2:])
+        args = ranked(args, outputs[0])
         return (args, outputs) if spec.shrink is None else spec.shrink(args, outputs, rng)
 
-    return dataclasses.replace(spec, shrink=shrink)
+    def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
+        # Where the results differ, the operator's own comparison runs the reference again.
+        return spec.compare(ranked(args, actual[0]), actual, expected)
+
+    return dataclasses.replace(spec, shrink=shrink, compare=compare)
 
 
-_ADAPTERS: dict[str, Sequence[Callable[[OpSpec], OpSpec]]] = {
+def _any_near_tie_order(spec: OpSpec) -> OpSpec:
+    """Soft-NMS's lowered scores are rounded too, so MMCV's choice among near ties is followed."""
+
+    def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
+        if not torch.equal(actual[0], expected[0]):
+            turns = _turns(args[1], actual[0]).double()
+            favour = LEEWAY / 2 * (0.5 - turns / max(len(actual[0]), 1))
+            # The last that was kept must not sink below min_score, nor the others rise above it.
+            favour = favour.where(turns == len(actual[0]), favour + LEEWAY / 4)
+            expected = spec.reference(*_with(args, 1, args[1] + args[1].abs() * favour))
+        return spec.compare(args, actual, expected)
+
+    return dataclasses.replace(spec, compare=compare)
+
+
+_UPRIGHT_ROIS = _jumps(1, "", "x", "y", "xx", "yy")
+_ROTATED_ROIS = _jumps(1, "", "xx", "yy", "x", "y", "")
+_ADAPTERS: dict[str, Sequence[Adapter]] = {
+    "box_iou_quadri": [_coarser],
     "box_iou_rotated": [_coarser],
+    "convex_giou": [_coarser],
+    "convex_iou": [_coarser],
     "deform_conv2d": [_coarser, _rounded_offsets],
+    "min_area_polygons": [_coarser],
     "modulated_deform_conv2d": [_coarser, _rounded_offsets],
     "nms": [_any_tie_order],
+    "nms_quadri": [_any_tie_order],
     "nms_rotated": [_any_tie_order],
-    "roi_align": [_coarser, _roi_jumps, _unclamped_points],
-    "roi_align_rotated": [_coarser, _roi_jumps],
-    "roi_pool": [_roi_jumps],
+    "points_in_polygons": [_jumps(0, "x", "y")],
+    "riroi_align_rotated": [_coarser, _rounded_steps, _ROTATED_ROIS],
+    "roi_align": [_coarser, _UPRIGHT_ROIS, _unclamped_points],
+    "roi_align_rotated": [_coarser, _ROTATED_ROIS],
+    "roi_pool": [_UPRIGHT_ROIS],
+    "rotated_feature_align": [_coarser, _jumps(1, "yy", "xx", "", "", "")],
+    "sigmoid_focal_loss": [_coarser],
+    "soft_nms": [_coarser, _any_near_tie_order],
 }
