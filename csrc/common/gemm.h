@@ -15,6 +15,9 @@ template <typename T>
 constexpr int kPanelWidth = 2 * kLanes<T>;
 // A panel of this depth stays in the first-level cache while the rows pass over it.
 constexpr int64_t kPanelDepth = kIsa == Isa::kAvx512 ? 128 : 256;
+// Panels are used in the order in which they lie. While one is, each block of rows fetches a share
+// of the next: this many bytes a step, so that 96 rows fetch it all.
+constexpr int64_t kPrefetchStep = 2 * kVectorBytes * kBlockRows / 96;
 
 template <typename T>
 struct Strided {
@@ -47,14 +50,21 @@ void pack(Strided<T> b, int64_t depth, int64_t width, T* to) {
 
 template <int kRows, typename T>
 __attribute__((noinline)) void multiply_block(Strided<T> a, const T* panel, int64_t depth,
-                                              int64_t width, T* c, int64_t c_stride, bool add) {
+                                              int64_t width, T* c, int64_t c_stride, bool add,
+                                              const char* upcoming) {
   using V = Vec<T>;
   V left[kRows], right[kRows];
 #pragma GCC unroll 12
   for (int i = 0; i < kRows; ++i) left[i] = right[i] = V{};
   const T* column = a.data;
+#pragma GCC unroll 12
+  for (int i = 0; i < kRows; ++i) {
+    __builtin_prefetch(c + i * c_stride, 1, 2);
+    __builtin_prefetch(c + i * c_stride + kPanelWidth<T> - 1, 1, 2);
+  }
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanelWidth<T>, column += a.column_stride) {
+    __builtin_prefetch(upcoming + k * kPrefetchStep, 0, 2);
     const V b_left = load<V>(panel), b_right = load<V>(panel + kLanes<T>);
 #pragma GCC unroll 12
     for (int i = 0; i < kRows; ++i) {
@@ -86,17 +96,18 @@ __attribute__((noinline)) void multiply_block(Strided<T> a, const T* panel, int6
 template <typename T>
 void multiply(Strided<T> a, const T* packed_b, int64_t rows, int64_t depth, int64_t width, T* c,
               int64_t c_stride, bool add) {
-  for (int64_t k = 0; k < depth; k += kPanelDepth) {
-    const int64_t part = lesser(kPanelDepth, depth - k);
-    for (int64_t j = 0; j < width; j += kPanelWidth<T>) {
+  for (int64_t j = 0; j < width; j += kPanelWidth<T>) {
+    for (int64_t k = 0; k < depth; k += kPanelDepth) {
+      const int64_t part = lesser(kPanelDepth, depth - k);
       const T* panel = packed_b + j * depth + k * kPanelWidth<T>;
       const int64_t used = lesser<int64_t>(kPanelWidth<T>, width - j);
+      const char* upcoming = reinterpret_cast<const char*>(panel + part * kPanelWidth<T>);
       int64_t i = 0;
       const auto run = [&](auto block, int height) {
-        for (; i + height <= rows; i += height) {
+        for (; i + height <= rows; i += height, upcoming += part * kPrefetchStep) {
           const T* corner = a.data + i * a.row_stride + k * a.column_stride;
           block(Strided<T>{corner, a.row_stride, a.column_stride}, panel, part, used,
-                c + i * c_stride + j, c_stride, add || k > 0);
+                c + i * c_stride + j, c_stride, add || k > 0, upcoming);
         }
       };
       run(multiply_block<kBlockRows, T>, kBlockRows);

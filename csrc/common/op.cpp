@@ -64,6 +64,23 @@ void run_parallel(int64_t count, int64_t grain, RangeFunction function, const vo
 void* allocate(size_t bytes) { return c10::alloc_cpu(bytes); }
 void release(void* memory) { c10::free_cpu(memory); }
 
+const Tensor& copy_map(const Tensor& to, const Tensor& from) {
+  const bool to_last = is_channels_last(to) && from.is_contiguous();
+  const bool to_planar = to.is_contiguous() && is_channels_last(from);
+  const auto type = from.scalar_type();
+  if (!from.is_cpu() || !(to_last || to_planar) || to.scalar_type() != type ||
+      type != compute_type(from)) {
+    return to.copy_(from);
+  }
+  const int64_t channels = from.size(1), cells = from.size(2) * from.size(3);
+  with_isa_and_type(type, [&](auto isa, auto zero) {
+    using T = decltype(zero);
+    cpu_transpose<isa.value>(reading<T>(from), from.size(0), to_last ? channels : cells,
+                             to_last ? cells : channels, writing<T>(to));
+  });
+  return to;
+}
+
 std::string type_name(const Tensor& tensor) {
   return "torch." + std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }

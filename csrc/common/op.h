@@ -55,6 +55,9 @@ inline bool is_channels_last(const Tensor& map) {
   return map.is_contiguous(kChannelsLast) && !map.is_contiguous();
 }
 
+// As to.copy_(from), for two maps of one shape, and faster where only their layouts differ.
+const Tensor& copy_map(const Tensor& to, const Tensor& from);
+
 enum class Gradient {
   kNone,      // Results never require one.
   kInPython,  // mmext.ops registers the formula.

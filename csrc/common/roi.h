@@ -62,7 +62,7 @@ struct Cells {
 // Whether a value replaces the best so far. The first maximum stays, and so does the first NaN.
 template <typename V>
 MMEXT_INLINE auto beats(V value, V best) {
-  return ((value > best) | (value != value)) & (best == best);
+  return ((value <= best) == 0) & (best == best);
 }
 
 }  // namespace mmext::roi

@@ -127,7 +127,7 @@ class Call {
 
   static Tensor converted(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
     if (tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
-    return at::empty(tensor.sizes(), tensor.options().dtype(type), format).copy_(tensor);
+    return copy_map(at::empty(tensor.sizes(), tensor.options().dtype(type), format), tensor);
   }
 
   template <typename OnCpu, typename OnGpu, typename Make>

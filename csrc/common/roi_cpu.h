@@ -2,26 +2,15 @@
 #pragma once
 
 #include "common/roi.h"
-#include "common/vec.h"
+#include "common/transpose.h"
 
 namespace mmext::roi {
 namespace {
 
-// Writes a rows x columns matrix turned over, in strips that keep both sides in cache.
+// Writes a dense rows x columns matrix turned over.
 template <typename From, typename To>
 void transpose(const From* from, int64_t rows, int64_t columns, To* to) {
-  constexpr int64_t kStrip = 8;
-  int64_t top = 0;
-  for (; top + kStrip <= rows; top += kStrip) {
-    for (int64_t j = 0; j < columns; ++j) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < kStrip; ++i)
-        to[j * rows + top + i] = To(from[(top + i) * columns + j]);
-    }
-  }
-  for (; top < rows; ++top) {
-    for (int64_t j = 0; j < columns; ++j) to[j * rows + top] = To(from[top * columns + j]);
-  }
+  mmext::transpose(from, columns, rows, columns, to, rows);
 }
 
 // Stores one RoI's [bins, channels] tile in a pooled tensor.

@@ -26,7 +26,7 @@ class TensorSlabs final : public Slabs<T> {
 
   bool next(Slab<T>& slab) override {
     using A = Sum<T>;
-    for (auto& [part, copy] : pending_) part.copy_(copy);
+    for (auto& [part, copy] : pending_) copy_map(part, copy);
     pending_.clear();
     current_ = {};
     first_ += images_;
@@ -56,7 +56,7 @@ class TensorSlabs final : public Slabs<T> {
     const Tensor part = (whole_.*which).narrow(0, first_, images_);
     if (part.scalar_type() == kType && part.is_contiguous(format)) return staged = part;
     staged = at::empty(part.sizes(), part.options().dtype(kType), format);
-    if (!is_result) return staged.copy_(part);
+    if (!is_result) return copy_map(staged, part);
     pending_.emplace_back(part, staged);
     return staged;
   }

@@ -9,28 +9,55 @@ namespace {
 template <typename T>
 using Index = decltype(+(Vec<T>{} < Vec<T>{})[0]);
 
-template <typename T>
-void pool_bin(const Shape& s, const T* map, Span rows, Span columns, T* best, Index<T>* at) {
+// kCount values of type V, a vector or one number, stay in registers while the cells pass.
+template <int kCount, typename V, typename I, typename T>
+MMEXT_INLINE void pool_channels(const Shape& s, const T* map, Span rows, Span columns, T* best,
+                                Index<T>* at) {
+  constexpr int kStep = sizeof(V) / sizeof(T);
   const int64_t channels = s.channels, width = s.width;
-  const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
+  V values[kCount];
+  I cells[kCount];
   // Starting from the first cell's index makes it win if every value is minus infinity.
-  fill(best, channels, empty ? T(0) : -T(INFINITY));
-  fill(at, channels, Index<T>(empty ? -1 : rows.begin * width + columns.begin));
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = -T(INFINITY) - V{};
+    cells[i] = Index<T>(rows.begin * width + columns.begin) - I{};
+  }
   for (int64_t y = rows.begin; y < rows.end; ++y) {
-    for (int64_t x = columns.begin; x < columns.end; ++x) {
-      const Index<T> cell = Index<T>(y * width + x);
-      const T* const values = map + cell * channels;
-      int64_t c = 0;
-      for (; c + kLanes<T> <= channels; c += kLanes<T>) {
-        const Vec<T> value = load<Vec<T>>(values + c), old = load<Vec<T>>(best + c);
-        const auto wins = beats(value, old);
-        store(best + c, wins ? value : old);
-        store(at + c, wins ? splat(cell) : load<Vec<Index<T>>>(at + c));
-      }
-      for (; c < channels; ++c) {
-        if (beats(values[c], best[c])) best[c] = values[c], at[c] = cell;
+    const T* from = map + (y * width + columns.begin) * channels;
+    I cell = Index<T>(y * width + columns.begin) - I{};
+    for (int64_t x = columns.begin; x < columns.end; ++x, from += channels, cell += 1) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount; ++i) {
+        const V value = load<V>(from + i * kStep);
+        const auto wins = beats(value, values[i]);
+        values[i] = wins ? value : values[i];
+        cells[i] = wins ? cell : cells[i];
       }
     }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    store(best + i * kStep, values[i]);
+    store(at + i * kStep, cells[i]);
+  }
+}
+
+template <typename T>
+void pool_bin(const Shape& s, const T* map, Span rows, Span columns, T* best, Index<T>* at) {
+  if (rows.begin >= rows.end || columns.begin >= columns.end) {
+    fill(best, s.channels, T(0));
+    return fill(at, s.channels, Index<T>(-1));
+  }
+  int64_t c = 0;
+  for (; c + 4 * kLanes<T> <= s.channels; c += 4 * kLanes<T>) {
+    pool_channels<4, Vec<T>, Vec<Index<T>>>(s, map + c, rows, columns, best + c, at + c);
+  }
+  for (; c + kLanes<T> <= s.channels; c += kLanes<T>) {
+    pool_channels<1, Vec<T>, Vec<Index<T>>>(s, map + c, rows, columns, best + c, at + c);
+  }
+  for (; c < s.channels; ++c) {
+    pool_channels<1, T, Index<T>>(s, map + c, rows, columns, best + c, at + c);
   }
 }
 
