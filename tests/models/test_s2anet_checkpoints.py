@@ -14,8 +14,9 @@ from mmext.compat.checkpoints import load_weights, safe_checkpoints
 from mmext.datasets import generate_scenes
 from mmext.models import AlignConv
 from mmext.models.heads.postprocess import Postprocess
+from mmext.registry import MODELS
 from mmext.utils import UserError
-from tests.models.test_s2anet import CONFIGS, batch, build, small_config
+from tests.models.test_s2anet import CONFIGS, batch, small_config
 
 # isort: split
 from mmengine import Config, DictAction
@@ -40,6 +41,12 @@ ROUTES = {
     "mmengine": lambda model, path: load_checkpoint(model, str(path)),
     "torch": lambda model, path: model.load_state_dict(torch.load(path)["state_dict"], False),
 }
+
+
+def build(config):
+    """Build without ``init_weights``, which is slow and which a checkpoint would overwrite."""
+    torch.manual_seed(0)
+    return MODELS.build(config)
 
 
 def changed(options, model=None):
@@ -141,17 +148,17 @@ def test_the_commands_take_a_0x_checkpoint(old, tmp_path):
     config.dump(tmp_path / "config.py")
 
     still = {"load_from": str(path), "optim_wrapper.optimizer.lr": 0.0}
-    assert_same_weights(apis.train(tmp_path / "config.py", cfg_options=still).model, source)
-    found = []
-    for name, checkpoint in (("old", path), ("new", tmp_path / "iter_1.pth")):
-        apis.test(tmp_path / "config.py", checkpoint, out=tmp_path / f"{name}.pkl")
-        found.append(pickle.loads((tmp_path / f"{name}.pkl").read_bytes())[0]["pred_instances"])
-    assert len(found[0]["scores"]) > 0
-    torch.testing.assert_close(*found, atol=0, rtol=0)
-
-    turned = {"model.bbox_head_init.anchor_generator.angle_version": "le135"}
+    runner = apis.train(tmp_path / "config.py", cfg_options=still)
+    assert_same_weights(runner.model, source)
     with pytest.raises(UserError, match=ANGLE):
-        apis.test(tmp_path / "config.py", tmp_path / "iter_1.pth", cfg_options=turned)
+        load_weights(build(changed(SHARING)), tmp_path / "iter_1.pth")
+
+    apis.test(tmp_path / "config.py", path, out=tmp_path / "found.pkl")
+    found = pickle.loads((tmp_path / "found.pkl").read_bytes())[0]["pred_instances"]
+    with torch.no_grad():
+        expected = source.eval().test_step(next(iter(runner.val_dataloader)))[0].pred_instances
+    assert len(expected) > 0
+    torch.testing.assert_close(found, expected.to_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("stages", [None, 2])

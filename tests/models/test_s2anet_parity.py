@@ -24,7 +24,7 @@ def parity():
 def outcome(parity, tmp_path_factory):
     torch.manual_seed(0)
     folder, pythons = tmp_path_factory.mktemp("parity"), {"MMRotate": sys.executable}
-    return parity.run_sides(folder, pythons, "le135", width=32, size=128, steps=70)
+    return parity.run_sides(folder, pythons, "le135", width=32, size=128, steps=100)
 
 
 def test_losses_gradients_and_detections_agree(parity, outcome):
