@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mmext import ops
 from mmext.apis.replaying import replay
 from mmext.compat.compiled_mmcv import compiled_extension
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
@@ -210,3 +211,23 @@ def test_the_hooks_time_by_layer_and_catch_a_wrong_gradient_which_replays(extens
     assert not replay(saved).passed
     extension.roi_align_backward = own
     assert replay(saved).passed
+
+
+def test_a_run_falls_back_from_a_wrong_kernel_to_its_reference(extension, tmp_path):
+    own = extension.roi_align_forward
+
+    def wrong(*tensors, **settings):
+        own(*tensors, **settings)
+        tensors[2].add_(1)
+
+    extension.roi_align_forward = wrong
+    model, errors = Pooled(), []
+
+    def note(layer, inputs, output):
+        with observers.unobserved():
+            errors.append((output - ops.roi_align(*inputs, 2, 0.5)).abs().max().item())
+
+    model.pool.register_forward_hook(note)
+    hooks = [{"type": "mmext.OpAccuracyHook", "on_failure": "fallback"}]
+    make_runner(tmp_path, hooks, epochs=1, model=model).train()
+    assert errors == pytest.approx([0] * 6, abs=1e-5)
