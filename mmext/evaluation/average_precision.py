@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from mmext import ops
 from mmext.utils import UserError
 
 from .instances import Detections, GroundTruth
+from .matching import best_matches
 
 EVAL_MODES = ("11points", "area")
 
-# Bounds the IoU matrix to 16 MB, however crowded an image is.
-_MAX_PAIRS = 2**22
 # Three of these lie just above their decimal (0.30000000000000004), so a recall of exactly 0.3
 # misses that level. The devkit and MMRotate have the same levels, and scores must equal theirs.
 _RECALL_LEVELS = np.arange(11) * 0.1
@@ -74,17 +71,14 @@ def score_detections(
     check_settings(iou_thrs, eval_mode)
     if not images:
         raise UserError("There are no images to score. Check the data set of the evaluation.")
-    matches = [_best_matches(found, truth) for found, truth in images]
-    starts = np.cumsum([0] + [len(truth.labels) for _, truth in images])
-    overlaps = np.concatenate([overlap for overlap, _ in matches])
-    targets = np.concatenate([best + starts[i] for i, (_, best) in enumerate(matches)])
+    overlaps, targets = best_matches(images)
     labels = np.concatenate([found.labels for found, _ in images])
     scores = np.concatenate([found.scores for found, _ in images])
     ignored = np.concatenate([truth.ignored for _, truth in images]).astype(bool)
     object_labels = np.concatenate([truth.labels for _, truth in images])
     objects = np.bincount(object_labels[~ignored], minlength=num_classes)
 
-    order = np.lexsort((-scores, labels))
+    order = _ranking(scores, labels)
     overlaps, targets = overlaps[order], targets[order]
     bounds = np.searchsorted(labels[order], np.arange(num_classes + 1))
     parts = [slice(bounds[label], bounds[label + 1]) for label in range(num_classes)]
@@ -106,20 +100,16 @@ def score_detections(
     return results
 
 
-def _best_matches(found: Detections, truth: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
-    """Return each detection's greatest IoU with an object of its class, and that object's index."""
-    overlaps = np.zeros(len(found.labels), np.float32)
-    best = np.zeros(len(found.labels), np.int64)
-    if len(truth.labels):
-        objects = torch.tensor(truth.boxes, dtype=torch.float32)
-        step = max(_MAX_PAIRS // len(objects), 1)
-        for start in range(0, len(best), step):
-            rows = slice(start, start + step)
-            boxes = torch.tensor(found.boxes[rows], dtype=torch.float32)
-            iou = ops.box_iou_rotated(boxes, objects).numpy()
-            iou *= found.labels[rows, None] == truth.labels
-            overlaps[rows], best[rows] = iou.max(axis=1), iou.argmax(axis=1)
-    return overlaps, best
+def _ranking(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Order by label, falling score and place, as ``lexsort`` does in several times the time."""
+    order = np.argsort(-scores)
+    ranked = scores[order]
+    # That sort is fast but not stable. NaNs come last, and count as equal.
+    ranks = np.zeros(len(order), np.int64)
+    np.cumsum((ranked[1:] != ranked[:-1]) & ~np.isnan(ranked[:-1]), out=ranks[1:])
+    order = np.sort(ranks * len(order) + order) % max(len(order), 1)
+    small = np.abs(labels).max(initial=0) < 2**15
+    return order[np.argsort(labels[order].astype(np.int16 if small else np.int64), kind="stable")]
 
 
 def _score_class(hit: np.ndarray, counted: np.ndarray, objects: int, mode: str) -> ClassScore:

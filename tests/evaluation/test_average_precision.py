@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from shapely import affinity, box
 
-from mmext.evaluation import Detections, GroundTruth, average_precision, score_detections
+from mmext import ops
+from mmext.evaluation import Detections, GroundTruth, matching, score_detections
 
 
 def polygon(cx, cy, w, h, angle):
@@ -39,7 +41,7 @@ def slow_ap(images, label, threshold, mode):
 
 @pytest.mark.parametrize("mode", ["11points", "area"])
 def test_scores_equal_a_plain_loop(mode, monkeypatch):
-    monkeypatch.setattr(average_precision, "_MAX_PAIRS", 40)
+    monkeypatch.setattr(matching, "_MAX_PAIRS", 40)
     rng = np.random.default_rng(0)
     images = []
     for count in (8, 0, 12, 5, 9, 10):
@@ -60,6 +62,45 @@ def test_scores_equal_a_plain_loop(mode, monkeypatch):
             assert 0.05 < row[label].ap < 0.95
             assert row[label].ap == pytest.approx(slow_ap(images, label, threshold, mode))
         assert np.isnan(row[2].ap)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e9])
+@pytest.mark.parametrize("limit", [1, 10**6])
+def test_pruning_loses_no_match(scale, limit, monkeypatch):
+    monkeypatch.setattr(matching, "_MAX_PAIRS", limit)
+    rng = np.random.default_rng(0)
+    images, overlaps, targets = [], [], []
+    for image in range(3):
+        boxes = rng.uniform((-150, -50, 1, 1, -2), (150, 50, 90, 30, 2), (100, 5))
+        boxes = (boxes * [scale, scale, scale, scale, 1]).astype(np.float32)
+        labels = rng.integers(2, size=100)
+        # Equal objects, of which the first must win, and boxes that overlap nothing.
+        boxes[20:30], labels[20:30] = boxes[10:20], labels[10:20]
+        boxes[[0, 1, 2, 3, 4, 40, 41, 42], [0, 2, 0, 3, 2, 0, 2, 0]] = [
+            *(np.nan, np.nan, -np.inf, -5, np.inf if image else 0),
+            *(np.nan, np.inf, np.inf),
+        ]
+        found = Detections(boxes[40:], labels[40:], np.ones(60))
+        images.append((found, GroundTruth(boxes[:40], labels[:40], np.zeros(40, bool))))
+        iou = ops.box_iou_rotated(torch.tensor(boxes[40:]), torch.tensor(boxes[:40])).numpy()
+        iou *= labels[40:, None] == labels[:40]
+        overlaps.extend(iou.max(axis=1))
+        targets.extend(iou.argmax(axis=1) + 40 * image)
+    found_overlaps, found_targets = matching.best_matches(images)
+    touching = np.array(overlaps) > 0
+    assert 90 < touching.sum() < 171
+    np.testing.assert_allclose(found_overlaps, overlaps, rtol=0, atol=1e-6)
+    assert found_targets[touching].tolist() == np.array(targets)[touching].tolist()
+
+
+def test_no_detections_and_no_objects():
+    boxes, labels = np.array([[0, 0, 9, 5, 0.0]]), np.zeros(1, int)
+    for found, objects in [(0, 1), (1, 0), (0, 0)]:
+        detections = Detections(boxes[:found], labels[:found], np.ones(found))
+        truth = GroundTruth(boxes[:objects], labels[:objects], np.zeros(objects, bool))
+        [[score]] = score_detections([(detections, truth)], 1)
+        assert (score.detections, score.objects) == (found, objects)
+        assert score.ap == 0 if objects else np.isnan(score.ap)
 
 
 def test_a_curve_worked_out_on_paper():
