@@ -86,6 +86,11 @@ def assignments(model: Any, dictated: list[Record] | None) -> Iterator[list[Reco
 
 def prepare(model: Any, images: list[Record], box_type: type) -> Record:
     """Pass ``pixels``, ``boxes`` and ``labels`` of each image through the model's preprocessor."""
+    return model.data_preprocessor(samples_of(images, box_type))
+
+
+def samples_of(images: list[Record], box_type: type) -> Record:
+    """Give the images as a data loader would."""
     from mmdet.structures import DetDataSample
     from mmengine.structures import InstanceData
 
@@ -96,8 +101,7 @@ def prepare(model: Any, images: list[Record], box_type: type) -> Record:
         )
         for image in images
     ]
-    inputs = [image["pixels"] for image in images]
-    return model.data_preprocessor({"inputs": inputs, "data_samples": samples})
+    return {"inputs": [image["pixels"] for image in images], "data_samples": samples}
 
 
 def measure(model: Any, images: list[Record], box_type: type, lead: Record | None = None) -> Record:
