@@ -6,3 +6,5 @@ _base_ = [
     "../_base_/schedules/schedule_1x.py",
     "../_base_/default_runtime.py",
 ]
+
+channels_last = True

@@ -4,9 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import torch
 from mmengine.config import Config
 from mmengine.model import is_model_wrapper
 from mmengine.registry import RUNNERS
@@ -32,6 +30,8 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
     install_mends()
     from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
 
+    from mmext.models.layout import feed_channels_last
+
     require_launcher_environment(cfg.get("launcher", "none"))
     require_scope_package(cfg)
     require_valid_hooks(cfg)
@@ -49,7 +49,8 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
             runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-            model.data_preprocessor.register_forward_hook(_to_channels_last)
+            if note := feed_channels_last(model):
+                runner.logger.warning(note)
         yield runner
 
 
@@ -78,8 +79,3 @@ def make_writable_folder(path: PathLike, what: str, flag: str) -> None:
             f"Cannot make {what} {path}, or write in it: {error.strerror}. "
             f"Name another with {flag}."
         ) from error
-
-
-def _to_channels_last(module: torch.nn.Module, args: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    # A convolution keeps its input's layout, so the weights and the checkpoints stay as they are.
-    return {**batch, "inputs": batch["inputs"].contiguous(memory_format=torch.channels_last)}

@@ -1,4 +1,4 @@
-"""Layers, task modules, heads and detectors. Importing the package registers them."""
+"""Layers, task modules, backbones, heads and detectors. Importing the package registers them."""
 
 # ruff: noqa: E402
 from mmext.compat.mending import import_mmdet
@@ -6,6 +6,7 @@ from mmext.compat.mending import import_mmdet
 # mmdet.models imports mmcv.ops, which needs the extension.
 import_mmdet()
 
+from .backbones import ResNet
 from .detectors import OrientedRCNN, S2ANet
 from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead, SSDHead
 from .layers import (
@@ -23,6 +24,7 @@ from .pretrained import Pretrained
 from .roi_extractors import ORRoIExtractor, RoIExtractor
 from .task_modules import (
     DeltaXYWHTRBBoxCoder,
+    MaxIoUAssigner,
     MidpointOffsetCoder,
     PriorBoxGenerator,
     RBbox2HBboxOverlaps2D,
@@ -33,6 +35,7 @@ from .task_modules import (
 __all__ = [
     "AlignConv",
     "DeltaXYWHTRBBoxCoder",
+    "MaxIoUAssigner",
     "MidpointOffsetCoder",
     "ORConv2d",
     "ORRoIExtractor",
@@ -48,6 +51,7 @@ __all__ = [
     "PriorBoxGenerator",
     "RBbox2HBboxOverlaps2D",
     "RBboxOverlaps2D",
+    "ResNet",
     "RoIExtractor",
     "RotatedAnchorGenerator",
     "RotatedBBoxHead",

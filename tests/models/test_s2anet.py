@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from mmext.models import RBboxOverlaps2D
+from mmext.models.layout import feed_channels_last
+from mmext.ops import DeformConv2d
 from mmext.registry import MODELS
 from mmext.structures import CONVENTIONS, RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
@@ -124,6 +126,43 @@ def test_layout_precision_and_earlier_batches_do_not_change_the_loss():
     loss.backward()
     assert len(found) > 0
     assert found.bboxes.dtype == found.scores.dtype == torch.float32
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_channels_last_reaches_every_layer_unless_training_in_it_is_unsafe(width):
+    config = small_config()
+    config.backbone.base_channels = width
+    config.neck.in_channels = [width, 2 * width, 4 * width, 8 * width]
+    model = build(config)
+    note = feed_channels_last(model)
+    assert "layer2.0.downsample.0" in note if width == 8 else note is None
+    seen = set()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d | DeformConv2d):
+            layer.register_forward_pre_hook(lambda _, args: seen.add(args[0].stride(1) == 1))
+    for training in (True, False):
+        seen.clear()
+        model.train(training)(**batch(model, ((64, 96), BOXES)), mode="loss")
+        assert seen == {width == 16 or not training}
+
+
+def test_the_network_compiles_as_one_graph():
+    config = small_config()
+    # One stage and two levels, since compiling takes a time in proportion to the graph.
+    config.backbone.update(num_stages=1, strides=(2,), dilations=(1,), out_indices=(0,))
+    config.neck.update(in_channels=[4], start_level=0, num_outs=2)
+    config.bbox_head_init.anchor_generator.strides = [8, 16]
+    config.bbox_head_refine.frm_cfg.strides = [8, 16]
+    model = build({**config, "winograd": True}).train()
+    images = batch(model, ((64, 96), []), ((64, 64), []))["inputs"]
+    results = []
+    for network in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        model.zero_grad()
+        scores, deltas = network(images, mode="tensor")
+        sum((level + 1).square().sum() for level in scores + deltas).backward()
+        results.append([scores, deltas, {name: p.grad for name, p in model.named_parameters()}])
+    assert model.backbone.conv1.weight.grad.any()
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_the_heads_have_mmrotates_parameter_names():

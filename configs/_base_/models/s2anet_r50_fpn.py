@@ -19,7 +19,7 @@ _head = dict(
 )
 _head_training = dict(
     assigner=dict(
-        type="mmdet.MaxIoUAssigner",
+        type="mmext.MaxIoUAssigner",
         pos_iou_thr=0.5,
         neg_iou_thr=0.4,
         min_pos_iou=0,
@@ -40,7 +40,7 @@ model = dict(
         pad_size_divisor=32,
     ),
     backbone=dict(
-        type="mmdet.ResNet",
+        type="mmext.ResNet",
         depth=50,
         num_stages=4,
         out_indices=(0, 1, 2, 3),

@@ -16,6 +16,8 @@ from mmext.compat.s2anet_checkpoints import box_settings, is_0x_name, name_from_
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
+from ..layers.conv3x3 import speed_up
+from ..layers.winograd import suits_this_machine
 from ..settings import check_keys
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
@@ -42,6 +44,8 @@ class S2ANet(BaseDetector):
         test_cfg: The last head's ``test_cfg``.
         data_preprocessor: Config of the data preprocessor.
         init_cfg: MMEngine's initialisation config.
+        winograd: Whether a CPU computes wide 3x3 convolutions of channels-last maps by Winograd's
+            method. By default it does where that is known to be faster.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class S2ANet(BaseDetector):
         test_cfg: dict | None = None,
         data_preprocessor: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
+        winograd: bool | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
         heads = [bbox_head_refine] if isinstance(bbox_head_refine, dict) else bbox_head_refine
@@ -81,6 +86,10 @@ class S2ANet(BaseDetector):
             for head, settings in zip(heads, head_training, strict=True)
         )
         self._check_heads_agree()
+        self.winograd = suits_this_machine() if winograd is None else winograd
+        if self.winograd:
+            for module in self.modules():
+                speed_up(module, winograd=True)
         self._refine_is_list = not isinstance(bbox_head_refine, dict)
         self._box_settings = box_settings(
             {"bbox_head_init": bbox_head_init, "bbox_head_refine": heads}

@@ -13,8 +13,10 @@ from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
 
+from ..layers.conv3x3 import speed_up
 from ..settings import check_keys
 from ..task_modules.precision import precise
+from ..tracing import is_traced
 from .ground_truth import checked_ignored, checked_objects
 from .postprocess import Postprocess, final_boxes
 
@@ -104,6 +106,11 @@ class S2AHead(RetinaHead):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
             self.assigner.min_pos_iou = max(self.assigner.min_pos_iou, least)
+        speed_up(self.retina_reg, sparse_grad=True)
+        # A normalisation spreads the gradient over every cell.
+        if norm_cfg is None:
+            for layer in self.reg_convs:
+                speed_up(layer.conv, sparse_grad=True)
         self._cached_anchors: tuple[object, Tensor] | None = None
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
@@ -211,7 +218,7 @@ class S2AHead(RetinaHead):
             return rois
         sizes, device = [tuple(level.shape[2:]) for level in maps], maps[0].device
         # A tracer's tensors must not outlive it, and its graph must not depend on the cache.
-        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        tracing = is_traced()
         cached = None if tracing else self._cached_anchors
         if cached is not None and cached[0] == (sizes, device):
             anchors = cached[1]

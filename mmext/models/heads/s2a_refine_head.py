@@ -68,9 +68,18 @@ class S2ARefineHead(S2AHead):
         """Align each ``[B, C, H, W]`` level with the ``[B, N, 5]`` boxes of its cells."""
         return self.feat_refine_module(x, rois)
 
-    def forward_single(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Give one aligned level's ``[B, num_classes, H, W]`` logits and its deltas."""
-        oriented = self.or_conv(x)
+    def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Give the logits and the deltas of each aligned level."""
+        filters = self.or_conv.rotate_arf()
+        levels = [self.forward_single(level, filters) for level in x]
+        return [scores for scores, _ in levels], [deltas for _, deltas in levels]
+
+    def forward_single(self, x: Tensor, filters: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Give one aligned level's ``[B, num_classes, H, W]`` logits and its deltas.
+
+        ``filters`` is the result of ``or_conv.rotate_arf()``, if that is at hand.
+        """
+        oriented = self.or_conv(x, filters)
         invariant = self.or_pool(oriented)
         for conv in self.cls_convs:
             invariant = conv(invariant)
@@ -78,7 +87,8 @@ class S2ARefineHead(S2AHead):
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
         """Give the ``[B, 5, H, W]`` deltas of each aligned level, without the scores."""
-        return super().regress([self.or_conv(level) for level in x])
+        filters = self.or_conv.rotate_arf()
+        return [self._box_branch(self.or_conv(level, filters)) for level in x]
 
     def _init_layers(self) -> None:
         width = self.feat_channels

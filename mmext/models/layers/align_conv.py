@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from mmengine.model import BaseModule
 from torch import Tensor
+from torch.nn import functional as F
 
 from mmext import ops
 from mmext.registry import MODELS
@@ -93,7 +94,7 @@ class AlignConv(BaseModule):
         points = self._tap_points(boxes, taps).split(cells, dim=-1)
         convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs
         return [
-            conv(level, self._offsets(level_points, taps, level, stride)).relu()
+            F.relu(conv(level, self._offsets(level_points, taps, level, stride)), inplace=True)
             for conv, level, level_points, stride in zip(
                 convs, x, points, self.strides, strict=True
             )

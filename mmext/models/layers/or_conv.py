@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mmext import ops
 from mmext.registry import MODELS
 
+from . import conv3x3
 from .conv_axes import Padding
 from .padded_conv import PaddedConv2d
 
@@ -33,6 +34,8 @@ class ORConv2d(PaddedConv2d):
     """
 
     indices: Tensor
+    # As in Conv3x3. `conv3x3.speed_up` sets it.
+    winograd = False
 
     def __init__(
         self,
@@ -78,8 +81,12 @@ class ORConv2d(PaddedConv2d):
         """Give the weight of the equal plain convolution: ``[O * R, I * P, k, k]``."""
         return ops.active_rotated_filter(self.weight, self.indices)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.rotate_arf(), self.bias)
+    def forward(self, input: Tensor, filters: Tensor | None = None) -> Tensor:
+        """Convolve. Calls on several maps can share one :meth:`rotate_arf` as their ``filters``."""
+        filters = self.rotate_arf() if filters is None else filters
+        if self.winograd:
+            return conv3x3.convolve(input, filters, self.bias, by_winograd=True)
+        return self._conv_forward(input, filters, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, arf_config={(self.orientations, self.rotations)}"

@@ -1,13 +1,15 @@
-"""Anchor generators, box coders and IoU calculators, behind MMDetection's interfaces."""
+"""Anchor generators, assigners, box coders and IoU calculators, behind MMDetection's interfaces."""
 
 from .delta_coder import DeltaXYWHTRBBoxCoder
 from .iou_calculator import RBbox2HBboxOverlaps2D, RBboxOverlaps2D
+from .max_iou_assigner import MaxIoUAssigner
 from .midpoint_offset_coder import MidpointOffsetCoder
 from .prior_box_generator import PriorBoxGenerator
 from .rotated_anchor_generator import RotatedAnchorGenerator
 
 __all__ = [
     "DeltaXYWHTRBBoxCoder",
+    "MaxIoUAssigner",
     "MidpointOffsetCoder",
     "PriorBoxGenerator",
     "RBbox2HBboxOverlaps2D",

@@ -1,0 +1,106 @@
+"""MMDetection's ResNet, with frozen batch norms folded into their convolutions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from mmdet.models.backbones import resnet
+from torch import Tensor, nn
+
+from mmext.registry import MODELS
+
+from ..layers.conv3x3 import Conv3x3
+from ..tracing import is_traced
+
+# Exactly these, since a subclass may compute something else.
+_CONVS = (nn.Conv2d, Conv3x3)
+_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+@MODELS.register_module()
+class ResNet(resnet.ResNet):
+    """MMDetection's ``ResNet``, with the same arguments, tensors and results, up to rounding.
+
+    A batch norm that uses its stored statistics, as in inference or with ``norm_eval``, is an
+    affine map. It is applied to the convolution's weight, which spares a pass over the features
+    and a copy of them for the backward pass. Its own parameters still get their gradients.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Not through arch_settings: MMDetection zeroes the residuals of its own classes only.
+        folding = {resnet.BasicBlock: _BasicBlock, resnet.Bottleneck: _Bottleneck}
+        for module in self.modules():
+            if type(module) in folding:
+                module.__class__ = folding[type(module)]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Give the stages in ``out_indices`` for ``[B, C, H, W]`` images."""
+        x = self.stem(x) if self.deep_stem else self.relu(_normed(self.conv1, self.norm1, x))
+        x = self.maxpool(x)
+        stages = []
+        for name in self.res_layers:
+            x = getattr(self, name)(x)
+            stages.append(x)
+        return tuple(stage for index, stage in enumerate(stages) if index in self.out_indices)
+
+
+class _BasicBlock(resnet.BasicBlock):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.with_cp:
+            return super().forward(x)
+        return _residual(self, [(self.conv1, self.norm1), (self.conv2, self.norm2)], x)
+
+
+class _Bottleneck(resnet.Bottleneck):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.with_cp or self.with_plugins:
+            return super().forward(x)
+        convs, norms = (self.conv1, self.conv2, self.conv3), (self.norm1, self.norm2, self.norm3)
+        return _residual(self, zip(convs, norms, strict=True), x)
+
+
+def _residual(block: Any, pairs: Iterable[tuple[nn.Module, nn.Module]], x: Tensor) -> Tensor:
+    *hidden, last = pairs
+    out = x
+    for conv, norm in hidden:
+        out = block.relu(_normed(conv, norm, out))
+    out = _normed(*last, out)
+    if block.downsample is not None:
+        if len(block.downsample) == 2 and not _is_watched(block.downsample):
+            x = _normed(block.downsample[0], block.downsample[1], x)
+        else:
+            x = block.downsample(x)
+    out += x
+    return block.relu(out)
+
+
+def _normed(conv: Any, norm: Any, x: Tensor) -> Tensor:
+    """Give ``norm(conv(x))``."""
+    if not _worth_folding(conv, norm, x):
+        return norm(conv(x))
+    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+    shift = norm.bias - norm.running_mean * scale
+    # Never kept between calls: MMEngine's EMAHook swaps weights in a way that leaves no trace.
+    return conv._conv_forward(x, conv.weight * scale.view(-1, 1, 1, 1), shift)
+
+
+def _worth_folding(conv: Any, norm: Any, x: Tensor) -> bool:
+    # Compilers and exporters do their own folding. Under torch.fx, x is no tensor.
+    if is_traced() or not isinstance(x, Tensor):
+        return False
+    if type(conv) not in _CONVS or type(norm) not in _NORMS:
+        return False
+    if norm.training or not norm.affine or norm.running_var is None or conv.bias is not None:
+        return False
+    if norm.weight.dtype != conv.weight.dtype or _is_watched(conv) or _is_watched(norm):
+        return False
+    # On a small map, the weight is the larger tensor.
+    cells = x.numel() // (conv.in_channels * conv.stride[0] * conv.stride[1])
+    return cells * conv.out_channels > conv.weight.numel()
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether the module has a hook, which a folded call would miss."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

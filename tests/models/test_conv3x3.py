@@ -1,0 +1,123 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from mmext.models import ORConv2d
+from mmext.models.layers import conv3x3, sparse_grad, winograd
+from mmext.models.layers.conv3x3 import speed_up
+
+LAST = torch.channels_last
+
+
+@pytest.fixture
+def ways(monkeypatch):
+    """Lets small maps take the fast ways, in several blocks, and lists the ways taken."""
+    taken = []
+
+    def note(module, name):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a: taken.append(name) or function(*a))
+
+    note(sparse_grad, "gradients_from")
+    note(winograd, "convolve")
+    note(winograd, "weight_gradient")
+    monkeypatch.setattr(conv3x3, "_LEAST_SPARSE_ELEMENTS", 0)
+    monkeypatch.setattr(sparse_grad, "_BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 0)
+    monkeypatch.setattr(winograd, "_LEAST_CELLS_PER_CHANNEL", 0)
+    monkeypatch.setattr(winograd, "_STRIP_TILES", 3)
+    return taken
+
+
+def pair(plain=None, bias=True, **ways):
+    torch.manual_seed(0)
+    plain = (plain or nn.Conv2d(3, 4, 3, padding=1, bias=bias)).double()
+    fast = copy.deepcopy(plain)
+    speed_up(fast, **ways)
+    return fast, plain
+
+
+def image(*size, layout=LAST):
+    return torch.randn(2, 3, *size).double().contiguous(memory_format=layout).requires_grad_()
+
+
+def assert_same(convs, x, grad):
+    results = []
+    for conv in convs:
+        y = conv(x).relu_()
+        results.append([y, *torch.autograd.grad(y, [x, *conv.parameters()], grad)])
+    torch.testing.assert_close(*results)
+    assert results[0][0].stride() == results[1][0].stride()
+    assert results[0][1].stride() == x.stride()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+@pytest.mark.parametrize("share", [0, 0.1, 1])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_sparse_gradient_gives_a_plain_convolutions(layout, share, bias, ways):
+    convs = pair(bias=bias, sparse_grad=True)
+    grad = torch.randn(2, 4, 7, 9).double() * (torch.rand(2, 1, 7, 9) < share)
+    if share:
+        # In the corners, and with a sum of 0 over the channels.
+        grad[:, :, ::6, ::8] = torch.tensor([1, -1, 0, 0]).view(4, 1, 1)
+    assert_same(convs, image(7, 9, layout=layout), grad)
+    assert ways == ["gradients_from"] * (share < 1)
+
+
+@pytest.mark.parametrize("size", [(1, 2), (4, 4), (16, 8), (13, 10), (19, 5), (3, 23)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_winograd_gives_a_plain_convolutions_results(size, bias, ways):
+    assert_same(pair(bias=bias, winograd=True), image(*size), torch.randn(2, 4, *size).double())
+    assert ways == ["convolve", "convolve", "weight_gradient"]
+
+
+def test_winograd_serves_rotated_filters(ways):
+    convs = pair(ORConv2d(3, 2, padding=1), winograd=True)
+    assert_same(convs, image(6, 7), torch.randn(2, 16, 6, 7).double())
+    assert "convolve" in ways
+
+
+def test_winograds_rounding_at_a_heads_width():
+    fast, plain = pair(nn.Conv2d(256, 256, 3, padding=1), winograd=True)
+    x = torch.randn(1, 256, 32, 32).relu().contiguous(memory_format=LAST)
+    assert winograd.pays(x, fast.weight)
+    with torch.no_grad():
+        result, expected = fast.float()(x), plain(x.double())
+    assert (result - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+def test_planar_maps_and_lowered_precision_take_torchs_convolution(ways):
+    conv = pair(winograd=True)[0].float()
+    conv(image(8, 8, layout=torch.contiguous_format).float())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert conv(image(8, 8).float()).dtype == torch.bfloat16
+    torch.set_float32_matmul_precision("medium")
+    try:
+        conv(image(8, 8).float())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert ways == []
+
+
+def test_nan_in_the_gradient_is_passed_on(ways):
+    conv = pair(sparse_grad=True)[0]
+    grad = torch.zeros(2, 4, 5, 5).double()
+    grad[0, 1, 2, 2] = torch.nan
+    conv(image(5, 5)).backward(grad)
+    assert conv.weight.grad[1].isnan().all()
+    assert ways == ["gradients_from"]
+
+
+def test_second_derivatives_at_a_gradient_of_zero(ways):
+    zero = torch.zeros(2, 4, 1, 2).double().requires_grad_()
+    conv = pair(sparse_grad=True, winograd=True)[0]
+    assert torch.autograd.gradgradcheck(conv, image(1, 2), zero, fast_mode=True)
+
+
+@pytest.mark.parametrize("form", [dict(stride=2), dict(groups=2), dict(padding_mode="reflect")])
+def test_other_convolutions_are_left_alone(form):
+    conv = nn.Conv2d(2, 2, 3, padding=1, **form)
+    speed_up(conv, winograd=True)
+    assert type(conv) is nn.Conv2d

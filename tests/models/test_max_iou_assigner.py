@@ -1,0 +1,96 @@
+import itertools
+
+import pytest
+import torch
+
+from mmext.models import MaxIoUAssigner
+from mmext.models.task_modules import max_iou_assigner
+from mmext.structures import RotatedBoxes
+
+# isort: split
+from mmdet.models.task_modules import MaxIoUAssigner as Original
+from mmengine.structures import InstanceData
+
+ROTATED = dict(type="mmext.RBboxOverlaps2D")
+
+
+def scene(objects=14, regions=5):
+    """Boxes on a coarse grid, so that ties abound. Two objects are equal and one is far away."""
+    generator = torch.Generator().manual_seed(0)
+
+    def boxes(count):
+        steps = torch.randint(1, 7, (count, 5), generator=generator)
+        return steps * torch.tensor([8, 8, 4, 4, torch.pi / 4])
+
+    grid = torch.arange(0.0, 64, 8)
+    anchors = torch.cartesian_prod(grid, grid, *torch.tensor([[16.0], [16], [0]]))
+    truth = boxes(14)
+    truth[1, 0], truth[5], truth[12] = 900, anchors[27], anchors[27]
+    return (
+        InstanceData(priors=torch.cat([anchors, boxes(40), anchors[20:30]])),
+        InstanceData(bboxes=truth[:objects], labels=torch.arange(objects) % 5),
+        InstanceData(bboxes=boxes(regions)),
+    )
+
+
+def assert_same(arguments, **settings):
+    settings = dict(pos_iou_thr=0.5, neg_iou_thr=0.4, iou_calculator=ROTATED) | settings
+    ours, theirs = (kind(**settings).assign(*arguments) for kind in (MaxIoUAssigner, Original))
+    assert ours.num_gts == theirs.num_gts
+    for name in ("gt_inds", "max_overlaps", "labels"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0, rtol=0)
+    return ours
+
+
+@pytest.mark.parametrize("pairs", [1, 400, 10**6])
+def test_results_are_mmdetections(pairs, monkeypatch):
+    monkeypatch.setattr(max_iou_assigner, "_MAX_PAIRS", pairs)
+    quality = [
+        dict(match_low_quality=False),
+        dict(match_low_quality=False, pos_iou_thr=0.0),
+        dict(min_pos_iou=0),
+        dict(min_pos_iou=0.3, neg_iou_thr=(0.1, 0.3)),
+        dict(min_pos_iou=0, gt_max_assign_all=False),
+        dict(min_pos_iou=0.3, gt_max_assign_all=False, gpu_assign_thr=3),
+    ]
+    ignoring = [{}, dict(ignore_iof_thr=0.4), dict(ignore_iof_thr=0.4, ignore_wrt_candidates=False)]
+    arguments = scene()
+    results = [assert_same(arguments, **a, **b) for a, b in itertools.product(quality, ignoring)]
+    assert len({tuple(result.gt_inds.tolist()) for result in results}) == len(results)
+
+
+def test_nothing_to_match_or_to_ignore():
+    assert_same(scene(objects=0), ignore_iof_thr=0.4)
+    assert_same(scene(regions=0), ignore_iof_thr=0.4)
+    anchors, objects, _ = scene()
+    assert_same((anchors[:0], objects))
+
+
+def test_box_types_and_horizontal_boxes(monkeypatch):
+    monkeypatch.setattr(max_iou_assigner, "_MAX_PAIRS", 400)
+    for convert, overlap in [
+        (RotatedBoxes, ROTATED),
+        (lambda b: torch.cat([b[:, :2], b[:, :2] + b[:, 2:4]], 1), dict(type="BboxOverlaps2D")),
+    ]:
+        arguments = scene()
+        for instances, field in zip(arguments, ("priors", "bboxes", "bboxes"), strict=True):
+            instances[field] = convert(instances[field])
+        assert_same(arguments, iou_calculator=overlap, ignore_iof_thr=0.4, min_pos_iou=0.1)
+
+
+@pytest.mark.parametrize("by_anchor", [True, False])
+def test_no_matrix_is_larger_than_the_limit(by_anchor, monkeypatch):
+    monkeypatch.setattr(max_iou_assigner, "_MAX_PAIRS", 300)
+    assigner = MaxIoUAssigner(
+        0.5, 0.4, ignore_iof_thr=0.4, ignore_wrt_candidates=by_anchor, iou_calculator=ROTATED
+    )
+    overlap, sizes = assigner.iou_calculator, []
+
+    def noting(first, second, **options):
+        sizes.append(len(first) * len(second))
+        return overlap(first, second, **options)
+
+    assigner.iou_calculator = noting
+    assigner.assign(*scene())
+    assert max(sizes) <= 300
+    assert sum(sizes) == 114 * (14 + 5)
