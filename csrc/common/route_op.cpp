@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <set>
@@ -105,6 +106,21 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   call_python(short_name(op), stack);
 }
 
+// Stands before the formula that Python registers, which takes longer than a small kernel just to
+// find that no gradient is wanted.
+void track_if_wanted(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) {
+  const auto values = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto wants = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
+  };
+  if (c10::GradMode::is_enabled() && std::any_of(values.begin(), values.end(), wants)) {
+    return op.callBoxedForDispatchKey(DispatchKey::Autograd, *stack);
+  }
+  const at::AutoDispatchBelowAutograd no_autograd;
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
 }  // namespace
 
 gpu::Stream current_stream([[maybe_unused]] at::Device device) {
@@ -122,7 +138,13 @@ std::string define_schema(torch::Library& library, Gradient gradient, const char
   library.def(schema, {at::Tag::pt2_compliant_tag});
   library.impl(name.c_str(), torch::dispatch(DispatchKey::BackendSelect,
                                              CppFunction::makeFromBoxedFunction<route>()));
-  if (gradient == Gradient::kInPython) return name;
+  if (gradient == Gradient::kInPython) {
+    for (const auto key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
+      library.impl(name.c_str(),
+                   torch::dispatch(key, CppFunction::makeFromBoxedFunction<track_if_wanted>()));
+    }
+    return name;
+  }
   library.impl(name.c_str(),
                torch::dispatch(DispatchKey::Autograd,
                                gradient == Gradient::kNone

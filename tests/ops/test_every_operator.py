@@ -73,6 +73,10 @@ def test_the_check_notices_one_wrong_element(spec):
     assert not check(spec, args, (first, *rest)).passed
 
 
+# Registrations are the same for every instruction set.
+@pytest.mark.parametrize(
+    "device", ["baseline", *["cuda"] * torch.cuda.is_available()], indirect=True
+)
 @over(SPECS)
 def test_opcheck(spec):
     for args in list(spec.samples(torch.float32, here()))[:2]:
@@ -86,6 +90,18 @@ def test_gradcheck(spec):
         assert torch.autograd.gradcheck(
             spec.kernel, requiring_grad(spec, args), fast_mode=index > 0, nondet_tol=1e-12
         )
+
+
+@over(DIFFERENTIABLE)
+def test_a_call_is_tracked_only_when_a_gradient_is_wanted(spec):
+    def tracked(args):
+        return as_tuple(spec.kernel(*args))[0].requires_grad
+
+    assert not tracked(first_sample(spec))
+    args = requiring_grad(spec, first_sample(spec))
+    assert tracked(args)
+    with torch.no_grad():
+        assert not tracked(args)
 
 
 @over(DIFFERENTIABLE)
