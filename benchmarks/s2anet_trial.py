@@ -39,7 +39,11 @@ class Kinks(TorchFunctionMode):
         elif name == "max" and args[0].dim() == 5:
             x, dim = args[0], kwargs["dim"]
             own = func(*args, **kwargs)
-            if (branch := self._note(own.indices)) is not None:
+            # A channels-last map is pooled as [B, H, W, filters, rotations].
+            last = dim == 4
+            branch = self._note(own.indices.movedim(3, 1) if last else own.indices)
+            if branch is not None:
+                branch = branch.movedim(1, 3) if last else branch
                 values = x.gather(dim, branch.unsqueeze(dim)).squeeze(dim)
                 return type(own)((self._checked(values, own.values), branch))
         return func(*args, **kwargs)

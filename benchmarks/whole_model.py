@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from s2anet_trial import Record, assignments, prepare, samples_of
+from s2anet_trial import Kinks, Record, assignments, prepare, samples_of
 
 from mmext.compat import mend
 
@@ -91,12 +91,14 @@ def calibrate(model: Any, data: Record, candidates: int) -> None:
 
 
 def outcome(model: Any, box_type: type, images: list[Record], lead: Record | None) -> Record:
-    """Run a batch. The last bit of an IoU decides ties, so the losses use the lead's matches."""
+    """Run a batch. Rounding decides ties and kinks, so training follows the lead's choices."""
     from mmdet.structures.bbox import get_box_tensor
 
     model.train()
-    with assignments(model, lead and lead["assigned"]) as assigned:
-        total, losses = model.parse_losses(model(**prepare(model, images, box_type), mode="loss"))
+    data = prepare(model, images, box_type)
+    matches, branches = (lead["assigned"], lead["branches"]) if lead else (None, None)
+    with assignments(model, matches) as assigned, Kinks(branches) as kinks:
+        total, losses = model.parse_losses(model(**data, mode="loss"))
     total.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     model.zero_grad()
@@ -105,27 +107,26 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
         "losses": {name: loss.detach() for name, loss in losses.items()},
         "gradients": gradients,
         "assigned": assigned,
+        "branches": kinks.taken,
+        "pinning_change": kinks.largest_change,
         "detections": [(get_box_tensor(d.bboxes), d.scores, d.labels) for d in found],
     }
 
 
 def require_agreement(theirs: Record, ours: Record) -> None:
-    """Print the differences. Rounding tips a few ReLUs and thresholds, which the limits allow."""
+    """Print the differences. Rounding may tip one detection in a hundred over a threshold."""
     from s2anet_parity import LIMITS, detection_gaps, gap, reassigned
 
     count = sum(len(scores) for _, scores, _ in theirs["detections"])
-    gradients = [
-        (grad - ours["gradients"][name]).norm() / grad.norm()
-        for name, grad in theirs["gradients"].items()
-    ]
     matches = zip(theirs["assigned"], ours["assigned"], strict=True)
     gaps = {
         "Losses": gap(theirs["losses"], ours["losses"]),
-        "Gradients, by norm": torch.stack(gradients).max().item(),
+        "Gradients, same kinks": gap(theirs["gradients"], ours["gradients"]),
+        "Change by pinning kinks": ours["pinning_change"],
         "Anchors assigned otherwise, no tie": sum(reassigned(*pair)[1] for pair in matches),
         **detection_gaps(theirs["detections"], ours["detections"]),
     }
-    limits = {**LIMITS, "Gradients, by norm": 1e-2, "Unmatched detections": count // 100}
+    limits = {**LIMITS, "Unmatched detections": count // 100}
     print(f"{count} detections. Differences:", *(f"{k} {v:.2g};" for k, v in gaps.items()))
     if faults := [name for name, value in gaps.items() if not value <= limits[name]]:
         sys.exit(f"The two models differ in: {'; '.join(faults)}.")

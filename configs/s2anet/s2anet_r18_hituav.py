@@ -7,6 +7,7 @@ _base_ = [
 ]
 
 model = dict(bbox_head_init=dict(num_classes=4), bbox_head_refine=dict(num_classes=4))
+channels_last = True
 
 train_cfg = dict(max_iters=1400, val_interval=1400)
 optim_wrapper = dict(optimizer=dict(lr=1e-3))
