@@ -8,13 +8,14 @@ thread and several counts.
 """
 
 import argparse
+import functools
 import importlib.util
 import math
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +165,7 @@ def time_models(args: argparse.Namespace) -> dict[str, list[list[float]]]:
     )
     lead = outcome(their_model, their_boxes, images, None)
     require_agreement(lead, outcome(model, boxes, images, lead))
-    inferences = [lambda side=side: infer(*side[:2], images) for side in sides]
+    inferences = [functools.partial(infer, side[0], side[1], images) for side in sides]
     return {
         "Training step": in_turns([trainer(*side, images) for side in sides], args.rounds),
         "Inference": in_turns(inferences, args.rounds),
@@ -226,7 +227,7 @@ def time_map(args: argparse.Namespace) -> dict[str, list[list[float]]]:
     return {"Rotated mAP": [min(peers, key=statistics.median), own]}
 
 
-def in_turns(calls: list[Callable[[], Any]], rounds: int) -> list[list[float]]:
+def in_turns(calls: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
     """Give each call's seconds in each round."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):

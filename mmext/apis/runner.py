@@ -49,8 +49,8 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
             runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-            if note := feed_channels_last(model):
-                runner.logger.warning(note)
+            if limit := feed_channels_last(model):
+                runner.logger.warning(limit)
         yield runner
 
 

@@ -7,6 +7,7 @@ Stride and padding are 1. Maps may have any layout, and results are channels-las
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ Strip = tuple[int, int, int]
 
 def suits_this_machine() -> bool:
     """Whether torch's matrix product is known to be as fast as its convolution: MKL's on Intel."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkl.is_available() and "Intel" in capabilities.get("cpu_name", "")
 
 

@@ -1,6 +1,6 @@
 """MMDetection's assignment by the greatest IoU, without the whole IoU matrix."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from mmdet.models.task_modules import AssignResult, assigners
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmext.registry import TASK_UTILS
 
-Boxes = Tensor | BaseBoxes
+Boxes: TypeAlias = Tensor | BaseBoxes
 
 # The IoUs that exist at one time, or one box's if those are more: 8 MB.
 _MAX_PAIRS = 2**21
