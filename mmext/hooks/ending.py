@@ -17,9 +17,9 @@ def report_at_end(hook: Hook, runner: Runner) -> None:
         _draw(runner)
 
 
-def report_before_stopping(hook: Hook, runner: Runner) -> None:
+def report_before_stopping(runner: Runner) -> None:
     """For a hook that is about to raise, after which MMEngine calls no hook."""
-    if getattr(hook, "draws_report", False):
+    if any(getattr(hook, "draws_report", False) for hook in runner.hooks):
         _draw(runner)
 
 

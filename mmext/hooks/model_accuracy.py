@@ -147,7 +147,7 @@ class ModelAccuracyHook(Hook):
         if runner.rank == 0:
             stop = "ModelAccuracyHook stopped the run. To go on, set its on_failure='warn'."
             self._journal.event("stopped", stop, cause=failures[0].kind)
-            report_before_stopping(self, runner)
+            report_before_stopping(runner)
             message = f"{failures[0].message} {stop}"
         # The other ranks wait here, or the launcher could end rank 0 before it has written.
         raise ModelAccuracyError(first_message(message))

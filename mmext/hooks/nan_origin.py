@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.ops.observers import Observer, OpCall, observing_alone
@@ -21,6 +22,8 @@ _IN_THE_BATCH = Origin(
     "pipeline.",
     -2,
 )
+# By how much the largest weight must have grown for training to count as diverged.
+_DIVERGED = 100
 _UNTRACED = Origin("It recurs in a replay, but no operator that torch knows made it.", 0)
 
 
@@ -38,18 +41,34 @@ class Replayer:
     prepare: Observer
     examine: Callable[[OpCall, Site], None]
 
+    def __post_init__(self) -> None:
+        self._largest_at_start, _ = _largest_weight(self.model)
+
     def explain(self, batch: Any, state: RandomState, loss_scale: float = 1.0) -> Origin | None:
-        """The origin, with the labels that caused it, or ``None`` if the replay is finite."""
+        """The origin, with its cause if that shows, or ``None`` if the replay is finite."""
         origin = self._trace(batch, state, loss_scale)
-        labels = bad_labels(batch) if origin else []
-        if origin and labels and not self._trace(without(batch, labels), state, loss_scale):
+        if origin is None:
+            return None
+        labels = bad_labels(batch)
+        if labels and not self._trace(without(batch, labels), state, loss_scale):
             more = f", and {len(labels) - 1} more of the batch are as bad" if labels[1:] else ""
             cause = (
                 f"The cause is a bad label: {labels[0].words}{more}. The replay is finite without "
                 "such boxes, so mend the label file, or drop them with FilterAnnotations."
             )
-            return origin._replace(words=f"{origin.words} {cause}")
-        return origin
+        else:
+            cause = self._divergence() if origin.op else ""
+        return origin._replace(words=f"{origin.words} {cause}".rstrip())
+
+    def _divergence(self) -> str:
+        largest, name = _largest_weight(self.model)
+        if largest <= _DIVERGED * max(self._largest_at_start, 1):
+            return ""
+        return (
+            "Training has diverged: the largest weight has grown from "
+            f"{self._largest_at_start:.3g} to {largest:.3g}, in {name}. Lower the learning rate, "
+            "warm up for longer, or clip the gradients."
+        )
 
     def _trace(self, batch: Any, state: RandomState, loss_scale: float) -> Origin | None:
         tracer = NaNTracer(self.model, self.examine)
@@ -79,3 +98,13 @@ class Replayer:
                 step = type(self.model).train_step  # type: ignore[attr-defined]
                 step(self.model, batch, optim_wrapper=self.optim_wrapper)
         return found[0] if found else None
+
+
+def _largest_weight(model: torch.nn.Module) -> tuple[float, str]:
+    """The greatest finite magnitude among the weights that learn, and that weight's name."""
+    sizes = (
+        (float(weight.detach().abs().nan_to_num(0, 0).max()), name)
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and not is_lazy(weight) and weight.numel()
+    )
+    return max(sizes, default=(0.0, ""))

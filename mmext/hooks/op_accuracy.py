@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+from mmengine.dist import barrier
 from mmengine.runner import Runner
 
 from mmext.compat.mmcv_watch import mmcv_specs
@@ -85,6 +86,7 @@ class OpAccuracyHook(SamplingHook):
         self._fallback = Fallback()
         self._guard: FiniteGuard | None = None
         self._rescue: StepRescue | None = None
+        self._failure: str | None = None  # Not yet told to the other ranks.
 
     def table(self) -> str:
         """Each operator's checks and failures so far, with the measures of its worst call."""
@@ -160,10 +162,19 @@ class OpAccuracyHook(SamplingHook):
 
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:
         failure = self._checks.report(runner.logger)
-        if self.on_failure != "raise":
-            return
+        self._failure = self._failure or failure
         # Only in training are all ranks sure to make the same number of iterations.
-        if failure := first_message(failure) if phase == "train" else failure:
+        if phase == "train" or runner.world_size == 1:
+            self._stop_if_failed(runner)
+
+    def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
+        if mode != "train":
+            self._stop_if_failed(runner)
+
+    def _stop_if_failed(self, runner: Runner) -> None:
+        """Every rank must come here together."""
+        own, self._failure = self._failure, None
+        if self.on_failure == "raise" and (failure := first_message(own)):
             self._stop(runner, failure, ", or allow more error in its thresholds")
 
     def _found(self, runner: Runner, finding: Finding) -> None:
@@ -181,7 +192,8 @@ class OpAccuracyHook(SamplingHook):
             self._journal.event("fallback", message)
 
     def _stop(self, runner: Runner, failure: str, remedy: str = "") -> NoReturn:
-        report_before_stopping(self, runner)
+        report_before_stopping(runner)
+        barrier()  # A launcher ends all ranks when one exits, and rank 0 may still be drawing.
         raise OpAccuracyError(
             f"{failure}\nevents.jsonl in the log folder has each failure. To go on, set "
             f"OpAccuracyHook's on_failure to 'warn' or 'fallback'{remedy}."

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from mmext.compat.patching import replaced
 
@@ -19,17 +20,23 @@ def rehearsing(
 ) -> Iterator[None]:
     """In this block a step calls ``backward`` in place of the wrapper's, and updates nothing.
 
-    Gradients start empty. Afterwards they, the modules' buffers and attributes, and the random
-    generators are as before.
+    The model's weights are stand-ins that share their memory and start with no gradient.
+    Afterwards the weights, the modules' buffers and attributes, and the random generators are as
+    before.
     """
     with ExitStack() as undo:
         undo.callback(RandomState().restore)
+        # DDP would count a gradient that reached a real weight as part of its next step.
+        stand_ins = {weight: _stand_in(weight) for weight in model.parameters()}
         for module in model.modules():
             undo.callback(_put_back, vars(module), dict(vars(module)))
             undo.callback(_put_back, module._buffers, dict(module._buffers))
+            weights = module._parameters
+            undo.callback(_put_back, weights, dict(weights))
+            weights.update({name: stand_ins[w] for name, w in weights.items() if w is not None})
         for buffer in model.buffers():
             undo.callback(_refill, buffer, buffer.detach().clone())
-        for weight in model.parameters():
+        for weight in stand_ins:  # A model may hold its weights elsewhere too.
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         for wrapper in each_wrapper(optim_wrapper):
@@ -39,6 +46,15 @@ def rehearsing(
         undo.enter_context(replaced(torch.distributed, "is_initialized", lambda: False))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def _stand_in(weight: Parameter) -> Parameter:
+    twin = Parameter(weight.detach(), weight.requires_grad)
+    vars(twin).update(vars(weight))
+    if weight.requires_grad:
+        for hook in (weight._backward_hooks or {}).values():  # They may make or mend a NaN.
+            twin.register_hook(hook)
+    return twin
 
 
 def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:

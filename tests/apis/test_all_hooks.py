@@ -95,4 +95,7 @@ def test_two_processes(tiny_config, tmp_path):
         assert "train iteration 1 on rank 1" in outcomes["wrong"]
         # Rank 0 gets the NaN too, from the average of the gradients, and its own replay is clean.
         assert "iteration 1 on rank 1. active_rotated_filter backward in " in outcomes["nan"]
+        error, had_page = outcomes["test"]
+        assert "test iteration 1 on rank 1" in error
+        assert had_page
     assert not [*tmp_path.glob("wrong/*.pth"), *tmp_path.glob("nan/*.pth")]

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from mmengine.model import BaseModel
+from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.structures import BaseDataElement, InstanceData
 from torch.utils.checkpoint import checkpoint
@@ -223,3 +223,47 @@ def test_a_true_nan_is_found_under_a_scaler(tmp_path):
 def test_huge_finite_gradients_are_no_alarm():
     assert _quickly_finite([torch.full((8,), 3e38), torch.eye(3).to_sparse()])
     assert not _quickly_finite([torch.ones(3), torch.tensor([torch.inf, -torch.inf])])
+
+
+def test_weights_that_have_exploded_are_named(tmp_path):
+    too_fast = {"optimizer": {"type": "SGD", "lr": 1e12}}
+    (event,) = train(detector_runner(tmp_path / "fast", optim_wrapper=too_fast))
+    assert "from finite input" in event["message"]
+    assert "Training has diverged: the largest weight has grown from " in event["message"]
+    (event,) = train(detector_runner(tmp_path / "calm", log_of_negatives))
+    assert "diverged" not in event["message"]
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    store = f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_ddp_does_not_take_a_replay_for_a_step(tmp_path, option):
+    """DDP notes each gradient that is accumulated, even between its steps."""
+
+    def weights(hooks):
+        torch.manual_seed(0)
+        model = Detector(torch.nn.PReLU())  # Only a marked batch uses this weight.
+        names = ["marked.png"] + ["marked.png" if option == "static_graph" else "b.png"] * 3
+        wrapper = scaled_wrapper(model, 1e38)
+        wrapper.loss_scaler.set_backoff_factor(1e-36)
+        runner = make_runner(
+            tmp_path / str(len(hooks)),
+            hooks,
+            epochs=1,
+            model=MMDistributedDataParallel(module=model, **{option: True}),
+            batches=[batch(name, [4, 4, 1e30, 1e30, 0]) for name in names],
+            optim_wrapper=wrapper,
+        )
+        assert train(runner) == []
+        assert wrapper.loss_scaler.get_scale() == pytest.approx(100), "one step overflowed"
+        return model.state_dict()
+
+    watched, alone = weights([{"type": "mmext.OpAccuracyHook"}]), weights([])
+    torch.testing.assert_close(watched, alone, rtol=0, atol=0)
