@@ -109,7 +109,8 @@ def _require_fit(
     unexpected: Sequence[str],
     fine_tuning: bool,
 ) -> None:
-    missing = [name for name in missing if not name.endswith("num_batches_tracked")]
+    rebuilt = _rebuilt_from_weights(model)
+    missing = [n for n in missing if n not in rebuilt and not n.endswith("num_batches_tracked")]
     total = len(_counted(model.state_dict()))
     if fine_tuning and 2 * (len(missing) + len(misshapen)) <= total:
         return
@@ -131,6 +132,19 @@ def _require_fit(
     raise UserError(
         f"The checkpoint does not fit the config's model of {total} tensors: {found}. {remedy}"
     )
+
+
+def _rebuilt_from_weights(model: torch.nn.Module) -> set[str]:
+    """The buffers that e2cnn's convolutions, as in ReDet, work out anew when they leave training.
+
+    They drop them in training, so a checkpoint lacks them. A frozen layer keeps those that it has.
+    """
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if module.training and any(c.__module__.startswith("e2cnn.") for c in type(module).__mro__)
+        for name in ("filter", "expanded_bias")
+    }
 
 
 def _counted(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import logging
 import os
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -40,8 +40,15 @@ def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
     def read(filename: str, map_location: Any = None, logger: Any = None) -> dict[str, Any]:
         return load_checkpoint(os.fspath(filename), map_location)
 
+    find_loader = _checkpoint.CheckpointLoader._get_checkpoint_loader
+
+    def find_safe_loader(filename: str) -> Callable[..., Any]:
+        return _no_code_run(filename)(find_loader(filename))
+
     with (
         mmengine_classes_allowed(),
+        # For models that read their own pretrained weights, as MMDetection's Swin and PVT do.
+        replaced(_checkpoint.CheckpointLoader, "_get_checkpoint_loader", find_safe_loader),
         # For MMEngine's own load_checkpoint, and with it for `init_cfg=dict(type='Pretrained')`.
         replaced(_checkpoint, "_load_checkpoint", read),
         replaced(_runner, "save_checkpoint", save_checkpoint),
@@ -103,7 +110,8 @@ def load_checkpoint(
     """
     if is_local(filename):
         require_checkpoint_file(filename)
-    checkpoint = _read(filename, map_location)
+    with _no_code_run(filename):
+        checkpoint = _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
     if not isinstance(checkpoint, dict):
         raise UserError(
             f"{filename} holds a {type(checkpoint).__name__}, not a checkpoint. "
@@ -166,12 +174,13 @@ def require_checkpoint_file(filename: str) -> None:
         )
 
 
-def _read(filename: str, map_location: Any) -> Any:
+@contextmanager
+def _no_code_run(filename: str) -> Iterator[None]:
     # MMEngine's loaders have no such argument, and the one for URLs turns weights_only off.
     forced = environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
     try:
         with mmengine_classes_allowed(), forced:
-            return _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
+            yield
     except UserError:
         raise
     except Exception as error:  # A damaged pickle can fail with nearly any type.

@@ -13,12 +13,14 @@ import pytest
 import torch
 from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer
+from mmengine.runner import CheckpointLoader
 from mmengine.runner import load_checkpoint as mmengine_load_checkpoint
 from mmengine.runner import runner as runner_module
 
 from mmext.compat.checkpoints import (
     FORMAT_VERSION,
     load_checkpoint,
+    load_weights,
     safe_checkpoints,
     save_checkpoint,
 )
@@ -94,7 +96,15 @@ def test_code_in_a_checkpoint_does_not_run(tmp_path, monkeypatch):
     assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
 
 
-def test_mmengines_own_loader_runs_no_code_from_an_address(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "load",
+    [
+        partial(mmengine_load_checkpoint, torch.nn.Linear(1, 1)),
+        lambda address: CheckpointLoader.load_checkpoint(address),  # As Swin and PVT call it.
+    ],
+    ids=["load_checkpoint", "CheckpointLoader"],
+)
+def test_mmengines_own_loader_runs_no_code_from_an_address(tmp_path, monkeypatch, load):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     marker = tmp_path / "ran"
@@ -104,7 +114,7 @@ def test_mmengines_own_loader_runs_no_code_from_an_address(tmp_path, monkeypatch
         Thread(target=server.handle_request, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/a.pth"
         with safe_checkpoints(), pytest.raises(UserError, match="Python object"):
-            mmengine_load_checkpoint(torch.nn.Linear(1, 1), address)
+            load(address)
     assert not marker.exists()
 
 
@@ -179,6 +189,24 @@ def test_a_damaged_file_gets_a_message(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UserError, match="Cannot read the checkpoint"):
         load_checkpoint(str(path))
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_the_filters_that_redet_drops_in_training_are_not_missed(tmp_path):
+    e2cnn = pytest.importorskip("e2cnn")
+    fields = e2cnn.nn.FieldType(space := e2cnn.gspaces.Rot2dOnR2(2), [space.regular_repr])
+
+    def build():
+        return torch.nn.Sequential(e2cnn.nn.R2Conv(fields, fields, 1))
+
+    trained, fresh = build().train(), build()
+    torch.nn.init.normal_(trained[0].bias)
+    torch.save({"state_dict": trained.state_dict()}, tmp_path / "a.pth")
+    load_weights(fresh, tmp_path / "a.pth")
+    torch.testing.assert_close(fresh.eval().state_dict(), trained.eval().state_dict())
+    # Out of training, a layer would go on with the filter of its old weights.
+    with pytest.raises(UserError, match=r"2 missing \(0\.expanded_bias, 0\.filter\)"):
+        load_weights(build().eval(), tmp_path / "a.pth")
 
 
 def test_the_patch_nests_and_is_undone():

@@ -43,23 +43,6 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return kernels().nms(boxes, scores, iou_threshold, offset)
 
 
-@supplied_if_missing
-def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
-    """Each box that NMS keeps, then those that it drops. An IoU at the threshold drops a box."""
-    low, high = dets[:, :2], dets[:, 2:4]
-    areas = (high - low).prod(1)
-    groups, left = [], dets[:, 4].argsort(descending=True, stable=True)
-    while len(left):
-        best, left = left[0], left[1:]
-        shared = (
-            (high[left].minimum(high[best]) - low[left].maximum(low[best])).clamp(min=0).prod(1)
-        )
-        dropped = shared / (areas[best] + areas[left] - shared) >= iou_threshold
-        groups.append([int(best), *left[dropped].tolist()])
-        left = left[~dropped]
-    return groups
-
-
 @supplied
 def nms_rotated(
     dets: Tensor,
