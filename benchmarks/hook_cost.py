@@ -171,17 +171,13 @@ def agreement_table(args: argparse.Namespace, folder: Path) -> str:
 
 
 def memory_table(args: argparse.Namespace, folder: Path) -> str:
-    reports = race(args, folder, {"no hooks": [], "all three": ALL})
+    megabytes = [report["megabytes"] for report in race(args, folder, {"all": ALL})["all"]]
     tenth = args.iterations // 10
     rows = [
-        [str(end)]
-        + [
-            f"{statistics.median(report['megabytes'] for report in own[end - tenth : end]):.1f}"
-            for own in reports.values()
-        ]
+        [str(end), f"{statistics.median(megabytes[end - tenth : end]):.1f}"]
         for end in range(tenth, args.iterations + 1, tenth)
     ]
-    return format_table(["iterations", *(f"{name}, MB" for name in reports)], rows, labels=0)
+    return format_table(["iterations", "resident MB, with all three"], rows, labels=0)
 
 
 def main() -> None:
