@@ -21,7 +21,7 @@ from .own_time import own_work
 from .records import Site
 from .sampling_hook import SamplingHook
 from .step_times import DataClock, OptimizerClock
-from .torch_times import TorchTimes
+from .torch_times import TorchTimes, frames_compiled
 from .watched_step import WatchedStep
 
 
@@ -84,6 +84,8 @@ class OpProfilerHook(SamplingHook):
         self._optimizer_clock: OptimizerClock | None = None
         self._torch_times: TorchTimes | None = None
         self._torch_due: dict[str, int] = {}
+        self._frames: int | None = None
+        self._compiling = False
         self._run: dict[str, _Totals] = {}
         self._unpublished: dict[str, _Totals] = {}
         self._published: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -136,6 +138,16 @@ class OpProfilerHook(SamplingHook):
                 "does not divide torch's operators by kind, and writes no trace."
             )
 
+    def _before_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, mode: str = "train"
+    ) -> None:
+        before, self._frames = self._frames, frames_compiled()
+        if before is None:
+            self._compiling = mode == "train" and bool(runner.cfg.get("compile"))
+        else:
+            self._compiling = before != self._frames
+        super()._before_iter(runner, batch_idx, data_batch, mode)
+
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._calls.clear()
         self._data_ms = self._data_clock.ms
@@ -143,7 +155,9 @@ class OpProfilerHook(SamplingHook):
             self._optimizer_clock.start()
         self._torch_times = None
         due = self.torch_interval and self._seen[phase] >= self._torch_due.get(phase, 0)
-        if due and not torch.autograd._profiler_enabled():
+        # A step that follows a compilation often compiles too. torch.profiler would count the
+        # compiler's trial calls as the model's, and take minutes to read them.
+        if due and not self._compiling and not torch.autograd._profiler_enabled():
             self._torch_due[phase] = self._seen[phase] + self.torch_interval
             self._torch_times = TorchTimes(_device_of(runner))
             step.contexts.append(self._torch_times)

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -87,6 +88,12 @@ class TorchTimes:
                     )
                     microseconds["compiled code"] += own
                 self._add(event.cpu_children, microseconds)
+
+
+def frames_compiled() -> int:
+    """A count that changes whenever torch.compile compiles, in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters["frames"]["total"] if utils else 0
 
 
 @functools.cache

@@ -44,6 +44,9 @@ def test_they_see_inside_the_graph_and_change_neither_it_nor_the_weights(tmp_pat
     assert any("mmext.deform_conv2d" in target for target in GRAPHS[0])
     assert graphs_alone == GRAPHS
     assert torch.equal(watched.model.first.weight, alone.model.first.weight)
+    steps = read_records(watched.log_dir, "step_profile", phase="train")
+    (profiled,) = (step["iter"] for step in steps if "torch_ms" in step)
+    assert profiled > 1, "torch.profiler waits for the compiler"
     for name, iterations in ("op_profile", (1, 3, 5)), ("op_accuracy", (1, 4)):
         records = read_records(watched.log_dir, name, phase="train")
         found = {(record["iter"], record["direction"]) for record in records}
