@@ -53,6 +53,7 @@ class Witness(Hook):
         self.detections = []
         self.operators = set()
         self._in_step = False
+        self._norms = []
 
     def see(self, call):
         # The metric's calls say nothing about the model.
@@ -60,15 +61,11 @@ class Witness(Hook):
         if self._in_step and all(t.numel() and t.isfinite().all() for t in tensors):
             self.operators.add((call.spec.name, call.spec.direction))
 
-    def _before_iter(self, runner, batch_idx, data_batch=None, mode="train"):
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
         self._in_step = True
 
     def before_train(self, runner):
         for name, module in runner.model.named_modules():
-            if isinstance(module, _BatchNorm):
-                # Two steps at the usual rate leave statistics under which all activations vanish
-                # in the test. Training itself never reads them.
-                module.momentum = 1.0
             weights = [weight for weight in module.parameters() if weight.requires_grad]
             if type(module).__name__.endswith("Head") and weights:
                 seen = self.gradients[name] = []
@@ -80,6 +77,8 @@ class Witness(Hook):
     def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
         self._in_step = False
         self.losses.append(outputs)
+        modules = runner.model.modules()
+        self._norms = [norm for norm in modules if isinstance(norm, _BatchNorm) and norm.training]
         if len(self.losses) == ITERATIONS:
             raise _Trained
 
@@ -89,6 +88,12 @@ class Witness(Hook):
         for name, bias in runner.model.named_parameters():
             if name.endswith("bias") and bias.max() < -4:
                 bias.data.zero_()
+
+    def before_test_iter(self, runner, batch_idx, data_batch=None):
+        self._in_step = True
+        # Under the running statistics of two steps, a deep network's activations vanish.
+        for norm in self._norms:
+            norm.train()
 
     def after_test_iter(self, runner, batch_idx, data_batch=None, outputs=None):
         self._in_step = False
