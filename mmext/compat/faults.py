@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 def mmcv_is_lite() -> bool:
     """Whether MMCV is installed without its compiled extension. This does not import it."""
     spec = importlib.util.find_spec("mmcv")
-    folders = spec and spec.submodule_search_locations
+    folders = spec.submodule_search_locations if spec else None
     return bool(folders) and PathFinder.find_spec("mmcv._ext", folders) is None
 
 
