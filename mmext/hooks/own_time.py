@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mmext.ops.observers import profiled_range
+from mmext.ops.observers import opaque_range
 
 # The name under which torch.profiler shows that work.
 OWN_RANGE = "mmext hooks"
@@ -34,7 +34,7 @@ def own_work(*, waits_for_gpu: bool = False) -> Iterator[None]:
     start = time.perf_counter()
     _depth += 1
     try:
-        with profiled_range(OWN_RANGE):
+        with opaque_range(OWN_RANGE):
             yield
     finally:
         _depth -= 1

@@ -149,11 +149,30 @@ def profiled_range(name: str) -> Any:
     return torch.profiler.record_function(name) if on else nullcontext()
 
 
+@contextmanager
+def opaque_range(name: str) -> Iterator[None]:
+    """As :func:`profiled_range`, and torch.profiler records nothing inside it.
+
+    MMCV's CPU kernels index a tensor for each pair of boxes, which would be millions of events.
+    """
+    if not torch.autograd._profiler_enabled() or getattr(_thread, "opaque", False):
+        yield
+        return
+    with profiled_range(name):
+        _thread.opaque = True
+        torch.autograd._enable_record_function(False)  # For this thread.
+        try:
+            yield
+        finally:
+            torch.autograd._enable_record_function(True)
+            _thread.opaque = False
+
+
 @torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when called.
 def _observed_call(spec: "OpSpec", args: tuple[Any, ...], observers: tuple[Observer, ...]) -> Any:
     with unobserved():
         timer = Timer(device_of(args))
-        with profiled_range(KERNEL_RANGE):
+        with opaque_range(KERNEL_RANGE):
             timer.mark()
             result = spec.kernel(*args)
             timer.mark()

@@ -229,9 +229,11 @@ def test_the_trace_names_each_call_by_its_layer(finished):
         *["deform_conv2d backward in second"] * 3,
         "deform_conv2d backward in first",
     ]
+    # What a kernel calls is left out, since there may be millions of such events.
     for call in calls:
-        inside = [e["name"] for e in events if 0 <= e.get("ts", 0) - call["ts"] <= call["dur"]]
-        assert any(name.startswith(f"mmext::{call['args']['op']}") for name in inside)
+        inside = [e for e in events if 0 < e.get("ts", 0) - call["ts"] < call["dur"]]
+        assert inside == []
+    assert any(event["name"] == "aten::mean" and event["ts"] > calls[4]["ts"] for event in events)
 
 
 def test_it_gives_way_to_mmengines_profiler(tmp_path):
