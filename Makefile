@@ -31,8 +31,9 @@ demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
 
 # A process for each core. Tests that want more threads ask for them, and must not spin.
+# Files run in order, since the default would leave those with a few long tests for the end.
 test: $(DEV)
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -185,6 +185,7 @@ class OpProfilerHook(SamplingHook):
                 rank = f".rank{runner.rank}" if runner.rank else ""
                 path = Path(runner.log_dir, f"op_trace.{phase}{rank}.json")
                 torch_times.save_trace(path, [site for site, _, _ in self._calls])
+            torch_times.close()
         self._journal.write("op_profile", records)
         self._journal.write("step_profile", [step])
         for totals in (self._run, self._unpublished):

@@ -1,6 +1,7 @@
 """One step under torch.profiler: the time of torch's own operators by kind, and a Chrome trace."""
 
 import functools
+import gc
 import json
 import re
 import sys
@@ -75,6 +76,11 @@ class TorchTimes:
                     event["args"].update(site._asdict())
             trace["traceName"] = path.name
             partial.write_text(json.dumps(trace), "utf-8")
+
+    def close(self) -> None:
+        """Free the events now. They refer to each other, and full collections are rare."""
+        del self._profile
+        gc.collect()
 
     def _add(self, events: Iterable[Any], microseconds: defaultdict[str, float]) -> None:
         for event in events:

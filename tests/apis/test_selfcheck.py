@@ -21,8 +21,9 @@ def test_it_passes_with_no_openmmlab_package():
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
-def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys):
+def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys, monkeypatch):
     (spec,) = (s for s in ops.registered_ops() if s.kernel.name() == "mmext::deform_conv2d")
+    monkeypatch.setattr(ops, "registered_ops", lambda: [spec])
 
     def faulty(input, *rest):
         return (spec.reference(input, *rest) * (1.1 if input.dtype == torch.half else 1)).to(input)

@@ -1,9 +1,11 @@
+import gc
 import json
 from pathlib import Path
 
 import pytest
 import torch
 from mmengine.hooks import Hook
+from torch.autograd.profiler_util import FunctionEvent
 
 from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watched_step
 from mmext.hooks.torch_times import kind_of
@@ -234,6 +236,16 @@ def test_the_trace_names_each_call_by_its_layer(finished):
         inside = [e for e in events if 0 < e.get("ts", 0) - call["ts"] < call["dur"]]
         assert inside == []
     assert any(event["name"] == "aten::mean" and event["ts"] > calls[4]["ts"] for event in events)
+
+
+def test_torchs_events_do_not_wait_for_a_collection(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        make_runner(tmp_path, [EVERY_ITERATION]).test()
+        assert not [kept for kept in gc.get_objects() if type(kept) is FunctionEvent]
+    finally:
+        gc.enable()
 
 
 def test_it_gives_way_to_mmengines_profiler(tmp_path):
