@@ -1,7 +1,6 @@
 """One step under torch.profiler: the time of torch's own operators by kind, and a Chrome trace."""
 
 import functools
-import gc
 import json
 import re
 import sys
@@ -79,8 +78,9 @@ class TorchTimes:
 
     def close(self) -> None:
         """Free the events now. They refer to each other, and full collections are rare."""
-        del self._profile
-        gc.collect()
+        for event in self._profile.events():
+            event.cpu_parent = None
+        vars(self._profile).clear()  # It holds its own bound methods.
 
     def _add(self, events: Iterable[Any], microseconds: defaultdict[str, float]) -> None:
         for event in events:

@@ -11,7 +11,13 @@ from tests.hooks.toy import Toy, make_runner, read_log, read_records
 
 def both(profiler=(), accuracy=()):
     return [
-        {"type": "mmext.OpProfilerHook", "interval": 2, "warmup": 0, **dict(profiler)},
+        {
+            "type": "mmext.OpProfilerHook",
+            "interval": 2,
+            "warmup": 0,
+            "torch_interval": 0,
+            **dict(profiler),
+        },
         {"type": "mmext.OpAccuracyHook", "interval": 4, **dict(accuracy)},
     ]
 
