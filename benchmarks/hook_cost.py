@@ -27,6 +27,7 @@ from mmengine.runner import Runner
 from mmext.apis import load_config
 from mmext.apis.config import parse_cfg_options
 from mmext.apis.runner import open_runner
+from mmext.hooks import ModelAccuracyHook, OpAccuracyHook, OpProfilerHook
 from mmext.hooks.own_time import own_seconds
 from mmext.utils import format_table
 
@@ -135,24 +136,40 @@ def race(args: argparse.Namespace, folder: Path, contestants: dict[str, Any]) ->
     return reports
 
 
+def records(folder: Path, name: str) -> list[dict[str, Any]]:
+    lines = (line for path in folder.glob(f"*/{name}.jsonl") for line in path.open())
+    return [json.loads(line) for line in lines]
+
+
 def time_table(args: argparse.Namespace, folder: Path) -> str:
+    """Each kind of iteration counts as often as it comes in a long run at the defaults."""
     contestants = {"no hooks": [], "profiler, every iteration": EVERY_ITERATION, "all three": ALL}
     reports = race(args, folder, contestants)
-    base = [report["seconds"] for report in reports["no hooks"]]
+    base = [report["seconds"] for report in reports.pop("no hooks")]
+    step = statistics.mean(base)
     rows = []
     for name, own in reports.items():
-        extra = [report["seconds"] - seconds for report, seconds in zip(own, base, strict=True)]
-        error = statistics.stdev(extra) * len(extra) ** 0.5
-        inside = sum(report["in_hooks"] for report in own)
-        rows.append(
-            [
-                name,
-                f"{statistics.mean(report['seconds'] for report in own) * 1e3:.0f}",
-                f"{sum(extra) / sum(base):+.2%} ± {error / sum(base):.2%}",
-                f"{inside / sum(base):.2%}",
-            ]
-        )
-    return format_table(["hooks", "ms/iter", "longer by", "in the hooks' code"], rows, labels=1)
+        timed = [r for r in records(folder / name, "step_profile") if "torch_ms" in r]
+        rare = {
+            "under torch.profiler": (timed, OpProfilerHook().torch_interval),
+            "operator check": (records(folder / name, "op_accuracy"), OpAccuracyHook().interval),
+            "model check": (records(folder / name, "model_accuracy"), ModelAccuracyHook().interval),
+        }
+        kinds = {k: ({r["iter"] - 1 for r in rs}, 1 / n) for k, (rs, n) in rare.items() if rs}
+        others = set(range(args.iterations)).difference(*(found for found, _ in kinds.values()))
+        kinds["any other"] = others, 1 - sum(often for _, often in kinds.values())
+        longer = inside = 0.0
+        for kind, (found, often) in kinds.items():
+            extra = [own[i]["seconds"] - base[i] for i in found]
+            in_hooks = statistics.mean(own[i]["in_hooks"] for i in found)
+            error = statistics.stdev(extra) / len(extra) ** 0.5 if extra[1:] else None
+            spread = "" if error is None else f" ± {error * 1e3:.0f}"
+            cells = [f"{statistics.mean(extra) * 1e3:+.0f}{spread} ms", f"{in_hooks * 1e3:.1f} ms"]
+            rows.append([name, kind, str(len(found)), *cells])
+            longer, inside = longer + often * statistics.mean(extra), inside + often * in_hooks
+        rows.append([name, "a long run", "", f"{longer / step:+.2%}", f"{inside / step:.2%}"])
+    header = ["hooks", "iteration", "count", "longer by", "in the hooks' code"]
+    return f"Without hooks: {step * 1e3:.0f} ms\n{format_table(header, rows, labels=2)}"
 
 
 def agreement_table(args: argparse.Namespace, folder: Path) -> str:
@@ -160,8 +177,7 @@ def agreement_table(args: argparse.Namespace, folder: Path) -> str:
     reports = race(args, folder, {"torch": None, "hook": ours})
     theirs = sum((report["operators"] for report in reports["torch"][1:]), Counter[str]())
     times: Counter[str] = Counter()
-    for line in next((folder / "hook").glob("*/op_profile.jsonl")).read_text().splitlines():
-        record = json.loads(line)
+    for record in records(folder / "hook", "op_profile"):
         times[record["op"] + "_backward" * (record["direction"] == "backward")] += record["ms"]
     times["all"], theirs["all"] = times.total(), theirs.total()
     rows = [
