@@ -57,6 +57,13 @@ class Turns(Hook):
         run_iter = loop.run_iter
         loop.run_iter = lambda *args: self._take_turn(lambda: run_iter(*args))
 
+    def after_train(self, runner: Runner) -> None:
+        self._wait()  # Drawing the report would slow another's last iteration.
+
+    def _wait(self) -> None:
+        self.pipe.send("ready")
+        self.pipe.recv()
+
     def _timed(self, stage: Any) -> Any:
         def timed(*args: Any, **kwargs: Any) -> None:
             start = time.perf_counter() - own_seconds()
@@ -66,8 +73,7 @@ class Turns(Hook):
         return timed
 
     def _take_turn(self, iteration: Any) -> None:
-        self.pipe.send("ready")
-        self.pipe.recv()
+        self._wait()
         operators: Counter[str] = Counter()
         in_hooks, start = self.in_stages + own_seconds(), time.perf_counter()
         if self.under_torch_profiler:
@@ -129,8 +135,9 @@ def race(args: argparse.Namespace, folder: Path, contestants: dict[str, Any]) ->
         for name in names[first:] + names[:first]:
             pipes[name].send("go")
             reports[name].append(pipes[name].recv())
-            if name != names[first - 1] and iteration + 1 < args.iterations:
-                pipes[name].poll(None)  # Its next batch must not load beside another's turn.
+            pipes[name].poll(None)  # It is idle again before another's turn.
+    for pipe in pipes.values():
+        pipe.send("end")
     for process in processes:
         process.join()
     return reports
