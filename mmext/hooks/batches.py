@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .any_boxes import BOX_COLUMNS, box_tensor
+
 
 class BadLabel(NamedTuple):
     sample: int
@@ -22,9 +24,8 @@ def bad_labels(batch: Any) -> list[BadLabel]:
     """The boxes that have no area, or a field that is not finite."""
     found = []
     for index, sample in enumerate(_samples(batch)):
-        boxes = getattr(getattr(sample, "gt_instances", None), "bboxes", None)
-        boxes = getattr(boxes, "tensor", boxes)
-        if not isinstance(boxes, Tensor) or boxes.ndim != 2 or boxes.shape[1] not in (4, 5, 8):
+        boxes = box_tensor(getattr(getattr(sample, "gt_instances", None), "bboxes", None))
+        if boxes is None or boxes.shape[1] not in BOX_COLUMNS:
             continue
         image = getattr(sample, "img_path", None) or f"image {index} of the batch"
         finite = boxes.isfinite().all(1)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from mmengine.dist import all_gather_object
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from . import accuracy_causes as causes
@@ -19,6 +18,7 @@ from .positives import PositiveCounter, Tally
 from .ranks import first_message
 from .sample_images import SampleImage, load_sample, sample_source
 from .sample_scores import Outcome, Score, no_score_threshold, predict, score
+from .watched_step import unwrapped
 
 # Fewer than these say too little about an assigner, or about the labels.
 _LEAST_OBJECTS, _LEAST_IMAGES = 50, 100
@@ -51,7 +51,7 @@ class ModelChecks:
     ) -> None:
         self.trend = Trend(**(memory or {}))
         self._runner, self._patience, self._max_unmatched = runner, patience, max_unmatched
-        self._model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        self._model = unwrapped(runner.model)
         self._counter = PositiveCounter(self._model)
         self._unpublished: defaultdict[str, Tally] = defaultdict(Tally)
         self._unjudged: defaultdict[str, Tally] = defaultdict(Tally)

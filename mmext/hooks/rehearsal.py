@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from mmext.compat.patching import replaced
 
 from .optimizers import each_wrapper
-from .random_state import RandomState
+from .undisturbed import random_state_kept
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def rehearsing(
     before.
     """
     with ExitStack() as undo:
-        undo.callback(RandomState().restore)
+        undo.enter_context(random_state_kept())
         # DDP would count a gradient that reached a real weight as part of its next step.
         stand_ins = {weight: _stand_in(weight) for weight in model.parameters()}
         for module in model.modules():

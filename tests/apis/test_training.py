@@ -1,22 +1,12 @@
 """Training through the Python function, on a real S2ANet."""
 
-import itertools
-
 import pytest
 import torch
 
-from mmext.apis import train
 from mmext.hooks import OpAccuracyError
 from mmext.utils import UserError
+from tests.apis.test_all_hooks import run
 from tests.hooks.faults import planted, slightly_off
-
-_names = itertools.count()
-
-
-def run(config, folder, options=(), **arguments):
-    # MMEngine shares a logger between runs of one name that start in the same second.
-    options = {"experiment_name": f"run{next(_names)}", **dict(options)}
-    return train(config, work_dir=folder, cfg_options=options, **arguments)
 
 
 def test_a_wrong_gradient_in_the_filter_rotation_is_named(tiny_config, tmp_path):
