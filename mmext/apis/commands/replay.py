@@ -1,0 +1,22 @@
+"""``mmext replay``."""
+
+import argparse
+
+from mmext import apis
+from mmext.apis import flags
+from mmext.utils import UserError
+
+SUMMARY = "rerun an operator call that failed its check"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file in a log folder's failed_calls")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: where the call ran)")
+    flags.add_imports(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    result = apis.replay(args.file, device=args.device, imports=args.imports)
+    print(result)
+    if not result.passed:
+        raise UserError("The kernel still disagrees with its reference.")
