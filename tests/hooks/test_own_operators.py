@@ -1,4 +1,4 @@
-"""A user's operator, as docs/hooks.md shows it."""
+"""A user's operator, as docs/adding_an_operator.md shows it."""
 
 import re
 from pathlib import Path
@@ -10,13 +10,15 @@ from mmext.apis.cli import main
 from mmext.ops import spec
 from tests.hooks.toy import Toy, make_runner, read_records
 
-MANUAL = Path(__file__).parents[2] / "docs" / "hooks.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "adding_an_operator.md"
 
 
 @pytest.fixture
 def model(monkeypatch):
     monkeypatch.setattr(spec, "_SPECS", dict(spec._SPECS))
-    (code,) = re.findall(r"```python\n(import torch\n.*?)```", MANUAL.read_text(), re.DOTALL)
+    (code,) = re.findall(
+        r"```python\n# my_ops.py\n(import torch\n.*?)```", MANUAL.read_text(), re.DOTALL
+    )
     assert len(code.splitlines()) <= 20
     names = {}
     exec(code, names)
