@@ -64,16 +64,18 @@ custom_hooks = [
 """
 
 
+def tiny_config_text(data):
+    parts = ["models/s2anet_r50_fpn.py", "schedules/schedule_1x.py", "default_runtime.py"]
+    bases = [str(find_config(f"_base_/{part}")) for part in parts]
+    return TINY.format(bases=bases, count=len(SCENE_CLASSES), classes=SCENE_CLASSES, data=str(data))
+
+
 @pytest.fixture(scope="session")
 def tiny_config(tmp_path_factory):
     """A very small S2ANet with both hooks: two epochs of two iterations, randomly augmented."""
     folder = tmp_path_factory.mktemp("tiny")
     generate_scenes(folder / "train", 4, seed=0, size=128)
     generate_scenes(folder / "val", 3, seed=1, size=128)
-    parts = ["models/s2anet_r50_fpn.py", "schedules/schedule_1x.py", "default_runtime.py"]
-    bases = [str(find_config(f"_base_/{part}")) for part in parts]
     path = folder / "tiny.py"
-    path.write_text(
-        TINY.format(bases=bases, count=len(SCENE_CLASSES), classes=SCENE_CLASSES, data=str(folder))
-    )
+    path.write_text(tiny_config_text(folder))
     return path

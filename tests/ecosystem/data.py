@@ -52,7 +52,7 @@ def fit_to_data(cfg, family):
     loaders = [cfg.train_dataloader, cfg.val_dataloader, cfg.test_dataloader]
     for loader in loaders:
         loader.update(batch_size=family.batch_size, num_workers=0)
-    for node in _dicts([cfg.model, *loaders]):
+    for node in dicts_in([cfg.model, *loaders]):
         if "ann_file" in node:
             node["metainfo"] = {"classes": SCENE_CLASSES}
         if "num_classes" in node:
@@ -64,7 +64,7 @@ def fit_to_data(cfg, family):
                 node[key] = tuple(round(side * family.scale) for side in node[key])
 
 
-def _dicts(tree):
+def dicts_in(tree):
     """Each dict in nested lists and dicts, once, though a config may use it in several places."""
     found, waiting = {}, [tree]
     while waiting:

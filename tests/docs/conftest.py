@@ -1,0 +1,37 @@
+import shutil
+import sys
+
+import pytest
+
+from mmext.compat import undo_accelerate
+from mmext.ops import spec
+from tests.docs.folder import furnish
+from tests.docs.reader import REGISTRIES, Reader
+from tests.docs.shrinking import shrunk_configs
+
+
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("furnished")
+    with pytest.MonkeyPatch.context() as patch, shrunk_configs():
+        patch.delenv("MMEXT_DATA", raising=False)
+        patch.chdir(folder)
+        furnish()
+        yield folder
+
+
+@pytest.fixture
+def reader(furnished, tmp_path, monkeypatch):
+    """A reader in a folder of their own. What their code registers or imports from it is undone."""
+    folder = shutil.copytree(furnished, tmp_path / "here")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(spec, "_SPECS", dict(spec._SPECS))
+    yield Reader()
+    undo_accelerate()
+    theirs = {path.stem for path in folder.glob("*.py")}
+    for name in theirs:
+        sys.modules.pop(name, None)
+    for registry in (*REGISTRIES, *(registry.root for registry in REGISTRIES)):
+        for name, entry in list(registry.module_dict.items()):
+            if entry.__module__ in {"__main__", *theirs}:
+                del registry.module_dict[name]
