@@ -115,7 +115,7 @@ class _Tap:
             boxes = torch.cat([boxes[rows] for boxes, rows in self._missed])
             tally.examples = rotated(boxes[-_EXAMPLES:]).tolist()
         if self._anchors is not None:
-            tally.anchors = _range_of(rotated(self._anchors))
+            tally.anchors = anchor_range(rotated(self._anchors))
         self._missed.clear()
         self._anchors = None
         return tally
@@ -185,7 +185,7 @@ def _adds_objects(module: torch.nn.Module) -> bool:
     return all(getattr(sampler, "add_gt_as_proposals", False) for sampler in listed)
 
 
-def _range_of(anchors: Tensor) -> AnchorRange:
+def anchor_range(anchors: Tensor) -> AnchorRange:
     short, long = anchors[:, 2:4].aminmax(dim=1)
     sizes = (short * long).sqrt()
     return AnchorRange(

@@ -40,7 +40,7 @@ class SampleImage:
 
 
 @dataclass(frozen=True)
-class _Part:
+class DatasetPart:
     """A data set without its wrappers, and the steps of its pipeline and theirs."""
 
     dataset: Any
@@ -57,9 +57,11 @@ def sample_source(runner: Runner) -> tuple[str, Any]:
 def load_sample(runner: Runner, count: int) -> list[SampleImage]:
     """Load this rank's share of ``count`` images, which depend on the data set alone."""
     source, dataset = sample_source(runner)
-    training = next(_parts(runner.train_dataloader.dataset))
+    training = next(dataset_parts(runner.train_dataloader.dataset))
     images = []
-    for part, index in _choose(list(_parts(dataset)), count)[runner.rank :: runner.world_size]:
+    for part, index in _choose(list(dataset_parts(dataset)), count)[
+        runner.rank :: runner.world_size
+    ]:
         if source == "train" and _has_pipeline(part):
             item = _plain_pipeline(runner, part.steps)(part.dataset.get_data_info(index))
         else:
@@ -76,7 +78,7 @@ def load_sample(runner: Runner, count: int) -> list[SampleImage]:
     return images
 
 
-def _parts(dataset: Any, outer: Sequence[Step] = ()) -> Iterator[_Part]:
+def dataset_parts(dataset: Any, outer: Sequence[Step] = ()) -> Iterator[DatasetPart]:
     pipeline = getattr(dataset, "pipeline", None) or []
     steps = getattr(pipeline, "transforms", pipeline)
     steps = [*(steps if isinstance(steps, Sequence) else [steps]), *outer]
@@ -84,18 +86,18 @@ def _parts(dataset: Any, outer: Sequence[Step] = ()) -> Iterator[_Part]:
     wrapper = hasattr(type(dataset), "get_data_info")
     if wrapper and hasattr(dataset, "datasets"):
         for inner in dataset.datasets:
-            yield from _parts(inner, steps)
+            yield from dataset_parts(inner, steps)
     elif wrapper and hasattr(dataset, "dataset"):
-        yield from _parts(dataset.dataset, steps)
+        yield from dataset_parts(dataset.dataset, steps)
     else:
-        yield _Part(dataset, steps)
+        yield DatasetPart(dataset, steps)
 
 
-def _has_pipeline(part: _Part) -> bool:
+def _has_pipeline(part: DatasetPart) -> bool:
     return bool(part.steps) and hasattr(part.dataset, "get_data_info")
 
 
-def _choose(parts: Sequence[_Part], count: int) -> list[tuple[_Part, int]]:
+def _choose(parts: Sequence[DatasetPart], count: int) -> list[tuple[DatasetPart, int]]:
     """Pick images from all over the data, those with objects first."""
     total = sum(len(part.dataset) for part in parts)
     filled, empty = [], []
