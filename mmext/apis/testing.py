@@ -5,6 +5,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mmext.evaluation import DOTAMetric
 from mmext.utils import UserError
 
 from .config import PathLike, load_config
+from .error_report import check_error_settings, reporting_errors
 from .runner import make_writable_folder, open_runner, require_settings
 
 
@@ -29,6 +31,9 @@ def test(
     wait_time: float = 2.0,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
+    errors: bool = True,
+    errors_dir: PathLike | None = None,
+    errors_score_thr: float | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint on a config's test set, and return the metrics.
 
@@ -44,6 +49,11 @@ def test(
         wait_time: Seconds for which each picture is shown.
         cfg_options: Values by dotted key, which override the config's.
         launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
+        errors: Also report where the model goes wrong. That needs labels and ``DOTAMetric``, and
+            changes no metric.
+        errors_dir: The folder for that report. The default is ``errors`` in the run's log folder.
+        errors_score_thr: The least score at which the report counts a detection. The default is
+            the one with the best F1.
     """
     cfg = load_config(
         config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
@@ -61,6 +71,7 @@ def test(
         _enable_dota_files(cfg, out)
     elif out is not None:
         _require_writable_file(out)
+    check_error_settings(errors, errors_dir, errors_score_thr)
 
     with open_runner(cfg) as runner:
         if out is not None and wants_pickle:
@@ -68,7 +79,8 @@ def test(
             from mmdet.evaluation import DumpDetResults
 
             runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=os.fspath(out)))
-        metrics: dict[str, Any] = runner.test()
+        with reporting_errors(runner, errors_dir, errors_score_thr) if errors else nullcontext():
+            metrics: dict[str, Any] = runner.test()
         if show_dir is not None:
             runner.logger.info(f"The pictures are in {Path(runner.log_dir, show_dir)}")
     return metrics

@@ -1,6 +1,7 @@
 """Average precision of rotated boxes, by the rules of PASCAL VOC and the DOTA devkit."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from mmext.utils import UserError
 
 from .instances import Detections, GroundTruth
-from .matching import best_matches
+from .ranking import Ranking, rank_detections
 
 EVAL_MODES = ("11points", "area")
 
@@ -37,6 +38,20 @@ class ClassScore:
     ap: float
 
 
+def iou_thresholds(setting: float | str | Iterable[float]) -> list[float]:
+    """List one threshold, several, or those of a range in steps of 0.05, as ``'0.5:0.95'``."""
+    if not isinstance(setting, str):
+        return list(setting) if isinstance(setting, Iterable) else [setting]
+    if match := re.fullmatch(r"([01]?\.\d\d?) ?: ?([01]?\.\d\d?)", setting):
+        low, high = (round(100 * float(end)) for end in match.groups())
+        if low <= high and (high - low) % 5 == 0:
+            return [percent / 100 for percent in range(low, high + 1, 5)]
+    raise UserError(
+        "iou_thrs must be a number, a list of numbers, or a rising range in steps of 0.05 such as "
+        f"'0.5:0.95', got {setting!r}."
+    )
+
+
 def check_settings(iou_thrs: Sequence[float], eval_mode: str) -> None:
     """Raise a UserError for settings that :func:`score_detections` does not take."""
     if eval_mode not in EVAL_MODES:
@@ -52,7 +67,7 @@ def check_settings(iou_thrs: Sequence[float], eval_mode: str) -> None:
 def score_detections(
     images: Sequence[tuple[Detections, GroundTruth]],
     num_classes: int,
-    iou_thrs: Sequence[float] = (0.5,),
+    iou_thrs: Sequence[float] | str = (0.5,),
     eval_mode: str = "11points",
 ) -> list[list[ClassScore]]:
     """Return the scores of one or more images, indexed ``[threshold][class]``.
@@ -65,51 +80,32 @@ def score_detections(
     Args:
         images: Each image's detections and objects.
         num_classes: Labels run from 0 to this, exclusive.
-        iou_thrs: The least IoU of a match.
+        iou_thrs: The least IoUs of a match, or a range such as ``'0.5:0.95'``.
         eval_mode: ``'11points'`` (VOC 2007) or ``'area'`` (under the whole curve, VOC 2010).
     """
+    iou_thrs = iou_thresholds(iou_thrs)
     check_settings(iou_thrs, eval_mode)
-    if not images:
-        raise UserError("There are no images to score. Check the data set of the evaluation.")
-    overlaps, targets = best_matches(images)
-    labels = np.concatenate([found.labels for found, _ in images])
-    scores = np.concatenate([found.scores for found, _ in images])
-    ignored = np.concatenate([truth.ignored for _, truth in images]).astype(bool)
-    object_labels = np.concatenate([truth.labels for _, truth in images])
-    objects = np.bincount(object_labels[~ignored], minlength=num_classes)
-
-    order = _ranking(scores, labels)
-    overlaps, targets = overlaps[order], targets[order]
-    bounds = np.searchsorted(labels[order], np.arange(num_classes + 1))
-    parts = [slice(bounds[label], bounds[label + 1]) for label in range(num_classes)]
-
-    results = []
-    for threshold in iou_thrs:
-        matched = np.flatnonzero(overlaps >= threshold)
-        counted = np.ones(len(order), bool)
-        counted[matched] = ~ignored[targets[matched]]
-        hit = np.zeros(len(order), bool)
-        # The first occurrence of an object is its best-scoring detection.
-        hit[matched[np.unique(targets[matched], return_index=True)[1]]] = True
-        results.append(
-            [
-                _score_class(hit[part], counted[part], int(objects[label]), eval_mode)
-                for label, part in enumerate(parts)
-            ]
-        )
-    return results
+    ranking = rank_detections(images, num_classes)
+    return [
+        score_classes(ranking, *ranking.verdicts(threshold), ~ranking.ignored, eval_mode)
+        for threshold in iou_thrs
+    ]
 
 
-def _ranking(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Order by label, falling score and place, as ``lexsort`` does in several times the time."""
-    order = np.argsort(-scores)
-    ranked = scores[order]
-    # That sort is fast but not stable. NaNs come last, and count as equal.
-    ranks = np.zeros(len(order), np.int64)
-    np.cumsum((ranked[1:] != ranked[:-1]) & ~np.isnan(ranked[:-1]), out=ranks[1:])
-    order = np.sort(ranks * len(order) + order) % max(len(order), 1)
-    small = np.abs(labels).max(initial=0) < 2**15
-    return order[np.argsort(labels[order].astype(np.int16 if small else np.int64), kind="stable")]
+def score_classes(
+    ranking: Ranking, hit: np.ndarray, counted: np.ndarray, wanted: np.ndarray, eval_mode: str
+) -> list[ClassScore]:
+    """Score each class's ``counted`` detections against its ``wanted`` objects."""
+    objects = np.bincount(ranking.object_labels[wanted], minlength=len(ranking.classes))
+    return [
+        _score_class(hit[part], counted[part], int(objects[label]), eval_mode)
+        for label, part in enumerate(ranking.classes)
+    ]
+
+
+def mean_ap(scores: Sequence[ClassScore]) -> float:
+    """Return the mean over the classes that have objects, or 0 if none has."""
+    return float(np.mean([score.ap for score in scores if score.objects] or [0]))
 
 
 def _score_class(hit: np.ndarray, counted: np.ndarray, objects: int, mode: str) -> ClassScore:

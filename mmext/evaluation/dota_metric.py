@@ -16,15 +16,19 @@ from mmext.registry import METRICS
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 
-from .average_precision import ClassScore, check_settings, score_detections
+from .average_precision import ClassScore, check_settings, iou_thresholds, mean_ap, score_detections
 from .instances import Detections, GroundTruth
 from .patches import merge_patches, parse_patch_name
 from .submission import submission_names, write_submission
 
 
 @dataclass(frozen=True)
-class _Image:
+class ImageResult:
+    """What the metric keeps of an image. The path is empty if the sample gave none."""
+
     name: str
+    path: str
+    horizontal: bool
     found: Detections
     truth: GroundTruth | None
 
@@ -39,7 +43,7 @@ class DOTAMetric(BaseMetric):
     image's pixels. They may also both be horizontal, as ``(x1, y1, x2, y2)``.
 
     Args:
-        iou_thrs: One IoU threshold or several.
+        iou_thrs: One IoU threshold, several, or a range in steps of 0.05 such as ``'0.5:0.95'``.
         eval_mode: ``'11points'`` (VOC 2007, as DOTA is scored) or ``'area'``.
         out_dir: A folder for ``Task1_<class>.txt``. With it, the data may be unlabelled.
         format_only: Write the files and score nothing.
@@ -49,13 +53,19 @@ class DOTAMetric(BaseMetric):
         merge_iou_thr: The NMS threshold that joins tiles.
         collect_device: Where several processes gather their results: ``'cpu'`` or ``'gpu'``.
         prefix: Replaces ``dota`` in the metrics' names.
+        like_mmrotate: Forget the ignored objects of an image that has no others, so that finding
+            one is a false alarm. MMRotate does that, and the DOTA devkit does not.
+
+    Attributes:
+        keep_scored: Set this to keep each evaluation's images in ``scored``.
+        scored: The labelled images of the last evaluation, in the main process only.
     """
 
     default_prefix = "dota"
 
     def __init__(
         self,
-        iou_thrs: float | Sequence[float] = 0.5,
+        iou_thrs: float | str | Sequence[float] = 0.5,
         *,
         eval_mode: str = "11points",
         out_dir: str | None = None,
@@ -64,9 +74,10 @@ class DOTAMetric(BaseMetric):
         merge_iou_thr: float = 0.1,
         collect_device: str = "cpu",
         prefix: str | None = None,
+        like_mmrotate: bool = False,
     ) -> None:
         super().__init__(collect_device=collect_device, prefix=prefix)
-        self.iou_thrs = list(iou_thrs) if isinstance(iou_thrs, Sequence) else [iou_thrs]
+        self.iou_thrs = iou_thresholds(iou_thrs)
         check_settings(self.iou_thrs, eval_mode)
         if out_dir is None and (format_only or merge_patches):
             raise UserError(
@@ -80,6 +91,9 @@ class DOTAMetric(BaseMetric):
         self.format_only = format_only
         self.merge_patches = merge_patches
         self.merge_iou_thr = merge_iou_thr
+        self.like_mmrotate = like_mmrotate
+        self.keep_scored = False
+        self.scored: list[ImageResult] = []
 
     @property
     def _classes(self) -> Sequence[str]:
@@ -97,7 +111,11 @@ class DOTAMetric(BaseMetric):
         for sample in data_samples:
             predicted = sample["pred_instances"]
             found = Detections(*self._unpack(predicted), _to_numpy(predicted["scores"].float()))
-            image = _Image(self._name(sample), found, self._truth(sample))
+            path, horizontal = (
+                str(sample.get("img_path") or ""),
+                _box_tensor(predicted).size(1) == 4,
+            )
+            image = ImageResult(self._name(sample), path, horizontal, found, self._truth(sample))
             if image.truth is None and self.out_dir is None:
                 raise UserError(
                     "DOTAMetric has no ground truth to score and no folder to write to. Give the "
@@ -108,7 +126,7 @@ class DOTAMetric(BaseMetric):
 
     def _name(self, sample: Mapping[str, Any]) -> str:
         if self.out_dir is None:
-            return ""
+            return str(sample.get("img_id", ""))
         if "img_id" not in sample:
             raise UserError("DOTAMetric needs 'img_id'. Add it to PackDetInputs' meta_keys.")
         name = str(sample["img_id"])
@@ -128,7 +146,7 @@ class DOTAMetric(BaseMetric):
             )
         boxes, labels = self._unpack(sample["gt_instances"])
         counted = len(labels)
-        if "bboxes" in sample.get("ignored_instances", {}):
+        if "bboxes" in sample.get("ignored_instances", {}) and (counted or not self.like_mmrotate):
             more_boxes, more_labels = self._unpack(sample["ignored_instances"])
             boxes, labels = np.vstack([boxes, more_boxes]), np.hstack([labels, more_labels])
         return GroundTruth(boxes, labels, np.arange(len(labels)) >= counted)
@@ -146,7 +164,7 @@ class DOTAMetric(BaseMetric):
             )
         return _to_numpy(boxes), labels
 
-    def compute_metrics(self, results: list[_Image]) -> dict[str, float]:
+    def compute_metrics(self, results: list[ImageResult]) -> dict[str, float]:
         """Write the files, log a table of the classes, and return the metrics."""
         if self.out_dir is not None:
             self._write(self.out_dir, [(image.name, image.found) for image in results])
@@ -159,12 +177,14 @@ class DOTAMetric(BaseMetric):
         if len(labelled) < len(results):
             _warn(f"Only {len(labelled)} of {len(results)} images have labels and are scored.")
 
+        if self.keep_scored:
+            self.scored = [image for image in results if image.truth is not None]
         scores = score_detections(labelled, len(self._classes), self.iou_thrs, self.eval_mode)
         if not any(score.objects for score in scores[0]):
             _warn("The labels have no object that counts, so the mAP is 0. Check ann_file.")
         columns = {f"AP{100 * thr:g}": row for thr, row in zip(self.iou_thrs, scores, strict=True)}
         print_log("\n" + _table(self._classes, columns), logger="current")
-        means = {key: _mean_ap(row) for key, row in columns.items()}
+        means = {key: mean_ap(row) for key, row in columns.items()}
         by_class = {
             f"{name}_{key}": score.ap
             for key, row in columns.items()
@@ -204,10 +224,6 @@ def _warn(message: str) -> None:
     print_log(message, logger="current", level=logging.WARNING)
 
 
-def _mean_ap(row: Sequence[ClassScore]) -> float:
-    return float(np.mean([score.ap for score in row if score.objects] or [0]))
-
-
 def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) -> str:
     """Lay out a row per class. The recall is that at the first threshold."""
     rows = [["class", "objects", "detections", "recall", *columns]]
@@ -216,7 +232,7 @@ def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) 
         values = [first.recall.max(initial=0), *(score.ap for score in scores)]
         cells = [f"{value:.3f}" if first.objects else "-" for value in values]
         rows.append([name, str(first.objects), str(first.detections), *cells])
-    rows.append(["mean", "", "", "", *(f"{_mean_ap(row):.3f}" for row in columns.values())])
+    rows.append(["mean", "", "", "", *(f"{mean_ap(row):.3f}" for row in columns.values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

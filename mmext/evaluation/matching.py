@@ -20,8 +20,8 @@ def best_matches(images: Sequence[tuple[Detections, GroundTruth]]) -> tuple[np.n
     Detections and objects are numbered through all images. Of equally near objects the first wins,
     and at an IoU of 0 the object means nothing.
     """
-    boxes, labels, owners = _joined([found for found, _ in images])
-    objects, object_labels, object_owners = _joined([truth for _, truth in images])
+    boxes, labels, owners = joined([found for found, _ in images])
+    objects, object_labels, object_owners = joined([truth for _, truth in images])
     classes = np.hstack([labels, object_labels])
     span = classes.max(initial=0) - classes.min(initial=0) + 1
 
@@ -52,7 +52,7 @@ def best_matches(images: Sequence[tuple[Detections, GroundTruth]]) -> tuple[np.n
     return overlaps, targets
 
 
-def _joined(parts: Sequence[Detections | GroundTruth]) -> tuple[np.ndarray, ...]:
+def joined(parts: Sequence[Detections | GroundTruth]) -> tuple[np.ndarray, ...]:
     """Give the boxes, the labels and each box's image."""
     boxes = np.concatenate([part.boxes.reshape(-1, 5) for part in parts], dtype=np.float32)
     labels = np.concatenate([part.labels for part in parts]).astype(np.int64, copy=False)

@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.apis import flags
 
-SUMMARY = "score a checkpoint on a config's test set"
+SUMMARY = "score a checkpoint on a config's test set, and show where it goes wrong"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long each picture is shown (default: %(default)s)",
     )
+    parser.add_argument(
+        "--errors-dir",
+        metavar="DIR",
+        help="folder for the report on where the model goes wrong (default: errors, in the run's "
+        "log folder)",
+    )
+    parser.add_argument(
+        "--errors-score-thr",
+        type=float,
+        metavar="SCORE",
+        help="the least score at which that report counts a detection (default: the best F1's)",
+    )
+    parser.add_argument(
+        "--no-errors", dest="errors", action="store_false", help="write no such report"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,5 +54,8 @@ def run(args: argparse.Namespace) -> None:
         show=args.show,
         show_dir=args.show_dir,
         wait_time=args.wait_time,
+        errors=args.errors,
+        errors_dir=args.errors_dir,
+        errors_score_thr=args.errors_score_thr,
         **flags.run_settings(args),
     )
