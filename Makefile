@@ -20,12 +20,14 @@ ECOSYSTEM_ENV := .venv-ecosystem/.torch-$(TORCH)
 TORCHVISION_ENV := .venv-cuda/.torchvision-$(TORCHVISION)
 PADDLE_ENV := .venv-paddle/.paddle-$(PADDLE)
 MMCV_ENV := .venv-mmcv/.mmcv-$(MMCV)
+CHECK_INSTALL_ENV := .venv-install/.tools
+CASES ?= wheel sdist git mmcv
 CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 
 # Without bytecode files, each of the many processes of the tests would compile torch's Python anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format install benchmark peers check-ecosystem check-cuda check-gpu
+.PHONY: demo test lint format install benchmark peers check-install check-ecosystem check-cuda check-gpu
 
 demo: $(RUNTIME)
 	$(BIN)/python tools/demo.py
@@ -56,6 +58,11 @@ benchmark: peers $(RUNTIME)
 
 peers: $(if $(MMCV_PYTHON),,$(MMCV_ENV)) $(TORCHVISION_ENV) $(PADDLE_ENV)
 
+# Installs the last commit in new environments. Name some cases, as in CASES='wheel mmcv'.
+check-install: $(CHECK_INSTALL_ENV)
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' MMCV='$(MMCV)' CONDA='$(CONDA)' .venv-install/bin/python \
+		-m pytest -sv $(CASES:%=tests/install/check_install.py::test_%)
+
 # Name some families, and the table in the docs is left alone: FAMILIES='mmrotate/s2anet mmdet/ssd'
 check-ecosystem: $(ECOSYSTEM_ENV)
 	set -f; .venv-ecosystem/bin/python -m tests.ecosystem.check $(FAMILIES)
@@ -74,6 +81,11 @@ check-gpu:
 	$(PYTHON) tools/selfcheck.py --device cuda
 	$(PYTHON) -m pytest tests/ops -k cuda
 	$(PYTHON) benchmarks/bandwidth.py --device cuda
+
+$(CHECK_INSTALL_ENV):
+	$(PYTHON) -m venv --clear .venv-install
+	.venv-install/bin/python -m pip --quiet install --no-compile build pytest
+	@touch $@
 
 $(CUDA_ENV):
 	$(PYTHON) -m venv --clear .venv-cuda

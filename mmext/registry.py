@@ -1,11 +1,19 @@
 """mmext's registries: children of MMEngine's, with the scope ``mmext``.
 
 A config names an entry as ``type='mmext.ORConv2d'`` and needs no import line, because a registry
-imports its ``locations`` at the first lookup.
+imports its ``locations`` at the first lookup. Importing this module also lets configs inherit
+from mmext's, as in ``_base_ = 'mmext::s2anet/s2anet_r50_dota.py'``.
 """
 
+import mmengine
 from mmengine import registry as _root
 from mmengine.registry import Registry
+
+from mmext.compat.package_configs import allow_mmext_bases
+from mmext.compat.releases import check_mmengine
+
+check_mmengine(mmengine.__version__)
+allow_mmext_bases()
 
 
 def _child(parent: Registry, *locations: str) -> Registry:

@@ -9,28 +9,14 @@ from typing import Any
 
 from mmengine.config import Config, DictAction
 
-import mmext
+import mmext.registry  # noqa: F401
 from mmext.compat.mending import install_mends
-from mmext.compat.package_configs import package_configs
+from mmext.compat.package_configs import PREFIX, find_config
 from mmext.utils import UserError
 
+from .failures import user_message
+
 PathLike = str | os.PathLike[str]
-
-
-def find_config(name: str) -> Path:
-    """Return the path of a config that comes with mmext, such as ``'s2anet/s2anet_r50_dota.py'``.
-
-    An installed package has them in ``mmext/.mim/configs``, and a checkout in ``configs``.
-    """
-    package = Path(mmext.__file__).resolve().parent
-    folders = [package / ".mim" / "configs", package.parent / "configs"]
-    for folder in folders:
-        if (folder / name).is_file():
-            return folder / name
-    raise UserError(
-        f"mmext has no config {name} in {folders[0]} or {folders[1]}. "
-        "Check the name, or reinstall mmext if both folders are missing."
-    )
 
 
 def load_config(
@@ -42,22 +28,23 @@ def load_config(
     """Read a config file and apply overrides to it.
 
     Args:
-        path: The config file.
+        path: The config file, or one of mmext's as ``'mmext::s2anet/s2anet_r50_dota.py'``.
         work_dir: The folder for logs and checkpoints. The default is the config's own
             ``work_dir``, or else ``work_dirs/<name of the file>``.
         cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
     """
-    file = Path(path).expanduser()
+    name = os.fspath(path)
+    shipped = name.startswith(PREFIX)
+    file = find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
     if not file.is_file():
         raise UserError(
             f"There is no config file at {path}. "
-            "Give the path of one, such as configs/s2anet/s2anet_r18_hituav.py."
+            "Give the path of one, or name one of mmext's, as in mmext::s2anet/s2anet_r50_dota.py."
         )
     # The config's `custom_imports` may import mmdet.models or MMRotate.
     install_mends()
     try:
-        with package_configs():
-            cfg = Config.fromfile(file)
+        cfg = Config.fromfile(file)
     except Exception as error:  # A config is a program, and can fail in any way.
         raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
     for key, value in (cfg_options or {}).items():
@@ -97,4 +84,9 @@ def _explain(error: Exception) -> str:
         if "_base_" in trace.tb_frame.f_globals:
             place = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})"
         trace = trace.tb_next
-    return f"{type(error).__name__}: {error}{place}"
+    # MMEngine wraps what `custom_imports` raises, which hides a missing library.
+    first: BaseException = error
+    while isinstance(first, ImportError) and isinstance(first.__context__, ImportError):
+        first = first.__context__
+    advice = user_message(first)
+    return f"{advice or f'{type(error).__name__}: {error}'}{place}"

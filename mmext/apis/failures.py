@@ -3,6 +3,7 @@
 import re
 import traceback
 
+from mmext.compat.releases import MMCV_LITE, MMENGINE
 from mmext.utils import UserError
 
 # A loader worker hands over its exception as the text of a traceback.
@@ -54,7 +55,12 @@ def _install_advice(error: ImportError) -> str | None:
             "-y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
         )
     if isinstance(error, ModuleNotFoundError) and error.name == "mmcv":
-        return "MMCV is not installed. Run `pip install 'mmcv-lite>=2.1,<2.2'`."
+        return f"MMCV is not installed. Run `pip install '{MMCV_LITE}' '{MMENGINE}'`."
+    if isinstance(error, ModuleNotFoundError) and error.name == "mmengine":
+        return (
+            f"MMEngine is not installed. Run `pip install '{MMENGINE}'`, and add '{MMCV_LITE}' "
+            "unless you have a compiled MMCV."
+        )
     if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
         return (
             "The config needs torchvision, as `torchvision://` weights do. Install the release for "

@@ -1,7 +1,9 @@
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from mmengine.config import Config
 
 import mmext
 from mmext.apis import find_config, load_config
@@ -73,3 +75,47 @@ def test_inheriting_from_mmdet_needs_no_pkg_resources(tmp_path, monkeypatch):
 def test_options_can_be_used_again(tmp_path):
     path, options = write(tmp_path, "a = dict(old=1)"), {"a": {"_delete_": True, "new": 2}}
     assert [load_config(path, cfg_options=options).a for _ in range(2)] == [{"new": 2}] * 2
+
+
+def test_a_shipped_config_is_the_same_by_prefix_as_by_path(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pkg_resources", None)
+    for name in ("s2anet/s2anet_r50_dota.py", "ssd/ssd_tiny_scenes.py", "_base_/short_run.py"):
+        expected = load_config(find_config(name), work_dir="w").to_dict()
+        assert load_config(f"mmext::{name}", work_dir="w").to_dict() == expected
+        mine = write(tmp_path, f"_base_ = 'mmext::{name}'\nwork_dir = 'w'")
+        assert Config.fromfile(mine).to_dict() == expected
+
+
+def test_importing_the_registry_is_enough_for_the_prefix(tmp_path):
+    mine = write(tmp_path, "_base_ = ['mmext::_base_/default_runtime.py']")
+    program = (
+        "import sys, mmengine, mmext.registry; "
+        "print(mmengine.Config.fromfile(sys.argv[1]).default_scope)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, mine], text=True) == "mmdet\n"
+
+
+def test_a_misspelt_shipped_config_gets_the_nearest_name(tmp_path):
+    for config in (
+        "mmext::s2anet_r50_dota.py",
+        write(tmp_path, "_base_ = 'mmext::s2anet/r50_dota'"),
+    ):
+        with pytest.raises(UserError, match=r"Did you mean s2anet/s2anet_r50_dota\.py\?"):
+            load_config(config)
+
+
+def test_a_base_is_found_in_a_package_whose_module_has_another_name(tmp_path, monkeypatch):
+    configs = tmp_path / "mmseg/.mim/configs/_base_"
+    configs.mkdir(parents=True)
+    (configs / "a.py").write_text("a = 1")
+    (tmp_path / "mmseg/__init__.py").touch()
+    (tmp_path / "mmseg/.mim/model-index.yml").write_text("Import: []")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load_config(write(tmp_path, "_base_ = 'mmseg::_base_/a.py'")).a == 1
+
+
+def test_a_custom_import_that_lacks_libgl_gets_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "needs_gl.py").write_text("raise ImportError('libGL.so.1: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="opencv-python-headless"):
+        load_config(write(tmp_path, "custom_imports = dict(imports=['needs_gl'])"))
