@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from mmext import ops
+from mmext.datasets.tiling import LEAST_TILE_SIDE
 from mmext.utils import UserError
 
 from .instances import Detections
 
-_PATCH_NAME = re.compile(r"(.+)__(\d+(?:\.\d+)?)__(\d+)___(\d+)")
 # The devkit's splitter writes a resize rate in the second field (P0001__0.5__0___824), and
-# MMRotate's the side of the tile (P0001__1024__0___824). No rate is this large, no tile this small.
-_LEAST_TILE_SIDE = 32
+# MMRotate's the side of the tile (P0001__1024__0___824).
+_PATCH_NAME = re.compile(r"(.+)__(\d+(?:\.\d+)?)__(\d+)___(\d+)")
 
 
 def parse_patch_name(name: str) -> tuple[str, float, int, int]:
@@ -26,7 +26,7 @@ def parse_patch_name(name: str) -> tuple[str, float, int, int]:
             f"merge_patches needs tiles named as IMAGE__SIZE__X___Y (P0001__1024__0___824), got "
             f"{name!r}. For images that are not tiles, set merge_patches=False."
         )
-    rate = float(match[2]) if float(match[2]) < _LEAST_TILE_SIDE else 1.0
+    rate = float(match[2]) if float(match[2]) < LEAST_TILE_SIDE else 1.0
     return match[1], rate, int(match[3]), int(match[4])
 
 

@@ -13,6 +13,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, ...]
 
+MAX_COORDINATE = 1e6
+"""Farther corners overflow OpenCV's fixed-point drawing."""
+
 _SUBPIXEL_BITS = 4
 _PAPER = (24, 24, 24)
 
@@ -40,36 +43,43 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 def draw_outlines(
     image: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
 ) -> np.ndarray:
-    """Return a copy of the uint8 ``[H, W, 3]`` image with the outlines, the first ones on top.
+    """Return a copy of the uint8 ``[H, W, 3]`` image after :func:`paint_outlines`."""
+    canvas = np.array(image, order="C")
+    paint_outlines(canvas, outlines, line_width, font_size)
+    return canvas
+
+
+def paint_outlines(
+    canvas: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
+) -> None:
+    """Draw the outlines on a contiguous uint8 ``[H, W, 3]`` image, the first ones on top.
 
     A tag that would cover an earlier one is left out, so that crowds stay readable.
     """
-    canvas = np.array(image, order="C")
     for corners, colour, _ in reversed(outlines):
         points = [((corners - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32)]
         # The dark edge shows the line on any ground.
         for ink, width in ((_PAPER, line_width + 1), (colour, line_width)):
             cv2.polylines(canvas, points, True, ink, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
-    picture = Image.fromarray(canvas)
-    pen, font = ImageDraw.Draw(picture), _font(font_size)
+    size, font = canvas.shape[1::-1], _font(font_size)
     covered = np.zeros(canvas.shape[:2], bool)
     for corners, colour, tag in outlines:
-        on_image = (corners.max(axis=0) > 0).all() and (corners.min(axis=0) < picture.size).all()
+        on_image = (corners.max(axis=0) > 0).all() and (corners.min(axis=0) < size).all()
         if not tag or not on_image:
             continue
         width, height = round(font.getlength(tag)) + 4, font_size + 3
         # The middle of the highest side belongs to this box alone; a corner may touch a neighbour.
         middles = (corners + np.roll(corners, 1, axis=0)) / 2
         x, y = middles[middles[:, 1].argmin()] - (width / 2, height)
-        left = max(min(round(x), picture.width - width), 0)
-        top = max(min(round(y), picture.height - height), 0)
+        left = max(min(round(x), size[0] - width), 0)
+        top = max(min(round(y), size[1] - height), 0)
         place = covered[top : top + height, left : left + width]
         if not place.any():
             place[:] = True
-            pen.rectangle((left, top, left + width - 1, top + height - 1), fill=_PAPER)
-            pen.text((left + 2, top + height / 2), tag, fill=colour, font=font, anchor="lm")
-    return np.array(picture)
+            plate = Image.new("RGB", place.shape[::-1], _PAPER)
+            ImageDraw.Draw(plate).text((2, height / 2), tag, fill=colour, font=font, anchor="lm")
+            canvas[top : top + height, left : left + width] = plate
 
 
 def draw_caption(words: Sequence[tuple[str, Colour]], width: int, font_size: int) -> np.ndarray:

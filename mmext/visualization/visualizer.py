@@ -16,13 +16,11 @@ from mmext.registry import VISUALIZERS
 from mmext.structures import RotatedBoxes, boxes_to_corners
 from mmext.utils import UserError
 
-from .drawing import Colour, Outline, class_colour, draw_caption, draw_outlines
+from .drawing import MAX_COORDINATE, Colour, Outline, class_colour, draw_caption, draw_outlines
 
 _WHITE = (235, 235, 235)
 _GREY = (160, 160, 160)
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
-# Farther corners overflow OpenCV's fixed-point drawing.
-_MAX_COORDINATE = 1e6
 
 
 @VISUALIZERS.register_module()
@@ -133,7 +131,7 @@ class RotatedVisualizer(DetLocalVisualizer):
             legend[name] = colour
             tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""
             # A diverged model's NaN fails this test too.
-            if np.abs(corners[index]).max() < _MAX_COORDINATE:
+            if np.abs(corners[index]).max() < MAX_COORDINATE:
                 outlines.append(Outline(corners[index], colour, tag))
         return outlines
 
