@@ -1,4 +1,4 @@
-"""Label readers, the DOTA data set, transforms for rotated boxes, and generated scenes."""
+"""Label and image readers, data sets, transforms for rotated boxes, and generated scenes."""
 
 # ruff: noqa: E402
 from mmext.compat.mending import import_mmdet
@@ -7,8 +7,16 @@ import_mmdet()
 
 from .dota import DOTADataset
 from .dota_labels import read_dota_labels
+from .folders import IMAGE_SUFFIXES
+from .images import MAX_IMAGE_PIXELS, image_size, read_image
 from .labels import Labels
+from .layouts import find_splits
+from .oriented import OrientedDataset
+from .pairing import FORMATS
+from .problems import Problem
+from .reading import LabelledImage, SplitLabels, read_split
 from .scenes import SCENE_CLASSES, generate_scenes
+from .splits import Split
 from .transforms import (
     LoadImage,
     LoadRotatedAnnotations,
@@ -17,13 +25,25 @@ from .transforms import (
 )
 
 __all__ = [
+    "FORMATS",
+    "IMAGE_SUFFIXES",
+    "MAX_IMAGE_PIXELS",
     "SCENE_CLASSES",
     "DOTADataset",
+    "LabelledImage",
     "Labels",
     "LoadImage",
     "LoadRotatedAnnotations",
+    "OrientedDataset",
+    "Problem",
     "RandomRotate",
     "RandomRotatedCrop",
+    "Split",
+    "SplitLabels",
+    "find_splits",
     "generate_scenes",
+    "image_size",
     "read_dota_labels",
+    "read_image",
+    "read_split",
 ]

@@ -1,8 +1,9 @@
-"""Finding a split's images and label files, and pairing them by name."""
+"""Finding the images and the label files in a folder, by the name that pairs them."""
 
 import logging
+import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from mmengine.logging import print_log
@@ -17,41 +18,85 @@ IMAGE_SUFFIXES = frozenset(
     )
 )
 
+LABEL_SUFFIXES = frozenset({".txt", ".xml"})
+
+CLASS_LIST = re.compile(r"(?:_?classes|class_?names|labels)\.txt|.*\.names", re.I)
+"""The names of files that list classes, one on a line."""
+
+# What labelling tools and downloads leave beside the data. None of it holds objects.
+_COMPANION = re.compile(
+    rf"{CLASS_LIST.pattern}|(?:readme|licen[cs]e)(?:\..*)?|predefined_classes\.txt|sysdata\.xml"
+    r"|(?:autosplit_)?(?:train|val|valid|trainval|test)\.txt|.*\.(?:aux\.xml|ya?ml|cache)",
+    re.I,
+)
+
 WHERE_DATA_IS = (
     "Set the environment variable MMEXT_DATA to the folder that holds your data sets, or correct "
     "data_root, ann_file and data_prefix in the config"
 )
 
 
-def find_files(folder: Path, suffixes: Collection[str], kind: str) -> dict[str, Path]:
-    """Return the files of ``folder`` that have one of ``suffixes`` in any case, by sorted stem.
+def warn(message: str) -> None:
+    """Write a warning to the run's log."""
+    print_log(message, logger="current", level=logging.WARNING)
 
-    Hidden files are passed over; any other entry that is left out is logged. ``kind`` names the
-    files in messages.
+
+def stem_of(path: Path) -> str:
+    """Return the name that pairs an image with its labels."""
+    # macOS decomposes accents in file names; a pair may come from two systems.
+    return unicodedata.normalize("NFC", path.stem)
+
+
+def is_companion(name: str) -> bool:
+    """Tell a class list, an image list or a README from a label file, by its name."""
+    return bool(_COMPANION.fullmatch(name))
+
+
+def list_folder(folder: Path, kind: str) -> list[Path]:
+    """Return the sorted entries of ``folder`` that are not hidden.
 
     Raises:
-        UserError: The folder is missing, has no such file, or has two with one stem.
+        UserError: The folder cannot be opened. ``kind`` names it in the message.
     """
     try:
-        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         raise UserError(
             f"Cannot open the {kind} folder {folder.absolute()} ({error.strerror}). "
             f"{WHERE_DATA_IS}."
         ) from None
+    return sorted(entries, key=lambda path: path.name)
+
+
+def find_files(
+    folder: Path,
+    suffixes: Collection[str],
+    kind: str,
+    report: Callable[[str], None] = warn,
+    expected: Collection[Path] = (),
+) -> dict[str, Path]:
+    """Return the files of ``folder`` that have one of ``suffixes`` in any case, by sorted stem.
+
+    Hidden files are passed over. ``report`` is told of any other entry that is left out, unless it
+    is among ``expected`` or is part of a data set. ``kind`` names the files in messages.
+
+    Raises:
+        UserError: The folder is missing, has no such file, or has two with one stem.
+    """
+    entries = list_folder(folder, kind)
     found: dict[str, Path] = {}
     left_out = []
+    # Images and labels may share a folder.
+    usual = IMAGE_SUFFIXES | LABEL_SUFFIXES
     for path in entries:
         if path.suffix.lower() in suffixes and not path.is_dir():
-            # macOS decomposes accents in file names; a pair may come from two systems.
-            first = found.setdefault(unicodedata.normalize("NFC", path.stem), path)
+            first = found.setdefault(stem_of(path), path)
             if first is not path:
                 raise UserError(
                     f"{first} and {path.name} have the same name but for the suffix, and images "
                     "are paired with labels by that name. Remove or rename one."
                 )
-        # Images and labels may share a folder.
-        elif path.suffix.lower() not in IMAGE_SUFFIXES | {".txt"}:
+        elif not (path.suffix.lower() in usual or is_companion(path.name) or path in expected):
             left_out.append(path.name)
     if not found:
         holds = f"only {some([path.name for path in entries])}" if entries else "nothing"
@@ -60,39 +105,11 @@ def find_files(folder: Path, suffixes: Collection[str], kind: str) -> dict[str, 
             f"({' '.join(sorted(suffixes))}); it holds {holds}. {WHERE_DATA_IS}."
         )
     if left_out:
-        warn(f"{folder}: not read, as they are not {kind} files: {some(left_out)}.")
+        report(f"{folder}: not read, as they are not {kind} files: {some(left_out)}.")
     return found
-
-
-def pair_files(image_folder: Path, label_folder: Path) -> list[tuple[Path, Path | None]]:
-    """Return each image with its ``.txt`` label file, or with None (and a warning) if it has none.
-
-    Raises:
-        UserError: As :func:`find_files`, or a label file has no image.
-    """
-    images = find_files(image_folder, IMAGE_SUFFIXES, "image")
-    labels = find_files(label_folder, {".txt"}, "label")
-    orphans = [path.name for stem, path in labels.items() if stem not in images]
-    if orphans:
-        raise UserError(
-            f"{label_folder}: {len(orphans)} label file(s) have no image of the same name in "
-            f"{image_folder}: {some(orphans)}. Add the images, or move these files away."
-        )
-    bare = [path.name for stem, path in images.items() if stem not in labels]
-    if bare:
-        warn(
-            f"{image_folder}: {len(bare)} image(s) have no label file in {label_folder} and count "
-            f"as having no objects: {some(bare)}. An empty label file says so without a warning."
-        )
-    return [(path, labels.get(stem)) for stem, path in images.items()]
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:
     """List the first few names, and count the rest."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
-
-
-def warn(message: str) -> None:
-    """Write a warning to the run's log."""
-    print_log(message, logger="current", level=logging.WARNING)

@@ -5,7 +5,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,10 @@ _BYTE_ORDER_MARKS = (
 )
 _LINE_END = re.compile(r"\r\n|\r|\n")
 # Editors leave these behind: byte-order marks, zero-width spaces and the DOS end-of-file mark.
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_INVISIBLE = "\ufeff\u200b\x1a"
+_XML_ENCODING = re.compile(
+    rb"""\s*<\?xml[^>]*encoding=["']((?:iso|windows|cp|latin|gb|big5|shift|euc|koi8)[\w-]*)""", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -36,22 +39,33 @@ class Labels:
         class_ids: int64 ``[N]``, indices into the classes that the reader was given.
         difficulty: int64 ``[N]``; 0 is an ordinary object.
         lines: int64 ``[N]``, each object's line in its file, counted from 1, for messages.
+        crowd: bool ``[N]``: a region that stands for many objects, and is always ignored.
     """
 
     corners: np.ndarray
     class_ids: np.ndarray
     difficulty: np.ndarray
     lines: np.ndarray
+    crowd: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+
+    def __post_init__(self) -> None:
+        if not len(self.crowd):
+            object.__setattr__(self, "crowd", np.zeros(len(self), bool))
 
     def __len__(self) -> int:
         return len(self.class_ids)
 
     def has_area(self) -> np.ndarray:
         """Return bool ``[N]``: false where all four corners lie on one line."""
-        spokes = self.corners[:, 1:] - self.corners[:, :1]
-        others = np.roll(spokes, 1, axis=1)
-        cross = spokes[..., 0] * others[..., 1] - spokes[..., 1] * others[..., 0]
-        return np.abs(cross).max(axis=1) > 1e-6
+        return have_area(self.corners)
+
+
+def have_area(corners: np.ndarray) -> np.ndarray:
+    """Return bool ``[N]`` for ``[N, 4, 2]`` corners: false where all four lie on one line."""
+    spokes = corners[:, 1:] - corners[:, :1]
+    others = spokes[:, [2, 0, 1]]
+    cross = spokes[..., 0] * others[..., 1] - spokes[..., 1] * others[..., 0]
+    return np.abs(cross).max(axis=1) > 1e-6
 
 
 class ClassIndex:
@@ -75,7 +89,7 @@ class ClassIndex:
         self.classes = tuple(classes)
         self._ids: dict[str, int] = {}
         for index, name in enumerate(classes):
-            first = self._ids.setdefault(_plain(name), index)
+            first = self._ids.setdefault(plain_name(name), index)
             if first != index:
                 raise UserError(
                     f"The classes {classes[first]!r} and {name!r} cannot be told apart, because "
@@ -84,11 +98,11 @@ class ClassIndex:
 
     def find(self, name: str) -> int | None:
         """Return the class's index, or None."""
-        return self._ids.get(_plain(name))
+        return self._ids.get(plain_name(name))
 
     def explain_unknown(self, name: str) -> str:
         """Return the cause and the remedy for a name that :meth:`find` does not know."""
-        near = difflib.get_close_matches(_plain(name), self._ids, n=1)
+        near = difflib.get_close_matches(plain_name(name[:200]), self._ids, n=1)
         hint = f" (is it {self.classes[self._ids[near[0]]]!r}?)" if near else ""
         return (
             f"unknown class {quote(name)}{hint}. Correct the name, or add it to "
@@ -96,8 +110,17 @@ class ClassIndex:
         )
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+def plain_name(name: str) -> str:
+    """Return what all spellings of one class name have in common."""
+    return re.sub(r"[\s_-]+", " ", as_typed(name).casefold())
+
+
+def as_typed(text: str) -> str:
+    """Return ``text`` with full-width digits and commas, and the typeset minus sign, as ASCII."""
+    # Normalising takes quadratic time on a long run of accents, and no name or object is so long.
+    if len(text) <= 1000:
+        text = unicodedata.normalize("NFKC", text)
+    return text.replace("\N{MINUS SIGN}", "-").strip()
 
 
 def quote(text: str) -> str:
@@ -106,32 +129,58 @@ def quote(text: str) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Return the lines of a UTF-8, UTF-16 or UTF-32 file with any line ends.
+    """Return the lines of :func:`read_text`."""
+    return read_text(path).split("\n")
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    """Return the text of a UTF-8, UTF-16 or UTF-32 file, with every line end as ``\\n``.
+
+    An XML file may declare another encoding.
 
     Raises:
-        UserError: The file cannot be read, is not such text, or exceeds ``MAX_LABEL_BYTES``.
+        UserError: The file cannot be read, is not such text, or has more than ``limit`` bytes,
+            by default ``MAX_LABEL_BYTES``.
     """
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_LABEL_BYTES + 1)
-    except OSError as error:
-        raise UserError(
-            f"{path}: cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from None
-    if len(data) > MAX_LABEL_BYTES:
-        raise UserError(
-            f"{path}: larger than the limit of {MAX_LABEL_BYTES // 2**20} MiB for one image's "
-            "labels. Check that it is a label file; if so, cut the image into tiles."
-        )
+    data = _read_bytes(path, limit)
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = len(_LINE_END.split(data[: error.start].decode(encoding, errors="replace")))
+        # Only now, since an editor that saves as UTF-8 leaves the declaration as it was.
+        declared = _XML_ENCODING.match(data[:200])
+        try:
+            text = data.decode(declared[1].decode() if declared else encoding)
+        except (UnicodeDecodeError, LookupError):
+            line = len(_LINE_END.split(data[: error.start].decode(encoding, errors="replace")))
+            raise UserError(
+                f"{path}, line {line}: not valid {encoding.upper()} text. Save the file as UTF-8."
+            ) from None
+    for mark in _INVISIBLE:
+        text = text.replace(mark, "")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path, limit: int | None) -> bytes:
+    most = limit or MAX_LABEL_BYTES
+    try:
+        size = path.stat().st_size
+        if size <= most:
+            with path.open("rb") as file:
+                # A pipe or a device has no size.
+                data = file.read((size or min(most, MAX_LABEL_BYTES)) + 1)
+            size = len(data)
+    except OSError as error:
         raise UserError(
-            f"{path}, line {line}: not valid {encoding.upper()} text. Save the file as UTF-8."
+            f"{path}: cannot be read ({error.strerror}). Check the path and its permissions."
         ) from None
-    return _LINE_END.split(text.translate(_INVISIBLE))
+    if size > most:
+        advice = "split it" if limit else "cut the image into tiles"
+        raise UserError(
+            f"{path}: larger than the limit of {most // 2**20} MiB for a file of its kind. Check "
+            f"that it is the right file; if so, {advice}."
+        )
+    return data
 
 
 def _encoding(data: bytes) -> str:

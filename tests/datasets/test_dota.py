@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mmengine import Config
 
-from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, dota, folders
+from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, folders, oriented
 from mmext.utils import UserError
 
 # isort: split
@@ -44,7 +44,7 @@ def load(root, **kwargs):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    for module in (folders, dota):
+    for module in (folders, oriented):
         monkeypatch.setattr(module, "print_log", lambda text, **_: messages.append(text))
     return messages
 

@@ -1,10 +1,8 @@
 """The first steps of a pipeline: the image and its rotated boxes."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from mmcv.transforms import BaseTransform
@@ -14,10 +12,8 @@ from mmext.registry import TRANSFORMS
 from mmext.structures import RotatedBoxes, corners_to_boxes
 from mmext.utils import UserError
 
+from ..images import read_image
 from .arguments import interval, refuse
-
-# IMREAD_COLOR fails on one-channel floating-point TIFF, and IMREAD_UNCHANGED skips EXIF rotation.
-_AS_STORED = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
 
 
 @TRANSFORMS.register_module()
@@ -43,44 +39,9 @@ class LoadImage(BaseTransform):
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the image."""
-        path = results["img_path"]
-        try:
-            # cv2.imread gives no reason for a failure, and on Windows takes only ASCII paths.
-            data = np.fromfile(path, dtype=np.uint8)
-            image = cv2.imdecode(data, _AS_STORED) if len(data) else None
-        except (OSError, cv2.error) as error:
-            raise UserError(f"{path}: cannot be read ({error}). Replace or remove it.") from None
-        if image is None:
-            raise UserError(
-                f"{path}: damaged, or not an image that OpenCV reads. Save it again as PNG, or "
-                "remove it and its label file."
-            )
-        if image.ndim == 2:
-            image = cv2.merge([image] * 3)
-        if image.dtype != np.uint8:
-            image = self._to_bytes(image, path)
+        image = read_image(results["img_path"], "image" if self.per_image else self.value_range)
         results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
         return results
-
-    def _to_bytes(self, image: np.ndarray, path: str) -> np.ndarray:
-        remedy = "Give mmext.LoadImage a value_range: (low, high) or 'image'."
-        if self.per_image:
-            # NaN is how floating-point rasters mark missing pixels.
-            known = image[np.isfinite(image)]
-            low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
-        elif self.value_range is not None:
-            low, high = self.value_range
-        elif image.dtype == np.uint16:
-            low, high = 0.0, 65535.0
-            if 0 < np.ptp(image) < 4096:
-                # No path in the text, so that Python shows it once and not once per image.
-                warnings.warn(
-                    f"A 16-bit image keeps under 17 grey levels in 8 bits. {remedy}", stacklevel=1
-                )
-        else:
-            raise UserError(f"{path}: {image.dtype} pixels have no fixed range. {remedy}")
-        scaled = (image.astype(np.float32) - low) * (255 / (high - low) if high > low else 0)
-        return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
 
 
 @TRANSFORMS.register_module()

@@ -1,0 +1,100 @@
+"""The file that lists a data set's classes: ``data.yaml``, ``classes.txt`` and their kin."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from mmext.utils import UserError
+
+from .folders import CLASS_LIST, list_folder
+from .formats.objects import WHOLE_NUMBER
+from .formats.yaml_keys import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
+from .labels import plain_name, read_text
+from .splits import is_inner_folder
+
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """The names in a file, by YOLO's class index, in the order of the indices."""
+
+    path: Path
+    names: dict[int, str]
+
+
+def find_class_list(label_folder: Path) -> ClassList | None:
+    """Return the list in the label folder, or the nearest one above it in the same data set.
+
+    Raises:
+        UserError: The list is broken, or two in one folder disagree.
+    """
+    folder = label_folder.absolute()
+    for level in range(4):
+        lists = [found for path in list_folder(folder, "data") if (found := _read(path))]
+        for other in lists[1:]:
+            if _plain(other) != _plain(lists[0]):
+                raise UserError(
+                    f"{lists[0].path} and {other.path.name} list different classes. Correct or "
+                    "remove one."
+                )
+        if lists:
+            return lists[0]
+        if not is_inner_folder(folder.name) and (level or not is_inner_folder(folder.parent.name)):
+            break
+        folder = folder.parent
+    return None
+
+
+def _plain(found: ClassList) -> dict[int, str]:
+    return {index: plain_name(name) for index, name in found.names.items()}
+
+
+def _read(path: Path) -> ClassList | None:
+    if CLASS_LIST.fullmatch(path.name) and path.is_file():
+        names = _text_names(path)
+    else:
+        names = _yaml_names(path) if describes_data(path) else {}
+    return ClassList(path, dict(sorted(names.items()))) if names else None
+
+
+def _text_names(path: Path) -> dict[int, str]:
+    lines = [" ".join(line.split()) for line in read_text(path, MAX_LIST_BYTES).split("\n")]
+    names = [line for line in lines if line and not line.startswith("# ")]
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if [int(match[1]) for match in numbered] == list(range(len(names))):
+        names = [match[2] for match in numbered]
+    return dict(enumerate(names))
+
+
+def _yaml_names(path: Path) -> dict[int, str]:
+    root = read_yaml(path)
+    keys = keys_of(root, path)
+    # classes.yaml may be the bare list or mapping.
+    bare = isinstance(root, yaml.SequenceNode) or (keys and all(map(str.isdecimal, keys)))
+    node = root if bare else keys.get("names")
+    if node is None:
+        return {}
+    if isinstance(node, yaml.SequenceNode):
+        entries = {str(index): value for index, value in enumerate(node.value)}
+    else:
+        entries = keys_of(node, path) or {"": node}
+    names = {}
+    for key, value in entries.items():
+        index = WHOLE_NUMBER.fullmatch(key)
+        name = " ".join(value.value.split()) if isinstance(value, yaml.ScalarNode) else ""
+        if not index or not name or name.encode(errors="replace").decode() != name:
+            raise UserError(
+                f"{path}, line {value.start_mark.line + 1}: expected class names. Write them as "
+                "names: [car, ship], or as lines of '0: car' below names."
+            )
+        names[int(index[1])] = name
+    count = keys.get("nc")
+    if isinstance(count, yaml.ScalarNode) and count.value != str(len(names)):
+        raise UserError(
+            f"{path}, line {count.start_mark.line + 1}: nc is not {len(names)}, the number of "
+            "names. Correct one of the two, or remove nc."
+        )
+    return names

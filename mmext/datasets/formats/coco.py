@@ -1,0 +1,130 @@
+"""COCO: one JSON file with the images, the categories and the annotations of a split."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmext.utils import UserError
+
+from ..labels import quote
+from .coco_shapes import annotation_corners
+from .json_lists import read_lists
+from .objects import WHOLE_NUMBER, BadObject, LabelFile, RawObject, flag, stated_size
+
+Entries = list[tuple[int, Any]]
+
+
+@dataclass
+class CocoFile(LabelFile):
+    """A whole split. An object's tag is its category's name.
+
+    Attributes:
+        images: Each image's objects, by its ``file_name``.
+        categories: Each category's name, by its id.
+        groups: The names that other categories give as their ``supercategory``.
+    """
+
+    images: dict[str, LabelFile] = field(default_factory=dict)
+    categories: dict[str, str] = field(default_factory=dict)
+    groups: set[str] = field(default_factory=set)
+
+
+def read(path: Path) -> CocoFile:
+    """Read a split's file."""
+    file = CocoFile(path)
+    with file.whole():
+        lists = read_lists(path)
+        if missing := [key for key in ("images", "categories") if key not in lists]:
+            raise UserError(
+                f"{path}: not a COCO file, as it has no list of {' or '.join(missing)}. Export the "
+                "labels as COCO JSON."
+            )
+        if "annotations" not in lists:
+            file.report(1, "there is no list of annotations, so no image has objects", "warning")
+        _read_categories(file, lists["categories"])
+        _read_annotations(file, lists.get("annotations", []), _read_images(file, lists["images"]))
+    return file
+
+
+def _field(entry: Any, key: str) -> str:
+    """Return a name or an id as text, so that 7, 7.0 and "7" are one id."""
+    value = entry.get(key) if isinstance(entry, dict) else None
+    text = str(value).strip() if isinstance(value, str | int | float) else ""
+    # JSON can spell half of a surrogate pair, which cannot be printed or stored.
+    if not text or not (text.isascii() or text.encode(errors="replace").decode() == text):
+        raise BadObject(f"{key} is missing or is not plain text or a number. Correct it")
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else text
+
+
+def _read_categories(file: CocoFile, entries: Entries) -> None:
+    for position, (line, entry) in enumerate(entries, start=1):
+        with file.at(line, f"category {position}: "):
+            key, name = _field(entry, "id"), " ".join(_field(entry, "name").split())
+            if file.categories.setdefault(key, name) != name:
+                raise BadObject(f"the id {quote(key)} is used twice. Give each category its own")
+            if isinstance(group := entry.get("supercategory"), str) and group != name:
+                file.groups.add(group)
+
+
+def _read_images(file: CocoFile, entries: Entries) -> dict[str, LabelFile]:
+    by_id: dict[str, LabelFile] = {}
+    for position, (line, entry) in enumerate(entries, start=1):
+        with file.at(line, f"image {position}: "):
+            key, name = _field(entry, "id"), _field(entry, "file_name")
+            if key in by_id or name in file.images:
+                raise BadObject(
+                    f"the id {quote(key)} or the file_name {quote(name)} is used twice. List each "
+                    "image once, with an id of its own"
+                )
+            size = stated_size(entry.get("width"), entry.get("height"))
+            by_id[key] = file.images[name] = LabelFile(file.path, stated_size=size)
+    return by_id
+
+
+def _read_annotations(file: CocoFile, entries: Entries, images: dict[str, LabelFile]) -> None:
+    upright = []
+    for position, (line, entry) in enumerate(entries, start=1):
+        # Most files are one long line.
+        key = entry.get("id") if isinstance(entry, dict) else None
+        part = f"annotation {position}" + (f" (id {key})" if type(key) is int else "")
+        with file.at(line, f"{part}: "):
+            image, category = _field(entry, "image_id"), _field(entry, "category_id")
+            if image not in images:
+                raise BadObject(f"no image has the id {quote(image)}. Add it, or correct image_id")
+            if category not in file.categories:
+                raise BadObject(
+                    f"no category has the id {quote(category)}. Add it, or correct category_id"
+                )
+            corners, has_angle = annotation_corners(entry)
+            crowd, ignore, difficulty = (
+                flag(str(entry.get(name) or 0), name) for name in ("iscrowd", "ignore", "difficult")
+            )
+            tag = (file.categories[category],)
+            images[image].objects.append(
+                RawObject(corners, tag, line, difficulty, crowd + ignore > 0)
+            )
+            if not has_angle:
+                upright.append((line, part))
+    if upright:
+        file.report(
+            upright[0][0],
+            f"{len(upright)} annotation(s) have only a bbox and count as upright, the first being "
+            f"{upright[0][1]}. Give each turned object a polygon in segmentation",
+            "warning",
+        )
+
+
+def class_names(files: list[CocoFile]) -> list[str]:
+    """Return the categories of all splits in the order of their ids.
+
+    A category that only groups others and has no objects, as Roboflow adds one, is no class.
+    """
+    used = {one.tag[0] for file in files for image in file.images.values() for one in image.objects}
+    idle = {name for file in files for name in file.groups} - used
+    found = {
+        (int(key) if WHOLE_NUMBER.fullmatch(key) and key.isdecimal() else float("inf"), name)
+        for file in files
+        for key, name in file.categories.items()
+        if name not in idle
+    }
+    return [name for _, name in sorted(found)]

@@ -1,0 +1,70 @@
+"""HRSC2016: XML with a centre, a size and radians per ship, and a tree of classes."""
+
+from pathlib import Path
+
+from .objects import LabelFile, RawObject, Tag, flag, stated_size
+from .xml_tree import read_objects
+
+ROOT_CLASS = "ship"
+
+# The tree of the data set's sysdata.xml, by Class_ID less 100000000. The names are MMRotate's.
+_FAMILIES = {
+    (2, "aircraft carrier"): {
+        5: "Nimitz",
+        6: "Enterprise",
+        12: "Kitty Hawk",
+        13: "Kuznetsov",
+        16: "Tarawa",
+        31: "Ford-class",
+        32: "Midway-class",
+        33: "Invincible-class",
+    },
+    (3, "warcraft"): {
+        7: "Arleigh Burke",
+        8: "WhidbeyIsland",
+        9: "Perry",
+        10: "Sanantonio",
+        11: "Ticonderoga",
+        14: "Abukuma",
+        15: "Austen",
+        17: "Blue Ridge",
+        19: "OXo|--)",
+        28: "lute",
+        29: "Medical",
+    },
+    (4, "merchant ship"): {
+        18: "Container",
+        20: "Car carrier([]==[])",
+        22: "Hovercraft",
+        24: "yacht",
+        25: "CntShip(_|.--.--|_]=",
+        26: "Cruise",
+        30: "Car carrier(======|",
+    },
+    (27, "submarine"): {},
+}
+_NAMES: dict[str, Tag] = {
+    str(100_000_000 + number): names
+    for (family_number, family), kinds in _FAMILIES.items()
+    for number, names in [
+        (family_number, (family,)),
+        *((number, (kind, family)) for number, kind in kinds.items()),
+    ]
+}
+
+
+def read(path: Path) -> LabelFile:
+    """Read one image's file. A tag is the ``Class_ID``, then its names from narrow to wide."""
+    file = LabelFile(path)
+    with file.whole():
+        root, objects = read_objects(path, "HRSC_Image", "HRSC_Object", {"mbox_cx"})
+        with file.at(root.line):
+            file.stated_size = stated_size(root.text("img_sizewidth"), root.text("img_sizeheight"))
+        for one in objects:
+            with file.at(one.line):
+                corners = one.turned_box("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang")
+                number = one.text("class_id")
+                tag = (number, *_NAMES.get(number, ()), ROOT_CLASS)
+                difficulty = flag(one.text("difficult"), "<difficult>")
+                file.objects.append(RawObject(corners, tag, one.line, difficulty))
+    return file

@@ -1,0 +1,162 @@
+"""What every reader makes of a file, and the checks on numbers that they share."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmext.utils import UserError
+
+from ..labels import Labels, quote
+from ..problems import Problem
+
+MAX_COORDINATE = 1e6
+"""The largest coordinate, in pixels. Boxes are float32, which is good to 1/16 px there."""
+MAX_DEPTH = 32
+"""The deepest nesting in XML, JSON or YAML. Real label files have about six levels."""
+MAX_ERRORS = 1000
+"""The errors listed for one file, after which it is given up."""
+
+# Stricter than float(), which also takes 'nan', 'inf' and '1_0'.
+NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
+WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(?:\.0*)?")
+
+Tag = tuple[str, ...]
+"""An object's class in its format's own terms: words, a number, or a line of ancestors."""
+FindClass = Callable[[Tag], tuple[int, int]]
+"""Gives a tag's class id and the difficulty that it includes, or raises :class:`BadObject`."""
+
+
+class BadObject(Exception):
+    """The cause and the remedy, to which :meth:`LabelFile.at` adds the file and the line."""
+
+
+class RawObject(NamedTuple):
+    """An object as its file has it."""
+
+    corners: Sequence[float]
+    tag: Tag
+    line: int
+    difficulty: int = 0
+    crowd: bool = False
+
+
+@dataclass
+class LabelFile:
+    """The objects that one file gives for one image, and what is wrong with the rest."""
+
+    path: Path
+    objects: list[RawObject] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    stated_size: tuple[int, int] | None = None
+
+    def report(self, line: int, cause: str, severity: str = "error") -> None:
+        """Record a problem on a line."""
+        self.problems.append(Problem(severity, f"{self.path}, line {line}: {cause}."))
+
+    @contextmanager
+    def at(self, line: int, part: str = "") -> Iterator[None]:
+        """Record a :class:`BadObject` from the block; past ``MAX_ERRORS``, give the file up."""
+        try:
+            yield
+        except BadObject as error:
+            self.report(line, f"{part}{error}")
+            if len(self.problems) >= MAX_ERRORS:
+                raise UserError(
+                    f"{self.path}: not read past line {line}, after {MAX_ERRORS:,} errors. Check "
+                    "that it is a label file of this format."
+                ) from None
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Record a ``UserError`` from the block, which ends the reading of the file."""
+        try:
+            yield
+        except UserError as error:
+            self.problems.append(Problem("error", str(error)))
+
+    def corners(self) -> np.ndarray:
+        """Return float64 ``[N, 4, 2]``."""
+        return np.array([one.corners for one in self.objects], np.float64).reshape(-1, 4, 2)
+
+    def labels(self, find_class: FindClass, in_pixels: bool = False) -> Labels:
+        """Return the objects whose class is known, and record a problem for each other one.
+
+        Unless ``in_pixels`` vouches for them, coordinates that look like fractions are refused.
+        """
+        kept, rows = [], []
+        with self.whole():
+            for position, one in enumerate(self.objects):
+                with self.at(one.line):
+                    class_id, difficulty = find_class(one.tag)
+                    rows.append((class_id, difficulty or one.difficulty, one.line, one.crowd))
+                    kept.append(position)
+        class_ids, difficulties, lines, crowd = np.array(rows, np.int64).reshape(-1, 4).T
+        labels = Labels(self.corners()[kept], class_ids, difficulties, lines, crowd.astype(bool))
+        # Fractions overshoot 1 a little where an object is cut by the border.
+        if (
+            not in_pixels
+            and kept
+            and np.abs(labels.corners).max() < 1.5
+            and labels.has_area().any()
+        ):
+            self.report(
+                lines[0],
+                "the coordinates look like fractions of the image, but this format's are in "
+                "pixels. Multiply them by the image's width and height",
+            )
+        return labels
+
+
+def coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
+    """Return the number in ``text``, which messages call ``name``."""
+    if not NUMBER.fullmatch(text):
+        raise BadObject(f"{name} is {quote(text)}, not a finite number such as 12.5. {remedy}")
+    value = float(text)
+    if abs(value) > MAX_COORDINATE:
+        raise BadObject(
+            f"{name} is {quote(text)}, beyond the limit of {MAX_COORDINATE:,.0f}. Give "
+            "coordinates in pixels of the image"
+        )
+    return value
+
+
+def flag(text: str, name: str) -> int:
+    """Return the value of a field such as ``difficult``; an empty one is 0."""
+    text = {"": "0", "false": "0", "true": "1"}.get(text.lower(), text)
+    whole = WHOLE_NUMBER.fullmatch(text)
+    if not whole:
+        raise BadObject(f"{name} is {quote(text)}. Write 0 or 1, or leave it out")
+    return int(whole[1])
+
+
+def box_corners(x: float, y: float, width: float, height: float, angle: float) -> list[float]:
+    """Return the eight coordinates of a box with this centre, turned clockwise by radians."""
+    if min(width, height) < 0:
+        raise BadObject(f"the box is {width:g} wide and {height:g} high. Make both positive")
+    cos, sin = math.cos(angle), math.sin(angle)
+    corners = []
+    for along, across in (-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5):
+        u, v = along * width, across * height
+        corners += [x + u * cos - v * sin, y + u * sin + v * cos]
+    return corners
+
+
+def stated_size(width: object, height: object) -> tuple[int, int] | None:
+    """Return the image size that a label file claims. Tools write 0 or nothing if unknown."""
+    sides = [WHOLE_NUMBER.fullmatch(str(side)) for side in (width, height)]
+    values = [int(side[1]) if side else 0 for side in sides]
+    return (values[0], values[1]) if all(values) else None
+
+
+def too_deep(path: Path, line: int) -> UserError:
+    """Return the error for nesting past ``MAX_DEPTH``."""
+    return UserError(
+        f"{path}, line {line}: nested deeper than the limit of {MAX_DEPTH} levels. Check that it "
+        "is the right file."
+    )

@@ -1,0 +1,76 @@
+"""The outer keys of a YAML file such as ``data.yaml``, as nodes, with limits."""
+
+from pathlib import Path
+
+import yaml
+
+from mmext.utils import UserError
+
+from ..labels import read_text
+from .objects import MAX_DEPTH, too_deep
+
+MAX_LIST_BYTES = 2**20
+"""The largest YAML file or list of classes."""
+MAX_ALIASES = 100
+
+
+def read_yaml(path: Path) -> yaml.Node | None:
+    """Return a file's root node. Values stay text, so a class ``no`` or ``007`` keeps its name.
+
+    Nothing is built from tags, and an alias is a reference that is never copied out.
+
+    Raises:
+        UserError: The file is broken or past a limit.
+    """
+    # YAML forbids tabs as indentation, but editors put them there.
+    text = read_text(path, MAX_LIST_BYTES).expandtabs(2)
+    depth = aliases = 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_DEPTH:
+                raise too_deep(path, event.start_mark.line + 1)
+            if aliases > MAX_ALIASES:
+                raise UserError(
+                    f"{path}, line {event.start_mark.line + 1}: more than the limit of "
+                    f"{MAX_ALIASES} YAML aliases. Write the values themselves."
+                )
+        return yaml.compose(text, yaml.BaseLoader)
+    # An escape past the last Unicode character gets through PyYAML as one of the other two.
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
+        cause = getattr(error, "problem", None) or "a character that it does not allow"
+        raise UserError(f"{path}, line {line + 1}: broken YAML ({cause}). Correct it.") from None
+
+
+def keys_of(node: yaml.Node | None, path: Path) -> dict[str, yaml.Node]:
+    """Return a mapping's values by key; a node of another kind has none.
+
+    Raises:
+        UserError: A key is there twice.
+    """
+    values: dict[str, yaml.Node] = {}
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in values:
+                raise UserError(
+                    f"{path}, line {key.start_mark.line + 1}: the key {key.value[:80]!r} is there "
+                    "twice. Keep one."
+                )
+            values[key.value] = value
+    return values
+
+
+def describes_data(path: Path) -> bool:
+    """Tell a data set's YAML file from others in its folder, without parsing those."""
+    if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
+        return False
+    if path.stem.lower() in ("data", "dataset", "classes", "names"):
+        return True
+    try:
+        return "\nnames:" in "\n" + read_text(path, MAX_LIST_BYTES)
+    except UserError:
+        return False

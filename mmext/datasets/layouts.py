@@ -1,0 +1,202 @@
+"""Finding the splits in a folder, in the layouts that data sets and labelling tools use."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mmext.utils import UserError
+
+from .folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, some, stem_of
+from .formats.yaml_keys import describes_data, keys_of, read_yaml
+from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed_names, split_word
+
+_WORDS = {"train": ("train", "trainval"), "val": ("val",), "test": ("test",)}
+_IMAGE_LIST = re.compile(r"(?:autosplit_)?(?:trainval|train|val|valid|test)\.txt", re.I)
+_COCO_KEY = re.compile(rb'"(?:images|annotations|categories|licenses)"\s*:\s*\[')
+
+
+@dataclass
+class _Place:
+    """A folder, a COCO file or an image list, and the split that its path names."""
+
+    path: Path
+    word: str | None
+    stems: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Contents:
+    images: list[_Place] = field(default_factory=list)
+    labels: list[_Place] = field(default_factory=list)
+    lists: list[_Place] = field(default_factory=list)
+
+
+def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
+    """Return a folder's splits, under those of ``'train'``, ``'val'`` and ``'test'`` that it has.
+
+    Files that no path assigns to a split are ``'train'``. ``docs/data.md`` shows the layouts.
+
+    Raises:
+        UserError: There are no images, or two folders could equally be one split's.
+    """
+    root = Path(folder)
+    contents = _Contents()
+    _survey(root, None, 0, contents)
+    declared = dict(_declared_splits(root))
+    splits = {}
+    for key, words in _WORDS.items():
+        found = (_named_split(contents, word) for word in words)
+        if split := declared.get(key) or next(filter(None, found), None):
+            splits[key] = split
+    if "train" not in splits:
+        rest = _pair(_of(contents.images, None), _of(contents.labels, None))
+        taken = {split.images for split in splits.values()}
+        if rest and (not splits or (rest.labels and rest.images not in taken)):
+            splits = {"train": rest, **splits}
+    if not splits:
+        names = [path.name for path in list_folder(root, "data")]
+        raise UserError(
+            f"Found no images in {root.absolute()}, which holds {some(names) or 'nothing'}. Give "
+            "the folder that has the images and labels, or the train and val folders."
+        )
+    return splits
+
+
+def _survey(folder: Path, word: str | None, depth: int, contents: _Contents) -> None:
+    images, labels = _Place(folder, word), _Place(folder, word)
+    for path in list_folder(folder, "data"):
+        suffix = path.suffix.lower()
+        if suffix in IMAGE_SUFFIXES:
+            images.stems.add(stem_of(path))
+        elif _IMAGE_LIST.fullmatch(path.name) and word is None:
+            contents.lists.append(_Place(path, split_word(path.name)))
+        elif suffix in LABEL_SUFFIXES and not is_companion(path.name):
+            labels.stems.add(stem_of(path))
+        elif suffix == ".json" and _is_coco(path):
+            contents.labels.append(_Place(path, split_word(path.name) or word))
+        elif (
+            depth < 3
+            and (depth == 0 or is_inner_folder(folder.name) or word)
+            and path.name != "__MACOSX"
+            and os.path.isdir(path)
+            and os.access(path, os.R_OK | os.X_OK)
+        ):
+            _survey(path, split_word(path.name) or word, depth + 1, contents)
+    contents.images += [images] if images.stems else []
+    contents.labels += [labels] if labels.stems else []
+
+
+def _is_coco(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            # Without the zero bytes, UTF-16 reads as ASCII.
+            return bool(_COCO_KEY.search(file.read(2**16).replace(b"\0", b"")))
+    except OSError:
+        return False
+
+
+def _of(places: list[_Place], *words: str | None) -> list[_Place]:
+    """Return the places of the first of ``words`` that has any."""
+    groups = ([place for place in places if place.word == word] for word in words)
+    return next(filter(None, groups), [])
+
+
+def _named_split(contents: _Contents, word: str) -> Split | None:
+    images, labels = _of(contents.images, word), _of(contents.labels, word)
+    # DIOR keeps the images of train and val in one folder, and HRSC2016 those of all splits.
+    shared = _of(contents.images, *(["trainval"] if word != "test" else []), None)
+    if lists := _of(contents.lists, word):
+        listed = min(
+            lists, key=lambda place: (place.path.parent.name != "Main", len(place.path.parts))
+        )
+        common = _of(contents.labels, None, "trainval")
+        # HRSC2016 also has a Train folder, with copies of the files of both train and val.
+        if images and labels and common:
+            names = listed_names(listed.path).keys()
+            if whole := [place for place in shared if names and names <= place.stems]:
+                images, labels = whole, []
+        if (common and not labels) or not images:
+            split = _pair(images or shared, labels or common)
+            return split and Split(split.images, split.labels, listed.path)
+    if labels and not images:
+        split = _pair(shared, labels)
+        if split and split.labels and split.labels.is_file():
+            return split
+        if any(LABEL_FOLDERS.match(part) for place in labels for part in place.path.parts[-2:]):
+            raise UserError(
+                f"Found the labels {labels[0].path} but no images for them. Put the images in a "
+                "folder named images, laid out like the labels."
+            )
+    if images and not labels and (common := _of(contents.labels, None)):
+        split = _pair(images, common)
+        if split and split.labels:
+            raise UserError(
+                f"The labels of {split.images} are among those of other splits, in {split.labels}. "
+                f"Give each split a label folder, or list its images in ImageSets/{word}.txt."
+            )
+    return _pair(images, labels)
+
+
+def _pair(images: list[_Place], labels: list[_Place]) -> Split | None:
+    """Choose an image folder and its labels, by the usual names and by the files they share."""
+    options: list[tuple[tuple[int, ...], Path, Path | None]] = []
+    for image in images:
+        image_rank = _rank(image.path, IMAGE_FOLDERS)
+        options.append(((0, 0, image_rank), image.path, None))
+        for label in labels:
+            rank, is_coco = _rank(label.path, LABEL_FOLDERS), not label.stems
+            if is_coco:
+                rank = 1 + label.path.name.startswith("instances")
+            if is_coco or rank or image.stems & label.stems:
+                fit = 3 if image.stems & label.stems else 2 if is_coco else 1
+                beside = label.path in (image.path, image.path / label.path.name)
+                options.append(((fit, rank, image_rank, beside), image.path, label.path))
+    if not options:
+        return None
+    top = max(option[0] for option in options)
+    best, *others = [option[1:] for option in options if option[0] == top]
+    if others:
+        first, second = next(
+            pair for pair in zip(best, others[0], strict=True) if pair[0] != pair[1]
+        )
+        raise UserError(
+            f"Cannot tell whether to use {first} or {second}. Move one away, give a folder "
+            "further in, or name them in a config with ann_file and data_prefix."
+        )
+    return Split(*best)
+
+
+def _rank(path: Path, usual: re.Pattern[str]) -> int:
+    """Score a folder's name: ``images`` or ``images/train``, then ``images_2``, then others."""
+    plain_split = re.fullmatch(r"[a-z]+\d*", path.name, re.I) and split_word(path.name)
+    name = path.parent.name if plain_split else path.name
+    if usual.fullmatch(name):
+        return 3
+    return 2 if usual.match(name) else int(bool(usual.match(path.parent.name)))
+
+
+def _declared_splits(root: Path) -> Iterator[tuple[str, Split]]:
+    """Yield the splits whose image folders Ultralytics' ``data.yaml`` names, if they are here."""
+    for path in filter(describes_data, list_folder(root, "data")):
+        keys = keys_of(read_yaml(path), path)
+        for key in _WORDS:
+            value = keys[key].value if key in keys else ""
+            if isinstance(value, list):
+                if len(value) > 1:
+                    raise UserError(
+                        f"{path}: {key} lists several folders. Put their files in one, or join "
+                        "them in a config with ConcatDataset."
+                    )
+                value = getattr(value[0], "value", "") if value else ""
+            if not isinstance(value, str) or not value:
+                continue
+            # Roboflow writes ../train/images for a folder that lies beside the file.
+            parts = value.replace("\\", "/").removeprefix("../").split("/")
+            twin = "/".join(parts)[::-1].replace("images"[::-1], "labels"[::-1], 1)[::-1]
+            images, labels = root.joinpath(*parts), root / twin
+            # Some exports give the training folder for every split.
+            repeated = key != "train" and "train" in keys and keys["train"].value == value
+            if "images" in parts and not repeated and all(map(os.path.isdir, (images, labels))):
+                yield key, Split(images, labels)

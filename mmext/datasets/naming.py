@@ -1,0 +1,164 @@
+"""A split's classes, named or found, and the way from each format's tags to their ids."""
+
+import difflib
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from mmext.utils import UserError
+
+from .class_lists import ClassList, find_class_list
+from .formats import coco, dota, hrsc
+from .formats.objects import BadObject, Tag
+from .formats.yolo import MAX_CLASSES
+from .labels import ClassIndex, plain_name, quote
+from .pairing import Pairing
+from .problems import Problem
+
+
+class Naming:
+    """The classes of a split that has been read.
+
+    Attributes:
+        classes: The names, which are the same for every split of a data set.
+        unshared: They come from this split's objects alone, and another's ids may differ.
+
+    Raises:
+        UserError: The data set's list of classes is broken.
+    """
+
+    def __init__(self, pairing: Pairing, named: ClassIndex | None) -> None:
+        self._pairing = pairing
+        self._listed: ClassList | None = None
+        self._are_named = named is not None
+        self.unshared = False
+        labels, format = pairing.split.labels, pairing.format
+        if labels and format != "coco" and (format == "yolo" or not named):
+            self._listed = find_class_list(labels)
+        found = _distinct(self._find()) if labels and not named else []
+        if len(found) > MAX_CLASSES:
+            raise UserError(
+                f"{labels}: more than the limit of {MAX_CLASSES:,} classes. Check the format."
+            )
+        self._index = named or (ClassIndex(found) if found else None)
+        self.classes = self._index.classes if self._index else ()
+        listed = self._listed.names.values() if self._listed else []
+        if named and self._listed and all(named.find(name) is None for name in listed):
+            self._warn(
+                f"{self._listed.path} has none of the config's classes, so class index 0 is "
+                f"{self.classes[0]!r}, and so on. Use the same names in both."
+            )
+            self._listed = None
+        self._by_number = self._listed.names if self._listed else dict(enumerate(self.classes))
+        self._lookup = functools.cache(self._try)
+
+    def find_class(self, tag: Tag) -> tuple[int, int]:
+        """Return a tag's class id and the difficulty that it includes, or raise ``BadObject``."""
+        result = self._lookup(tag)
+        if isinstance(result, str):
+            raise BadObject(result)
+        return result
+
+    def _try(self, tag: Tag) -> tuple[int, int] | str:
+        if self._index is None:
+            return f"expected a class name, got {quote(' '.join(tag))}. Correct the object"
+        try:
+            if self._pairing.format == "dota":
+                return dota.find_class(tag, self._index)
+            if self._pairing.format == "yolo":
+                tag = (self._numbered(int(tag[0])),)
+            # The narrowest name that is a class.
+            for name in tag:
+                if (class_id := self._index.find(name)) is not None:
+                    return class_id, 0
+            raise BadObject(self._index.explain_unknown(tag[min(1, len(tag) - 1)]))
+        except BadObject as error:
+            if self._listed and not self._are_named and self._pairing.format != "yolo":
+                return f"{error}. These classes are from {self._listed.path}"
+            return str(error)
+
+    def _numbered(self, number: int) -> str:
+        names = self._by_number
+        if number not in names:
+            raise BadObject(
+                f"class index {number} is not among the {len(names)} classes of "
+                f"{self._listed.path if self._listed else 'the config'}, which count from 0. "
+                "Correct the index, or add the class"
+            )
+        return names[number]
+
+    def _warn(self, message: str) -> None:
+        self._pairing.problems.append(Problem("warning", message, "classes"))
+
+    def _find(self) -> list[str]:
+        pairing, split = self._pairing, self._pairing.split
+        if self._listed:
+            names = list(self._listed.names.values())
+            if len(_distinct(names)) < len(names):
+                self._warn(
+                    f"{self._listed.path}: some names differ only in letter case, '-', '_' or "
+                    "spaces, and count as one class. Rename them to keep them apart."
+                )
+            return names
+        if pairing.format == "coco":
+            return coco.class_names(pairing.all_coco)
+        if pairing.format == "hrsc":
+            return [hrsc.ROOT_CLASS]
+        tags = Counter(one.tag for file in pairing.all_files() for one in file.objects)
+        if pairing.format == "yolo":
+            self._warn(
+                f"{split.labels}: no data.yaml or classes.txt names the classes, so they are "
+                "called 0, 1 and so on. Add one, or name them in metainfo=dict(classes=...)."
+            )
+            return [str(n) for n in range(max((int(tag[0]) for tag in tags), default=-1) + 1)]
+        self.unshared = not (pairing.siblings or split.subset or split.image_list)
+        return self._from_objects(tags)
+
+    def _from_objects(self, tags: Counter[Tag]) -> list[str]:
+        """Return the sorted names, each in its commonest spelling."""
+        spellings: dict[str, Counter[str]] = defaultdict(Counter)
+        ordinary = set()
+        for tag, count in tags.items():
+            name, difficult = (
+                dota.guess_name(tag) if self._pairing.format == "dota" else (tag[0], False)
+            )
+            if name.strip():
+                spellings[plain_name(name)][name] += count
+                ordinary |= set() if difficult else {plain_name(name)}
+        names = {
+            key: min(seen, key=lambda name: (-seen[name], name)) for key, seen in spellings.items()
+        }
+        where = self._pairing.split.labels
+        for key in sorted(names.keys() - ordinary):
+            self._warn(
+                f"{where}: every {quote(names[key])} is followed by 1 or 2, which is read as its "
+                "difficulty. If the number is part of the name, name the classes in a classes.txt."
+            )
+        for rare, common in _likely_slips({key: seen.total() for key, seen in spellings.items()}):
+            self._warn(
+                f"{where}: {spellings[rare].total()} object(s) of the data set have the class "
+                f"{quote(names[rare])}. If that is a slip for {quote(names[common])}, correct them."
+            )
+        return [names[key] for key in sorted(names)]
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    first: dict[str, str] = {}
+    for name in names:
+        first.setdefault(plain_name(name), name)
+    return list(first.values())
+
+
+def _likely_slips(counts: dict[str, int]) -> Iterable[tuple[str, str]]:
+    """Yield each name that is close to one ten times as common, and differs not just in digits."""
+    common = sorted(counts, key=lambda name: (-counts[name], name))[:100]
+    for name in sorted(counts)[:1000]:
+        others = [
+            other
+            for other in common
+            if counts[other] >= 10 * counts[name]
+            and re.sub(r"\d", "", other) != re.sub(r"\d", "", name)
+        ]
+        for near in difflib.get_close_matches(name[:200], others, n=1, cutoff=0.8):
+            yield name, near

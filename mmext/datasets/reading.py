@@ -1,0 +1,151 @@
+"""Reading all the labels of a split, in any format, with everything that is wrong with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmext.utils import UserError
+
+from .folders import some
+from .formats import yolo
+from .formats.objects import LabelFile
+from .images import image_size
+from .labels import ClassIndex, Labels
+from .naming import Naming
+from .pairing import FORMATS, Pairing
+from .problems import Problem, raise_errors
+from .splits import Split
+
+_NORMALISED = {"yolo-pixels": False, "yolo-normalised": True, "yolo-normalized": True}
+
+
+@dataclass(frozen=True)
+class LabelledImage:
+    """An image and its objects.
+
+    Attributes:
+        label_file: None if it has none.
+        labels: The objects that could be read.
+        stated_size: The ``(width, height)`` that an XML or COCO file gives for the image.
+    """
+
+    path: Path
+    label_file: Path | None
+    labels: Labels
+    stated_size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class SplitLabels:
+    """What :func:`read_split` found.
+
+    Attributes:
+        format: One of ``FORMATS``; None without labels, or if it could not be told.
+        images: The split's images, sorted by name.
+        images_without_labels: These count as having no objects; COCO leaves them out.
+        labels_without_images: Label files, or the missing images that a COCO file names.
+        problems: All of them, with one for each of the two lists and for objects without area.
+        unshared_classes: The classes come from this split's objects alone, as no other was found.
+    """
+
+    format: str | None
+    classes: tuple[str, ...]
+    images: list[LabelledImage]
+    images_without_labels: list[Path]
+    labels_without_images: list[Path]
+    problems: list[Problem]
+    unshared_classes: bool = False
+
+    @property
+    def errors(self) -> list[Problem]:
+        """The problems that stop a run."""
+        return [problem for problem in self.problems if problem.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Problem]:
+        """The other problems."""
+        return [problem for problem in self.problems if problem.severity != "error"]
+
+    def raise_errors(self) -> None:
+        """Raise the first few errors as one ``UserError``; if there is none, log the warnings."""
+        raise_errors(self.problems)
+
+
+def read_split(
+    split: Split, *, format: str | None = None, classes: Sequence[str] | None = None
+) -> SplitLabels:
+    """Read a split's labels. What is wrong with its files is returned, never raised.
+
+    Images are not opened, but for the headers that normalised YOLO labels need.
+
+    Args:
+        split: Where the files are, as :func:`find_splits` gives it.
+        format: One of ``FORMATS``, or ``'yolo-pixels'`` or ``'yolo-normalised'``; None finds it.
+        classes: None takes them from the data set's ``data.yaml``, ``classes.txt`` or COCO
+            categories, or else from the objects of all its splits, sorted by name.
+
+    Raises:
+        UserError: ``format`` or ``classes`` is not valid.
+    """
+    if format not in (None, *FORMATS, *_NORMALISED):
+        raise UserError(
+            f"Unknown label format {format!r}. Leave it out to have it found, or use one of: "
+            f"{', '.join(FORMATS)}, yolo-pixels, yolo-normalised."
+        )
+    named = None if classes is None else ClassIndex(classes)
+    pairing = Pairing(split, "yolo" if format in _NORMALISED else format)
+    problems, kind = pairing.problems, "folder"
+    try:
+        pairing.read()
+        kind = "classes"
+        naming = Naming(pairing, named)
+    except UserError as error:
+        problems.append(Problem("error", str(error), kind))
+        problems += [problem for _, file in pairing.pairs if file for problem in file.problems]
+        known = named.classes if named else ()
+        return SplitLabels(pairing.format, known, [], pairing.bare, pairing.orphans, problems)
+
+    is_yolo = pairing.format == "yolo"
+    if is_yolo:
+        _to_pixels(pairing, _NORMALISED.get(format or ""))
+    images = []
+    for path, file in pairing.pairs:
+        source = file or LabelFile(path)
+        labels = source.labels(naming.find_class, in_pixels=is_yolo)
+        images.append(LabelledImage(path, file.path if file else None, labels, source.stated_size))
+        problems += source.problems
+    if flat := _without_area(images, name_images=pairing.format == "coco"):
+        message = (
+            f"{split.labels}: {len(flat)} object(s) have no area and are ignored: {some(flat)}. "
+            "Correct their corners, or delete them."
+        )
+        problems.append(Problem("warning", message, "no-area"))
+    found = pairing.format if split.labels else None
+    return SplitLabels(
+        found, naming.classes, images, pairing.bare, pairing.orphans, problems, naming.unshared
+    )
+
+
+def _to_pixels(pairing: Pairing, normalised: bool | None) -> None:
+    files = [(image, file) for image, file in pairing.pairs if file]
+    check = normalised is not False
+    if normalised is None:
+        normalised = yolo.mostly_fractions([file for _, file in files])
+    for image, file in files:
+        if check:
+            yolo.drop_other_units(file, normalised)
+        if normalised and file.objects:
+            try:
+                yolo.scale(file, *image_size(image))
+            except UserError as error:
+                pairing.problems.append(Problem("error", str(error), "image"))
+                file.objects = []
+
+
+def _without_area(images: list[LabelledImage], name_images: bool) -> list[str]:
+    return [
+        f"{image.label_file.name} line {line}" + (f" (in {image.path.name})" if name_images else "")
+        for image in images
+        if image.label_file
+        for line in image.labels.lines[~image.labels.has_area()]
+    ]

@@ -1,0 +1,133 @@
+"""Where a split's files are, which of them it uses, and which other splits belong with it."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from mmext.utils import UserError
+
+from .folders import IMAGE_SUFFIXES, stem_of
+from .labels import read_lines
+
+HELD_OUT = 0.2
+"""The share of a folder's images in ``subset='val'``."""
+
+IMAGE_FOLDERS = re.compile(r"(?:jpeg|png|all)?(?:images?|imgs?)(?![a-z])", re.I)
+LABEL_FOLDERS = re.compile(
+    r"oriented bounding boxes|(?:label(?:s|txt|xmls?)?|ann(?:otations?|files|s)?|xmls?)(?![a-z])",
+    re.I,
+)
+
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])", re.I
+)
+# Tiles of one image (P1__1024__0___824), and Roboflow's augmented copies of one.
+_DERIVED = re.compile(r"__[\d.]+__\d+___\d+$|\.rf\.[0-9a-f]+$")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Where one split's files are.
+
+    Attributes:
+        images: The image folder.
+        labels: The label folder or a COCO file; None for a split without labels.
+        image_list: A text file that names the images to use, one on a line; None for all.
+        subset: ``'val'`` for a fifth of the images, ``'train'`` for the rest. A hash of each name
+            decides, so the parts are the same on any machine, and when images are added.
+    """
+
+    images: Path
+    labels: Path | None = None
+    image_list: Path | None = None
+    subset: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.subset not in (None, "train", "val"):
+            raise UserError(f"subset must be 'train', 'val' or None, got {self.subset!r}.")
+
+    def dataset_args(self, root: str | os.PathLike[str]) -> dict[str, Any]:
+        """Return the arguments of ``OrientedDataset``, with paths relative to ``root``."""
+
+        def below(path: Path) -> str:
+            inside = path.absolute().is_relative_to(Path(root).absolute())
+            return Path(os.path.relpath(path, root) if inside else path.absolute()).as_posix()
+
+        arguments = {
+            "data_root": os.fspath(root),
+            "ann_file": below(self.labels) if self.labels else "",
+            "data_prefix": {"img_path": below(self.images)},
+            "image_list": self.image_list and below(self.image_list),
+            "subset": self.subset,
+        }
+        return {key: value for key, value in arguments.items() if value is not None}
+
+
+def split_word(name: str) -> str | None:
+    """Return ``'train'``, ``'trainval'``, ``'val'`` or ``'test'`` if a file's name says so."""
+    match = _SPLIT_WORD.search(name)
+    word = match[0].lower() if match else ""
+    return next((key for key in ("trainval", "train", "val", "test") if word.startswith(key)), None)
+
+
+def is_inner_folder(name: str) -> bool:
+    """Tell whether a folder of this name is a part of a data set, rather than the whole."""
+    return bool(
+        _SPLIT_WORD.match(name)
+        or IMAGE_FOLDERS.match(name)
+        or LABEL_FOLDERS.match(name)
+        or name.lower() in ("fulldataset", "imagesets")
+    )
+
+
+def sibling_labels(labels: Path) -> list[Path]:
+    """Return the other splits' labels: the paths that differ only in words such as ``val``.
+
+    So ``train/labelTxt`` has ``valid/labelTxt``, and ``train2017.json`` has ``val2017.json``.
+    """
+    parts = Path(os.path.abspath(labels)).parts
+    outer = max(1, len(parts) - 3)
+    paths = [Path(*parts[:outer])]
+    for part in parts[outer:]:
+        if not split_word(part):
+            paths = [path / part for path in paths]
+            continue
+        pattern = _SPLIT_WORD.sub("*", part).lower()
+        paths = [
+            path / name
+            for path in paths
+            if os.access(path, os.R_OK) and path.is_dir()
+            for name in sorted(os.listdir(path))
+            if _SPLIT_WORD.sub("*", name).lower() == pattern
+        ]
+    return [path for path in paths if path != Path(*parts) and os.path.exists(path)]
+
+
+def listed_names(image_list: Path) -> dict[str, int]:
+    """Return the stems in a list of image names or paths, each with its line."""
+    names: dict[str, int] = {}
+    for number, line in enumerate(read_lines(image_list), start=1):
+        if (line := line.strip()) and not line.startswith("# "):
+            name = Path(PureWindowsPath(line.strip('"')).name)
+            suffix = "" if name.suffix.lower() in IMAGE_SUFFIXES else ".png"
+            names.setdefault(stem_of(Path(f"{name}{suffix}")), number)
+    return names
+
+
+def held_out(stems: Collection[str]) -> set[str]:
+    """Return the stems of ``subset='val'``. Of two or more, it has some and leaves some."""
+    sources = {stem: _DERIVED.sub("", stem) for stem in stems}
+    if len(set(sources.values())) < 2:
+        sources = {stem: stem for stem in stems}
+    draws = {
+        stem: int.from_bytes(hashlib.sha256(os.fsencode(source)).digest()[:6], "big") / 2**48
+        for stem, source in sources.items()
+    }
+    low, high = min(draws.values(), default=0), max(draws.values(), default=0)
+    return {
+        stem for stem, draw in draws.items() if draw < high and (draw < HELD_OUT or draw == low)
+    }

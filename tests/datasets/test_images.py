@@ -1,0 +1,102 @@
+import contextlib
+import io
+import struct
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmext.datasets import image_size, images, read_image
+from mmext.utils import UserError
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
+
+
+@pytest.fixture(params=["small", "large"])
+def either_route(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr(images, "_LARGE_PIXELS", 0)
+        monkeypatch.setattr(images, "_STRIP_PIXELS", 200)
+
+
+def saved(format, **options):
+    file = io.BytesIO()
+    Image.fromarray(PIXELS).save(file, format, **options)
+    return file.getvalue()
+
+
+@pytest.mark.usefixtures("either_route")
+@pytest.mark.parametrize("name", ["é.png", "a.tif"])
+@pytest.mark.parametrize("channels", [[0], [0, 1, 2], [0, 1, 2, 0]])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_any_depth_and_channels_give_bgr_bytes(tmp_path, name, channels, dtype):
+    stored = PIXELS[..., channels].astype(dtype) * dtype(np.iinfo(dtype).max // 255)
+    stored[..., 3:] = np.iinfo(dtype).max
+    (tmp_path / name).write_bytes(cv2.imencode(name[-4:], stored)[1])
+    image = read_image(tmp_path / name)
+    assert (image.dtype, image.flags.c_contiguous, image.flags.writeable) == (np.uint8, True, True)
+    assert np.array_equal(image, PIXELS[..., (channels * 3)[:3]])
+    assert np.array_equal(read_image(tmp_path / name, "image"), image)
+    assert image_size(tmp_path / name) == (40, 24)
+
+
+@pytest.mark.usefixtures("either_route")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_the_size_is_that_of_the_turned_image(tmp_path, format):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        (tmp_path / "a").write_bytes(saved(format, exif=exif))
+        size = image_size(tmp_path / "a")
+        assert size == read_image(tmp_path / "a").shape[1::-1]
+        if format == "JPEG":
+            assert size == ((24, 40) if orientation > 4 else (40, 24))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"])
+def test_the_size_and_its_limit_come_from_the_header(tmp_path, monkeypatch, format):
+    (tmp_path / "a").write_bytes(saved(format))
+    monkeypatch.delattr(images, "_decode")
+    assert image_size(tmp_path / "a") == (40, 24)
+    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 40 * 24 - 1)
+    with pytest.raises(UserError, match="40 x 24 pixels is past the limit"):
+        image_size(tmp_path / "a")
+
+
+def test_sizes_past_pillows_own_limit(tmp_path):
+    def claim(side):
+        data = bytearray(saved("BMP"))
+        struct.pack_into("<ii", data, 18, side, side)
+        (tmp_path / "a.bmp").write_bytes(data)
+        return tmp_path / "a.bmp"
+
+    assert image_size(claim(20_000)) == (20_000, 20_000)
+    with pytest.raises(UserError, match=r"a\.bmp: 40,000 x 40,000 pixels is past the limit"):
+        read_image(claim(40_000))
+
+
+@pytest.mark.usefixtures("either_route")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP"])
+def test_a_cut_file_is_refused(tmp_path, format):
+    (tmp_path / "a").write_bytes(saved(format)[:-200])
+    with pytest.raises(UserError, match="damaged"):
+        read_image(tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP"])
+def test_fuzzed_headers_give_an_image_or_a_message(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10**6)
+    rng, read = np.random.default_rng(0), 0
+    for _ in range(60):
+        data = np.frombuffer(saved(format), np.uint8).copy()
+        data[rng.integers(200, size=2)] = rng.integers(256, size=2)
+        data.tofile(tmp_path / "a")
+        with contextlib.suppress(UserError):
+            assert read_image(tmp_path / "a", "image").shape == (
+                *image_size(tmp_path / "a")[::-1],
+                3,
+            )
+            read += 1
+    assert read < 60
