@@ -7,6 +7,7 @@ from torch import nn
 from mmext.models import ORConv2d
 from mmext.models.layers import conv3x3, sparse_grad, winograd
 from mmext.models.layers.conv3x3 import speed_up
+from mmext.ops import instruction_sets, use_instruction_set
 
 LAST = torch.channels_last
 
@@ -27,7 +28,6 @@ def ways(monkeypatch):
     monkeypatch.setattr(sparse_grad, "_BLOCK_ELEMENTS", 100)
     monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 0)
     monkeypatch.setattr(winograd, "_LEAST_CELLS_PER_CHANNEL", 0)
-    monkeypatch.setattr(winograd, "_STRIP_TILES", 3)
     return taken
 
 
@@ -73,6 +73,58 @@ def test_winograd_gives_a_plain_convolutions_results(size, bias, ways):
     assert ways == ["convolve", "convolve", "weight_gradient"]
 
 
+def winograds_passes(x, weight, grad):
+    return (
+        winograd.convolve(x, weight, None),
+        winograd.input_gradient(grad, weight),
+        winograd.weight_gradient(grad, x),
+    )
+
+
+# Channels that fill no vector, whole panels and a rest, and more than a panel's depth. The first
+# map has more tiles than a block of either pass.
+@pytest.mark.parametrize("shape", [(5, 3, 50, 47), (64, 37, 9, 6), (270, 33, 5, 7)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+def test_winograds_kernels_on_each_instruction_set(shape, layout, dtype, tolerance):
+    torch.manual_seed(0)
+    channels, filters, *size = shape
+    sizes = [(2, channels, *size), (filters, channels, 3, 3), (2, filters, *size)]
+    tensors = [torch.randn(s, dtype=dtype).contiguous(memory_format=layout) for s in sizes]
+    x, weight, grad = (t.double().detach().requires_grad_() for t in tensors)
+    y = nn.functional.conv2d(x, weight, padding=1)
+    expected = (y, *torch.autograd.grad(y, [x, weight], grad))
+    for name in instruction_sets():
+        with use_instruction_set(name):
+            for result, right in zip(winograds_passes(*tensors), expected, strict=True):
+                assert (result - right).abs().max() < tolerance * right.abs().max(), name
+
+
+def test_winograds_results_depend_on_neither_the_threads_nor_the_batch():
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 40, 41, 38), torch.randn(35, 40, 3, 3)
+    grad = torch.randn(3, 35, 41, 38)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(winograds_passes(x, weight, grad))
+    finally:
+        torch.set_num_threads(before)
+    for others in results[1:]:
+        assert all(map(torch.equal, results[0], others))
+    assert torch.equal(winograd.convolve(x[1:2], weight, None), results[0][0][1:2])
+
+
+@pytest.mark.parametrize(
+    "weight, bias, wrong",
+    [((4, 2, 3, 3), 4, "weight"), ((4, 3, 1, 1), 4, "weight"), ((4, 3, 3, 3), 5, "bias")],
+)
+def test_winograds_kernel_refuses_sizes_that_do_not_fit(weight, bias, wrong):
+    with pytest.raises(ValueError, match=f"{wrong} must be"):
+        winograd.convolve(torch.ones(1, 3, 4, 4), torch.ones(weight), torch.ones(bias))
+
+
 def test_winograd_serves_rotated_filters(ways):
     convs = pair(ORConv2d(3, 2, padding=1), winograd=True)
     assert_same(convs, image(6, 7), torch.randn(2, 16, 6, 7).double())
@@ -93,11 +145,6 @@ def test_planar_maps_and_lowered_precision_take_torchs_convolution(ways):
     conv(image(8, 8, layout=torch.contiguous_format).float())
     with torch.autocast("cpu", torch.bfloat16):
         assert conv(image(8, 8).float()).dtype == torch.bfloat16
-    torch.set_float32_matmul_precision("medium")
-    try:
-        conv(image(8, 8).float())
-    finally:
-        torch.set_float32_matmul_precision("highest")
     assert ways == []
 
 
