@@ -43,6 +43,8 @@ class ImagePipeline:
             )
         self._load, *self._steps = steps
         if type(self._load) is LoadImageFromFile and self._load.color_type == "color":
+            if self._load.to_float32:
+                self._steps.insert(0, _to_float32)
             # The same pixels, in less memory and with the cause of a failure.
             self._load = LoadImage()
         self._resizing = [step for step in self._steps if "Resize" in type(step).__name__]
@@ -82,6 +84,10 @@ class ImagePipeline:
             colour = PADDING if image.shape[2:] == (3,) else 0
             steps.append(Pad(size=_scaled(tile, scale), pad_val={"img": colour}))
         return _run([*steps, *(step for step in self._steps if step not in self._resizing)], image)
+
+
+def _to_float32(results: dict[str, Any]) -> dict[str, Any]:
+    return {**results, "img": results["img"].astype(np.float32)}
 
 
 def _scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:

@@ -61,7 +61,8 @@ def _class_names(cfg: Config, meta: Mapping[str, Any], checkpoint: str) -> tuple
         names = (dataset.get("metainfo") or {}).get("classes")
         if not names:
             kind = dataset.get("type")
-            kind = DATASETS.get(kind) if isinstance(kind, str) else kind
+            with DATASETS.switch_scope_and_registry(None) as registry:
+                kind = registry.get(kind) if isinstance(kind, str) else kind
             usual = getattr(kind, "METAINFO", {}).get("classes") or ()
             names = usual if len(usual) == count else ()
         warn(

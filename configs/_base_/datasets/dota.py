@@ -59,3 +59,6 @@ val_evaluator = dict(type="mmext.DOTAMetric")
 # Published scores come from DOTA's server; docs/data.md has the command that writes a submission.
 test_dataloader = val_dataloader
 test_evaluator = val_evaluator
+
+# The model learns from tiles at the images' own resolution, so `mmext detect` resizes nothing.
+detect_cfg = dict(scale=1.0)
