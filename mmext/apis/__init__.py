@@ -7,26 +7,34 @@ if TYPE_CHECKING:
     from .benchmarking import BenchmarkResult, benchmark
     from .config import find_config, load_config
     from .demonstration import DemoResult, demo
+    from .detecting import DetectResult, detect
+    from .detector import Detector
     from .hook_order import show_hooks
     from .replaying import ReplayResult, replay
     from .reporting import report
     from .selfchecking import SelfCheckResult, selfcheck
+    from .splitting import SplitResult, split
     from .testing import test
     from .training import train
 
 __all__ = [
     "BenchmarkResult",
     "DemoResult",
+    "DetectResult",
+    "Detector",
     "ReplayResult",
     "SelfCheckResult",
+    "SplitResult",
     "benchmark",
     "demo",
+    "detect",
     "find_config",
     "load_config",
     "replay",
     "report",
     "selfcheck",
     "show_hooks",
+    "split",
     "test",
     "train",
 ]
@@ -35,16 +43,21 @@ __all__ = [
 _MODULES = {
     "BenchmarkResult": "benchmarking",
     "DemoResult": "demonstration",
+    "DetectResult": "detecting",
+    "Detector": "detector",
     "ReplayResult": "replaying",
     "SelfCheckResult": "selfchecking",
+    "SplitResult": "splitting",
     "benchmark": "benchmarking",
     "demo": "demonstration",
+    "detect": "detecting",
     "find_config": "config",
     "load_config": "config",
     "replay": "replaying",
     "report": "reporting",
     "selfcheck": "selfchecking",
     "show_hooks": "hook_order",
+    "split": "splitting",
     "test": "testing",
     "train": "training",
 }

@@ -9,10 +9,9 @@ from mmdet.registry import MODELS
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 
-from mmext.apis import find_config, load_config
+from mmext.apis import Detector, detect, find_config, load_config
 from mmext.apis.cli import main
-from mmext.apis.detecting import detect
-from mmext.apis.detector import Detector, Tiling
+from mmext.apis.detector import Tiling
 from mmext.apis.image_files import distinct_names
 from mmext.apis.trained_model import scope_of
 from mmext.datasets import read_dota_labels
@@ -38,7 +37,7 @@ class BrightShapes(BaseModel):
 
     def __init__(self, num_classes):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(num_classes))
+        self.weight = torch.nn.Parameter(torch.zeros(2))
         self.shapes = []
 
     def forward(self, inputs, data_samples, mode):
@@ -125,6 +124,27 @@ def test_the_pipeline_sets_the_scale(setup, steps, options, size, inputs):
     detector = Detector(*setup(steps), **options)
     detector(scene(size))
     assert detector.model.shapes == inputs
+
+
+def test_the_loading_steps_settings_hold(setup):
+    scene((80, 60), path="a.png")
+    for settings, channels, dtype in [
+        ({"to_float32": True}, 3, torch.float32),
+        ({"color_type": "grayscale"}, 1, torch.uint8),
+    ]:
+        steps = [{"type": "LoadImageFromFile", **settings}, {"type": "PackDetInputs"}]
+        options = {"test_dataloader.dataset.pipeline": steps}
+        pipeline = Detector(*setup(), cfg_options=options).pipeline
+        inputs = pipeline.pack(pipeline.read("a.png"))["inputs"]
+        assert (len(inputs), inputs.dtype) == (channels, dtype)
+        result = detect(*setup(), "a.png", out="out", cfg_options=options)
+        assert len(result.images[0].corners) == 1
+
+
+def test_mmrotates_dota_tiles_are_never_enlarged(setup):
+    detector = Detector(*setup(FIXED, dataset="DOTADataset"))
+    assert detector(scene((128, 64))).boxes[0, :2] == pytest.approx([40, 30], abs=1)
+    assert detector.model.shapes == [(256, 256)]
 
 
 def test_the_files(setup, tmp_path, capsys):
@@ -231,6 +251,11 @@ def test_it_replaces_nothing_of_the_users(setup, tmp_path):
         ({"CLASSES": ["a", "b"]}, {}, ("a", "b")),
         ({}, {"test_dataloader.dataset.metainfo.classes": ("c", "d")}, ("c", "d")),
         ({}, {}, ("class-0", "class-1")),
+        (
+            {},
+            {"test_dataloader.dataset.type": "WIDERFaceDataset", "model.num_classes": 1},
+            ("face",),
+        ),
     ],
 )
 def test_class_names(setup, meta, options, classes):
@@ -282,3 +307,13 @@ def test_each_family_needs_no_data_and_no_download(name, tiling, tmp_path, monke
     found = detector(scene((tiling.tile[0] + 300, 48)))
     assert found.boxes[:, 0].max() > tiling.tile[0]
     assert ("faster" in name) == (np.abs(np.sin(2 * found.boxes[:, 4])).max() < 1e-6)
+
+
+@pytest.mark.parametrize("family", ["s2anet", "oriented_rcnn", "faster_rcnn"])
+def test_the_dota_configs_pad_a_small_image_as_split_does(setup, family):
+    options = {
+        "detect_cfg": dict(load_config(find_config(f"{family}/{family}_r50_dota.py")).detect_cfg)
+    }
+    detector = Detector(*setup(FIXED), cfg_options=options)
+    assert detector(scene((128, 64))).boxes[0, :2] == pytest.approx([40, 30], abs=1)
+    assert detector.model.shapes == [(256, 256)]
