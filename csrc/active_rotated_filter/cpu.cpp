@@ -67,7 +67,8 @@ MMEXT_INLINE Vec<T, 8> first_eight(const T* filter, const Shuffle<T>& shuffle) {
   const Indices moved = __builtin_shuffle(eight, shuffle.lanes);
 #endif
   const Indices ninth = Indices{} + load<Index>(filter + shuffle.plane + 8);
-  return (Vec<T, 8>)((moved & ~shuffle.from_ninth) | (ninth & shuffle.from_ninth));
+  using Signed = decltype(moved < moved);  // A test of the sign becomes one blend.
+  return (Vec<T, 8>)((Signed)shuffle.from_ninth < 0 ? ninth : moved);
 }
 
 template <typename T>
@@ -106,32 +107,52 @@ void gather_forward(const Problem<T> p, int64_t begin, int64_t end) {
   }
 }
 
-// Calls body(copies, to) for filters [begin, end), with the filter's first rotated copy.
+// Calls body(copies, to, count) for the runs of filters in [begin, end) that share an output, with
+// the first one's first rotated copy.
 template <typename T, typename Body>
-MMEXT_INLINE void for_filters(const Problem<T>& p, int64_t begin, int64_t end, const Body& body) {
+MMEXT_INLINE void for_runs(const Problem<T>& p, int64_t begin, int64_t end, const Body& body) {
   for (int64_t output = begin / p.inputs; output * p.inputs < end; ++output) {
     const int64_t skipped = output * (p.rotations - 1) * p.inputs;
-    const int64_t last = lesser(end, (output + 1) * p.inputs);
-    for (int64_t filter = greater(begin, output * p.inputs); filter < last; ++filter) {
-      body(p.from + (filter + skipped) * p.entries, p.to + filter * p.entries);
+    const int64_t first = greater(begin, output * p.inputs);
+    body(p.from + (first + skipped) * p.entries, p.to + first * p.entries,
+         lesser(end, (output + 1) * p.inputs) - first);
+  }
+}
+
+// Neighbouring filters share the loads of each shuffle, and their sums do not wait on each other.
+template <int kCount, typename T>
+MMEXT_INLINE void sum_filters(const Shuffle<T>* shuffles, int64_t planes, int64_t rotations,
+                              int64_t row, const T* copies, T* to) {
+  const int64_t entries = planes * kTaps;
+  for (int64_t plane = 0; plane < planes; ++plane, to += kTaps) {
+    Vec<T, 8> eight[kCount] = {};
+    T ninth[kCount] = {};
+    for (int64_t r = 0; r < rotations; ++r) {
+      const Shuffle<T>& shuffle = shuffles[r * planes + plane];
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount; ++i) {
+        const T* const filter = copies + r * row + i * entries;
+        eight[i] += first_eight(filter, shuffle);
+        ninth[i] += filter[shuffle.ninth];
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      store(to + i * entries, eight[i]);
+      to[i * entries + 8] = ninth[i];
     }
   }
 }
 
 template <typename T>
 void shuffle_backward(const Problem<T> p, const Shuffle<T>* shuffles, int64_t begin, int64_t end) {
-  const int64_t planes = p.entries / kTaps, row = p.inputs * p.entries;
-  for_filters(p, begin, end, [&](const T* copies, T* to) {
-    for (int64_t plane = 0; plane < planes; ++plane, to += kTaps) {
-      Vec<T, 8> eight = {};
-      T ninth = 0;
-      const Shuffle<T>* shuffle = shuffles + plane;
-      for (int64_t r = 0; r < p.rotations; ++r, shuffle += planes) {
-        eight += first_eight(copies + r * row, *shuffle);
-        ninth += copies[r * row + shuffle->ninth];
-      }
-      store(to, eight);
-      to[8] = ninth;
+  const int64_t entries = p.entries, planes = entries / kTaps, row = p.inputs * entries;
+  for_runs(p, begin, end, [&](const T* copies, T* to, int64_t count) {
+    for (; count >= 4; count -= 4, copies += 4 * entries, to += 4 * entries) {
+      sum_filters<4>(shuffles, planes, p.rotations, row, copies, to);
+    }
+    for (; count > 0; --count, copies += entries, to += entries) {
+      sum_filters<1>(shuffles, planes, p.rotations, row, copies, to);
     }
   });
 }
@@ -139,13 +160,15 @@ void shuffle_backward(const Problem<T> p, const Shuffle<T>* shuffles, int64_t be
 template <typename T>
 void gather_backward(const Problem<T> p, int64_t begin, int64_t end) {
   const int64_t row = p.inputs * p.entries;
-  for_filters(p, begin, end, [&](const T* copies, T* to) {
-    for (int64_t entry = 0; entry < p.entries; ++entry) {
-      T sum = 0;
-      for (int64_t r = 0; r < p.rotations; ++r) {
-        sum += copies[r * row + p.table[r * p.entries + entry]];
+  for_runs(p, begin, end, [&](const T* copies, T* to, int64_t count) {
+    for (; count > 0; --count, copies += p.entries) {
+      for (int64_t entry = 0; entry < p.entries; ++entry) {
+        T sum = 0;
+        for (int64_t r = 0; r < p.rotations; ++r) {
+          sum += copies[r * row + p.table[r * p.entries + entry]];
+        }
+        *to++ = sum;
       }
-      to[entry] = sum;
     }
   });
 }
