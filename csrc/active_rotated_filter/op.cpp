@@ -19,7 +19,7 @@ Tensor forward(const Tensor& input, const Tensor& indices) {
   const int64_t outputs = input.size(0), inputs = input.size(1);
   const Tensor filters = input.contiguous();
   Tensor result =
-      at::empty({outputs * t.rotations, inputs * t.orientations, t.size, t.size}, input.options());
+      new_tensor({outputs * t.rotations, inputs * t.orientations, t.size, t.size}, input.options());
   const auto move = [&](auto zero) {
     using T = decltype(zero);
     const auto problem = [&](const int32_t* table) -> Problem<T> {
@@ -63,7 +63,7 @@ Tensor backward(const Tensor& grad_output, const Tensor& indices) {
   const auto sum_as = [&](auto zero, const int32_t* table, const auto& run) {
     using T = decltype(zero);
     const Tensor copies = dense(grad_output, c10::CppTypeToScalarType<T>::value);
-    result = at::empty({outputs, inputs, t.orientations, t.size, t.size}, copies.options());
+    result = new_tensor({outputs, inputs, t.orientations, t.size, t.size}, copies.options());
     run(Problem<T>{copies.const_data_ptr<T>(), result.data_ptr<T>(), outputs, inputs, t.entries,
                    t.rotations, table});
   };

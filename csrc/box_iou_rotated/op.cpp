@@ -23,7 +23,7 @@ Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, 
 
   const auto type = compute_type(bboxes1, bboxes2);
   const auto options = bboxes1.options().dtype(type);
-  Tensor result = aligned ? at::empty({rows}, options) : at::empty({rows, columns}, options);
+  Tensor result = aligned ? new_tensor({rows}, options) : new_tensor({rows, columns}, options);
   if (result.numel() == 0) return result;
   const Tensor first = dense(bboxes1, type), second = dense(bboxes2, type);
   with_compute_type(type, [&](auto zero) {
@@ -38,7 +38,7 @@ Tensor run(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_view mode, 
                                 result.data_ptr<T>()};
     const auto on_gpu = [&](auto stream) {
       constexpr int64_t kFields = sizeof(Frame<T>) / sizeof(T);
-      const Tensor frames = at::empty({aligned ? 0 : rows + columns, kFields}, options);
+      const Tensor frames = new_tensor({aligned ? 0 : rows + columns, kFields}, options);
       cuda(problem, static_cast<Frame<T>*>(frames.data_ptr()), stream);
     };
     if (!run_on_gpu(result.device(), on_gpu)) with_isa([&](auto isa) { cpu<isa.value>(problem); });

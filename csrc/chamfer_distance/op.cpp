@@ -34,8 +34,8 @@ void run(const Tensor& like, const Make& make) {
 }
 
 std::pair<Tensor, Tensor> nearest_of(const Tensor& points, const Tensor& others) {
-  const Tensor distances = at::empty(points.sizes().slice(0, 2), points.options());
-  const Tensor nearest = at::empty(distances.sizes(), points.options().dtype(at::kInt));
+  const Tensor distances = new_tensor(points.sizes().slice(0, 2), points.options());
+  const Tensor nearest = new_tensor(distances.sizes(), points.options().dtype(at::kInt));
   run(points, [&](auto zero) {
     using T = decltype(zero);
     return Forward<T>{points.size(0),           points.size(1),     others.size(1),
@@ -63,7 +63,7 @@ struct SideTensors {
 };
 
 Tensor gradient_of(const SideTensors& own, const SideTensors& other) {
-  const Tensor grad = at::empty(own.points.sizes(), own.points.options());
+  const Tensor grad = new_tensor(own.points.sizes(), own.points.options());
   run(grad, [&](auto zero) {
     using T = decltype(zero);
     return Backward<T>{grad.size(0), own.pointers<T>(), other.pointers<T>(), writing<T>(grad)};

@@ -6,6 +6,10 @@
 
 #include <atomic>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace mmext {
 namespace {
 
@@ -52,6 +56,20 @@ void set_instruction_set(std::string name) {
   chosen_isa() = Isa(found - names.begin());
 }
 
+// A large block is often fresh from the system, and the faults at its small pages can take longer
+// than the kernel that fills it. The system is free to refuse.
+void* with_huge_pages(void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  if (bytes >= 2 * kPage) {
+    const auto start = reinterpret_cast<uintptr_t>(memory);
+    const uintptr_t first = (start + kPage - 1) / kPage * kPage;
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return memory;
+}
+
 }  // namespace
 
 Isa current_isa() { return chosen_isa().load(std::memory_order_relaxed); }
@@ -61,8 +79,15 @@ void run_parallel(int64_t count, int64_t grain, RangeFunction function, const vo
                    [=](int64_t begin, int64_t end) { function(context, begin, end); });
 }
 
-void* allocate(size_t bytes) { return c10::alloc_cpu(bytes); }
+void* allocate(size_t bytes) { return with_huge_pages(c10::alloc_cpu(bytes), bytes); }
 void release(void* memory) { c10::free_cpu(memory); }
+
+Tensor new_tensor(at::IntArrayRef sizes, at::TensorOptions options,
+                  std::optional<at::MemoryFormat> format) {
+  Tensor tensor = at::empty(sizes, options, format);
+  if (tensor.is_cpu()) with_huge_pages(tensor.data_ptr(), tensor.nbytes());
+  return tensor;
+}
 
 const Tensor& copy_map(const Tensor& to, const Tensor& from) {
   const bool to_last = is_channels_last(to) && from.is_contiguous();

@@ -40,6 +40,10 @@ inline Tensor dense(const Tensor& tensor, at::ScalarType type) {
 constexpr auto kPlanar = at::MemoryFormat::Contiguous;
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
+// As at::empty. On a CPU, a large one asks for huge pages.
+Tensor new_tensor(at::IntArrayRef sizes, at::TensorOptions options,
+                  std::optional<at::MemoryFormat> format = std::nullopt);
+
 // An undefined tensor gives a null pointer.
 template <typename T>
 const T* reading(const Tensor& tensor) {

@@ -76,8 +76,8 @@ class Call {
 
   // A pooled tensor in the kernels' layout, new or from a given one; and one of those as a result.
   Tensor new_pooled(int64_t channels, at::ScalarType type) const {
-    return at::empty({s_.rois, channels, s_.bins_h, s_.bins_w}, rois_.options().dtype(type),
-                     kernel_format());
+    return new_tensor({s_.rois, channels, s_.bins_h, s_.bins_w}, rois_.options().dtype(type),
+                      kernel_format());
   }
   Tensor staged(const Tensor& pooled, at::ScalarType type) const {
     return converted(pooled, type, kernel_format());
@@ -107,7 +107,7 @@ class Call {
                   const OnGpu& gpu) const {
     const auto options = grad_output.options().dtype(compute_type(grad_output));
     const Tensor sums =
-        at::empty(map_, options, of_maximum ? kernel_format() : kChannelsLast).zero_();
+        new_tensor(map_, options, of_maximum ? kernel_format() : kChannelsLast).zero_();
     if (s_.rois > 0) {
       const Tensor grad = staged(grad_output, kernel_type(grad_output));
       run(grad, cpu, gpu, [&](auto zero) {
@@ -127,7 +127,7 @@ class Call {
 
   static Tensor converted(const Tensor& tensor, at::ScalarType type, at::MemoryFormat format) {
     if (tensor.scalar_type() == type && tensor.is_contiguous(format)) return tensor;
-    return copy_map(at::empty(tensor.sizes(), tensor.options().dtype(type), format), tensor);
+    return copy_map(new_tensor(tensor.sizes(), tensor.options().dtype(type), format), tensor);
   }
 
   template <typename OnCpu, typename OnGpu, typename Make>

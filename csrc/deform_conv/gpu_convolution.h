@@ -22,7 +22,7 @@ class GpuConvolution {
     const int64_t per_pixel = l.taps * std::max(l.channels, kRoomPerPoint * l.deform_groups);
     const int64_t pixels = maps.input.size(0) * l.pixels;
     const int64_t rows = std::min(pixels, std::max<int64_t>(1, kGpuBufferElements / per_pixel));
-    columns_ = at::empty({rows, l.groups, l.taps * l.group_channels}, options_);
+    columns_ = new_tensor({rows, l.groups, l.taps * l.group_channels}, options_);
   }
 
   void forward(const Tensor& weight, const Tensor& bias) {
@@ -43,7 +43,7 @@ class GpuConvolution {
     const Tensor sums = grad_weight.defined()
                             ? grad_weight.new_zeros({l_.groups, l_.group_filters, columns_.size(2)})
                             : Tensor();
-    Tensor product = sums.defined() ? at::empty(sums.sizes(), options_) : Tensor();
+    Tensor product = sums.defined() ? new_tensor(sums.sizes(), options_) : Tensor();
     if (grad_bias.defined()) grad_bias.zero_();
     for (Slab<T> slab; slabs_.next(slab);) {
       const Maps& maps = slabs_.current();
@@ -94,8 +94,9 @@ class GpuConvolution {
     using A = Sum<T>;
     if (chunk.slab.grad_input && at::globalContext().deterministicAlgorithms()) {
       const int64_t count = 4 * points_of(chunk);
-      const Tensor targets = at::empty({count}, options_.dtype(at::kLong));
-      const Tensor weights = at::empty({count}, options_.dtype(c10::CppTypeToScalarType<A>::value));
+      const Tensor targets = new_tensor({count}, options_.dtype(at::kLong));
+      const Tensor weights =
+          new_tensor({count}, options_.dtype(c10::CppTypeToScalarType<A>::value));
       Cuda<T>::list_corners(chunk, {writing<int64_t>(targets), writing<A>(weights), nullptr},
                             stream_);
       const auto [sorted, order] = targets.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);

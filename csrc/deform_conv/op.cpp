@@ -17,7 +17,7 @@ void on_cpu(const Call& c, const Layout& l, const Maps& maps, const Body& body) 
 }
 
 Tensor empty_map(const Tensor& input, at::IntArrayRef sizes) {
-  return at::empty(sizes, input.options(), is_channels_last(input) ? kChannelsLast : kPlanar);
+  return new_tensor(sizes, input.options(), is_channels_last(input) ? kChannelsLast : kPlanar);
 }
 
 Tensor forward(const Call& c, const Tensor& given_bias) {
@@ -53,10 +53,10 @@ std::array<Tensor, 5> backward(const Call& c, const Tensor& grad_output,
   const auto sums = c.input.options().dtype(type);
   std::array<Tensor, 5> grads;
   if (wanted[0]) grads[0] = empty_map(c.input, c.input.sizes());
-  if (wanted[1]) grads[1] = at::empty(c.offset.sizes(), c.offset.options());
-  if (wanted[2]) grads[2] = at::empty(c.mask.sizes(), c.mask.options());
-  if (wanted[3]) grads[3] = at::empty(c.weight.sizes(), sums);
-  if (wanted[4]) grads[4] = at::empty({s.filters}, sums);
+  if (wanted[1]) grads[1] = new_tensor(c.offset.sizes(), c.offset.options());
+  if (wanted[2]) grads[2] = new_tensor(c.mask.sizes(), c.mask.options());
+  if (wanted[3]) grads[3] = new_tensor(c.weight.sizes(), sums);
+  if (wanted[4]) grads[4] = new_tensor({s.filters}, sums);
 
   const Tensor weight = wanted[0] || wanted[1] || wanted[2] ? c.weight : Tensor();
   const Maps maps = {c.input, c.offset, c.mask, {}, grad_output, grads[0], grads[1], grads[2]};
@@ -77,7 +77,7 @@ std::array<Tensor, 5> backward(const Call& c, const Tensor& grad_output,
     if (wanted[i]) grads[i] = dense(grads[i], c.input.scalar_type());
   }
   for (Tensor& grad : grads) {
-    if (!grad.defined()) grad = at::empty({0}, c.input.options());
+    if (!grad.defined()) grad = new_tensor({0}, c.input.options());
   }
   return grads;
 }

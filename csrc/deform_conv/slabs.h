@@ -55,7 +55,7 @@ class TensorSlabs final : public Slabs<T> {
     if (!(whole_.*which).defined()) return staged;
     const Tensor part = (whole_.*which).narrow(0, first_, images_);
     if (part.scalar_type() == kType && part.is_contiguous(format)) return staged = part;
-    staged = at::empty(part.sizes(), part.options().dtype(kType), format);
+    staged = new_tensor(part.sizes(), part.options().dtype(kType), format);
     if (!is_result) return copy_map(staged, part);
     pending_.emplace_back(part, staged);
     return staged;

@@ -31,9 +31,9 @@ Grid checked_grid(const char* name, const Tensor& map, const Tensor& boxes, doub
 
 struct LinkTensors {
   LinkTensors(const Grid& g, const Boxes& boxes, const Tensor& map)
-      : starts(at::empty({g.rows + 1}, map.options().dtype(at::kInt))),
-        sources(at::empty({g.rows * boxes.links}, starts.options())),
-        weights(at::empty({g.rows * boxes.links}, map.options().dtype(compute_type(map)))) {}
+      : starts(new_tensor({g.rows + 1}, map.options().dtype(at::kInt))),
+        sources(new_tensor({g.rows * boxes.links}, starts.options())),
+        weights(new_tensor({g.rows * boxes.links}, map.options().dtype(compute_type(map)))) {}
 
   template <typename A>
   Links<A> pointers() const {
@@ -84,10 +84,10 @@ Tensor run(const Tensor& map, const Tensor& best_rbboxes, double scale, int64_t 
   const Grid g =
       checked_grid(backward ? "grad_output" : "features", map, best_rbboxes, scale, points);
   const auto format = g.planar ? kPlanar : kChannelsLast;
-  if (map.numel() == 0) return at::empty(map.sizes(), map.options(), format);
+  if (map.numel() == 0) return new_tensor(map.sizes(), map.options(), format);
   const bool is_gpu = kHasCuda && map.device().type() == kGpu;
   const Tensor input = (is_gpu ? map : map.to(compute_type(map))).contiguous(format);
-  const Tensor output = at::empty(map.sizes(), input.options(), format);
+  const Tensor output = new_tensor(map.sizes(), input.options(), format);
   const Tensor fields = dense(best_rbboxes, at::kDouble);
   const LinkTensors links =
       links_of(g, {reading<double>(fields), scale, int(points)}, input, backward);

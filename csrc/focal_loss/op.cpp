@@ -59,9 +59,9 @@ Tensor run(const Call& c, const Tensor& grad_output) {
     const bool uniform =
         input.size(0) > 0 && grad_output.stride(0) == 0 && grad_output.stride(-1) == 0;
     grad = dense(uniform ? grad_output.as_strided({1}, {1}) : grad_output, sum_type);
-    grad_input = at::empty(input.sizes(), input.options());
+    grad_input = new_tensor(input.sizes(), input.options());
   } else {
-    loss = at::empty(c.loss_sizes(), input.options().dtype(sum_type));
+    loss = new_tensor(c.loss_sizes(), input.options().dtype(sum_type));
   }
 
   const auto problem = [&](auto zero) {

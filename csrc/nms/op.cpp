@@ -82,8 +82,8 @@ Tensor suppress_on_cpu(const Call& c, const Tensor& boxes, const Tensor& scores,
     begin = end;
   }
 
-  Tensor result = at::empty({std::count(keep.get(), keep.get() + count, true)},
-                            boxes.options().dtype(at::kLong));
+  Tensor result = new_tensor({std::count(keep.get(), keep.get() + count, true)},
+                             boxes.options().dtype(at::kLong));
   std::copy_if(order.begin(), order.end(), result.data_ptr<int64_t>(),
                [&](int64_t row) { return keep[row]; });
   return result;
@@ -97,16 +97,16 @@ Tensor suppress_on_gpu(const Call& c, const Tensor& boxes, const Tensor& scores,
   Tensor order;
   with_compute_type(scores.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
-    const Tensor keys = at::empty({count}, integers.dtype(sizeof(T) == 4 ? at::kInt : at::kLong));
+    const Tensor keys = new_tensor({count}, integers.dtype(sizeof(T) == 4 ? at::kInt : at::kLong));
     cuda_rank_keys(scores.const_data_ptr<T>(), count, keys.data_ptr<SignedKey<T>>(), stream);
     order = keys.argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
   });
-  const Tensor kept = at::empty({count}, integers), kept_count = at::empty({}, integers);
+  const Tensor kept = new_tensor({count}, integers), kept_count = new_tensor({}, integers);
   with_compute_type(boxes.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
     const Kind kind = Kind(boxes.size(1));
     const Tensor workspace =
-        at::empty({cuda_workspace_bytes<T>(count, kind)}, integers.dtype(at::kByte));
+        new_tensor({cuda_workspace_bytes<T>(count, kind)}, integers.dtype(at::kByte));
     cuda(DeviceProblem<T>{boxes.const_data_ptr<T>(), order.const_data_ptr<int64_t>(),
                           c.labels ? labels.const_data_ptr<int64_t>() : nullptr, count, kind,
                           T(c.clockwise ? 1 : -1), T(c.offset), T(std::min(c.threshold, 1.0)),
@@ -119,7 +119,7 @@ Tensor suppress_on_gpu(const Call& c, const Tensor& boxes, const Tensor& scores,
 
 Tensor run(const Call& c) {
   check(c);
-  if (c.boxes.size(0) == 0) return at::empty({0}, c.boxes.options().dtype(at::kLong));
+  if (c.boxes.size(0) == 0) return new_tensor({0}, c.boxes.options().dtype(at::kLong));
   const Tensor boxes = dense(c.boxes, compute_type(c.boxes));
   const Tensor scores = dense(c.scores, compute_type(c.scores));
   const Tensor labels = c.labels ? dense(*c.labels, at::kLong) : Tensor();

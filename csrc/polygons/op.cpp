@@ -34,7 +34,7 @@ void run_each(const char* op, at::Device device, const Task& task) {
 
 Tensor all_pairs(const Tensor& rows, const Tensor& quads, bool over_first) {
   const auto type = compute_type(rows, quads);
-  Tensor result = at::empty({rows.size(0), quads.size(0)}, rows.options().dtype(type));
+  Tensor result = new_tensor({rows.size(0), quads.size(0)}, rows.options().dtype(type));
   if (result.numel() == 0) return result;
   const Tensor first = dense(rows, type), second = dense(quads, type);
   with_compute_type(type, [&](auto zero) {
@@ -44,7 +44,7 @@ Tensor all_pairs(const Tensor& rows, const Tensor& quads, bool over_first) {
                             writing<T>(result)};
     const auto on_gpu = [&](auto stream) {
       const Tensor workspace =
-          at::empty({cuda_workspace_bytes(pairs)}, result.options().dtype(at::kByte));
+          new_tensor({cuda_workspace_bytes(pairs)}, result.options().dtype(at::kByte));
       cuda(pairs, workspace.data_ptr(), stream);
     };
     if (!run_on_gpu(result.device(), on_gpu)) with_isa([&](auto isa) { cpu<isa.value>(pairs); });
@@ -65,7 +65,7 @@ Tensor box_iou_quadri(const Tensor& bboxes1, const Tensor& bboxes2, c10::string_
                c10::str("as long as bboxes1 (", count, ") when aligned"), bboxes2.size(0));
   const auto type = compute_type(bboxes1, bboxes2);
   const Tensor first = dense(bboxes1, type), second = dense(bboxes2, type);
-  Tensor result = at::empty({count}, first.options());
+  Tensor result = new_tensor({count}, first.options());
   with_compute_type(type, [&](auto zero) {
     using T = decltype(zero);
     run_each(kOp, result.device(),
@@ -91,7 +91,7 @@ Tensor min_area_polygons(const Tensor& pointsets) {
   constexpr const char* kOp = "min_area_polygons";
   expect_sets(kOp, pointsets);
   const Tensor sets = dense(pointsets, compute_type(pointsets));
-  Tensor corners = at::empty({sets.size(0), 8}, sets.options());
+  Tensor corners = new_tensor({sets.size(0), 8}, sets.options());
   with_compute_type(sets.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
     run_each(kOp, sets.device(),
@@ -109,8 +109,8 @@ std::tuple<Tensor, Tensor> convex_giou(const Tensor& pointsets, const Tensor& po
                c10::str("as long as pointsets (", count, ")"), polygons.size(0));
   const auto type = compute_type(pointsets, polygons);
   const Tensor sets = dense(pointsets, type), quads = dense(polygons, type);
-  const Tensor values = at::empty({count}, sets.options());
-  const Tensor gradients = at::empty(sets.sizes(), sets.options());
+  const Tensor values = new_tensor({count}, sets.options());
+  const Tensor gradients = new_tensor(sets.sizes(), sets.options());
   with_compute_type(type, [&](auto zero) {
     using T = decltype(zero);
     run_each(kOp, sets.device(),
@@ -135,7 +135,7 @@ Tensor diff_iou(const Tensor& box1, const Tensor& box2) {
   expect_box_pairs(box1, box2);
   const auto type = compute_type(box1, box2);
   const Tensor first = dense(box1, type), second = dense(box2, type);
-  Tensor result = at::empty(first.sizes().slice(0, 2), first.options());
+  Tensor result = new_tensor(first.sizes().slice(0, 2), first.options());
   with_compute_type(type, [&](auto zero) {
     using T = decltype(zero);
     run_each(kDiffIou, result.device(),
@@ -153,8 +153,8 @@ std::tuple<Tensor, Tensor> diff_iou_backward(const Tensor& grad_output, const Te
   const auto type = compute_type(box1, box2);
   const Tensor first = dense(box1, type), second = dense(box2, type);
   const Tensor grad = dense(grad_output, type);
-  const Tensor grad_first = at::empty(first.sizes(), first.options());
-  const Tensor grad_second = at::empty(first.sizes(), first.options());
+  const Tensor grad_first = new_tensor(first.sizes(), first.options());
+  const Tensor grad_second = new_tensor(first.sizes(), first.options());
   with_compute_type(type, [&](auto zero) {
     using T = decltype(zero);
     run_each(

@@ -76,8 +76,8 @@ std::tuple<Tensor, Tensor> run(at::IntArrayRef featmap_size, at::IntArrayRef ima
   MMEXT_EXPECT(double(height) * width * priors < 1e15, kOp, "featmap_size",
                "small enough for fewer than 1e15 boxes", featmap_size);
   const auto options = at::TensorOptions(at::kFloat).device(device.value_or(at::kCPU));
-  Tensor boxes = at::empty({height, width, priors, 4}, options);
-  Tensor variances = at::empty({height, width, priors, 4}, options);
+  Tensor boxes = new_tensor({height, width, priors, 4}, options);
+  Tensor variances = new_tensor({height, width, priors, 4}, options);
   if (boxes.numel() == 0) return {boxes, variances};
   const Problem problem = {
       height,

@@ -20,7 +20,7 @@ inline Settings settings_of(double scale, int64_t ratio, bool aligned, bool cloc
 }
 
 inline Tensor room_for_regions(const Call& call, const Tensor& like) {
-  return at::empty({call.shape().rois, sizeof(Region)}, like.options().dtype(at::kByte));
+  return new_tensor({call.shape().rois, sizeof(Region)}, like.options().dtype(at::kByte));
 }
 
 }  // namespace mmext::roi::align

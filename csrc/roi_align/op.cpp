@@ -47,7 +47,7 @@ std::tuple<Tensor, Tensor> horizontal(const Tensor& input, const Tensor& rois,
                "'", pool_mode, "'");
   const auto type = compute_type(input);
   if (pool_mode == "avg") {
-    return {forward(call, settings, input, {}), at::empty({0}, input.options().dtype(type))};
+    return {forward(call, settings, input, {}), new_tensor({0}, input.options().dtype(type))};
   }
   const Tensor points = call.new_pooled(2 * input.size(1), type);
   const Tensor output = forward(call, settings, input, points);

@@ -42,7 +42,7 @@ Settings checked_settings(double threshold, double sigma, double min_score, c10:
 }
 
 Tensor on_cpu(const Tensor& tensor, at::ScalarType type) {
-  return at::empty(tensor.sizes(), at::TensorOptions(at::kCPU).dtype(type)).copy_(tensor);
+  return new_tensor(tensor.sizes(), at::TensorOptions(at::kCPU).dtype(type)).copy_(tensor);
 }
 
 // The kept rows by falling score. `scores` is lowered in place, and `labels` may be null.
@@ -92,7 +92,7 @@ std::tuple<Tensor, Tensor> run(const Tensor& boxes, const Tensor& scores, double
   const std::vector<int64_t> rows =
       suppress(settings, reading<double>(corners), writing<double>(lowered),
                reading<int64_t>(labels), boxes.size(0));
-  const Tensor kept = at::empty({int64_t(rows.size())}, corners.options().dtype(at::kLong));
+  const Tensor kept = new_tensor({int64_t(rows.size())}, corners.options().dtype(at::kLong));
   std::copy(rows.begin(), rows.end(), writing<int64_t>(kept));
   return {kept.to(boxes.device(), at::kLong),
           lowered.index_select(0, kept).to(boxes.device(), compute_type(scores))};

@@ -16,7 +16,7 @@ void check_map(const char* argument, const Tensor& map, const Tensor& input) {
 }
 
 Tensor empty_map(at::IntArrayRef sizes, const Tensor& like) {
-  return at::empty(sizes, like.options().memory_format(kChannelsLast));
+  return new_tensor(sizes, like.options().memory_format(kChannelsLast));
 }
 
 Tensor channels_last(const Tensor& map) {
@@ -43,7 +43,7 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<T
     Tensor taps = weight;
     if (weight.stride(0) != 1) {
       const Tensor rows = weight.is_contiguous(kChannelsLast) ? weight : weight.contiguous();
-      const Tensor turned = at::empty({weight.numel()}, weight.options());
+      const Tensor turned = new_tensor({weight.numel()}, weight.options());
       cpu_transpose<isa.value>(reading<T>(rows), 1, s.filters, 9 * s.channels, writing<T>(turned));
       const auto step = [&](int axis) { return rows.stride(axis) * s.filters; };
       taps = turned.as_strided(weight.sizes(), {1, step(1), step(2), step(3)});
