@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents
+from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
@@ -100,7 +100,7 @@ def _gradient(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
     return _BACKWARD(grad_output, *ctx.saved_tensors), None
 
 
-torch.library.register_autograd(_FORWARD, _gradient, setup_context=_save)
+register_gradient(_FORWARD, _gradient, _save)
 
 
 def _reference(input: Tensor, indices: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents
+from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick, register_op
@@ -62,7 +62,7 @@ def _gradient(ctx: Any, grad_dist1: Tensor, grad_dist2: Tensor, *_: Tensor) -> O
     return _BACKWARD(grad_dist1, grad_dist2, *ctx.saved_tensors)
 
 
-torch.library.register_autograd(_FORWARD, _gradient, setup_context=_save)
+register_gradient(_FORWARD, _gradient, _save)
 
 
 def _distances_at(points: Tensor, others: Tensor, indices: Tensor) -> Tensor:

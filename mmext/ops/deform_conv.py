@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
-from .gradients import refuse_tangents
+from .gradients import refuse_tangents, register_gradient
 from .layouts import Size, pairs
 from .spec import Args
 
@@ -90,7 +90,7 @@ def _register_autograd(forward: Any, backward: Any, tensors: int, saved: int) ->
         chosen = (grad if want else None for grad, want in zip(grads, wanted, strict=True))
         return (*chosen, *[None] * len(ctx.settings))
 
-    torch.library.register_autograd(forward, gradient, setup_context=save)
+    register_gradient(forward, gradient, save)
 
 
 _register_autograd(PLAIN, PLAIN_BACKWARD, tensors=3, saved=3)

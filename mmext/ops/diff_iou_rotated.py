@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import polygon_reference as reference
-from .gradients import gradients_by_autograd, refuse_tangents
+from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
 from .library import operator
 from .polygons_spec import result_type
 from .samples import Draw
@@ -58,7 +58,7 @@ def _gradient(ctx: Any, grad_output: Tensor) -> Outputs:
     return _BACKWARD(grad_output, *ctx.saved_tensors)
 
 
-torch.library.register_autograd(_FORWARD, _gradient, setup_context=_save)
+register_gradient(_FORWARD, _gradient, _save)
 
 
 def _slopes(pairs: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .gradients import gradients_by_autograd
+from .gradients import gradients_by_autograd, register_gradient
 from .library import operator
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick, register_op
@@ -119,7 +119,7 @@ def _register(name: str, reference: Callable[..., Tensor], loss_rank: int) -> An
 
     torch.library.register_fake(forward, fake)
     torch.library.register_fake(backward, lambda grad, input, *_: input.new_empty(input.shape))
-    torch.library.register_autograd(forward, gradient, setup_context=save)
+    register_gradient(forward, gradient, save)
     register_op(OpSpec(name, forward, reference, cost, samples, shrink=_shrink))
     register_op(
         OpSpec(

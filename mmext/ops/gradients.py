@@ -1,10 +1,33 @@
 """What the operators that have a backward pass share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+_FORMULAS = torch.library.Library("mmext", "FRAGMENT")
+
+
+def register_gradient(
+    operator: Any, gradient: Callable[..., Any], save: Callable[[Any, Any, Any], None]
+) -> None:
+    """As ``torch.library.register_autograd``, for an operator without defaults or keywords.
+
+    That one reads the schema anew in each call, which takes longer than a small kernel.
+    """
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            output = operator(*args)
+        save(ctx, args, output)
+        return output
+
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+    name = operator.__name__.removesuffix(".default").title().replace("_", "")
+    function: Any = type(name, (torch.autograd.Function,), passes)
+    _FORMULAS.impl(operator, function.apply, "Autograd")
 
 
 def refuse_tangents(name: str, *tensors: Tensor | None) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .gradients import register_gradient
 from .layouts import empty_map, is_channels_last
 from .samples import Draw
 from .spec import Args, Cost, Outputs, nbytes, pick
@@ -59,7 +60,7 @@ def register_backward(
     def fake(*args: Any) -> Tensor:
         return empty_map(args[0], *args[_size_place(args) :][:2])
 
-    torch.library.register_autograd(forward, gradient, setup_context=save)
+    register_gradient(forward, gradient, save)
     torch.library.register_fake(backward, fake)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents
+from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
 from .layouts import empty_map, is_channels_last
 from .library import operator
 from .roi import SLACK
@@ -61,7 +61,7 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 torch.library.register_fake(_FORWARD, _fake)
 torch.library.register_fake(_BACKWARD, _fake)
-torch.library.register_autograd(_FORWARD, _gradient, setup_context=_save)
+register_gradient(_FORWARD, _gradient, _save)
 
 
 def _reference(features: Tensor, boxes: Tensor, scale: float, points: int) -> Tensor:
