@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .demonstration import DemoResult, demo
     from .detecting import DetectResult, detect
     from .detector import Detector
+    from .exporting import ExportResult, export
     from .hook_order import show_hooks
     from .replaying import ReplayResult, replay
     from .reporting import report
@@ -22,12 +23,14 @@ __all__ = [
     "DemoResult",
     "DetectResult",
     "Detector",
+    "ExportResult",
     "ReplayResult",
     "SelfCheckResult",
     "SplitResult",
     "benchmark",
     "demo",
     "detect",
+    "export",
     "find_config",
     "load_config",
     "replay",
@@ -45,12 +48,14 @@ _MODULES = {
     "DemoResult": "demonstration",
     "DetectResult": "detecting",
     "Detector": "detector",
+    "ExportResult": "exporting",
     "ReplayResult": "replaying",
     "SelfCheckResult": "selfchecking",
     "SplitResult": "splitting",
     "benchmark": "benchmarking",
     "demo": "demonstration",
     "detect": "detecting",
+    "export": "exporting",
     "find_config": "config",
     "load_config": "config",
     "replay": "replaying",

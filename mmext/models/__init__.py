@@ -8,6 +8,7 @@ import_mmdet()
 
 from .backbones import ResNet
 from .detectors import OrientedRCNN, S2ANet
+from .exportable import ExportableS2ANet
 from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead, SSDHead
 from .layers import (
     AlignConv,
@@ -35,6 +36,7 @@ from .task_modules import (
 __all__ = [
     "AlignConv",
     "DeltaXYWHTRBBoxCoder",
+    "ExportableS2ANet",
     "MaxIoUAssigner",
     "MidpointOffsetCoder",
     "ORConv2d",

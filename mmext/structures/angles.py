@@ -31,6 +31,12 @@ def check_convention(convention: str) -> str:
     return convention
 
 
+def angle_range(convention: str) -> tuple[float, float]:
+    """Give the two ends of a convention's range, in radians."""
+    lowest = _LOWEST_ANGLE[check_convention(convention)]
+    return lowest, lowest + (math.pi / 2 if convention == "oc" else math.pi)
+
+
 def normalize_angle(angle: Tensor, convention: str) -> Tensor:
     """Add whole half turns to angles (radians, any shape) to bring them into a convention's range.
 

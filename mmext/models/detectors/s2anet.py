@@ -129,12 +129,26 @@ class S2ANet(BaseDetector):
 
         With ``rescale`` the boxes are in the pixels of the image before resizing.
         """
-        scores, deltas, rois = self._last_stage(batch_inputs)
+        scores, deltas, rois = self.last_stage(batch_inputs)
         metas = [sample.metainfo for sample in batch_data_samples]
         detections = self.bbox_head_refine[-1].predict_by_feat(
-            scores, deltas, batch_img_metas=metas, rescale=rescale, rois=rois
+            scores, deltas, batch_img_metas=metas, rescale=rescale, rois=rois[-1]
         )
         return self.add_pred_to_datasample(batch_data_samples, detections)
+
+    def last_stage(self, batch_inputs: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Give the last head's logits and deltas by level, and each refine head's anchors.
+
+        The anchors are ``[B, N, 5]``. The scores of earlier heads are not computed.
+        """
+        x = self.extract_feat(batch_inputs)
+        rois = [self.bbox_head_init.refine_bboxes(self.bbox_head_init.regress(x))]
+        *middle, last = self.bbox_head_refine
+        for head in middle:
+            deltas = head.regress(head.feature_refine(x, rois[-1]))
+            rois.append(head.refine_bboxes(deltas, rois[-1]))
+        scores, deltas = last(last.feature_refine(x, rois[-1]))
+        return scores, deltas, rois
 
     def options_to_match(self, trained_as: Mapping[str, Any]) -> list[str]:
         """Give the ``--cfg-options`` that this model needs to use another S2ANet's weights rightly.
@@ -183,17 +197,7 @@ class S2ANet(BaseDetector):
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Give the last head's logits and deltas for each level."""
-        return self._last_stage(batch_inputs)[:2]
-
-    def _last_stage(self, batch_inputs: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        """Give the last head's logits, deltas and anchors. Earlier heads' scores are not needed."""
-        x = self.extract_feat(batch_inputs)
-        rois = self.bbox_head_init.refine_bboxes(self.bbox_head_init.regress(x))
-        *middle, last = self.bbox_head_refine
-        for head in middle:
-            rois = head.refine_bboxes(head.regress(head.feature_refine(x, rois)), rois)
-        scores, deltas = last(last.feature_refine(x, rois))
-        return scores, deltas, rois
+        return self.last_stage(batch_inputs)[:2]
 
     def _check_heads_agree(self) -> None:
         first = self.bbox_head_init

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmengine.model import BaseModule
@@ -94,7 +95,7 @@ class AlignConv(BaseModule):
         points = self._tap_points(boxes, taps).split(cells, dim=-1)
         convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs
         return [
-            F.relu(conv(level, self._offsets(level_points, taps, level, stride)), inplace=True)
+            F.relu(self._convolve(conv, level, level_points, taps, stride), inplace=True)
             for conv, level, level_points, stride in zip(
                 convs, x, points, self.strides, strict=True
             )
@@ -109,6 +110,12 @@ class AlignConv(BaseModule):
         y = cy + right * (w * sin) + down * (h * cos)
         x = cx + right * (w * cos) - down * (h * sin)
         return torch.stack([y, x], dim=2)
+
+    def _convolve(
+        self, conv: Any, level: Tensor, points: Tensor, taps: Tensor, stride: int
+    ) -> Tensor:
+        """Apply a level's convolution at its ``[B, K, 2, H * W]`` points."""
+        return conv(level, self._offsets(points, taps, level, stride))
 
     def _offsets(self, points: Tensor, taps: Tensor, level: Tensor, stride: int) -> Tensor:
         """Give the way, in cells, from a plain convolution's taps to ``points``."""

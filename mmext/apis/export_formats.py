@@ -1,0 +1,189 @@
+"""Writing a network as an ONNX file or a ``torch.export`` program, and running the file."""
+
+import importlib
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from mmext.compat.patching import replaced
+from mmext.utils import UserError
+
+METADATA_KEY = "mmext"
+# The oldest that torch's exporter writes without converting. GridSample dates from 16.
+OPSET = 18
+
+Run = Callable[[Tensor], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file.
+
+    Attributes:
+        runtime: What runs the file, for messages.
+        packages: The optional packages that it needs.
+        write: Takes a traced network, the metadata and the path.
+        open: Loads the file, and gives a function from images to all of its outputs.
+    """
+
+    runtime: str
+    packages: tuple[str, ...]
+    write: Callable[[torch.export.ExportedProgram, Mapping[str, Any], Path], None]
+    open: Callable[[Path], Run]
+
+
+def format_of(out: Path) -> Format:
+    """Give the format that a file's suffix names, if its packages are installed."""
+    found = FORMATS.get(out.suffix.lower())
+    if found is None:
+        raise UserError(f"--out {out} must end in .onnx, or in .pt2 for a program of torch.export.")
+    for package in found.packages:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise UserError(
+                f"Exporting to ONNX needs the package {package}, which cannot be imported "
+                f"({error}). Install mmext's extra `onnx`: pip install {' '.join(found.packages)}"
+            ) from error
+    return found
+
+
+def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
+    """Record the network for any number of ``[C, H, W]`` images."""
+    # The tracer takes a size of 1 for a constant.
+    images = torch.zeros(2, *shape)
+    with _refusing("torch.export cannot trace the model"), _without_stack_traces():
+        program = torch.export.export(
+            network,
+            (images,),
+            dynamic_shapes=({0: torch.export.Dim("batch", min=1)},),
+            strict=False,
+        )
+    # A block under no_grad or autocast becomes a graph of its own.
+    parts = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    nodes = [node for part in parts for node in part.graph.nodes]
+    foreign = {
+        str(node.target)
+        for node in nodes
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order")
+    }
+    _require_standard(foreign)
+    for node in nodes:
+        # These name the files of the machine that exports.
+        node.meta.pop("stack_trace", None)
+    return program
+
+
+def _write_onnx(
+    program: torch.export.ExportedProgram, metadata: Mapping[str, Any], path: Path
+) -> None:
+    import onnx
+
+    with _refusing("torch cannot write the model in ONNX"), _without_stack_traces():
+        converted = torch.onnx.export(
+            program,
+            input_names=["images"],
+            output_names=["boxes", "scores"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert converted is not None
+    model = converted.model_proto
+    graph = model.graph
+    _require_standard({f"{node.domain}.{node.op_type}" for node in graph.node if node.domain})
+    del model.opset_import[:]
+    model.opset_import.add(domain="", version=OPSET)
+    # The exporter's notes on each part are all that needs a newer file format than the opset does.
+    parts = (graph.node, graph.input, graph.output, graph.value_info, graph.initializer)
+    for part in (graph, *(item for items in parts for item in items)):
+        part.ClearField("metadata_props")
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
+    onnx.checker.check_model(model, full_check=True)
+    path.write_bytes(model.SerializeToString())
+
+
+def _open_onnx(path: Path) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # An arena would hold its peak while torch computes the reference.
+    options.enable_cpu_mem_arena = False
+    # From bytes, so that a file which leans on another beside it fails.
+    session = onnxruntime.InferenceSession(
+        path.read_bytes(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda images: [
+        torch.from_numpy(output) for output in session.run(None, {"images": images.numpy()})
+    ]
+
+
+def _write_pt2(
+    program: torch.export.ExportedProgram, metadata: Mapping[str, Any], path: Path
+) -> None:
+    # The example images would be stored, and can outweigh the weights.
+    program.example_inputs = None
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
+
+
+def _open_pt2(path: Path) -> Run:
+    with path.open("rb") as file:
+        return torch.export.load(file).module()
+
+
+def _without_stack_traces() -> AbstractContextManager[None]:
+    """Spare the tracer the stack of each node, where this release of torch can."""
+    switch = "do_not_emit_stack_traces"
+    return replaced(fx.config, switch, True) if hasattr(fx.config, switch) else nullcontext()
+
+
+def _require_standard(foreign: set[str]) -> None:
+    if foreign:
+        raise UserError(
+            f"The model needs operators that are not standard: {', '.join(sorted(foreign))}. Only "
+            "S2ANet's own AlignConv and ORConv2d have a standard form, so train without the "
+            "layers that call these."
+        )
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """Turn an exporter's failure into one message, and hold back its remarks on torch itself."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # Tracing runs the model's code, which can fail in any way.
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = str(cause).strip().partition("\n")[0]
+        raise UserError(
+            f"{what} ({type(cause).__name__}: {reason}). A layer that branches on its input's "
+            "values, or calls a compiled extension, cannot be exported."
+        ) from error
+    finally:
+        logger.setLevel(level)
+
+
+FORMATS = {
+    ".onnx": Format("ONNX Runtime", ("onnx", "onnxruntime", "onnxscript"), _write_onnx, _open_onnx),
+    ".pt2": Format("torch.export", (), _write_pt2, _open_pt2),
+}

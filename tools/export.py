@@ -1,0 +1,8 @@
+"""The same as ``mmext export``."""
+
+import sys
+
+from mmext.apis.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["export", *sys.argv[1:]]))
