@@ -18,6 +18,10 @@ from mmext.compat.mending import cured, describe, install_mends
 from mmext.utils import UserError
 
 from .config import PathLike
+from .runs.choosing import choose_loops
+from .runs.launcher import end_with_torchrun
+from .runs.resuming import take_up
+from .runs.saving import saving_in_safe_order
 from .settings import drop_worker_settings, require_scope_package, require_valid_hooks
 
 
@@ -27,6 +31,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
 
     With ``fine_tuning``, the checkpoint that it loads may fit the model only in part.
     """
+    end_with_torchrun()
     install_mends()
     from mmdet.utils import setup_cache_size_limit_of_dynamo  # This needs mmcv._ext.
 
@@ -36,15 +41,18 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
     require_scope_package(cfg)
     require_valid_hooks(cfg)
     make_work_dir(cfg.work_dir)
-    notes = drop_worker_settings(cfg)
+    resumed, seed_note = take_up(cfg)
+    notes = [*drop_worker_settings(cfg), seed_note]
     adapt_amp_to_cpu(cfg)
     setup_cache_size_limit_of_dynamo()
     with (
         cpu_process_group(cfg),
         safe_checkpoints(resuming=bool(cfg.get("resume"))),
         fitting_checkpoints(fine_tuning=fine_tuning),
+        saving_in_safe_order(),
     ):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+        choose_loops(runner, resumed)
         for note in filter(None, [*notes, describe(cured())]):
             runner.logger.info(note)
         if cfg.get("channels_last"):

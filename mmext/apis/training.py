@@ -1,6 +1,5 @@
 """``mmext train``."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from mmext.utils import UserError
 
 from .config import PathLike, load_config
 from .runner import open_runner, require_settings
+from .runs.resuming import choose_start
 
 
 def train(
@@ -47,12 +47,12 @@ def train(
         cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if auto_scale_lr:
         _enable_lr_scaling(cfg)
-    if resume:
-        cfg.resume = True
-        cfg.load_from = None if resume is True else os.fspath(resume)
+    fresh_start = choose_start(cfg, resume)
     if cfg.get("load_from") and is_local(cfg.load_from):
         require_checkpoint_file(cfg.load_from)
     with open_runner(cfg, fine_tuning=not cfg.get("resume")) as runner:
+        if fresh_start:
+            runner.logger.info(fresh_start)
         warn_of_slow_bfloat16(cfg, runner.logger)
         runner.train()
     return runner

@@ -139,30 +139,42 @@ def load_checkpoint(
 
 
 def find_latest_checkpoint(work_dir: str) -> str | None:
-    """The file that ``last_checkpoint`` names, or the folder's newest if it names none.
+    """The location that :func:`latest_checkpoint` gives. Its warning goes to the log."""
+    latest, warning = latest_checkpoint(work_dir)
+    if warning:
+        print_log(warning, "current", logging.WARNING)
+    return latest
 
-    MMEngine writes ``last_checkpoint`` in place, so a kill can leave it empty. The path in it also
-    goes stale when the folder is moved.
+
+def latest_checkpoint(work_dir: str) -> tuple[str | None, str | None]:
+    """The file that ``last_checkpoint`` names, or else the folder's newest and a warning.
+
+    A kill can come before the first ``last_checkpoint``, and can leave it empty where MMEngine
+    wrote it. The path in it also goes stale when the folder is moved.
     """
-    named: str | None = _checkpoint.find_latest_checkpoint(work_dir)
-    if named is None or not is_local(named) or os.path.isfile(named):
-        return named
+    folder = Path(work_dir).absolute()
+    pointer = folder / "last_checkpoint"
+    named = pointer.read_text(errors="replace").strip() if os.path.isfile(pointer) else None
+    if named is not None and (not is_local(named) or os.path.isfile(named)):
+        return named, None
     saved = [
-        (path.name == Path(named).name, path.stat().st_mtime_ns, int(match[1]), str(path))
-        for path in Path(work_dir).iterdir()
+        (path.name == Path(named or "").name, path.stat().st_mtime_ns, int(match[1]), str(path))
+        for path in folder.glob("*.pth")
         if (match := re.fullmatch(r"(?:epoch|iter)_(\d+)\.pth", path.name)) and path.is_file()
     ]
-    fault = f"{Path(work_dir, 'last_checkpoint')} " + (
-        f"names {named}, which is not a file" if named else "is empty"
+    if named is None:
+        fault = f"{pointer} is missing"
+    else:
+        fault = f"{pointer} " + (f"names {named}, which is not a file" if named else "is empty")
+    if saved:
+        latest = max(saved)[-1]
+        return latest, f"{fault}. Using {latest}."
+    if named is None:
+        return None, None
+    raise UserError(
+        f"{fault}, and its folder has no epoch_N.pth or iter_N.pth. Name a checkpoint with "
+        "--resume CHECKPOINT, or leave out --resume to start afresh."
     )
-    if not saved:
-        raise UserError(
-            f"{fault}, and its folder has no epoch_N.pth or iter_N.pth. Name a checkpoint with "
-            "--resume CHECKPOINT, or leave out --resume to start afresh."
-        )
-    latest = max(saved)[-1]
-    print_log(f"{fault}. Using {latest}.", "current", logging.WARNING)
-    return latest
 
 
 def require_checkpoint_file(filename: str) -> None:

@@ -11,10 +11,16 @@ ROOT = Path(__file__).parents[2]
 
 def python(*words, succeeds=True):
     """Run Python with no display and no GPU, and return all that it printed."""
+    return _run([sys.executable, *words], succeeds)
+
+
+def _run(command, succeeds, **variables):
     env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
-    env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", **variables)
+    if sys.platform == "linux":
+        env["GLOO_SOCKET_IFNAME"] = "lo"
     done = subprocess.run(
-        [sys.executable, *map(str, words)],
+        list(map(str, command)),
         cwd=ROOT,
         env=env,
         stdout=subprocess.PIPE,
@@ -26,10 +32,20 @@ def python(*words, succeeds=True):
     return done.stdout
 
 
-def torchrun(*words, succeeds=True):
+def _free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    place = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2]
+        return free.getsockname()[1]
+
+
+def dist_script(name, *words):
+    """Run one of tools/dist_*.sh with this environment's torchrun."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    place = {"NNODES": "1", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "PORT": str(_free_port())}
+    return _run([ROOT / "tools" / name, *words], True, PATH=path, **place)
+
+
+def torchrun(*words, succeeds=True):
+    place = ["--master-addr", "127.0.0.1", "--master-port", _free_port(), "--nproc-per-node", 2]
     launch = ["-m", "torch.distributed.run", *place]
     return python(*launch, *words, "--launcher", "pytorch", succeeds=succeeds)

@@ -7,7 +7,7 @@ import torch
 
 from mmext.apis.cli import main
 from mmext.datasets import SCENE_CLASSES
-from tests.apis.processes import python, torchrun
+from tests.apis.processes import dist_script, python
 from tests.hooks.toy import read_records
 
 
@@ -68,7 +68,7 @@ def test_a_pickle_of_predictions(tiny_config, trained, tmp_path):
 
 
 def test_two_processes_over_gloo(tiny_config, tmp_path):
-    output = torchrun("tools/train.py", tiny_config, "--work-dir", tmp_path)
+    output = dist_script("dist_train.sh", tiny_config, 2, "--work-dir", tmp_path)
     assert "dota/AP50" in output
     assert torch.load(tmp_path / "epoch_2.pth", weights_only=True)["meta"]["iter"] == 2
     for rank, suffix in enumerate(["", ".rank1"]):

@@ -4,6 +4,7 @@ import argparse
 
 from mmext import apis
 from mmext.apis import flags
+from mmext.apis.runs.launcher import end_with_torchrun
 
 SUMMARY = "train the model that a config describes"
 
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if args.show_hooks:
         print(apis.show_hooks(args.config, cfg_options=flags.cfg_options(args)))
         return
+    end_with_torchrun()  # Before the seconds that importing torch takes.
     apis.train(
         args.config,
         resume=True if args.resume == "auto" else args.resume or False,

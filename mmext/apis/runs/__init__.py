@@ -1,0 +1,1 @@
+"""What makes a run repeat, survive a kill, and score the same on any number of processes."""
