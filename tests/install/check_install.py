@@ -3,7 +3,6 @@
 Each case has a new environment and an empty cache, so it compiles the operators once.
 """
 
-import hashlib
 import os
 import re
 import shlex
@@ -13,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.install.contents import digests, not_shipped
 from tests.install.environment import NEWEST_TORCH, OLDEST_TORCH, Environment, run
 
 ROOT = Path(__file__).resolve().parents[2]
 ITERATIONS = 10
-# Where each folder of the checkout lands in site-packages.
-SHIPPED = {"mmext": "mmext", "csrc": "mmext/csrc", "configs": "mmext/.mim/configs"}
+CHECKPOINT = f"work_dirs/demo/iter_{ITERATIONS}.pth"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,7 @@ def dist(clone, tmp_path_factory):
 
 @pytest.fixture
 def env():
-    # Not tmp_path, which pytest keeps: an environment with a CUDA torch takes 6 GB.
+    # Not tmp_path, which pytest keeps: an environment with a CUDA torch takes several GB.
     with tempfile.TemporaryDirectory(prefix="mmext-install-") as folder:
         yield Environment(Path(folder))
 
@@ -64,7 +63,9 @@ def test_sdist(env, dist, clone):
 
 
 def test_git(env, commit, clone):
-    install_in_venv(env, f"mmext[lite] @ git+{ROOT.as_uri()}@{commit}", os.environ["TORCH"])
+    # The pip that comes with Python 3.11 refuses a named requirement whose URL has no host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    install_in_venv(env, f"mmext[lite] @ {url}@{commit}", os.environ["TORCH"])
     env.break_libgl()
     assert follow_libgl_remedy(env)
     use(env, clone)
@@ -118,7 +119,7 @@ def follow_libgl_remedy(env):
 
 
 def use(env, clone):
-    assert_everything_shipped(env, clone)
+    assert not_shipped(clone, env.site) == []
     follow_libgl_remedy(env)
     env.run("mmext", "selfcheck")
 
@@ -130,21 +131,7 @@ def use(env, clone):
 
     (env.work / "mine.py").write_text("_base_ = 'mmext::s2anet/s2anet_tiny_scenes.py'\n")
     env.variables["MMEXT_DATA"] = str(demo / "data")
-    assert "dota/AP50" in env.run("mmext", "test", "mine.py", demo / f"iter_{ITERATIONS}.pth")
+    assert "dota/AP50" in env.run("mmext", "test", "mine.py", CHECKPOINT)
+    assert list(env.work.glob("work_dirs/mine/**/errors.html"))
     configs = run("git", "ls-files", "*.py", cwd=clone / "configs").splitlines()
     assert int(env.probe("inherit", *configs)) == len(configs) > 0
-
-
-def assert_everything_shipped(env, clone):
-    for source, target in SHIPPED.items():
-        assert digests(clone / source).items() - digests(env.site / target).items() == set()
-    assert (env.site / "mmext-autoload.pth").is_file()
-
-
-def digests(folder):
-    """Of each file under the folder, by its relative path. Python writes bytecode as it pleases."""
-    return {
-        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in folder.rglob("*")
-        if path.is_file() and path.suffix != ".pyc"
-    }
