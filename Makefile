@@ -61,7 +61,7 @@ peers: $(if $(MMCV_PYTHON),,$(MMCV_ENV)) $(TORCHVISION_ENV) $(PADDLE_ENV)
 # Installs the last commit in new environments. Name some cases, as in CASES='wheel mmcv'.
 check-install: $(CHECK_INSTALL_ENV)
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' MMCV='$(MMCV)' CONDA='$(CONDA)' .venv-install/bin/python \
-		-m pytest -sv --tb=short $(CASES:%=tests/install/check_install.py::test_%)
+		-m pytest -sv --tb=short $(addprefix tests/install/check_install.py::test_,$(CASES))
 
 # Name some families, and the table in the docs is left alone: FAMILIES='mmrotate/s2anet mmdet/ssd'
 check-ecosystem: $(ECOSYSTEM_ENV)
