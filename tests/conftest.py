@@ -1,6 +1,30 @@
+import gc
+import importlib.util
 import sys
 
 import pytest
+
+# The tests of the operators also run where there is only torch.
+if importlib.util.find_spec("yapf"):
+    import tests.formatting  # noqa: F401
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that last, so a search for garbage among them is wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """MMEngine collects garbage for each dataset. That need not visit what earlier files left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,4 +1,4 @@
-"""For torchrun: five runs of the config in argv[1], whose outcomes each rank saves in argv[2]."""
+"""For two ranks: five runs of the config in argv[1], whose outcomes each rank saves in argv[2]."""
 
 import contextlib
 import sys

@@ -9,7 +9,7 @@ import torch
 from mmengine.hooks import Hook
 
 from mmext.apis import train
-from tests.apis.processes import torchrun
+from tests.forked import forked_ranks
 from tests.hooks.toy import read_records
 
 pytestmark = pytest.mark.skipif(
@@ -87,7 +87,7 @@ def test_by_iteration_with_accumulation_and_activation_checkpointing(tiny_config
 
 
 def test_two_processes(tiny_config, tmp_path):
-    torchrun(Path(__file__).with_name("hooks_on_two_ranks.py"), tiny_config, tmp_path)
+    forked_ranks(Path(__file__).with_name("hooks_on_two_ranks.py"), tiny_config, tmp_path)
     for rank in range(2):
         outcomes = torch.load(tmp_path / f"outcomes{rank}.pt")
         assert differing(outcomes["on"], outcomes["off"]) == []

@@ -8,6 +8,7 @@ import torch
 from mmext.apis.cli import main
 from mmext.datasets import SCENE_CLASSES
 from tests.apis.processes import dist_script, python
+from tests.forked import forked
 from tests.hooks.toy import read_records
 
 
@@ -20,7 +21,7 @@ def trained(tiny_config, tmp_path_factory):
     """A work folder after one epoch."""
     folder = tmp_path_factory.mktemp("trained")
     one_epoch = ["--cfg-options", "train_cfg.max_epochs=1"]
-    python("tools/train.py", tiny_config, "--work-dir", folder, "--resume", *one_epoch)
+    forked("tools/train.py", tiny_config, "--work-dir", folder, "--resume", *one_epoch)
     return folder
 
 
@@ -31,7 +32,7 @@ def test_help_does_not_import_torch():
 
 
 def test_resuming_in_mixed_precision(tiny_config, trained):
-    output = python("tools/train.py", tiny_config, "--work-dir", trained, "--resume", "--amp")
+    output = forked("tools/train.py", tiny_config, "--work-dir", trained, "--resume", "--amp")
     assert "resumed epoch: 1, iter: 2" in output
     records = read_records(latest_log_dir(trained), "op_profile", phase="train", op="deform_conv2d")
     assert {(r["iter"], r["dtype"]) for r in records} == {(3, "bfloat16"), (4, "bfloat16")}
@@ -44,7 +45,7 @@ def test_resuming_in_mixed_precision(tiny_config, trained):
 
 
 def test_testing_writes_files_and_pictures_and_fetches_no_backbone(tiny_config, trained, tmp_path):
-    output = python(
+    output = forked(
         *("tools/test.py", tiny_config, trained / "epoch_1.pth", "--work-dir", tmp_path),
         *("--out", tmp_path / "results", "--show-dir", "shown", "--cfg-options"),
         "model.backbone.init_cfg._delete_=True",
@@ -78,7 +79,7 @@ def test_two_processes_over_gloo(tiny_config, tmp_path):
 
 
 def test_a_mistake_ends_in_one_line_and_a_failing_status():
-    output = python("tools/train.py", "absent.py", succeeds=False)
+    output = forked("tools/train.py", "absent.py", succeeds=False)
     assert output.splitlines()[-1].startswith("mmext train: error: There is no config file at")
     assert "Traceback" not in output
 

@@ -8,11 +8,11 @@ import dataclasses
 import os
 import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mmext.ops import build
+from tests.forking import ForkServer
 
 ROOT = Path(__file__).parents[2]
 SHIM = Path(__file__).with_name("shim")
@@ -33,35 +33,54 @@ def compiler(*arguments):
 
 
 class HostBuild:
-    def __init__(self, folder):
+    def __init__(self, folder, changeable):
+        """``changeable`` names the operators that may get a fault."""
         self.folder = folder
         _, glue, *cpu = build.units(cuda=True)
-        # The CPU kernels are only there to link; nothing calls them.
+        # The CPU kernels are there to link. Only soft_nms, which has no others, calls them.
         units = [dataclasses.replace(unit, flags=(*unit.flags, "-O0")) for unit in (glue, *cpu)]
         units[0] = dataclasses.replace(glue, flags=(*units[0].flags, "-DMMEXT_CUDA_ON_HOST"))
-        self.objects = {f"unit{i}": unit for i, unit in enumerate(units)}
-        self.objects |= {path.parent.name: path for path in build.source_folder().glob("*/*.cu")}
+        # As in a real build, kernels are compiled together, so that their headers are read once.
+        kernels = {path.parent.name: path for path in sorted(build.source_folder().glob("*/*.cu"))}
+        apart = {name: [kernels.pop(name)] for name in changeable}
+        sources = {"kernels": [*kernels.values()], **apart}
+        sources |= {f"unit{i}": unit for i, unit in enumerate(units)}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self.objects = dict(
-                zip(self.objects, pool.map(self._compile, self.objects.items()), strict=True)
-            )
+            self.objects = dict(zip(sources, pool.map(self._compile, sources.items()), strict=True))
         scheduler = folder / "scheduler.o"
         flags = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none"]
         compiler(*flags, "-c", SHIM / "scheduler.cpp", "-o", scheduler)
         self.objects["scheduler"] = scheduler
         self.library = self._link("whole", self.objects)
+        runtimes = ["libasan.so", "libubsan.so", "libstdc++.so"]
+        self._environment = {
+            **{name: value for name, value in os.environ.items() if name != "MMEXT_MEND"},
+            "LD_PRELOAD": " ".join(compiler(f"-print-file-name={name}") for name in runtimes),
+            # Python frees little at exit, and fibers do not tell the sanitizer about their stacks.
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+            "MMEXT_CACHE": str(folder / "cache"),
+            "MMEXT_NO_SELFCHECK": "1",
+            "MMEXT_TEST_CUDA_ON_HOST": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
+        self._server = ForkServer(["pytest", "torch._dynamo", "yapf"], self._environment)
+
+    def close(self):
+        self._server.close()
 
     def _compile(self, item):
         name, source = item
         output = self.folder / f"{name}.o"
-        if isinstance(source, Path):
-            build.compile_files([source], SANITIZED, output)
+        if isinstance(source, list):
+            build.compile_files(source, SANITIZED, output)
         else:
             build.compile_unit(source, output)
         return output
 
     def _link(self, name, objects):
-        # The sanitizers' functions come from the libraries that run() preloads.
+        # The sanitizers' functions come from the libraries that the server preloads.
         target = self.folder / f"libmmext-{name}.so"
         build.link(list(objects.values()), target)
         return target
@@ -72,30 +91,24 @@ class HostBuild:
         assert text.count(right) == 1, f"{right!r} is no longer in {operator}/cuda.cu just once"
         source = self.folder / "faulty.cu"
         source.write_text(text.replace(right, wrong))
-        return self._link("faulty", {**self.objects, operator: self._compile(("fault", source))})
+        assert operator in self.objects, f"{operator} is not among the changeable operators"
+        return self._link("faulty", {**self.objects, operator: self._compile(("fault", [source]))})
 
     def run(self, library, *options, **environment):
         """Run pytest on a build. Returns its exit status, the tests that passed, and its output."""
-        runtimes = ["libasan.so", "libubsan.so", "libstdc++.so"]
-        environment = {
-            **os.environ,
-            "LD_PRELOAD": " ".join(compiler(f"-print-file-name={name}") for name in runtimes),
-            # Python frees little at exit, and fibers do not tell the sanitizer about their stacks.
-            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
-            "MMEXT_CACHE": str(self.folder / "cache"),
-            "MMEXT_NO_SELFCHECK": "1",
-            "MMEXT_TEST_CUDA_ON_HOST": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",
-            **environment,
-        }
+        return self.run_together(library, [options], **environment)[0]
+
+    def run_together(self, library, option_lists, **environment):
+        """As ``run``, with a process for each list of options."""
         code = (
             "import sys, pytest, torch; torch.ops.load_library(sys.argv[1]); "
             "sys.exit(pytest.main(sys.argv[2:]))"
         )
         # A sanitizer's report goes to the real stderr, which pytest's usual capture would swallow.
-        options = ("-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *options)
-        command = [sys.executable, "-c", code, str(library), *options]
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        passed = re.search(r"(\d+) passed", result.stdout)
-        return result.returncode, int(passed[1]) if passed else 0, result.stdout + result.stderr
+        words = ("-c", code, library, "-q", "-x", "--capture=sys", "-p", "no:cacheprovider")
+        programs = [((*words, *rest), self._environment | environment) for rest in option_lists]
+        results = []
+        for status, output in self._server.run(*programs, cwd=ROOT):
+            passed = re.search(r"(\d+) passed", output)
+            results.append((status, int(passed[1]) if passed else 0, output))
+        return results

@@ -1,6 +1,6 @@
 """The CUDA kernels, executed on the host. See host.py."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -13,23 +13,18 @@ TOO_SLOW = "gradcheck or opcheck or several or wide_map"
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    return HostBuild(tmp_path_factory.mktemp("cuda-on-host"))
+    folder = tmp_path_factory.mktemp("cuda-on-host")
+    with closing(HostBuild(folder, changeable=["active_rotated_filter", "prior_box"])) as built:
+        yield built
 
 
 def test_the_operator_tests_pass(host):
     halves = {"deform": 100, "not deform": 300}
-
-    def run(half):
-        return host.run(
-            host.library, "tests/ops", "-k", f"baseline and {half} and not ({TOO_SLOW})"
-        )
-
-    with ThreadPoolExecutor(2) as pool:
-        for least, (status, passed, output) in zip(
-            halves.values(), pool.map(run, halves), strict=True
-        ):
-            assert status == 0, output[-6000:]
-            assert passed >= least
+    options = [("tests/ops", "-k", f"baseline and {half} and not ({TOO_SLOW})") for half in halves]
+    statuses, counts, outputs = zip(*host.run_together(host.library, options), strict=True)
+    assert statuses == (0, 0), "\n".join(output[-6000:] for output in outputs)
+    for passed, least in zip(counts, halves.values(), strict=True):
+        assert passed >= least
 
 
 def test_launches_index_tables_and_the_first_use(host):

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import cv2
@@ -10,6 +8,7 @@ from mmengine import Config
 
 from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, folders, oriented
 from mmext.utils import UserError
+from tests.forked import forked
 
 # isort: split
 # MMDetection imports only after mmext has supplied mmcv._ext.
@@ -171,7 +170,7 @@ def test_the_config_takes_any_data_folder(monkeypatch, value):
     assert Config.fromfile(CONFIG).train_dataloader.dataset.data_root == f"{value or 'data'}/dota"
 
 
-def test_the_config_builds_in_a_fresh_process(tmp_path):
+def test_the_config_builds_in_a_fresh_process(tmp_path, monkeypatch):
     add(tmp_path / "dota/trainval", "a.png")
     script = """
 import sys
@@ -186,15 +185,9 @@ for loader in config.train_dataloader, config.val_dataloader:
     item = DATASETS.build(loader.dataset)[0]
     print(*item["inputs"].shape, round(item["data_samples"].gt_instances.bboxes.areas.item()))
 """
-    result = subprocess.run(
-        [sys.executable, "-c", script, CONFIG],
-        cwd=REPO,
-        env=os.environ | {"MMEXT_DATA": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-2:] == [f"3 768 1024 {400 * 16**2}", "3 768 1024 400"]
+    monkeypatch.setenv("MMEXT_DATA", str(tmp_path))
+    lines = forked("-c", script, CONFIG).splitlines()
+    assert lines[-2:] == [f"3 768 1024 {400 * 16**2}", "3 768 1024 400"]
 
 
 def test_hit_uav_has_its_published_counts():

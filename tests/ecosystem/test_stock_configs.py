@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +18,7 @@ from tests.ecosystem.check import Outcome, write_table
 from tests.ecosystem.data import fit_to_data, write_data
 from tests.ecosystem.families import BY_NAME
 from tests.ecosystem.trial import HOOKS, DoesNotCount, Witness, try_family
+from tests.forked import forked
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("mmrotate") is None, reason="MMRotate is not installed"
@@ -83,11 +82,9 @@ def test_mmdetections_own_scripts_train_and_test_a_checkpoint_with_the_hooks(fol
         f"    sys.argv = [f'{tools}/{{name}}.py', {config!r}, *rest]\n"
         "    runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    env = {key: value for key, value in os.environ.items() if key != "MMEXT_MEND"}
-    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "Load checkpoint from work_dirs/mine/epoch_1.pth" in result.stdout
-    assert result.stdout.count("coco/bbox_mAP_50") == 2
+    output = forked("-c", code, cwd=folder)
+    assert "Load checkpoint from work_dirs/mine/epoch_1.pth" in output
+    assert output.count("coco/bbox_mAP_50") == 2
     expected = {("train", "roi_align", "backward"), ("test", "nms", "forward")}
     assert expected <= recorded("op_profile") & recorded("op_accuracy")
 

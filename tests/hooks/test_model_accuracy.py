@@ -24,7 +24,7 @@ from mmext.hooks.undisturbed import inference
 from mmext.ops import box_iou_rotated
 from mmext.ops.observers import observing
 from mmext.utils import UserError
-from tests.apis.test_cli import python
+from tests.forked import forked
 from tests.hooks.scripted import FLIP, HALVE, LABELS, LOAD, PACK, Scripted, dataset, make_runner
 from tests.hooks.toy import read_log, read_records
 
@@ -404,7 +404,7 @@ def test_a_compiled_step_is_compiled_no_more_often(tmp_path, root):
 
 
 def test_two_processes(tmp_path, root):
-    python("-m", "tests.hooks.two_ranks", root, tmp_path)
+    forked("-m", "tests.hooks.two_ranks", root, tmp_path)
     ranks = [json.loads(Path(tmp_path, f"{rank}.json").read_text()) for rank in range(2)]
     for rank in ranks:
         assert rank["on"]["weights"] == rank["off"]["weights"]

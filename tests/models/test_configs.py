@@ -5,7 +5,8 @@ import json
 import pytest
 
 from mmext.datasets import generate_scenes
-from tests.apis.test_cli import latest_log_dir, python
+from tests.apis.test_cli import latest_log_dir
+from tests.forked import forked
 from tests.hooks.toy import read_records
 
 BUILD = """
@@ -38,7 +39,7 @@ for module in model.modules():
     ],
 )
 def test_a_full_config_detects_with_mmexts_part(config, side, part):
-    assert part in python("-c", BUILD, f"configs/{config}", side).split()
+    assert part in forked("-c", BUILD, f"configs/{config}", side).split()
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_it_overfits_a_few_scenes_on_its_operator(
     for step in (2, 3) if family == "oriented_rcnn" else (2,):
         options.append(f"train_dataloader.dataset.pipeline.{step}.prob=0.0")
     config = f"configs/{family}/{family}_tiny_scenes.py"
-    python("tools/train.py", config, "--work-dir", tmp_path / "run", "--cfg-options", *options)
+    forked("tools/train.py", config, "--work-dir", tmp_path / "run", "--cfg-options", *options)
 
     log_dir = latest_log_dir(tmp_path / "run")
     scores = json.loads((log_dir / "vis_data/scalars.json").read_text().splitlines()[-1])

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,7 @@ from mmext.ops import DeformConv2d
 from mmext.registry import MODELS
 from mmext.structures import CONVENTIONS, RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
+from tests.forked import forked
 
 # isort: split
 from mmdet.structures import DetDataSample
@@ -217,6 +216,5 @@ def test_the_dota_config_builds_in_a_fresh_process():
         "config = Config.fromfile(sys.argv[1]); init_default_scope(config.default_scope)\n"
         "print(sum(p.numel() for p in MODELS.build(config.model).parameters()))"
     )
-    command = [sys.executable, "-c", script, CONFIGS / "s2anet/s2anet_r50_dota.py"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=CONFIGS.parent)
-    assert result.stdout.split()[-1:] == ["36466024"], result.stderr
+    output = forked("-c", script, CONFIGS / "s2anet/s2anet_r50_dota.py")
+    assert output.split()[-1:] == ["36466024"]
