@@ -9,7 +9,7 @@ import yaml
 from mmext.utils import UserError
 
 from .folders import CLASS_LIST, list_folder
-from .formats.objects import WHOLE_NUMBER
+from .formats.objects import WHOLE_NUMBER, BadObject, check_name
 from .formats.yaml_keys import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
 from .labels import plain_name, read_text
 from .splits import is_inner_folder
@@ -60,9 +60,21 @@ def _read(path: Path) -> ClassList | None:
     return ClassList(path, dict(sorted(names.items()))) if names else None
 
 
+def _checked(name: str, path: Path, line: int) -> str:
+    try:
+        check_name(name)
+    except BadObject as error:
+        raise UserError(f"{path}, line {line}: {error}.") from None
+    return name
+
+
 def _text_names(path: Path) -> dict[int, str]:
     lines = [" ".join(line.split()) for line in read_text(path, MAX_LIST_BYTES).split("\n")]
-    names = [line for line in lines if line and not line.startswith("# ")]
+    names = [
+        _checked(line, path, number)
+        for number, line in enumerate(lines, start=1)
+        if line and not line.startswith("# ")
+    ]
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     if [int(match[1]) for match in numbered] == list(range(len(names))):
         names = [match[2] for match in numbered]
@@ -85,12 +97,17 @@ def _yaml_names(path: Path) -> dict[int, str]:
     for key, value in entries.items():
         index = WHOLE_NUMBER.fullmatch(key)
         name = " ".join(value.value.split()) if isinstance(value, yaml.ScalarNode) else ""
-        if not index or not name or name.encode(errors="replace").decode() != name:
+        if not index or not name:
             raise UserError(
                 f"{path}, line {value.start_mark.line + 1}: expected class names. Write them as "
                 "names: [car, ship], or as lines of '0: car' below names."
             )
-        names[int(index[1])] = name
+        if int(index[1]) in names:
+            raise UserError(
+                f"{path}, line {value.start_mark.line + 1}: the index {int(index[1])} is there "
+                "twice. Keep one."
+            )
+        names[int(index[1])] = _checked(name, path, value.start_mark.line + 1)
     count = keys.get("nc")
     if isinstance(count, yaml.ScalarNode) and count.value != str(len(names)):
         raise UserError(

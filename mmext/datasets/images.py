@@ -23,7 +23,9 @@ _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274  # TIFF's and EXIF's tags
 _QUARTER_TURNS = (5, 6, 7, 8)
 _LARGE_PIXELS = 2**25
 _STRIP_PIXELS = 2**21
-_GIVE_RANGE = "Give mmext.LoadImage a value_range: (low, high) or 'image'."
+_GIVE_RANGE = (
+    "Give mmext.LoadImage a value_range: (low, high) or 'image'. In mmext split, use --value-range."
+)
 
 FilePath = str | os.PathLike[str]
 

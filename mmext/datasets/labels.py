@@ -12,8 +12,13 @@ import numpy as np
 
 from mmext.utils import UserError
 
+from .folders import some
+
 MAX_LABEL_BYTES = 32 * 2**20
 """The largest label file that is read: about half a million objects."""
+MAX_LINES = 2_000_000
+MAX_NAME = 200
+"""The most characters in the name of a class that is found from the files."""
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -102,11 +107,11 @@ class ClassIndex:
 
     def explain_unknown(self, name: str) -> str:
         """Return the cause and the remedy for a name that :meth:`find` does not know."""
-        near = difflib.get_close_matches(plain_name(name[:200]), self._ids, n=1)
+        near = difflib.get_close_matches(plain_name(name[:MAX_NAME]), self._ids, n=1)
         hint = f" (is it {self.classes[self._ids[near[0]]]!r}?)" if near else ""
         return (
             f"unknown class {quote(name)}{hint}. Correct the name, or add it to "
-            f"metainfo=dict(classes=...) in the config, which has: {', '.join(self.classes)}"
+            f"metainfo=dict(classes=...) in the config, which has: {some(self.classes, 100)}"
         )
 
 
@@ -117,6 +122,8 @@ def plain_name(name: str) -> str:
 
 def as_typed(text: str) -> str:
     """Return ``text`` with full-width digits and commas, and the typeset minus sign, as ASCII."""
+    if text.isascii():
+        return text.strip()
     # Normalising takes quadratic time on a long run of accents, and no name or object is so long.
     if len(text) <= 1000:
         text = unicodedata.normalize("NFKC", text)
@@ -129,8 +136,14 @@ def quote(text: str) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Return the lines of :func:`read_text`."""
-    return read_text(path).split("\n")
+    """Return the lines of :func:`read_text`, and refuse more than ``MAX_LINES``."""
+    text = read_text(path)
+    if text.count("\n") > MAX_LINES:
+        raise UserError(
+            f"{path}: more than the limit of {MAX_LINES:,} lines. Check that it is the right "
+            "file; if so, split it."
+        )
+    return text.split("\n")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:

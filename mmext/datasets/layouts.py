@@ -15,6 +15,7 @@ from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed
 _WORDS = {"train": ("train", "trainval"), "val": ("val",), "test": ("test",)}
 _IMAGE_LIST = re.compile(r"(?:autosplit_)?(?:trainval|train|val|valid|test)\.txt", re.I)
 _COCO_KEY = re.compile(rb'"(?:images|annotations|categories|licenses)"\s*:\s*\[')
+_COCO_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.", re.I)
 
 
 @dataclass
@@ -92,9 +93,11 @@ def _is_coco(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             # Without the zero bytes, UTF-16 reads as ASCII.
-            return bool(_COCO_KEY.search(file.read(2**16).replace(b"\0", b"")))
+            start = file.read(2**16).replace(b"\0", b"")
     except OSError:
-        return False
+        start = b""
+    # The reader then says what is wrong with an empty or unreadable export.
+    return bool(_COCO_KEY.search(start) if start else _COCO_NAME.search(path.name))
 
 
 def _of(places: list[_Place], *words: str | None) -> list[_Place]:

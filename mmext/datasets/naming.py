@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from mmext.utils import UserError
 
 from .class_lists import ClassList, find_class_list
 from .formats import coco, dota, hrsc
-from .formats.objects import BadObject, Tag
+from .formats.objects import BadObject, Tag, check_name
 from .formats.yolo import MAX_CLASSES
 from .labels import ClassIndex, plain_name, quote
 from .pairing import Pairing
@@ -32,6 +33,7 @@ class Naming:
         self._pairing = pairing
         self._listed: ClassList | None = None
         self._are_named = named is not None
+        self._refused: dict[Tag, str] = {}
         self.unshared = False
         labels, format = pairing.split.labels, pairing.format
         if labels and format != "coco" and (format == "yolo" or not named):
@@ -61,6 +63,8 @@ class Naming:
         return result
 
     def _try(self, tag: Tag) -> tuple[int, int] | str:
+        if tag in self._refused:
+            return self._refused[tag]
         if self._index is None:
             return f"expected a class name, got {quote(' '.join(tag))}. Correct the object"
         try:
@@ -119,13 +123,16 @@ class Naming:
         """Return the sorted names, each in its commonest spelling."""
         spellings: dict[str, Counter[str]] = defaultdict(Counter)
         ordinary = set()
+        is_dota = self._pairing.format == "dota"
         for tag, count in tags.items():
-            name, difficult = (
-                dota.guess_name(tag) if self._pairing.format == "dota" else (tag[0], False)
-            )
-            if name.strip():
-                spellings[plain_name(name)][name] += count
-                ordinary |= set() if difficult else {plain_name(name)}
+            try:
+                name, difficult = dota.guess_name(tag) if is_dota else (tag[0], False)
+                check_name(name)
+            except BadObject as error:
+                self._refused[tag] = str(error)
+                continue
+            spellings[plain_name(name)][name] += count
+            ordinary |= set() if difficult else {plain_name(name)}
         names = {
             key: min(seen, key=lambda name: (-seen[name], name)) for key, seen in spellings.items()
         }
@@ -150,15 +157,26 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return list(first.values())
 
 
+def _letters(name: str) -> str:
+    return name.strip(string.punctuation).replace(" ", "")
+
+
 def _likely_slips(counts: dict[str, int]) -> Iterable[tuple[str, str]]:
-    """Yield each name that is close to one ten times as common, and differs not just in digits."""
+    """Yield each name that looks like a slip for a commoner one.
+
+    That one is ten times as common and differs not just in digits, or differs just in punctuation.
+    """
     common = sorted(counts, key=lambda name: (-counts[name], name))[:100]
+    by_letters = {_letters(name): name for name in reversed(common)}
     for name in sorted(counts)[:1000]:
+        if (twin := by_letters.get(_letters(name), name)) != name:
+            yield name, twin
+            continue
         others = [
             other
             for other in common
             if counts[other] >= 10 * counts[name]
             and re.sub(r"\d", "", other) != re.sub(r"\d", "", name)
         ]
-        for near in difflib.get_close_matches(name[:200], others, n=1, cutoff=0.8):
+        for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
             yield name, near

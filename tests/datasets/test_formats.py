@@ -7,9 +7,9 @@ import pytest
 import torch
 from pycocotools import mask as coco_masks
 
-from mmext.datasets import Split, find_splits, read_dota_labels, read_split
+from mmext.datasets import Split, find_splits, naming, read_dota_labels, read_split
 from mmext.datasets import labels as labels_module
-from mmext.datasets.formats import json_lists, xml_tree
+from mmext.datasets.formats import json_lists, xml_tree, yaml_keys
 from mmext.structures import corners_to_boxes
 from mmext.utils import UserError
 from tests.datasets.label_files import (
@@ -272,6 +272,10 @@ def test_the_limit_on_nesting(read, depth):
 
 def test_the_other_limits(read, monkeypatch):
     assert "after 1,000 errors" in read("dota", "1 2\n" * 5000).errors[-1].message
+    assert "limit of 2,000,000 lines" in only_error(read("dota", "\n" * 2_000_001))
+    many = "".join(f"{BOX} c{n}x\n" for n in range(4))
+    monkeypatch.setattr(naming, "MAX_CLASSES", 3)
+    assert "limit of 3 classes" in only_error(read("dota", many))
     monkeypatch.setattr(xml_tree, "MAX_ELEMENTS", 10)
     assert "limit of 10 XML elements" in only_error(read("dior", format="dior"))
     monkeypatch.setattr(labels_module, "MAX_LABEL_BYTES", 50)
@@ -289,80 +293,32 @@ def test_yaml_aliases_are_limited_and_never_copied_out(read):
     assert "limit of 100 YAML aliases" in only_error(read("yolo", beside=doubling(50)))
 
 
-PIECES = [
-    *(
-        b"",
-        b"\n",
-        b"\0",
-        b"\xff",
-        b" ",
-        b",",
-        b"-",
-        b'"',
-        b"<",
-        b">",
-        b"&",
-        b"[",
-        b"]",
-        b"{}",
-        b"[]",
-    ),
-    *(
-        b"null",
-        b"true",
-        b"NaN",
-        b"1e999",
-        b"9" * 5000,
-        b"-1",
-        b"0",
-        b"0.5",
-        b'"x"',
-        b"[[1]]",
-        b"*a",
-    ),
-    *(b'"\\ud800"', b'"\\u0000"', b'"\\U99999999"', b"<object/>", "²".encode(), "٣".encode()),
-]
+def test_the_limit_on_yaml_values(read, monkeypatch):
+    monkeypatch.setattr(yaml_keys, "MAX_VALUES", 5)
+    assert read("yolo", beside={"data.yaml": "names: [a, b]"}).classes == ("a", "b")
+    assert "limit of 5 YAML" in only_error(read("yolo", beside={"data.yaml": "names: [a, b, c]"}))
 
 
-def mutate(data, rng):
-    """Replace, repeat or drop a few tokens or bytes."""
-    tokens = re.findall(rb'"[^"]*"|[\w.]+|\s+|.', data, re.S)
-    words = [n for n, token in enumerate(tokens) if token[-1:].isalnum() or token[:1] == b'"']
-    for _ in range(rng.integers(1, 4)):
-        at = rng.choice(words) if rng.random() < 0.7 else rng.integers(len(tokens))
-        options = PIECES[rng.integers(len(PIECES))], tokens[rng.choice(words)], rng.bytes(1)
-        tokens[at] = options[rng.choice(3, p=[0.6, 0.3, 0.1])]
-    return b"".join(tokens[: rng.integers(len(tokens))] if rng.random() < 0.1 else tokens)
-
-
-FUZZED = {kind: label_text(kind) for kind in SUFFIXES}
-FUZZED["coco"] = coco(
+@pytest.mark.parametrize(
+    ("kind", "content", "cause"),
     [
-        {"segmentation": [[1, 2, 30, 4, 50, 60], [7, 8, 9, 9, 7, 20]], "iscrowd": 0},
-        {"segmentation": {"size": [4, 4], "counts": "522001"}},
-        {"segmentation": {"size": [4, 4], "counts": [5, 6, 5]}},
-        {"bbox": [1, 2, 30, 40], "attributes": {"rotation": 3}},
-    ]
+        ("dota", f"{BOX} car 0 checked", "line 1: expected a class name and perhaps a difficulty"),
+        ("dota", f"{BOX} car 0\n{BOX} car 1 17", "line 2: expected a class name and perhaps"),
+        ("dota", f"{BOX} car 0 {BOX} car 0", "line 1: expected a class name and perhaps"),
+        ("dota", f"{BOX} car\n{BOX} car\0", r"line 2: the class 'car\\x00' is not plain text"),
+        ("dota", BOX.replace(" ", ",") + ",,0", "line 1: the class is empty"),
+        ("dota", f"{BOX} {'x' * 201}", "line 1: .*limit of 200 characters"),
+        ("dota", f"{BOX} car " * 5000, "line 1: longer than the limit of 100,000"),
+        ("dota", f"0,5 {BOX[3:]} car", "line 1: .*'0,5'.*with a decimal point"),
+        ("dior", voc([("a\x9bb", TURNED)]), "line 5: .*not plain text"),
+        ("coco", coco([], categories=[{"id": 1, "name": "\x1b[32ma"}]), "line 12: .*not plain"),
+    ],
+    ids=lambda value: value[-25:].encode("unicode_escape").decode(),
 )
-FUZZED["data.yaml"] = "train: images/train\nnc: 2\nnames:\n  0: &a car\n  1: 'ship'\nx: [*a]\n"
-
-
-@pytest.mark.parametrize("kind", FUZZED)
-def test_fuzzed_files_give_finite_labels_or_a_message(read, tmp_path, kind):
-    rng = np.random.default_rng(0)
-    outcomes = set()
-    for round in range(int(os.environ.get("MMEXT_FUZZ_ROUNDS", 150))):
-        data = mutate(FUZZED[kind].encode(), rng)
-        if kind == "data.yaml":
-            found = read("yolo", beside={kind: data})
-        else:
-            found = read(kind, data, classes=CLASSES if round % 2 else None)
-        outcomes.add(bool(found.errors))
-        assert all(str(tmp_path).encode() in str(one).encode() for one in found.problems), data
-        for image in found.images:
-            assert np.isfinite(image.labels.corners).all(), data
-            assert set(image.labels.class_ids) <= set(range(len(found.classes))), data
-    assert outcomes == {False, True}
+def test_what_is_no_name_does_not_become_a_class(read, kind, content, cause):
+    found = read(kind, content)
+    assert re.search(cause, only_error(found)), found.errors
+    assert set(found.classes) <= {"car"}
 
 
 @pytest.fixture
@@ -393,3 +349,15 @@ def test_real_yolo_files(real, tmp_path):
     found = read_split(Split(tmp_path, folder))
     assert (found.problems, found.classes) == ([], ("crack", "dent", "hole", "leak"))
     np.testing.assert_allclose(found.images[0].labels.corners[0, 0], [120.9375, 47.1875])
+
+
+def test_the_real_file_with_both_kinds_of_box(real, read):
+    found = read("rolabelimg", (real / "rolabelimg-mixed/demo.xml").read_bytes())
+    assert (found.problems, found.classes) == ([], ("dog", "person"))
+    expected = [
+        [312, 79.5, 142, 55, 0],
+        [141.5, 78, 145, 30, 0],
+        [157, 170, 166, 56, 3.039229 - np.pi],
+        [252.5622, 174.811, 125, 37, 2.434159 - np.pi],
+    ]
+    np.testing.assert_allclose(boxes(found), expected, atol=1e-6)

@@ -131,12 +131,14 @@ def test_a_flat_folder_holds_out_a_stable_part(tmp_path):
 
 def test_classes_are_found_in_their_commonest_spelling(tmp_path):
     names = ["Small Vehicle 0", "small-vehicle", "small-vehicle 1", "boeing 737", "Грузовик 0"]
-    names += ["ship"] * 10 + ["shpi", "ships", "type 1"]
+    names += ["ship"] * 10 + ["shpi", "ships", "type 1", "type 2 tug 0", "Грузовик."]
     found = flat(tmp_path, {"a.png": None, "a.txt": "".join(f"{BOX} {name}\n" for name in names)})
-    expected = ("boeing 737", "ship", "ships", "shpi", "small-vehicle", "type", "Грузовик")
+    expected = ("boeing 737", "ship", "ships", "shpi", "small-vehicle", "type", "type 2 tug")
+    expected += ("Грузовик", "Грузовик.")
     assert (found.classes, found.errors) == (expected, [])
     warned = "\n".join(map(str, found.warnings))
     assert "'ships'. If that is a slip for 'ship'" in warned
+    assert "'Грузовик.'. If that is a slip for 'Грузовик'" in warned
     assert "every 'type' is followed by 1 or 2" in warned
 
 
@@ -154,6 +156,9 @@ def test_classes_from_one_folder_alone_come_with_a_warning(tmp_path, monkeypatch
         ("data.yaml", "nc: 2\nnames: [no, 007]", ("no", "007")),
         ("data.yaml", "names:\n\t1: b\n\t0: a a", ("a a", "b")),
         ("classes.yaml", "0: a # first\n1: b", ("a", "b")),
+        ("data.yaml", "nc:\xa02\nnames:\n\xa0\xa00: a\n\xa0\xa01: b", ("a", "b")),
+        ("data.yaml", "names:\n 0: a\n 00: b", "line 3: the index 0 is there twice"),
+        ("classes.txt", "a\n\nb\0", r"line 3: the class 'b\x00' is not plain text"),
         ("obj.names", "a\n\nb\n", ("a", "b")),
         ("classes.txt", "747 jet\n737 jet", ("747 jet", "737 jet")),
         ("data.yaml", "nc: 3\nnames: [a, b]", "line 1: nc is not 2"),
@@ -201,6 +206,12 @@ def test_coco_images_and_categories(tmp_path):
     arguments = find_splits(tmp_path)["train"].dataset_args(tmp_path)
     item = OrientedDataset(**arguments, test_mode=True)[0]
     assert (item["instances"][0]["ignore_flag"], item["stated_size"]) == (1, (200, 100))
+
+
+def test_an_empty_coco_export_is_not_taken_for_a_split_without_labels(tmp_path):
+    write(tmp_path, LAYOUTS["coco"] | {"annotations/instances_val2017.json": ""})
+    found = read_split(find_splits(tmp_path)["val"])
+    assert "instances_val2017.json, line 1: not COCO's JSON" in found.errors[0].message
 
 
 def test_two_kinds_of_label_file_need_a_choice(tmp_path):

@@ -9,7 +9,7 @@ from mmext.utils import UserError
 from ..labels import quote
 from .coco_shapes import annotation_corners
 from .json_lists import read_lists
-from .objects import WHOLE_NUMBER, BadObject, LabelFile, RawObject, flag, stated_size
+from .objects import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, flag, stated_size
 
 Entries = list[tuple[int, Any]]
 
@@ -60,6 +60,7 @@ def _read_categories(file: CocoFile, entries: Entries) -> None:
     for position, (line, entry) in enumerate(entries, start=1):
         with file.at(line, f"category {position}: "):
             key, name = _field(entry, "id"), " ".join(_field(entry, "name").split())
+            check_name(name)
             if file.categories.setdefault(key, name) != name:
                 raise BadObject(f"the id {quote(key)} is used twice. Give each category its own")
             if isinstance(group := entry.get("supercategory"), str) and group != name:

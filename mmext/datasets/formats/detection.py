@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmext.utils import UserError
 
-from .objects import NUMBER, WHOLE_NUMBER
+from .objects import NUMBER, WHOLE_NUMBER, BadObject
 from .rows import object_lines, split_fields
 from .xml_tree import read_xml
 from .yolo import are_fractions
@@ -25,14 +25,15 @@ def detect_format(paths: Sequence[Path]) -> str | None:
     votes: Counter[str] = Counter()
     for path in paths:
         # The reader reports a broken file.
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError, BadObject):
             votes.update(_xml_votes(path) if path.suffix.lower() == ".xml" else _text_votes(path))
         if votes.total() - votes["either"] >= _ENOUGH_VOTES:
             break
     if votes.pop("either", 0) and not votes:
         raise UserError(
             f"{paths[0].parent}: the lines have nine whole numbers, and the class could be the "
-            "first (YOLO) or the last (DOTA). Say which, with format='yolo' or format='dota'."
+            "first (YOLO) or the last (DOTA). Say which, with format='yolo' or format='dota' in "
+            "a config, or with a command's --format."
         )
     return votes.most_common(1)[0][0] if votes else None
 

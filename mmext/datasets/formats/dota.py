@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..folders import some
 from ..labels import ClassIndex, quote
 from .objects import NUMBER, BadObject, LabelFile, RawObject, Tag
 from .rows import corner_fields, read_rows, unquote
@@ -28,20 +29,27 @@ def _parse(fields: list[str], line: str, number: int) -> RawObject:
 def guess_name(fields: Tag) -> tuple[str, bool]:
     """Return the name in a tag where no classes are known, and whether it is marked difficult.
 
-    DOTA's difficulties are 0, 1 and 2, so a greater whole number belongs to the name. The name
-    is empty if the line is broken, which :func:`find_class` then reports.
+    DOTA's difficulties are 0, 1 and 2, so a greater whole number belongs to the name.
+
+    Raises:
+        BadObject: The fields are more than a name and a difficulty.
     """
-    if sum(bool(NUMBER.fullmatch(field)) for field in fields) > 3:
-        return "", False
     whole = _DIFFICULTY.fullmatch(fields[-1])
     in_name = fields[-1].isdecimal() and not (whole and int(whole[1]) <= 2)
-    if (
-        len(fields) > 1
-        and not in_name
-        and (NUMBER.fullmatch(fields[-1]) or fields[-1].lower() == "nan")
+    is_number = NUMBER.fullmatch(fields[-1]) or fields[-1].lower() == "nan"
+    has_difficulty = len(fields) > 1 and is_number and not in_name
+    name = " ".join(unquote(" ".join(fields[:-1] if has_difficulty else fields)).split())
+    if not name:
+        raise BadObject("the class is empty. Give the object its class")
+    if sum(bool(NUMBER.fullmatch(field)) for field in fields) > 3 or (
+        {"0", "1", "2"} & set(fields[1:-1]) and not (has_difficulty and whole)
     ):
-        return unquote(" ".join(fields[:-1])), bool(whole and int(whole[1]))
-    return unquote(" ".join(fields)), False
+        raise BadObject(
+            f"expected a class name and perhaps a difficulty, got {quote(' '.join(fields))}. "
+            f"Write the line as '{_LAYOUT}'; if all that is a name, list the classes in a "
+            "classes.txt"
+        )
+    return name, bool(has_difficulty and whole and int(whole[1]))
 
 
 def find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
@@ -67,6 +75,6 @@ def find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
     if NUMBER.fullmatch(fields[0]) and index.find(fields[0]) is None:
         raise BadObject(
             f"expected a class name after eight coordinates, got {quote(whole)}. Write the line "
-            f"as '{_LAYOUT}', with one of: {', '.join(index.classes)}"
+            f"as '{_LAYOUT}', with one of: {some(index.classes, 100)}"
         )
     raise BadObject(index.explain_unknown(head if difficulty else whole))

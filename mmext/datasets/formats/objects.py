@@ -12,7 +12,7 @@ import numpy as np
 
 from mmext.utils import UserError
 
-from ..labels import Labels, quote
+from ..labels import MAX_NAME, Labels, quote
 from ..problems import Problem
 
 MAX_COORDINATE = 1e6
@@ -25,6 +25,8 @@ MAX_ERRORS = 1000
 # Stricter than float(), which also takes 'nan', 'inf' and '1_0'.
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(?:\.0*)?")
+# JSON and YAML can also spell half of a surrogate pair, which cannot be printed or stored.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Tag = tuple[str, ...]
 """An object's class in its format's own terms: words, a number, or a line of ancestors."""
@@ -115,15 +117,30 @@ class LabelFile:
 
 def coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
     """Return the number in ``text``, which messages call ``name``."""
-    if not NUMBER.fullmatch(text):
-        raise BadObject(f"{name} is {quote(text)}, not a finite number such as 12.5. {remedy}")
-    value = float(text)
-    if abs(value) > MAX_COORDINATE:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if abs(value) <= MAX_COORDINATE and "_" not in text:
+        return value
+    if NUMBER.fullmatch(text):
         raise BadObject(
             f"{name} is {quote(text)}, beyond the limit of {MAX_COORDINATE:,.0f}. Give "
             "coordinates in pixels of the image"
         )
-    return value
+    if NUMBER.fullmatch(text.replace(",", "")):
+        remedy = "Write numbers with a decimal point, and with no commas"
+    raise BadObject(f"{name} is {quote(text)}, not a finite number such as 12.5. {remedy}")
+
+
+def check_name(name: str) -> None:
+    """Refuse a name from a file that cannot become a class, which logs and file names show."""
+    if len(name) > MAX_NAME:
+        raise BadObject(
+            f"the class {quote(name)} is past the limit of {MAX_NAME} characters. Shorten it"
+        )
+    if _CONTROL.search(name) or not name.strip():
+        raise BadObject(f"the class {quote(name)} is not plain text. Type the name again")
 
 
 def flag(text: str, name: str) -> int:

@@ -5,19 +5,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..labels import as_typed, quote, read_lines
-from .objects import NUMBER, LabelFile, RawObject, coordinate
+from .objects import NUMBER, BadObject, LabelFile, RawObject, coordinate
+
+MAX_LINE = 100_000
+"""The most characters on one line."""
 
 # As 'imagesource:GoogleEarth', 'gsd:0.146' and 'acquisition dates:2017-08-13'.
 _HEADER = re.compile(r"[^\W\d][\w -]{0,40}:")
 _COLUMNS = re.compile(r"\W+".join(f"{axis}_?{n}" for n in "1234" for axis in "xy"), re.I)
 # The space tells a comment from a spreadsheet's '#VALUE!' in place of the first coordinate.
 _COMMENT = re.compile(r"#(?: |$)")
+_NAMES = [f"coordinate {n}" for n in range(1, 9)]
 
 
 def read_rows(path: Path, parse: Callable[[list[str], str, int], RawObject]) -> LabelFile:
     """Read a file, with ``parse(fields, line, line_number)`` for each line that is an object."""
     file = LabelFile(path)
-    titles = []
+    titles: list[tuple[int, str]] = []
     with file.whole():
         for number, line in object_lines(path):
             if not (file.objects or file.problems) and len(titles) < 5 and _is_title(line):
@@ -56,6 +60,10 @@ def _is_title(line: str) -> bool:
 
 def split_fields(line: str) -> list[str]:
     """Split a line at spaces, tabs, commas or semicolons."""
+    if len(line) > MAX_LINE:
+        raise BadObject(
+            f"longer than the limit of {MAX_LINE:,} characters. Give each object its own line"
+        )
     for separator in ";,":
         if line.count(separator) >= 8:
             fields = [unquote(field) for field in line.rstrip(separator).split(separator)]
@@ -74,4 +82,4 @@ def unquote(field: str) -> str:
 def corner_fields(fields: list[str], layout: str) -> list[float]:
     """Return the coordinates in ``fields``, of a line that should read as ``layout``."""
     remedy = f"Write the line as '{layout}', or begin it with '# ' if it is not an object"
-    return [coordinate(field, f"coordinate {n}", remedy) for n, field in enumerate(fields, 1)]
+    return [coordinate(field, name, remedy) for field, name in zip(fields, _NAMES, strict=True)]

@@ -29,9 +29,10 @@ class Element:
 
     def walk(self) -> Iterator["Element"]:
         """Yield all the elements below this one, in the file's order."""
-        for child in self.children:
-            yield child
-            yield from child.walk()
+        waiting = self.children[::-1]
+        while waiting:
+            yield (element := waiting.pop())
+            waiting += element.children[::-1]
 
     def find(self, tag: str) -> "Element | None":
         """Return the one child with this tag, or None."""
@@ -43,14 +44,20 @@ class Element:
     def text(self, tag: str) -> str:
         """Return a child's text with single spaces, or ``''`` if there is no such child."""
         child = self.find(tag)
-        return " ".join(as_typed("".join(child.pieces)).split()) if child else ""
+        return child.content() if child else ""
+
+    def content(self) -> str:
+        """Return this element's own text, with single spaces."""
+        return " ".join(as_typed("".join(self.pieces)).split())
 
     def numbers(self, *tags: str) -> list[float]:
         """Return the number in each of these children."""
+        values = []
         for tag in tags:
-            if self.find(tag) is None:
+            if (child := self.find(tag)) is None:
                 raise BadObject(f"<{self.tag}> has no <{tag}>. Add it, or delete the object")
-        return [coordinate(self.text(tag), f"<{tag}>") for tag in tags]
+            values.append(coordinate(child.content(), f"<{tag}>"))
+        return values
 
     def turned_box(self, *tags: str) -> list[float]:
         """Return the corners from the children that hold a centre, a size and radians."""
@@ -74,20 +81,17 @@ def read_xml(path: Path) -> Element | None:
         return None
     if declaration := _DECLARATION.match(text):
         text = "\n" * declaration[0].count("\n") + text[declaration.end() :]
+    if text.count("<") - text.count("</") > MAX_ELEMENTS:
+        raise UserError(
+            f"{path}: more than the limit of {MAX_ELEMENTS:,} XML elements. Check that it is a "
+            "label file; if so, cut the image into tiles."
+        )
     parser = expat.ParserCreate()
     stack = [Element("", 0)]
-    count = 0
 
     def start(tag: str, _attributes: object) -> None:
-        nonlocal count
-        count += 1
         if len(stack) > MAX_DEPTH:
             raise too_deep(path, parser.CurrentLineNumber)
-        if count > MAX_ELEMENTS:
-            raise UserError(
-                f"{path}: more than the limit of {MAX_ELEMENTS:,} XML elements. Check that it is "
-                "a label file; if so, cut the image into tiles."
-            )
         element = Element(tag.rpartition(":")[2].lower(), parser.CurrentLineNumber)
         stack[-1].children.append(element)
         stack.append(element)
@@ -132,12 +136,20 @@ def read_objects(
             f"{path}, line {root.line}: expected <{root_tag}>, got <{root.tag[:80]}>. Keep only "
             "label files of one format in the folder."
         )
-    objects = [element for element in root.walk() if element.tag == object_tag.lower()]
-    inside = {id(element) for one in objects for element in one.walk()}
-    for element in root.walk():
-        if element.tag in box_tags and id(element) not in inside:
-            raise UserError(
-                f"{path}, line {element.line}: <{element.tag}> is not inside an <{object_tag}>. "
-                "Correct the tag round it."
-            )
+    objects: list[Element] = []
+    wanted = object_tag.lower()
+
+    def collect(parent: Element, inside: bool) -> None:
+        for element in parent.children:
+            if element.tag == wanted:
+                objects.append(element)
+            elif element.tag in box_tags and not inside:
+                raise UserError(
+                    f"{path}, line {element.line}: <{element.tag}> is not inside an "
+                    f"<{object_tag}>. Correct the tag round it."
+                )
+            if element.children:
+                collect(element, inside or element.tag == wanted)
+
+    collect(root, False)
     return root, objects

@@ -12,6 +12,8 @@ from .objects import MAX_DEPTH, too_deep
 MAX_LIST_BYTES = 2**20
 """The largest YAML file or list of classes."""
 MAX_ALIASES = 100
+MAX_VALUES = 25_000
+"""The most keys and values: enough for the most classes, each with its index."""
 
 
 def read_yaml(path: Path) -> yaml.Node | None:
@@ -22,19 +24,26 @@ def read_yaml(path: Path) -> yaml.Node | None:
     Raises:
         UserError: The file is broken or past a limit.
     """
-    # YAML forbids tabs as indentation, but editors put them there.
-    text = read_text(path, MAX_LIST_BYTES).expandtabs(2)
-    depth = aliases = 0
+    # YAML forbids tabs as indentation, but editors put them there, and web pages no-break spaces.
+    text = read_text(path, MAX_LIST_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    depth = aliases = values = 0
     try:
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
+            values += isinstance(event, yaml.NodeEvent)
+            line = event.start_mark.line + 1 if event.start_mark else 1
             if depth > MAX_DEPTH:
-                raise too_deep(path, event.start_mark.line + 1)
+                raise too_deep(path, line)
+            if values > MAX_VALUES:
+                raise UserError(
+                    f"{path}, line {line}: more than the limit of {MAX_VALUES:,} YAML keys and "
+                    "values. Keep only the folders and the class names in it."
+                )
             if aliases > MAX_ALIASES:
                 raise UserError(
-                    f"{path}, line {event.start_mark.line + 1}: more than the limit of "
+                    f"{path}, line {line}: more than the limit of "
                     f"{MAX_ALIASES} YAML aliases. Write the values themselves."
                 )
         return yaml.compose(text, yaml.BaseLoader)
