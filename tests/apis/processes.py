@@ -14,15 +14,21 @@ def python(*words, succeeds=True):
     return _run([sys.executable, *words], succeeds)
 
 
-def _run(command, succeeds, **variables):
-    env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
-    env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", **variables)
+def environment(**variables):
+    """This process's, with no display, no GPU and one thread."""
+    # MMEXT_MEND is left in it by any test that has read a config.
+    env = {k: v for k, v in os.environ.items() if "DISPLAY" not in k and k != "MMEXT_MEND"}
+    env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
     if sys.platform == "linux":
         env["GLOO_SOCKET_IFNAME"] = "lo"
+    return env | variables
+
+
+def _run(command, succeeds, **variables):
     done = subprocess.run(
         list(map(str, command)),
         cwd=ROOT,
-        env=env,
+        env=environment(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -32,7 +38,7 @@ def _run(command, succeeds, **variables):
     return done.stdout
 
 
-def _free_port():
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         return free.getsockname()[1]
@@ -41,11 +47,5 @@ def _free_port():
 def dist_script(name, *words):
     """Run one of tools/dist_*.sh with this environment's torchrun."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    place = {"NNODES": "1", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "PORT": str(_free_port())}
+    place = {"NNODES": "1", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "PORT": str(free_port())}
     return _run([ROOT / "tools" / name, *words], True, PATH=path, **place)
-
-
-def torchrun(*words, succeeds=True):
-    place = ["--master-addr", "127.0.0.1", "--master-port", _free_port(), "--nproc-per-node", 2]
-    launch = ["-m", "torch.distributed.run", *place]
-    return python(*launch, *words, "--launcher", "pytorch", succeeds=succeeds)

@@ -1,4 +1,4 @@
-"""For torchrun: runs of the toy config in argv[1], whose outcomes each rank saves in argv[2]."""
+"""For two ranks: runs of the toy config in argv[1], whose outcomes each rank saves in argv[2]."""
 
 import sys
 from pathlib import Path

@@ -15,8 +15,9 @@ import torch
 from mmext import apis
 from mmext.datasets import generate_scenes
 from tests.apis import test_all_hooks as real
-from tests.apis.processes import ROOT, torchrun
+from tests.apis.processes import ROOT
 from tests.apis.runs import toy
+from tests.forked import forked_ranks
 
 pytestmark = real.pytestmark
 
@@ -61,7 +62,7 @@ def two_ranks(toy_config, tiny_config, tmp_path_factory):
     """Starting the processes costs more than all that they do, so they are started once."""
     folder = tmp_path_factory.mktemp("two")
     prepare_images_of_five_sizes(tiny_config, folder)
-    torchrun(Path(__file__).with_name("on_two_ranks.py"), toy_config, folder)
+    forked_ranks(Path(__file__).with_name("on_two_ranks.py"), toy_config, folder)
     return folder, [torch.load(folder / f"outcomes{rank}.pt") for rank in range(2)]
 
 
