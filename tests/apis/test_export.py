@@ -198,13 +198,17 @@ def test_the_file_is_standard_and_stands_alone(exported, model):
     assert 0 < exported.score_error < 1e-4
 
 
-def test_the_documented_lines_give_the_models_detections(exported, model):
+@pytest.mark.parametrize("cap", [{}, {"nms_pre": 3}, {"nms_pre": 3, "nms_pre_by_anchor": True}])
+def test_the_documented_lines_give_the_models_detections(exported, config, cap):
+    model = lively(config, {f"model.test_cfg.{key}": value for key, value in cap.items()})
     inputs = torch.from_numpy(cv2.resize(IMAGE, (50, 30))).permute(2, 0, 1)
     sample = DetDataSample(metainfo=dict(img_shape=(30, 50), scale_factor=(0.5, 0.5)))
     with torch.no_grad():
         expected = model.test_step({"inputs": [inputs], "data_samples": [sample]})[0].pred_instances
-    assert expected.labels.unique().tolist() == [0, 1]
+    assert len(expected) > 1
+    assert cap or expected.labels.unique().tolist() == [0, 1]
     detect, _ = documented_detectors(exported.path)
+    detect.__globals__["test"].update(cap)
     boxes, scores, labels = map(torch.from_numpy, detect(IMAGE))
     assert labels.tolist() == expected.labels.tolist()
     torch.testing.assert_close(scores, expected.scores, atol=1e-5, rtol=0)
