@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .benchmarking import BenchmarkResult, benchmark
     from .config import find_config, load_config
+    from .data_checking import DataReport, check_data
     from .demonstration import DemoResult, demo
     from .detecting import DetectResult, detect
     from .detector import Detector
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BenchmarkResult",
+    "DataReport",
     "DemoResult",
     "DetectResult",
     "Detector",
@@ -28,6 +30,7 @@ __all__ = [
     "SelfCheckResult",
     "SplitResult",
     "benchmark",
+    "check_data",
     "demo",
     "detect",
     "export",
@@ -45,6 +48,7 @@ __all__ = [
 # Imported at first use, so that `mmext --help` does not wait for torch.
 _MODULES = {
     "BenchmarkResult": "benchmarking",
+    "DataReport": "data_checking",
     "DemoResult": "demonstration",
     "DetectResult": "detecting",
     "Detector": "detector",
@@ -53,6 +57,7 @@ _MODULES = {
     "SelfCheckResult": "selfchecking",
     "SplitResult": "splitting",
     "benchmark": "benchmarking",
+    "check_data": "data_checking",
     "demo": "demonstration",
     "detect": "detecting",
     "export": "exporting",

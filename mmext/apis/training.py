@@ -27,6 +27,8 @@ def train(
 ) -> Runner:
     """Train the model that a config describes, and return the finished runner.
 
+    The quick part of :func:`check_data` runs first, unless the config has ``check_data = False``.
+
     Args:
         config: The config file.
         work_dir: The folder for logs and checkpoints; see :func:`load_config`.
@@ -54,6 +56,10 @@ def train(
         if fresh_start:
             runner.logger.info(fresh_start)
         warn_of_slow_bfloat16(cfg, runner.logger)
+        if cfg.get("check_data", True):
+            from .data_checks.quick import check_before_training  # This needs mmcv._ext.
+
+            check_before_training(runner)
         runner.train()
     return runner
 
