@@ -85,7 +85,7 @@ def winograds_passes(x, weight, grad):
 # map has more tiles than a block of either pass.
 @pytest.mark.parametrize("shape", [(5, 3, 50, 47), (64, 37, 9, 6), (270, 33, 5, 7)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
 def test_winograds_kernels_on_each_instruction_set(shape, layout, dtype, tolerance):
     torch.manual_seed(0)
     channels, filters, *size = shape
@@ -117,7 +117,7 @@ def test_winograds_results_depend_on_neither_the_threads_nor_the_batch():
 
 
 @pytest.mark.parametrize(
-    "weight, bias, wrong",
+    ("weight", "bias", "wrong"),
     [((4, 2, 3, 3), 4, "weight"), ((4, 3, 1, 1), 4, "weight"), ((4, 3, 3, 3), 5, "bias")],
 )
 def test_winograds_kernel_refuses_sizes_that_do_not_fit(weight, bias, wrong):
