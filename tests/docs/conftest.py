@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 
@@ -23,6 +24,9 @@ def furnished(tmp_path_factory):
 @pytest.fixture
 def reader(furnished, tmp_path, monkeypatch):
     """A reader in a folder of their own. What their code registers or imports from it is undone."""
+    # As in tests/conftest.py, for what the pages before this one have imported.
+    gc.collect()
+    gc.freeze()
     folder = shutil.copytree(furnished, tmp_path / "here")
     monkeypatch.chdir(folder)
     monkeypatch.setattr(spec, "_SPECS", dict(spec._SPECS))

@@ -15,6 +15,8 @@ from tests.docs.shell import help_of
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=str)
 (COMMANDS,) = (action.choices for action in cli._parser()._actions if action.dest == "command")
+# The manual says that these of MMDetection's are missing.
+ABSENT_FLAGS = {"--tta"}
 
 
 def follow(page, reader):
@@ -51,7 +53,10 @@ def is_flag(flag):
         *ROOT.glob("tests/*/check*"),
     ]
     return (
-        any(flag in parser._option_string_actions for parser in (cli._parser(), *COMMANDS.values()))
+        flag in ABSENT_FLAGS
+        or any(
+            flag in parser._option_string_actions for parser in (cli._parser(), *COMMANDS.values())
+        )
         or any(re.search(rf"{flag}(?![\w-])", path.read_text()) for path in scripts)
         or re.search(rf"{flag}(?![\w-])", help_of("pip", "install"))
     )
