@@ -19,6 +19,13 @@ from .failures import user_message
 PathLike = str | os.PathLike[str]
 
 
+def named_path(path: PathLike) -> Path:
+    """Return the path that a user means, who may begin it with ``~`` or ``mmext::``."""
+    name = os.fspath(path)
+    shipped = name.startswith(PREFIX)
+    return find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
+
+
 def load_config(
     path: PathLike,
     *,
@@ -33,9 +40,7 @@ def load_config(
             ``work_dir``, or else ``work_dirs/<name of the file>``.
         cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
     """
-    name = os.fspath(path)
-    shipped = name.startswith(PREFIX)
-    file = find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
+    file = named_path(path)
     if not file.is_file():
         raise UserError(
             f"There is no config file at {path}. "

@@ -1,7 +1,6 @@
 """``mmext check-data``."""
 
 import copy
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,11 @@ from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
-from mmext.compat.package_configs import PREFIX, find_config
 from mmext.datasets import Problem, find_splits
 from mmext.hooks.undisturbed import random_state_kept
 from mmext.utils import UserError, write_whole
 
-from .config import PathLike, load_config
+from .config import PathLike, load_config, named_path
 from .data_checks import boxes, classes
 from .data_checks.anchors import Matches, check_matches, first_stage, match_anchors
 from .data_checks.findings import cause, error, warning
@@ -63,9 +61,7 @@ def check_data(
     Raises:
         UserError: The source cannot be read at all, or an argument is wrong.
     """
-    name = os.fspath(source)
-    shipped = name.startswith(PREFIX)
-    path = find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
+    path = named_path(source)
     if not path.exists():
         raise UserError(
             f"There is nothing at {source}. Give a config file, or a folder of images and labels."
