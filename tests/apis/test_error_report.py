@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.runner import Runner
 from PIL import Image
 
 from mmext import apis
@@ -145,6 +146,15 @@ def files(tiny_config, tmp_path_factory):
         torch.manual_seed(0)
         torch.save({"state_dict": MODELS.build(cfg.model).state_dict()}, folder / "weights.pth")
     return folder / "config.py", folder / "weights.pth"
+
+
+@pytest.fixture(autouse=True)
+def loggers_apart(monkeypatch):
+    """MMEngine shares a logger between runs of one name that start in the same second."""
+    build = Runner.build_logger
+    monkeypatch.setattr(
+        Runner, "build_logger", lambda self, **given: build(self, name=self.log_dir, **given)
+    )
 
 
 def log_of(work_dir):
