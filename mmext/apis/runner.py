@@ -1,13 +1,15 @@
 """Building an MMEngine runner with mmext's adapters in place."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mmengine.config import Config
+from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import is_model_wrapper
-from mmengine.registry import RUNNERS
+from mmengine.registry import RUNNERS, DefaultScope
 from mmengine.runner import Runner
 
 from mmext.compat.checkpoint_fit import fitting_checkpoints
@@ -51,6 +53,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
         fitting_checkpoints(fine_tuning=fine_tuning),
         saving_in_safe_order(),
     ):
+        _forget_runs_of_this_second()
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
         choose_loops(runner, resumed)
         for note in filter(None, [*notes, describe(cured())]):
@@ -60,6 +63,14 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
             if limit := feed_channels_last(model):
                 runner.logger.warning(limit)
         yield runner
+
+
+def _forget_runs_of_this_second() -> None:
+    """MMEngine names these by the config and the second, and would hand on an earlier run's."""
+    now = time.strftime("%Y%m%d_%H%M%S")
+    for kind in (MMLogger, MessageHub, DefaultScope):
+        for name in [name for name in kind._instance_dict if name.endswith(now)]:
+            del kind._instance_dict[name]
 
 
 def require_settings(cfg: Config, purpose: str, *names: str) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
-from mmengine.runner import Runner
 from PIL import Image
 
 from mmext import apis
@@ -148,17 +147,15 @@ def files(tiny_config, tmp_path_factory):
     return folder / "config.py", folder / "weights.pth"
 
 
-@pytest.fixture(autouse=True)
-def loggers_apart(monkeypatch):
-    """MMEngine shares a logger between runs of one name that start in the same second."""
-    build = Runner.build_logger
-    monkeypatch.setattr(
-        Runner, "build_logger", lambda self, **given: build(self, name=self.log_dir, **given)
-    )
-
-
 def log_of(work_dir):
     return "".join(file.read_text() for file in work_dir.glob("*/*.log"))
+
+
+def test_two_runs_in_one_second_each_get_their_log(files, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "20260101_120000")
+    for name in ("first", "second"):
+        apis.test(*files, work_dir=tmp_path / name, errors=False)
+    assert [log_of(tmp_path / name).count("dota/mAP") for name in ("first", "second")] == [1, 1]
 
 
 def test_it_is_written_by_default_and_changes_no_metric(files, tmp_path, monkeypatch):
