@@ -3,7 +3,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
+from mmext.hooks.torch_times import TorchTimes
 from mmext.models import ORConv2d
 from mmext.models.layers import conv3x3, sparse_grad, winograd
 from mmext.models.layers.conv3x3 import speed_up
@@ -146,6 +151,51 @@ def test_planar_maps_and_lowered_precision_take_torchs_convolution(ways):
     with torch.autocast("cpu", torch.bfloat16):
         assert conv(image(8, 8).float()).dtype == torch.bfloat16
     assert ways == []
+
+
+def on_fake_tensors(conv, x):
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fake = mode.from_tensor(x)
+        return torch.autograd.grad(conv(fake).sum(), fake)[0].shape
+
+
+def in_forward_mode(conv, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(conv(forward_ad.make_dual(x, x))).tangent
+
+
+def under_vmap(conv, x):
+    return torch.vmap(conv)(torch.stack([x, -x]))
+
+
+def through_make_fx(conv, x):
+    return torch.autograd.grad(make_fx(conv)(x)(x).sum(), x)
+
+
+@pytest.mark.parametrize("run", [on_fake_tensors, in_forward_mode, under_vmap, through_make_fx])
+@pytest.mark.parametrize("way", ["winograd", "sparse_grad"])
+def test_torchs_transforms_get_its_own_convolution(run, way, ways):
+    convs, x = pair(**{way: True}), image(5, 6)
+    torch.testing.assert_close(*(run(conv, x) for conv in convs))
+    assert ways == []
+
+
+def test_winograd_has_a_plain_convolutions_flops(ways):
+    counts = []
+    for conv in pair(winograd=True):
+        with FlopCounterMode(display=False) as counter:
+            conv(image(5, 6)).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+    assert "weight_gradient" in ways
+
+
+def test_the_profiler_counts_winograd_as_a_convolution(ways):
+    conv, times = pair(winograd=True)[0], TorchTimes(torch.device("cpu"))
+    with times:
+        conv(image(5, 6))
+    assert ways == ["convolve"]
+    assert "convolution" in times.by_kind()
 
 
 def test_nan_in_the_gradient_is_passed_on(ways):

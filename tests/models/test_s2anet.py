@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from mmext.models import RBboxOverlaps2D
 from mmext.models.layout import feed_channels_last
@@ -162,6 +163,14 @@ def test_the_network_compiles_as_one_graph():
         results.append([scores, deltas, {name: p.grad for name, p in model.named_parameters()}])
     assert model.backbone.conv1.weight.grad.any()
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_call_on_fake_tensors_leaves_no_anchors_behind():
+    head = build(small_config()).bbox_head_init
+    deltas = [torch.zeros(1, 5, 2, 2) for _ in head.prior_generator.strides]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        head.refine_bboxes(deltas)
+    assert type(head.refine_bboxes(deltas)) is torch.Tensor
 
 
 def test_the_heads_have_mmrotates_parameter_names():

@@ -16,7 +16,7 @@ from mmext.utils import UserError
 from ..layers.conv3x3 import speed_up
 from ..settings import check_keys
 from ..task_modules.precision import precise
-from ..tracing import is_traced
+from ..tracing import is_traced, is_transformed
 from .ground_truth import checked_ignored, checked_objects
 from .postprocess import Postprocess, final_boxes
 
@@ -218,7 +218,7 @@ class S2AHead(RetinaHead):
             return rois
         sizes, device = [tuple(level.shape[2:]) for level in maps], maps[0].device
         # A tracer's tensors must not outlive it, and its graph must not depend on the cache.
-        tracing = is_traced()
+        tracing = is_traced() or is_transformed()
         cached = None if tracing else self._cached_anchors
         if cached is not None and cached[0] == (sizes, device):
             anchors = cached[1]

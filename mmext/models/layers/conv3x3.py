@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from mmext.ops.layouts import is_channels_last
 
-from ..tracing import is_traced
+from ..tracing import is_traced, is_transformed
 from . import sparse_grad, winograd
 
 # On a smaller input, finding the cells with a gradient takes as long as it saves.
@@ -18,7 +18,8 @@ _LEAST_SPARSE_ELEMENTS = 2**16
 class Conv3x3(nn.Conv2d):
     """What :func:`speed_up` makes of an ``nn.Conv2d``. Its results differ only by rounding.
 
-    On a GPU, under autocast and in compiled or exported code it is torch's own convolution.
+    On a GPU, under autocast or ``torch.func`` and in compiled or exported code it is torch's own
+    convolution.
 
     Attributes:
         winograd: Whether large, wide channels-last maps take Winograd's method.
@@ -58,8 +59,10 @@ def convolve(
 
 
 def _is_plain_cpu_call(input: Tensor, weight: Tensor) -> bool:
+    if is_traced() or is_transformed():
+        return False
     # Under torch.fx the input is no tensor. A wrong input gets torch's own error.
-    if is_traced() or not isinstance(input, Tensor) or torch.is_autocast_enabled("cpu"):
+    if not isinstance(input, Tensor) or torch.is_autocast_enabled("cpu"):
         return False
     fits = input.dim() == 4 and input.size(1) == weight.size(1) and input.dtype == weight.dtype
     return fits and input.is_cpu and input.dtype in (torch.float32, torch.float64)

@@ -4,8 +4,11 @@ Stride and padding are 1. Maps may have any layout, and results are channels-las
 depend on the thread count, nor an image's on the rest of its batch.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from mmext.ops import instruction_set
 
@@ -42,3 +45,14 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 def weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
     """Give the gradient of :func:`convolve`'s weight from that of its result."""
     return _WEIGHT_GRADIENT(grad, input)
+
+
+# FlopCounterMode gets the plain convolution's count, so that a model's is the same on any machine.
+@register_flop_formula(_CONVOLVE.overloadpacket)
+def _convolution_flops(input: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * 9 * input.numel() * weight[0]
+
+
+@register_flop_formula(_WEIGHT_GRADIENT.overloadpacket)
+def _weight_gradient_flops(grad: torch.Size, input: torch.Size, **_: Any) -> int:
+    return 2 * 9 * input.numel() * grad[1]
