@@ -1,5 +1,6 @@
 """Building and loading the kernels."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -114,7 +115,10 @@ def test_an_unknown_instruction_set_is_refused():
 )
 def test_the_avx512_variant_built_from_avx2_instructions(tmp_path):
     target = tmp_path / "libmmext-wide.so"
-    build.compile_library(build.units(avx512_on_avx2=True), target)
+    # Only that variant is under test. The rest compiles several times as fast without optimising.
+    *rest, wide = build.units(avx512_on_avx2=True)
+    plain = [dataclasses.replace(unit, flags=(*unit.flags, "-O0")) for unit in rest]
+    build.compile_library([wide, *plain], target)
     printed = python(f"""
         import sys, pytest, torch
         torch.ops.load_library({str(target)!r})
