@@ -19,15 +19,22 @@ def register_gradient(
     """
 
     def forward(ctx: Any, *args: Any) -> Any:
+        # The dispatch keys come last, so that needs_input_grad counts as the operator does.
+        inputs, keys = args[:-1], args[-1] & torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
-            output = operator(*args)
-        save(ctx, args, output)
+            output = operator.redispatch(keys, *inputs)
+        save(ctx, inputs, output)
         return output
 
-    passes = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return (*gradient(ctx, *grads), None)
+
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     name = operator.__name__.removesuffix(".default").title().replace("_", "")
     function: Any = type(name, (torch.autograd.Function,), passes)
-    _FORMULAS.impl(operator, function.apply, "Autograd")
+    _FORMULAS.impl(
+        operator, lambda keys, *args: function.apply(*args, keys), "Autograd", with_keyset=True
+    )
 
 
 def refuse_tangents(name: str, *tensors: Tensor | None) -> None:

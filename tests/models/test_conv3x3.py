@@ -218,3 +218,16 @@ def test_other_convolutions_are_left_alone(form):
     conv = nn.Conv2d(2, 2, 3, padding=1, **form)
     speed_up(conv, winograd=True)
     assert type(conv) is nn.Conv2d
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_gets_torchs_convolution(ways):
+    fast, plain = pair(winograd=True, sparse_grad=True)
+    x = image(8, 8)
+    assert torch.equal(torch.jit.script(fast)(x), plain(x))
+
+
+def test_a_bias_of_another_type_gets_torchs_error(ways):
+    weight = torch.ones(4, 3, 3, 3).double()
+    with pytest.raises(RuntimeError, match="type"):
+        conv3x3.convolve(image(8, 8), weight, torch.ones(4), by_winograd=True)

@@ -85,3 +85,11 @@ def test_refusals(shape, indices, message, device):
 def test_rotation_indices_names_a_bad_size():
     with pytest.raises(ValueError, match=r"rotations must be one of \(1, 2, 4, 8\), got 6"):
         rotation_indices(1, 6)
+
+
+def test_torchs_profiler_lists_a_tracked_call_once():
+    filters, indices = torch.ones(2, 2, 1, 3, 3, requires_grad=True), rotation_indices(1, 8)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        active_rotated_filter(filters, indices)
+    names = [event.name for event in profile.events()]
+    assert names.count("mmext::active_rotated_filter") == 1

@@ -31,6 +31,8 @@ class Conv3x3(nn.Conv2d):
     sparse_grad = False
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.jit.is_scripting():  # TorchScript compiles this branch alone.
+            return F.conv2d(input, weight, bias, padding=1)
         return convolve(input, weight, bias, self.winograd, self.sparse_grad)
 
 
@@ -50,7 +52,7 @@ def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, by_winograd: bool, sparse: bool = False
 ) -> Tensor:
     """Give ``conv2d(input, weight, bias, padding=1)``, in the allowed ways where they pay."""
-    if _is_plain_cpu_call(input, weight):
+    if _is_plain_cpu_call(input, weight) and (bias is None or bias.dtype == weight.dtype):
         by_winograd = by_winograd and is_channels_last(input) and winograd.pays(input, weight)
         sparse = sparse and torch.is_grad_enabled() and input.numel() >= _LEAST_SPARSE_ELEMENTS
         if by_winograd or sparse:
