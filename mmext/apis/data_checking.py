@@ -1,7 +1,7 @@
 """``mmext check-data``."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
 from mmext.datasets import Problem, find_splits
+from mmext.datasets.folders import some
+from mmext.datasets.leftovers import unread_labels
 from mmext.hooks.undisturbed import random_state_kept
 from mmext.utils import UserError, write_whole
 
@@ -152,10 +154,19 @@ class _Check:
         """Check a folder, and return the config that would train on it."""
         reading, splits = self._reading, find_splits(root)
         reading.add_splits(splits, format)
+        told = []
         if "train" not in splits:
             message = f"{root} has no training split. Give the folder above it, or add `train`."
             reading.problems.append(error("folder", message))
-        reading.problems += list(self._label_problems())
+        elif splits["train"].labels is None:
+            message = (
+                f"Found no labels for the images in {splits['train'].images}. Give the folder that "
+                "holds both, with a DOTA, YOLO or XML file of each image's name, or COCO JSON."
+            )
+            told.append("train")
+            reading.problems.append(error("folder", message))
+        reading.problems += unread_labels(root, splits.values())
+        reading.problems += [*self._label_problems(told), *self._shared_images()]
         starter = plan_starter(root, splits, reading, format)
         if starter is not None:
             cfg = starter.load()
@@ -199,9 +210,19 @@ class _Check:
                 )
             self._match(model)
 
-    def _label_problems(self) -> Iterator[Problem]:
+    def _shared_images(self) -> Iterator[Problem]:
+        taught = {image.path for survey in self.surveys("train") for image in survey.images}
+        for survey in self.surveys("val", "test"):
+            if shared := [image.path.name for image in survey.images if image.path in taught]:
+                yield warning(
+                    "folder",
+                    f"{survey.name}: {len(shared)} image(s) are also in train, so the score "
+                    f"flatters: {some(shared)}. Keep each image in one split.",
+                )
+
+    def _label_problems(self, told: Collection[str] = ()) -> Iterator[Problem]:
         # A split that could not be read is empty for a reason that is already told.
-        unread = {name for name, found in self._reading.labels.items() if found.errors}
+        unread = {*told, *(name for name, found in self._reading.labels.items() if found.errors)}
         for role in ("train", "val"):
             parts = self.surveys(role)
             if parts and not any(one.usable.any() or one.name in unread for one in parts):

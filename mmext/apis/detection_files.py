@@ -98,7 +98,7 @@ class DetectionFolder:
         names = [classes[label] for label in result.detections.labels]
         with writing_to(self.path):
             labels = self._labels / f"{result.name}.txt"
-            write_dota_labels(labels, result.corners, names, [0] * len(names))
+            write_dota_labels(labels, result.corners, names, [0] * len(names), classes)
             if picture_size:
                 picture = detection_picture(image, result.detections, classes, picture_size)
                 write_image(self.pictures / f"{result.name}.jpg", picture)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mmext.datasets import LabelledImage, Split, find_splits, read_split
 from mmext.datasets.labels import plain_name
+from mmext.datasets.leftovers import unread_labels
+from mmext.datasets.problems import raise_errors
 from mmext.datasets.splits import split_word
 from mmext.utils import UserError
 
@@ -74,6 +76,7 @@ def _splits_of(source: PathLike | Split) -> dict[str, Split]:
         return {source.subset or "train": source}
     folder = Path(source).expanduser()
     splits, word = find_splits(folder), split_word(folder.absolute().name)
+    raise_errors(unread_labels(folder, splits.values()))
     # To find_splits, all that is in a folder named val is for training.
     return {word: splits["train"]} if [*splits] == ["train"] and word in ("val", "test") else splits
 

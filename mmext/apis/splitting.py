@@ -1,6 +1,7 @@
 """``mmext split``."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -127,7 +128,7 @@ def split(
         size = (pixels.shape[1], pixels.shape[0])
         windows = recipe_windows(size, recipe.cuts, recipe.image_rate_thr)
         recipe.write_tiles(pixels, windows, source.name, folder / "images", shown)
-        placed = recipe.write_labels(source, windows, folder / "labelTxt")
+        placed = recipe.write_labels(source, windows, folder / "labelTxt", names)
         losses.note(source, size, placed)
         result.images += 1
         result.tiles += len(windows)
@@ -146,7 +147,9 @@ def split(
                 "No image could be read, so there are no tiles. The lines above say why."
             )
         if names:
-            (stage / "classes.txt").write_bytes("".join(f"{name}\n" for name in names).encode())
+            # With the space, these would read as a comment, or as an index before the name.
+            lines = (re.sub(r"^([#0]) ", r"\1-", name) + "\n" for name in names)
+            (stage / "classes.txt").write_bytes("".join(lines).encode())
     losses.tell()
     return result
 
@@ -196,7 +199,9 @@ class _Recipe:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def write_labels(self, source: Source, windows: np.ndarray, folder: Path) -> np.ndarray:
+    def write_labels(
+        self, source: Source, windows: np.ndarray, folder: Path, classes: Sequence[str]
+    ) -> np.ndarray:
         """Write each tile's labels, and return for each object whether a tile got it."""
         labels = source.image.labels
         placed = np.zeros(len(labels), bool)
@@ -211,6 +216,7 @@ class _Recipe:
                 labels.corners[kept] - window[:2],
                 [source.classes[index] for index in labels.class_ids[kept]],
                 np.where(shares < 1, CUT_DIFFICULTY, labels.difficulty)[kept],
+                classes,
             )
             placed |= kept
         return placed

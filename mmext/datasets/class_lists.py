@@ -1,6 +1,8 @@
 """The file that lists a data set's classes: ``data.yaml``, ``classes.txt`` and their kin."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from .folders import CLASS_LIST, list_folder
 from .formats.objects import WHOLE_NUMBER, BadObject, check_name
 from .formats.yaml_keys import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
 from .labels import plain_name, read_text
-from .splits import is_inner_folder
+from .layouts import declared_splits
+from .splits import Split, is_inner_folder
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
@@ -25,14 +28,13 @@ class ClassList:
     names: dict[int, str]
 
 
-def find_class_list(label_folder: Path) -> ClassList | None:
-    """Return the list in the label folder, or the nearest one above it in the same data set.
+def find_class_list(split: Split) -> ClassList | None:
+    """Return the list in a split's label folder, or the nearest one above it in the same data set.
 
     Raises:
         UserError: The list is broken, or two in one folder disagree.
     """
-    folder = label_folder.absolute()
-    for level in range(4):
+    for folder in _homes(split):
         lists = [found for path in list_folder(folder, "data") if (found := _read(path))]
         for other in lists[1:]:
             if _plain(other) != _plain(lists[0]):
@@ -42,10 +44,29 @@ def find_class_list(label_folder: Path) -> ClassList | None:
                 )
         if lists:
             return lists[0]
-        if not is_inner_folder(folder.name) and (level or not is_inner_folder(folder.parent.name)):
-            break
-        folder = folder.parent
     return None
+
+
+def _homes(split: Split) -> Iterator[Path]:
+    """Yield the label folder, and the folders above it that belong to its data set."""
+    assert split.labels is not None
+    labels, images = split.labels.absolute(), split.images.absolute()
+    yield labels
+    has_images_beside = images != labels and images.parent == labels.parent
+    inside = (
+        has_images_beside or is_inner_folder(labels.name) or is_inner_folder(labels.parent.name)
+    )
+    for folder in labels.parents[:3]:
+        if inside or _declares(folder, labels):
+            yield folder
+        inside = inside and is_inner_folder(folder.name)
+
+
+def _declares(folder: Path, labels: Path) -> bool:
+    # The folder may be no part of the data set, and then neither are its faults.
+    with contextlib.suppress(UserError):
+        return any(split.labels == labels for _, split in declared_splits(folder))
+    return False
 
 
 def _plain(found: ClassList) -> dict[int, str]:

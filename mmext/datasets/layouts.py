@@ -45,7 +45,8 @@ def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
     root = Path(folder)
     contents = _Contents()
     _survey(root, None, 0, contents)
-    declared = dict(_declared_splits(root))
+    _take_back_labels(contents)
+    declared = dict(declared_splits(root))
     splits = {}
     for key, words in _WORDS.items():
         found = (_named_split(contents, word) for word in words)
@@ -54,7 +55,10 @@ def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
     if "train" not in splits:
         rest = _pair(_of(contents.images, None), _of(contents.labels, None))
         taken = {split.images for split in splits.values()}
-        if rest and (not splits or (rest.labels and rest.images not in taken)):
+        # A COCO file lists its images, so it may share their folder with another.
+        if rest and (
+            not splits or (rest.labels and (rest.images not in taken or rest.labels.is_file()))
+        ):
             splits = {"train": rest, **splits}
     if not splits:
         names = [path.name for path in list_folder(root, "data")]
@@ -75,7 +79,7 @@ def _survey(folder: Path, word: str | None, depth: int, contents: _Contents) -> 
             contents.lists.append(_Place(path, split_word(path.name)))
         elif suffix in LABEL_SUFFIXES and not is_companion(path.name):
             labels.stems.add(stem_of(path))
-        elif suffix == ".json" and _is_coco(path):
+        elif suffix == ".json" and is_coco(path):
             contents.labels.append(_Place(path, split_word(path.name) or word))
         elif (
             depth < 3
@@ -89,7 +93,17 @@ def _survey(folder: Path, word: str | None, depth: int, contents: _Contents) -> 
     contents.labels += [labels] if labels.stems else []
 
 
-def _is_coco(path: Path) -> bool:
+def _take_back_labels(contents: _Contents) -> None:
+    """Among label files, ``test.txt`` is no image list if there is a ``test.jpg``."""
+    for listed in list(contents.lists):
+        owners = [place for place in contents.images if stem_of(listed.path) in place.stems]
+        beside = [place for place in contents.labels if place.path == listed.path.parent]
+        if any(image.stems & label.stems for image in owners for label in beside):
+            contents.lists.remove(listed)
+
+
+def is_coco(path: Path) -> bool:
+    """Tell a COCO file from other JSON, by its beginning."""
     try:
         with path.open("rb") as file:
             # Without the zero bytes, UTF-16 reads as ASCII.
@@ -149,11 +163,11 @@ def _pair(images: list[_Place], labels: list[_Place]) -> Split | None:
         image_rank = _rank(image.path, IMAGE_FOLDERS)
         options.append(((0, 0, image_rank), image.path, None))
         for label in labels:
-            rank, is_coco = _rank(label.path, LABEL_FOLDERS), not label.stems
-            if is_coco:
+            rank, is_file = _rank(label.path, LABEL_FOLDERS), not label.stems
+            if is_file:
                 rank = 1 + label.path.name.startswith("instances")
-            if is_coco or rank or image.stems & label.stems:
-                fit = 3 if image.stems & label.stems else 2 if is_coco else 1
+            if is_file or rank or image.stems & label.stems:
+                fit = 3 if image.stems & label.stems else 2 if is_file else 1
                 beside = label.path in (image.path, image.path / label.path.name)
                 options.append(((fit, rank, image_rank, beside), image.path, label.path))
     if not options:
@@ -180,7 +194,7 @@ def _rank(path: Path, usual: re.Pattern[str]) -> int:
     return 2 if usual.match(name) else int(bool(usual.match(path.parent.name)))
 
 
-def _declared_splits(root: Path) -> Iterator[tuple[str, Split]]:
+def declared_splits(root: Path) -> Iterator[tuple[str, Split]]:
     """Yield the splits whose image folders Ultralytics' ``data.yaml`` names, if they are here."""
     for path in filter(describes_data, list_folder(root, "data")):
         keys = keys_of(read_yaml(path), path)

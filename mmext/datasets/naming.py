@@ -1,5 +1,6 @@
 """A split's classes, named or found, and the way from each format's tags to their ids."""
 
+import contextlib
 import difflib
 import functools
 import re
@@ -16,6 +17,7 @@ from .formats.yolo import MAX_CLASSES
 from .labels import ClassIndex, plain_name, quote
 from .pairing import Pairing
 from .problems import Problem
+from .splits import Split
 
 
 class Naming:
@@ -37,7 +39,13 @@ class Naming:
         self.unshared = False
         labels, format = pairing.split.labels, pairing.format
         if labels and format != "coco" and (format == "yolo" or not named):
-            self._listed = find_class_list(labels)
+            # Indices mean the same in every split, and a tool may leave its list in just one.
+            others = pairing.siblings if format == "yolo" else []
+            splits = [
+                pairing.split,
+                *(Split(folder, folder) for folder in others if folder.is_dir()),
+            ]
+            self._listed = next(filter(None, map(find_class_list, splits)), None)
         found = _distinct(self._find()) if labels and not named else []
         if len(found) > MAX_CLASSES:
             raise UserError(
@@ -148,6 +156,17 @@ class Naming:
                 f"{quote(names[rare])}. If that is a slip for {quote(names[common])}, correct them."
             )
         return [names[key] for key in sorted(names)]
+
+
+def joined_lists(splits: Iterable[Split]) -> list[str] | None:
+    """Return the names in all the splits' lists of classes, if each has one and they differ."""
+    # The reader reports a broken list.
+    with contextlib.suppress(UserError):
+        found = [find_class_list(one) for one in splits if one.labels and one.labels.is_dir()]
+        lists = [tuple(one.names.values()) for one in found if one]
+        if len(lists) == len(found) and len(set(lists)) > 1:
+            return _distinct(name for names in lists for name in names)
+    return None
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -97,9 +97,13 @@ class Pairing:
     def _find(self, folder: Path, suffixes: Collection[str], kind: str) -> dict[str, Path]:
         own = [path for path in (self.split.images, self.split.labels) if path]
         expected = {*own, *(path.parent for path in own)}
-        return find_files(
-            folder, suffixes, kind, lambda text: self._note("warning", "folder", text), expected
-        )
+
+        def report(text: str) -> None:
+            # A folder with both images and labels is told of once.
+            if kind == "image" or folder != self.split.images:
+                self._note("warning", "folder", text)
+
+        return find_files(folder, suffixes, kind, report, expected)
 
     def _choose(self, stems: Collection[str]) -> list[str]:
         """Return the stems that the image list and the subset leave."""

@@ -80,7 +80,7 @@ def is_inner_folder(name: str) -> bool:
         _SPLIT_WORD.match(name)
         or IMAGE_FOLDERS.match(name)
         or LABEL_FOLDERS.match(name)
-        or name.lower() in ("fulldataset", "imagesets")
+        or re.fullmatch(r"fulldataset|imagesets|obj_[a-z]+_data", name, re.I)
     )
 
 

@@ -22,6 +22,7 @@ from mmext.hooks.positives import PositiveCounter
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError
 from tests.apis.own_data import TINY_MODEL, write_folder, write_image
+from tests.datasets.label_files import label_text, write
 from tests.ecosystem.families import BY_NAME
 
 
@@ -296,3 +297,23 @@ def test_a_stock_data_set_in_wrappers():
     assert list(report.splits) == ["train 1", "train 2"]
     car = report.splits["train 1"].classes["car"]
     assert (car.objects, car.long_side[1], car.angles[3]) == (2, pytest.approx(50), 2)
+
+
+def test_splits_with_lists_of_their_own_are_joined_by_name():
+    for part, name in ("train", "car"), ("val", "ship"):
+        files = {"a.png": None, "a.txt": "0 10 20 50 20 50 30 10 30", "classes.txt": name}
+        write(Path("data", part), files)
+    report = check_data("data")
+    counts = [[one.objects for one in split.classes.values()] for split in report.splits.values()]
+    assert counts == [[1, 0], [0, 1]]
+
+
+def test_a_folder_tells_of_unread_labels_and_shared_images():
+    files = {f"images/{name}.png": None for name in "abc"}
+    files |= {f"labels/{name}.txt": label_text("dota") for name in "abc"}
+    write(Path("data"), files | {"trainval.txt": "a\nb", "val.txt": "b"})
+    text = str(check_data("data"))
+    assert "are not read: c.txt" in text
+    assert "val: 1 image(s) are also in train" in text
+    (problem,) = check_data("data/images").errors
+    assert "Found no labels for the images" in problem.message

@@ -217,3 +217,18 @@ def test_bad_settings(capsys, flags, words):
     assert main(["split", "in", "--out", "out", *flags.split()]) == 1
     assert words in capsys.readouterr().err
     assert os.listdir() == ["in"]
+
+
+def test_tiles_read_back_whatever_their_classes_are_called(tmp_path, monkeypatch):
+    names = ("0 deg", "# 5", "car", "car_2")
+    lines = "".join(f"{index} 40 20 70 20 70 30 40 30\n" for index in range(4))
+    files = {"images/a.png": None, "labels/a.txt": lines, "data.yaml": f"names: {list(names)}"}
+    write(tmp_path / "data", files | {"new/b.png": None, "new/b.txt": lines})
+    warned = []
+    monkeypatch.setattr("mmext.datasets.problems.warn", warned.append)
+    split(tmp_path / "data", tmp_path / "out", tile_size=64, overlap=0, progress=False)
+    assert ["new (1 file" in message for message in warned] == [True]
+    found = read_split(find_splits(tmp_path / "out")["train"])
+    assert (found.classes, found.problems) == (("0-deg", "#-5", "car", "car_2"), [])
+    labels = found.images[0].labels
+    assert (labels.class_ids.tolist(), labels.difficulty.tolist()) == ([0, 1, 2, 3], [2] * 4)

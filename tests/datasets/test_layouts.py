@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from mmext.datasets import OrientedDataset, Split, find_splits, oriented, read_split
+from mmext.datasets.leftovers import unread_labels
 from mmext.utils import UserError
 from tests.datasets.label_files import CLASSES, OBJECTS, coco, label_text, write
 
@@ -34,6 +35,14 @@ LAYOUTS = {
     | {"README.dataset.txt": "Made with Roboflow"},
     "named in data.yaml": layout("yolo", "images/{name}/{name}.jpg", "labels/{name}/{name}.txt")
     | {"data.yaml": "path: /elsewhere\ntrain: images/a\nval: [images/b]\n" + NAMES},
+    "sets in data.yaml": layout("yolo", "{name}/images/{name}.jpg", "{name}/labels/{name}.txt")
+    | {"data.yaml": "train: a/images\nval: b/images\n" + NAMES},
+    "darknet": layout("yolo", "obj_{split}_data/{name}.jpg", "obj_{split}_data/{name}.txt")
+    | {"obj.names": "submarine\nwarcraft"},
+    "list beside own names": layout("yolo", "pics_{split}/{name}.jpg", "obb_{split}/{name}.txt")
+    | {"data.yaml": NAMES},
+    "list in one split": layout("yolo", "{split}/{name}.jpg", "{split}/{name}.txt")
+    | {"train/classes.txt": "submarine\nwarcraft"},
     "listed paths": layout("yolo-pixels", "images/{name}.jpg", "labels/{name}.txt")
     | {"train.txt": "./images/a.jpg", "val.txt": r"C:\data\images\b.jpg"}
     | {"labels/classes.txt": "submarine\r\nwarcraft\r\n"},
@@ -223,3 +232,50 @@ def test_two_kinds_of_label_file_need_a_choice(tmp_path):
 def test_a_listed_image_must_exist(tmp_path):
     found = flat(tmp_path, LAYOUTS["dior"] | {"ImageSets/Main/train.txt": "a\nz\n"})
     assert "z (line 2)" in found.errors[0].message
+
+
+def test_a_coco_file_without_a_split_in_its_name_is_train(tmp_path):
+    files = {"images/a.png": None, "images/b.png": None, "result.json": label_text("coco")}
+    write(tmp_path, files | {"test.json": label_text("coco", name="b.png")})
+    found = {key: split.labels.name for key, split in find_splits(tmp_path).items()}
+    assert found == {"train": "result.json", "test": "test.json"}
+
+
+@pytest.mark.parametrize(("images", "labels"), [(".", "."), ("images", "labels")])
+def test_an_image_may_be_named_like_a_split(tmp_path, images, labels):
+    for name in "a", "test", "train":
+        write(tmp_path, {f"{images}/{name}.jpg": None, f"{labels}/{name}.txt": f"{BOX} car"})
+    (split,) = find_splits(tmp_path).values()
+    found = read_split(split)
+    assert ([len(image.labels) for image in found.images], found.problems) == ([1, 1, 1], [])
+
+
+def test_a_list_above_the_data_set_is_not_its_own(tmp_path):
+    write(tmp_path, {"data.yaml": "train: other/images\n" + NAMES})
+    files = {"images/a.png": None, "labels/a.txt": label_text("yolo")}
+    assert flat(tmp_path / "mine", files).classes == ("0", "1")
+
+
+def test_yolo_with_a_tenth_number_is_not_read_as_dota(tmp_path):
+    found = flat(tmp_path / "yolo", {"a.png": None, "a.txt": f"0 {BOX} 0"})
+    assert "a.txt, line 1: expected 'class_index" in found.errors[0].message
+    found = flat(tmp_path / "dota", {"a.png": None, "a.txt": f"{BOX} 3 0"})
+    assert (found.format, found.classes, found.problems) == ("dota", ("3",), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "told"),
+    [
+        ("dota", {"batch2/images/c.png": None, "batch2/labels/c.txt": ""}, "batch2/labels (1 file"),
+        ("dota", {"new/C.JPG": None, "new/c.xml": ""}, "new (1 file"),
+        ("dota", {"notes/todo.txt": "", "notes/run.json": "{}"}, None),
+        ("coco of mmrotate", {"eval.json": coco([])}, "eval.json"),
+        ("dior", {}, "Horizontal Bounding Boxes (1 file"),
+        ("hrsc", {}, None),
+        ("listed paths", {"images/c.png": None, "labels/c.txt": ""}, "are not read: c.txt"),
+    ],
+)
+def test_labels_that_no_split_reads_are_told(tmp_path, name, more, told):
+    write(tmp_path, LAYOUTS[name] | more)
+    problems = unread_labels(tmp_path, find_splits(tmp_path).values())
+    assert [told in problem.message for problem in problems] == [True] * bool(told)

@@ -7,6 +7,7 @@ from torch import nn
 
 from mmext.datasets import Problem
 from mmext.datasets.folders import some
+from mmext.datasets.labels import plain_name
 
 from .findings import error, warning
 from .pipelines import is_a
@@ -60,7 +61,7 @@ def check_same_classes(
     """
     if not training or not other or tuple(training) == tuple(other):
         return
-    first, second = ([text.casefold() for text in names] for names in (training, other))
+    first, second = ([plain_name(text) for text in names] for names in (training, other))
     changed = [
         label for label, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1
     ]

@@ -24,6 +24,7 @@ from mmext.datasets import (
     read_image,
     read_split,
 )
+from mmext.datasets.naming import joined_lists
 from mmext.utils import UserError
 
 from .findings import cause, error
@@ -57,8 +58,8 @@ class Reading:
     _sizes: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
 
     def add_splits(self, splits: Mapping[str, Split], format: str | None) -> None:
-        """Read a folder's splits, all with the classes of the first."""
-        classes = None
+        """Read a folder's splits, all with the classes of the first, or of all their lists."""
+        classes: Sequence[str] | None = joined_lists(splits.values())
         for role, split in splits.items():
             found = read_split(split, format=format if split.labels else None, classes=classes)
             classes = classes or found.classes or None

@@ -58,7 +58,9 @@ def _text_votes(path: Path) -> Iterable[str]:
             yield _nine_numbers([float(field.replace(",", ".")) for field in fields])
         else:
             ends_whole = len(fields) == 10 and all(map(WHOLE_NUMBER.fullmatch, fields[8:]))
-            yield "dota" if ends_whole else "yolo"
+            # YOLO's line with a whole number after it must not pass for DOTA's, shifted by one.
+            first_nine = [float(field.replace(",", ".")) for field in fields[:9]]
+            yield "dota" if ends_whole and _nine_numbers(first_nine) != "yolo" else "yolo"
 
 
 def _nine_numbers(values: list[float]) -> str:

@@ -15,7 +15,7 @@ _LARGEST_FRACTION = 2
 _OTHER_KINDS = {
     5: "That is an upright YOLO box, which has no angle: export the labels as YOLO OBB",
     6: "A centre, a size and an angle have no agreed units: export the labels as YOLO OBB",
-    10: "If the last field is a score, remove it",
+    10: "If the last field is a score or a difficulty, remove it",
 }
 
 

@@ -1,0 +1,81 @@
+"""The labels in a folder that none of its splits reads."""
+
+import contextlib
+import filecmp
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from mmext.utils import UserError
+
+from .folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, some, stem_of
+from .layouts import is_coco
+from .problems import Problem
+from .splits import Split, listed_names
+
+_DEPTH = 4
+
+
+def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
+    """Return warnings for the labels below ``root`` that are in none of ``splits``.
+
+    A text or XML file counts if an image has its name, and if it is no copy of one that is read.
+    """
+    paths = list(_files(root, _DEPTH))
+    images = {stem_of(path).casefold() for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
+    used = {split.labels.resolve() for split in splits if split.labels}
+    folders: dict[Path, list[Path]] = {}
+    for path in paths:
+        is_label = path.suffix.lower() in LABEL_SUFFIXES and not is_companion(path.name)
+        if is_label and stem_of(path).casefold() in images:
+            folders.setdefault(path.parent, []).append(path)
+
+    places = [
+        f"{folder} ({len(files)} file(s))"
+        for folder, files in folders.items()
+        if folder.resolve() not in used and not all(_is_copy(path, used) for path in files)
+    ]
+    places += [
+        str(path)
+        for path in paths
+        if path.suffix.lower() == ".json" and path.resolve() not in used and is_coco(path)
+    ]
+    messages = [
+        f"Labels that no split reads: {some(places)}. To use them, move them and their images "
+        "into a split's folders, under one name, or name them in a config with ann_file."
+    ] * bool(places)
+    for folder, files in folders.items():
+        if unlisted := _unlisted(folder, files, splits):
+            messages.append(
+                f"{folder}: {len(unlisted)} label file(s) are in no split's list of images, and "
+                f"are not read: {some(unlisted)}. To use them, add their images to a list."
+            )
+    return [Problem("warning", message, "folder") for message in messages]
+
+
+def _files(folder: Path, depth: int) -> Iterator[Path]:
+    # A folder that cannot be opened is an error only if a split needs it.
+    with contextlib.suppress(UserError):
+        for path in list_folder(folder, "data"):
+            if path.suffix.lower() in IMAGE_SUFFIXES | LABEL_SUFFIXES or os.path.isfile(path):
+                yield path
+            elif depth and os.path.isdir(path):
+                yield from _files(path, depth - 1)
+
+
+def _is_copy(path: Path, folders: Collection[Path]) -> bool:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            if filecmp.cmp(path, folder / path.name, shallow=False):
+                return True
+    return False
+
+
+def _unlisted(folder: Path, files: list[Path], splits: Collection[Split]) -> list[str]:
+    lists = [split.image_list for split in splits if split.labels == folder]
+    # The reader reports a broken list.
+    with contextlib.suppress(UserError):
+        if lists and all(lists):
+            listed = {stem for path in lists if path for stem in listed_names(path)}
+            return [path.name for path in files if stem_of(path) not in listed]
+    return []
