@@ -361,3 +361,20 @@ def test_the_real_file_with_both_kinds_of_box(real, read):
         [252.5622, 174.811, 125, 37, 2.434159 - np.pi],
     ]
     np.testing.assert_allclose(boxes(found), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("more", "first_corner", "told"),
+    [
+        (tags(polygon=tags(x0=1, y0=2, x1=9, y1=4, x2=8, y2=8, x3=0, y3=6)), [1, 2], None),
+        (tags(angle=0.5), [0, 2], "<angle> is not read"),
+        (tags(rotated_box=tags(cx=4, cy=5, width=8, height=4, rot=1)), [0, 2], "<rotated_box> is"),
+        (tags(angle="0.0", pose="Left"), [0, 2], None),
+    ],
+)
+def test_a_turn_beside_an_upright_box_is_read_or_told(tmp_path, more, first_corner, told):
+    upright = tags(bndbox=tags(xmin=0, ymin=2, xmax=9, ymax=8))
+    write(tmp_path, {"a.png": None, "a.xml": voc([("car", upright + more)])})
+    found = read_split(Split(tmp_path, tmp_path))
+    assert found.images[0].labels.corners[0, 0].tolist() == first_corner
+    assert [told in problem.message for problem in found.problems] == [True] * bool(told)
