@@ -34,6 +34,12 @@ def peak_flops(device: str, dtype: str | None) -> float:
     return rate
 
 
+def forget_peaks() -> None:
+    """Have each peak measured again when it is next needed."""
+    _copy_rate.cache_clear()
+    _product_rate.cache_clear()
+
+
 @functools.cache
 def _copy_rate(device: torch.device, size: int, threads: int) -> float:
     source = torch.ones(size // 8, dtype=torch.float32, device=device)

@@ -11,7 +11,7 @@ from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watch
 from mmext.hooks.torch_times import kind_of
 from mmext.ops import observers
 from mmext.ops.observers import Timer
-from mmext.ops.peaks import peak_bandwidth, peak_flops
+from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
 from tests.hooks.faults import planted
 from tests.hooks.toy import Toy, hook_of, make_runner, read_log, read_records
 
@@ -261,3 +261,13 @@ def test_peaks_are_measured_once_and_draw_no_random_numbers(monkeypatch):
     assert torch.equal(state, torch.get_rng_state())
     monkeypatch.delattr(Timer, "mark")
     assert (peak_bandwidth("cpu", 3_100_000), peak_flops("cpu", "float64")) == first
+
+
+def test_forgotten_peaks_are_measured_again(monkeypatch):
+    peak_flops("cpu", "float32"), peak_bandwidth("cpu", 4096)
+    forget_peaks()
+    monkeypatch.setattr(Timer, "ms", lambda self: 1000.0)
+    try:
+        assert (peak_flops("cpu", "float32"), peak_bandwidth("cpu", 4096)) == (2**27, 4096)
+    finally:
+        forget_peaks()

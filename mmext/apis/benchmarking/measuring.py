@@ -13,7 +13,7 @@ from torch import Tensor
 from mmext import ops
 from mmext.ops.accuracy import check
 from mmext.ops.observers import OpCall, observing
-from mmext.ops.peaks import peak_bandwidth, peak_flops
+from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
 from mmext.ops.spec import no_reference
 
 from .agreement import agreement
@@ -95,6 +95,9 @@ class Bench:
         del results, calls, checked
         self._take_turns(contenders)
 
+        # A shared machine's speed drifts, so the peaks are those of the moment.
+        if workload.size in ("standard", "large"):
+            forget_peaks()
         for row in right:
             row.peers, row.plain = peers, plain
             with self._variant(row):
