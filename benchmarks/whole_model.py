@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from map_parity import mmrotate_arguments
 from s2anet_trial import Kinks, Record, assignments, prepare, samples_of
 
 from mmext.compat import mend
@@ -199,15 +200,7 @@ def time_map(args: argparse.Namespace) -> dict[str, list[list[float]]]:
     from mmext.evaluation import score_detections
 
     images = detected_scenes(args.detections)
-    by_class = [
-        [np.column_stack([d.boxes, d.scores])[d.labels == label] for label in range(CLASSES)]
-        for d, _ in images
-    ]
-    annotations = [
-        {"bboxes": t.boxes[~t.ignored], "labels": t.labels[~t.ignored]}
-        | {"bboxes_ignore": t.boxes[t.ignored], "labels_ignore": t.labels[t.ignored]}
-        for _, t in images
-    ]
+    by_class, annotations = mmrotate_arguments(images, CLASSES)
 
     def theirs(workers: int = 1) -> list[Any]:
         return mean_ap.eval_rbbox_map(by_class, annotations, logger="silent", nproc=workers)[1]

@@ -1,19 +1,12 @@
 """Putting the page together. The template escapes all text but the charts and its own files."""
 
-import base64
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
-
-import jinja2
-from markupsafe import Markup
-
-from mmext import __version__
 
 from ..breakdown import DATA, REST
 from . import cells, charts, colours, summary, tables
+from .document import render_document
 from .roofline import roofline
 from .run import Run
 from .timing import STEP
@@ -29,21 +22,10 @@ _METRICS = {
 
 def render(runs: Sequence[Run]) -> str:
     """The HTML of one run's report, or of two runs' comparison."""
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_template),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(figure=cells.figure, layer_name=cells.layer_name)
     palette = colours.of_operators(runs)
-    script = _template("sort.js")
-    return environment.get_template("page.html").render(
-        version=__version__,
-        style=Markup(_template("page.css")),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    return render_document(
+        __package__,
+        "page.html",
         runs=list(zip(_labels(runs), runs, colours.RUNS[-len(runs) :], strict=True)),
         headline=re.split(r"(?<=\.) (?=[A-Z])", summary.headline(runs), maxsplit=1),
         tiles=summary.tiles(runs),
@@ -60,10 +42,6 @@ def notes_of(runs: Sequence[Run]) -> list[str]:
         for label, run in zip(_labels(runs), runs, strict=True)
         for note in run.notes
     ]
-
-
-def _template(name: str) -> str:
-    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
 
 
 def _labels(runs: Sequence[Run]) -> list[str]:
