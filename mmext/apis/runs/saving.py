@@ -41,8 +41,10 @@ def saving_in_safe_order() -> Iterator[None]:
         with replaced(hook, "file_backend", backend):
             save_best(hook, runner, metrics)
         best = getattr(hook, "best_ckpt_path_dict", {}).values()
+        # A checkpoint from another run's folder names that run's best one, which must stay.
         for path in backend.spared - {getattr(hook, "best_ckpt_path", None), *best}:
-            hook.file_backend.remove(path)
+            if not is_local(path) or Path(path).parent.resolve() == Path(hook.out_dir).resolve():
+                hook.file_backend.remove(path)
 
     with (
         replaced(CheckpointHook, "before_train", before_train),

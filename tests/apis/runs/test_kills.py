@@ -88,3 +88,15 @@ def test_a_config_in_the_work_folder_is_not_overwritten(tmp_path):
     text = config.read_text()
     train(config, tmp_path, {"train_cfg.max_epochs": 1})
     assert config.read_text() == text
+
+
+def test_resuming_in_another_folder_leaves_the_first_as_it_was(toy_config, tmp_path):
+    hook = {"type": "CheckpointHook", "interval": 1, "save_best": "toy/iter", "rule": "greater"}
+    options = {"default_hooks.checkpoint": hook}
+    first, second = tmp_path / "first", tmp_path / "second"
+    train(toy_config, first, {**options, "train_cfg.max_epochs": 1})
+    before = files(first)
+    assert "best_toy_iter_epoch_1.pth" in before
+    train(toy_config, second, options, resume=first / "epoch_1.pth")
+    assert files(first) == before
+    assert [path.name for path in second.glob("best_*")] == ["best_toy_iter_epoch_3.pth"]
