@@ -22,11 +22,15 @@ from mmext.utils import UserError
 from .config import PathLike, load_config
 from .image_pipeline import ImagePipeline
 from .limits import require_number
+from .runner import require_settings
 from .selfchecking import usable_device
-from .trained_model import load_model, scope_of, tested_dataset
+from .trained_model import dicts_in, load_model, scope_of, tested_dataset
 
 # In the network's pixels: a fragment's box may stop short of the tile's edge by a cell of features.
 _SEAM_MARGIN = 8
+# The least that `nms_pre` and `max_per_img` allow in a tile. An object gives many candidates.
+_TILE_LIMIT = 20000
+_LONGEST_INPUT_SIDE = 16384
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class Detector:
     Args:
         config: The config file.
         checkpoint: A path, or any address that MMEngine has a loader for.
-        score_thr: Detections with a lower score are left out.
+        score_thr: Detections with a lower score are left out. With 0, the config's ``nms_pre``
+            and ``max_per_img`` bound a tile's detections instead.
         scale: The factor by which an image is resized for the network.
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
@@ -77,10 +82,13 @@ class Detector:
         require_number("--score-thr", score_thr, 0, 1)
         place = usable_device(device)
         self._cfg = cfg = load_config(config, cfg_options=cfg_options)
-        self.model, self.classes = load_model(cfg, checkpoint, place)
-        self.pipeline = ImagePipeline(cfg)
+        require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
         settings = _settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
+        if settings is not None and score_thr > 0:
+            _raise_limits(cfg)
+        self.model, self.classes = load_model(cfg, checkpoint, place)
+        self.pipeline = ImagePipeline(cfg)
         self.tiling = None if settings is None else _tiling(self.pipeline, **settings)
         # A pipeline of one size does not say whether the model learnt from tiles or whole images.
         self._guessing = bool(self.pipeline.size) and not {"scale", "tile_size"} & {
@@ -107,8 +115,7 @@ class Detector:
         """
         if not isinstance(image, np.ndarray):
             image = self.pipeline.read(image)
-        if image.ndim not in (2, 3) or not image.size:
-            raise UserError(f"An image must be [height, width, 3], got {list(image.shape)}.")
+        self.pipeline.require_usable(image)
         size = (image.shape[1], image.shape[0])
         windows = self.windows(size)
         if windows is None or self.tiling is None:
@@ -172,7 +179,10 @@ class Detector:
 
 def _settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any] | None:
     """The arguments over the config's ``detect_cfg``, or None if images are not to be cut."""
-    settings = dict(cfg.get("detect_cfg") or {})
+    settings = cfg.get("detect_cfg") or {}
+    if not isinstance(settings, Mapping):
+        raise UserError(f"detect_cfg must be a dict, as in dict(scale=0.5), got {settings!r}.")
+    settings = dict(settings)
     check_keys(settings, ("scale", "tile_size", "overlap", "whole"), "detect_cfg")
     if whole and given:
         raise UserError("--whole cuts no tiles. Leave out --scale, --tile-size and --overlap.")
@@ -182,6 +192,16 @@ def _settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any]
     if str(tested_dataset(cfg).get("type")).removeprefix("mmrotate.").startswith("DOTA"):
         settings.setdefault("scale", None)
     return settings | given
+
+
+def _raise_limits(cfg: Config) -> None:
+    """The config's limits suit its own images. A tile may show far more, and lose the rest."""
+    for stage in dicts_in(cfg.model.get("test_cfg")):
+        # An RPN has no threshold, and each further proposal would cost a pass of the second stage.
+        if "score_thr" in stage:
+            for key in ("nms_pre", "max_per_img"):
+                if 0 < (stage.get(key) or 0) < _TILE_LIMIT:
+                    stage[key] = _TILE_LIMIT
 
 
 def _tiling(
@@ -195,7 +215,10 @@ def _tiling(
     if tile_size is None:
         width, height = (round(side / scale) for side in pipeline.size or (TILE_SIZE, TILE_SIZE))
     else:
-        require_number("--tile-size", tile_size, math.ceil(LEAST_TILE_SIDE / scale), whole=True)
+        # A model that is used to one size gets each tile padded to the full.
+        most = _LONGEST_INPUT_SIDE // scale if pipeline.size else math.inf
+        least = math.ceil(LEAST_TILE_SIDE / scale)
+        require_number("--tile-size", tile_size, least, most, whole=True)
         width = height = tile_size
     if overlap is None:
         overlap = min(round(OVERLAP / scale), min(width, height) // 3)

@@ -1,5 +1,6 @@
 """A config's test pipeline, taken apart so that it can run on an image's tiles."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,6 +62,18 @@ class ImagePipeline:
         except Exception as error:  # Another package's step can fail with any type.
             raise UserError(f"{path}: cannot be read ({error!r}). Replace or remove it.") from error
 
+    def require_usable(self, image: np.ndarray) -> None:
+        """Raise :class:`UserError` for an array that is not as :meth:`read` would give it."""
+        if type(self._load) is LoadImage:
+            usable = image.dtype == np.uint8 and image.shape[2:] == (3,)
+        else:  # Another package's step may give any depth and any number of channels.
+            usable = image.ndim in (2, 3)
+        if not (usable and image.size):
+            raise UserError(
+                f"An image must be uint8 BGR of [height, width, 3], got {image.dtype} of "
+                f"{list(image.shape)}. Convert it, or give its file's path."
+            )
+
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """Return the ``(width, height)`` to which the steps resize an image of ``size``."""
         height, width = _run(self._resizing, np.zeros((*size[::-1], 3), np.uint8))["img"].shape[:2]
@@ -68,6 +81,13 @@ class ImagePipeline:
 
     def pack(self, image: np.ndarray) -> dict[str, Any]:
         """Return the model's input, as ``mmext test`` makes it."""
+        height, width = image.shape[:2]
+        scale = min(self.size) / max(height, width) if self.size else self.scale
+        # OpenCV fails where a side would shrink to no pixel. Such a sliver gets a margin.
+        least = math.ceil(1 / scale)
+        if min(height, width) < least:
+            margins = [(0, max(least - side, 0)) for side in (height, width)]
+            image = np.pad(image, margins + [(0, 0)] * (image.ndim - 2))
         return _run(self._steps, image)
 
     def pack_tile(self, image: np.ndarray, scale: float, tile: tuple[int, int]) -> dict[str, Any]:

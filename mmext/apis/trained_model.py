@@ -30,7 +30,7 @@ def load_model(
     """Return the model, ready to predict, and a name for each of its classes."""
     require_settings(cfg, "detection", "model", "test_dataloader")
     require_scope_package(cfg)
-    for settings in _dicts(cfg.model):
+    for settings in dicts_in(cfg.model):
         # timm's backbones download as they are built. All others wait for `init_weights`.
         if settings.get("pretrained") is True:
             settings["pretrained"] = False
@@ -46,12 +46,12 @@ def load_model(
 
 def tested_dataset(cfg: Config) -> Mapping[str, Any]:
     """The settings of the test set that has the pipeline, from inside any wrappers."""
-    return next((one for one in _dicts(cfg.test_dataloader) if "pipeline" in one), {})
+    return next((one for one in dicts_in(cfg.test_dataloader) if "pipeline" in one), {})
 
 
 def _class_names(cfg: Config, meta: Mapping[str, Any], checkpoint: str) -> tuple[str, ...]:
     # An RPN may have a count of its own, which is 1.
-    counts = [one["num_classes"] for one in _dicts(cfg.model) if one.get("num_classes")]
+    counts = [one["num_classes"] for one in dicts_in(cfg.model) if one.get("num_classes")]
     count = max(counts, default=0)
     # Early releases of MMDetection 3 wrote the key in capitals, and MMCV 1.x one level higher.
     saved = {key.lower(): value for key, value in (meta.get("dataset_meta") or meta).items()}
@@ -77,10 +77,11 @@ def _class_names(cfg: Config, meta: Mapping[str, Any], checkpoint: str) -> tuple
     return (*names, *(f"class-{label}" for label in range(len(names), count)))
 
 
-def _dicts(tree: Any) -> Iterator[dict[str, Any]]:
+def dicts_in(tree: Any) -> Iterator[dict[str, Any]]:
+    """Each dict in a config's part, at any depth, the outer ones first."""
     if isinstance(tree, dict):
         yield tree
         tree = list(tree.values())
     if isinstance(tree, list | tuple):
         for branch in tree:
-            yield from _dicts(branch)
+            yield from dicts_in(branch)

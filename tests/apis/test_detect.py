@@ -117,6 +117,8 @@ def test_objects_on_seams_are_found_once_and_in_place(setup, steps, options):
         (HALVED, {}, (2048, 64), [(32, 1024)]),
         (HALVED, {}, (2049, 64), [(32, 1024)] * 2),
         (HALVED, {}, (1, 1), [(1, 1)]),
+        (FIXED, {"whole": True}, (1024, 1), [(1, 256)]),
+        ([{**HALVED[0], "scale_factor": 0.25}], {"whole": True}, (1, 40), [(10, 1)]),
         ((), {}, (1100, 64), [(64, 1024)] * 2),
     ],
 )
@@ -267,6 +269,8 @@ def test_class_names(setup, meta, options, classes):
     [
         (["--overlap", "256"], "--overlap must be a whole number from 0 to 255"),
         (["--tile-size", "8"], "--tile-size must be"),
+        (["--tile-size", "100000"], "--tile-size must be a whole number from 32 to 16384"),
+        (["--cfg-options", "detect_cfg=3"], "detect_cfg must be a dict"),
         (["--scale", "nan"], "--scale must be"),
         (["--score-thr", "30"], "--score-thr must be"),
         (["--whole", "--scale", "1"], "--whole cuts no tiles"),
@@ -317,3 +321,25 @@ def test_the_dota_configs_pad_a_small_image_as_split_does(setup, family):
     detector = Detector(*setup(FIXED), cfg_options=options)
     assert detector(scene((128, 64))).boxes[0, :2] == pytest.approx([40, 30], abs=1)
     assert detector.model.shapes == [(256, 256)]
+
+
+def test_the_configs_limits_do_not_thin_a_crowded_tile(tiny_config, tmp_path):
+    torch.manual_seed(0)
+    cfg = load_config(tiny_config)
+    with scope_of(cfg):
+        torch.save({"state_dict": MODELS.build(cfg.model).state_dict()}, tmp_path / "model.pth")
+
+    def count(limit, **options):
+        limits = {"model.test_cfg.nms_pre": limit, "model.test_cfg.max_per_img": limit}
+        detector = Detector(tiny_config, tmp_path / "model.pth", cfg_options=limits, **options)
+        return len(detector(scene((128, 128))).boxes)
+
+    assert count(2, score_thr=1e-6) == count(-1, score_thr=1e-6) > 10
+    assert count(2, score_thr=1e-6, whole=True) == count(2, score_thr=0) == 2
+
+
+def test_an_array_that_would_find_nothing_or_fail_is_refused(setup):
+    detector, image = Detector(*setup()), scene((80, 60))
+    for wrong in image / 255, image.astype(np.uint16), image[..., 0], image.T, image[:0]:
+        with pytest.raises(UserError, match="must be uint8 BGR"):
+            detector(wrong)
