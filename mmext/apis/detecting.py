@@ -11,7 +11,7 @@ from mmext.evaluation.submission import submission_names
 from mmext.utils import UserError
 
 from .config import PathLike
-from .detection_files import DetectionFolder, DetectResult, ImageResult
+from .detection_files import DetectionFolder, DetectResult, ImageResult, is_drawn
 from .detector import Detector
 from .image_files import as_paths, distinct_names, find_images
 from .limits import require_number
@@ -51,13 +51,14 @@ def detect(
     """
     require_number("--picture-size", picture_size, 0, _LONGEST_JPEG_SIDE, whole=True)
     folder = None if out is None else DetectionFolder(Path(out).expanduser())
-    files, faults = find_images(as_paths(images), folder.pictures if folder else None)
+    files, faults = find_images(as_paths(images), leave_out=is_drawn)
     if not files:
         raise UserError(
             " ".join(["There is no image.", *faults.values(), "Name files or folders."])
         )
+    names = distinct_names(files)
     if folder:
-        folder.require_free(files)
+        folder.require_free(files, names)
     detector = Detector(
         config,
         checkpoint,
@@ -105,7 +106,7 @@ def detect(
         with ImageProgress(len(faults) + len(files), shown=progress) as shown:
             for fault in faults.values():
                 shown.finish(fault, failed=True)
-            for path, name in zip(files, distinct_names(files), strict=True):
+            for path, name in zip(files, names, strict=True):
                 run(path, name, shown)
         complete = True
     finally:

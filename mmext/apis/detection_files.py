@@ -1,8 +1,10 @@
 """What ``mmext detect`` finds, and the folder that it writes."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 
 from mmext import __version__
 from mmext.datasets.dota_text import write_dota_labels
+from mmext.datasets.folders import some
 from mmext.evaluation import Detections, write_submission
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, write_whole
@@ -23,6 +26,8 @@ from .runner import make_writable_folder
 
 FORMAT_VERSION = 1
 _FORMAT = "mmext-detections"
+# A line for each label file and picture that was written. The number is the format's version.
+_CHECKSUMS = ".checksums-1"
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,13 @@ class DetectionFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.pictures, self._labels, self._tasks = (path / n for n in ("pictures", "dota", "Task1"))
+        self._pictures, self._labels = path / "pictures", path / "dota"
+        self._tasks = path / "Task1"
         self._index = path / "detections.json"
 
-    def require_free(self, inputs: Iterable[Path]) -> None:
-        """Raise :class:`UserError` if writing here could replace a file of the user's."""
-        folders = (self.pictures, self._labels, self._tasks)
+    def require_free(self, inputs: Iterable[Path], names: Iterable[str]) -> None:
+        """Raise :class:`UserError` if results of these names could replace a file of the user's."""
+        folders = (self._pictures, self._labels, self._tasks)
         for file in inputs:
             # Replacing a link loses the link, and replacing its target loses the image.
             for parent in (file.parent, Path(os.path.realpath(file)).parent):
@@ -78,10 +84,20 @@ class DetectionFolder:
                         "Name another with --out."
                     )
         taken = [place for place in (self._index, *folders) if os.path.lexists(place)]
-        if taken and not self._is_ours():
+        if taken and not _holds_results(self.path):
             raise UserError(
                 f"{taken[0]} is in the way, and mmext detect did not write it. "
                 "Name another folder with --out."
+            )
+        with writing_to(self.path):
+            record = self.path / _CHECKSUMS
+            ours = set(record.read_bytes().split()) if record.exists() else set()
+            present = [file for name in names for file in self._files(name) if file.exists()]
+            changed = [printable(str(f)) for f in present if _checksum(f.name, f) not in ours]
+        if changed:
+            raise UserError(
+                f"{len(changed)} file(s) were edited or added since mmext detect wrote here, and "
+                f"would be replaced: {some(changed)}. Move them, or name another folder with --out."
             )
 
     def claim(self, result: DetectResult, settings: dict[str, Any]) -> None:
@@ -96,12 +112,14 @@ class DetectionFolder:
     ) -> None:
         """Write one image's DOTA labels and, unless its size is 0, its picture."""
         names = [classes[label] for label in result.detections.labels]
+        labels_file, picture_file = self._files(result.name)
         with writing_to(self.path):
-            labels = self._labels / f"{result.name}.txt"
-            write_dota_labels(labels, result.corners, names, [0] * len(names), classes)
+            with self._recording(labels_file) as partial:
+                write_dota_labels(partial, result.corners, names, [0] * len(names), classes)
             if picture_size:
                 picture = detection_picture(image, result.detections, classes, picture_size)
-                write_image(self.pictures / f"{result.name}.jpg", picture)
+                with self._recording(picture_file) as partial:
+                    write_image(partial, picture)
 
     def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
         """Write the files that cover all images."""
@@ -110,12 +128,16 @@ class DetectionFolder:
         named = [(image.name, image.detections) for image in result.images]
         write_submission(self._tasks, named, result.classes)
 
-    def _is_ours(self) -> bool:
-        try:
-            with self._index.open("rb") as file:
-                return f'"{_FORMAT}"'.encode() in file.read(64)
-        except OSError:
-            return False
+    def _files(self, name: str) -> tuple[Path, Path]:
+        return self._labels / f"{name}.txt", self._pictures / f"{name}.jpg"
+
+    @contextmanager
+    def _recording(self, file: Path) -> Iterator[Path]:
+        """Note a file's checksum before it gets its name, so that a kill leaves none unknown."""
+        with write_whole(file) as partial:
+            yield partial
+            with (self.path / _CHECKSUMS).open("ab") as record:
+                record.write(b"\n" + _checksum(file.name, partial))
 
     def _write_index(self, result: DetectResult, settings: dict[str, Any]) -> None:
         head = {
@@ -137,6 +159,24 @@ class DetectionFolder:
                     file.write(f"{',' * bool(count)}\n  {json.dumps(one)}")
                 file.write("]}")
             file.write("]}\n")
+
+
+def _holds_results(folder: Path) -> bool:
+    """Whether ``mmext detect`` has written to this folder."""
+    try:
+        with (folder / "detections.json").open("rb") as file:
+            return f'"{_FORMAT}"'.encode() in file.read(64)
+    except OSError:
+        return False
+
+
+def is_drawn(folder: Path) -> bool:
+    """Whether a folder holds the pictures of some run, which are no input for another."""
+    return folder.name == "pictures" and _holds_results(folder.parent)
+
+
+def _checksum(name: str, file: Path) -> bytes:
+    return hashlib.sha256(os.fsencode(f"{name}/") + file.read_bytes()).hexdigest().encode()
 
 
 def _objects(image: ImageResult, classes: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -2,19 +2,24 @@
 
 import itertools
 import os
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from mmext.datasets.folders import IMAGE_SUFFIXES
+from mmext.datasets.folders import IMAGE_SUFFIXES, some, warn
 from mmext.utils import UserError, write_whole
 
 from .config import PathLike
+from .progress import printable
+
+# File systems allow 255 bytes, and a number, a tile's place and a suffix may follow.
+_NAME_BYTES = 200
 
 
 def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -24,15 +29,16 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def find_images(
-    sources: Iterable[Path], leave_out: Path | None = None
+    sources: Iterable[Path], leave_out: Callable[[Path], bool] = lambda folder: False
 ) -> tuple[list[Path], dict[Path, str]]:
     """Return the files, and the images in and under the folders, each once; and what went wrong.
 
-    The search passes over hidden entries, links to folders, and the folder ``leave_out``.
+    The search passes over hidden entries, the subfolders that ``leave_out`` picks, and, with a
+    warning, links to folders.
     """
     images: dict[str, Path] = {}
     faults: dict[Path, str] = {}
-    unwanted = leave_out and os.path.realpath(leave_out)
+    links: list[str] = []
 
     def note(error: OSError) -> None:
         faults[Path(error.filename)] = f"{error.filename}: cannot be opened ({error.strerror})."
@@ -43,8 +49,11 @@ def find_images(
             folders[:] = sorted(
                 name
                 for name in folders
-                if not name.startswith(".") and os.path.realpath(Path(folder, name)) != unwanted
+                if not name.startswith(".") and not leave_out(Path(folder, name))
             )
+            links += [
+                str(Path(folder, name)) for name in folders if Path(folder, name).is_symlink()
+            ]
             found += [
                 Path(folder, name)
                 for name in sorted(files)
@@ -54,17 +63,19 @@ def find_images(
             faults.setdefault(source, f"{source}: the folder has no images.")
         for path in found:
             images.setdefault(os.path.join(os.path.realpath(path.parent), path.name), path)
+    if links:
+        warn(f"Links to folders are searched only if you name them: {printable(some(links))}.")
     return list(images.values()), faults
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
     """Return each file's stem; where stems are equal, with its folder, its suffix or a number."""
-    names = [path.stem for path in paths]
+    names = [_plain(path.stem) for path in paths]
     folders = [Path(os.path.abspath(path)).parent.name for path in paths]
     for pattern, parts in (("{1}_{0}", folders), ("{0}_{1}", [p.suffix[1:] for p in paths])):
         variants = Counter(name for name, _ in set(zip(map(_key, names), parts, strict=True)))
         names = [
-            pattern.format(name, part) if variants[_key(name)] > 1 else name
+            _plain(pattern.format(name, part)) if variants[_key(name)] > 1 else name
             for name, part in zip(names, parts, strict=True)
         ]
     reserved, seen = set(map(_key, names)), set()
@@ -75,6 +86,14 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
             reserved.add(_key(names[index]))
         seen.add(_key(name))
     return names
+
+
+def _plain(name: str) -> str:
+    """A name that hides no file, breaks no line of results, and is short enough."""
+    name = re.sub(r"^\.|[\x00-\x1f\x7f-\x9f\u2028\u2029]", "_", name)
+    while len(os.fsencode(name)) > _NAME_BYTES:
+        name = name[:-1]
+    return name
 
 
 def _key(name: str) -> str:

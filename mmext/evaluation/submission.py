@@ -3,7 +3,9 @@
 import logging
 import os
 import re
+import unicodedata
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -21,7 +23,13 @@ _NUMBERS = " %.6f" + " %.2f" * 8 + "\n"
 
 def submission_names(classes: Sequence[str]) -> list[str]:
     """Return ``Task1_<class>.txt`` for each class, with ``-`` for what is unsafe in a file name."""
-    names = ["Task1_" + re.sub(r"[^\w.+-]", "-", name) + ".txt" for name in classes]
+    names = [_file_name(name, keep_marks=False) for name in classes]
+    # In Hindi or Thai, two words may differ only in their vowel signs.
+    counts = Counter(names)
+    names = [
+        _file_name(name, keep_marks=counts[plain] > 1)
+        for name, plain in zip(classes, names, strict=True)
+    ]
     seen: dict[str, int] = {}
     for index, name in enumerate(names):
         # Some file systems do not tell letter cases apart.
@@ -32,6 +40,13 @@ def submission_names(classes: Sequence[str]) -> list[str]:
                 f"{name}. Rename one."
             )
     return names
+
+
+def _file_name(name: str, *, keep_marks: bool) -> str:
+    def safe(match: re.Match[str]) -> str:
+        return match[0] if keep_marks and unicodedata.category(match[0])[0] == "M" else "-"
+
+    return "Task1_" + re.sub(r"[^\w.+-]", safe, name) + ".txt"
 
 
 def write_submission(

@@ -159,7 +159,7 @@ def test_the_files(setup, tmp_path, capsys):
     out = tmp_path / "in/out"
     files = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
     tasks = {"Task1/Task1_oil-tank.txt", "Task1/Task1_ship.txt"}
-    assert files == {"detections.json", "pictures/a b.jpg", "dota/a b.txt", *tasks}
+    assert files == {".checksums-1", "detections.json", "pictures/a b.jpg", "dota/a b.txt", *tasks}
 
     document = json.loads((out / "detections.json").read_text())
     assert (document["version"], document["complete"], document["skipped"]) == (1, True, [])
@@ -227,6 +227,9 @@ def test_equal_stems_get_names_of_their_own(tmp_path):
     files = ["x/a.png", "y/A.png", "x/b.png", "x/b.jpg", "p/x/c.png", "q/x/c.png", "c_2.png"]
     names = distinct_names([tmp_path / file for file in files])
     assert names == ["x_a", "y_A", "b_png", "b_jpg", "c", "c_3", "c_2"]
+    files = ["a\nb.png", ".x/d.png", "y/d.png", f"{'船' * 80}1.png", f"{'船' * 80}2.png"]
+    names = distinct_names([tmp_path / file for file in files])
+    assert names == ["a_b", "_x_d", "y_d", "船" * 66, "船" * 66 + "_2"]
 
 
 def test_it_replaces_nothing_of_the_users(setup, tmp_path):
@@ -343,3 +346,34 @@ def test_an_array_that_would_find_nothing_or_fail_is_refused(setup):
     for wrong in image / 255, image.astype(np.uint16), image[..., 0], image.T, image[:0]:
         with pytest.raises(UserError, match="must be uint8 BGR"):
             detector(wrong)
+
+
+def test_a_second_run_keeps_corrected_labels(setup, tmp_path):
+    scene((80, 60), path="in/a.png")
+    detect(*setup(), "in", out="out")
+    assert detect(*setup(), "in", out="out", score_thr=0.9).images
+    scene((80, 60), path="in/b.png")
+    mine = {tmp_path / "out/dota/a.txt": "corrected", tmp_path / "out/dota/b.txt": ""}
+    for file, text in mine.items():
+        file.write_text(text)
+    with pytest.raises(UserError, match=r"2 file.* edited or added.* out/dota/a.txt, out/dota/b"):
+        detect(*setup(), "in", out="out")
+    scene((80, 60), path="c.png")
+    detect(*setup(), "c.png", out="out")
+    assert {file: file.read_text() for file in mine} == mine
+
+
+def test_the_search_passes_over_old_pictures_and_tells_of_links(setup, tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr("mmext.apis.image_files.warn", told.append)
+    scene((80, 60), path="in/pictures/a.png")
+    detect(*setup(), "in", out="in/first")
+    (tmp_path / "in/link").symlink_to(tmp_path)
+    assert [image.name for image in detect(*setup(), "in", out="in/second").images] == ["a"]
+    assert told == ["Links to folders are searched only if you name them: in/link."]
+
+
+def test_classes_that_differ_in_a_vowel_sign_get_files_of_their_own(setup, tmp_path):
+    scene((80, 60), path="a.png")
+    detect(*setup(meta={"CLASSES": ["कील", "काल"]}), "a.png", out="out")
+    assert set(os.listdir("out/Task1")) == {"Task1_कील.txt", "Task1_काल.txt"}
