@@ -1,6 +1,7 @@
 """Writing a network as an ONNX file or a ``torch.export`` program, and running the file."""
 
 import importlib
+import io
 import json
 import logging
 import warnings
@@ -134,8 +135,10 @@ def _write_pt2(
 ) -> None:
     # The example images would be stored, and can outweigh the weights.
     program.example_inputs = None
-    with path.open("wb") as file:
-        torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
+    # Through memory, since torch's writer hides the system's reason for a failure.
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
+    path.write_bytes(file.getbuffer())
 
 
 def _open_pt2(path: Path) -> Run:

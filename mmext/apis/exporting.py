@@ -21,6 +21,8 @@ from .config import PathLike, load_config
 from .export_check import BATCH_SIZES, TOLERANCE, check_export
 from .export_formats import Run, format_of, trace
 from .export_input import checked_size, export_input
+from .image_files import writing_to
+from .progress import printable
 from .runner import make_writable_folder, require_settings
 from .trained_model import load_model, scope_of
 
@@ -61,7 +63,7 @@ class ExportResult:
             f"{' and '.join(map(str, BATCH_SIZES))}: boxes are within {self.box_error:.1e} and "
             f"scores within {self.score_error:.1e} (relative; {TOLERANCE:.0e} is allowed).",
         ]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join(map(printable, [*lines, *self.notes]))
 
 
 def export(
@@ -121,7 +123,7 @@ def export(
             form.write(trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file)
             return form.open(file)
 
-    with write_whole(path) as partial:
+    with writing_to(path.parent), write_whole(path) as partial:
         form.write(trace(network, shape), metadata, partial)
         errors = check_export(model, shape, form.open(partial), with_anchors)
     return ExportResult(path, metadata, form.runtime, *errors, images.notes)

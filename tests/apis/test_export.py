@@ -458,3 +458,20 @@ def test_the_default_size_follows_the_test_pipeline(tiny_config):
     size, _, notes = chosen(dict(type="Resize", scale=64), dict(type="Pad", size=(96, 64)))
     assert size == (96, 64)
     assert "yourself: Resize without keep_ratio, Pad." in notes
+
+
+def test_a_full_disk_is_named(config, checkpoint, tmp_path, monkeypatch):
+    def full_disk(path, data):
+        raise OSError(28, "No space left on device")
+
+    program = torch.export.export(torch.nn.Identity(), (torch.zeros(1),))
+    monkeypatch.setattr(exporting, "trace", lambda network, shape: program)
+    monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
+    with pytest.raises(UserError, match="No space left on device"):
+        export(config, checkpoint, tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_summary_escapes_a_class_name(exported):
+    result = replace(exported, metadata={**exported.metadata, "classes": ["a\x1b[2J", "船"]})
+    assert r"a\x1b[2J, 船" in str(result)
