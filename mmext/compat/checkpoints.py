@@ -155,7 +155,13 @@ def latest_checkpoint(work_dir: str) -> tuple[str | None, str | None]:
     folder = Path(work_dir).absolute()
     pointer = folder / "last_checkpoint"
     named = pointer.read_text(errors="replace").strip() if os.path.isfile(pointer) else None
-    if named is not None and (not is_local(named) or os.path.isfile(named)):
+    if named is not None and not is_local(named):
+        return named, None
+    if named is not None and os.path.isfile(named):
+        there, own = Path(named).parent, folder / Path(named).name
+        # This folder is a copy, or was moved, and the old place may now hold another run.
+        if own.is_file() and (there / pointer.name).exists() and not there.samefile(folder):
+            return str(own), f"{pointer} names {named}, in another work folder. Using {own}."
         return named, None
     saved = [
         (path.name == Path(named or "").name, path.stat().st_mtime_ns, int(match[1]), str(path))

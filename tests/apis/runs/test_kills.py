@@ -100,3 +100,11 @@ def test_resuming_in_another_folder_leaves_the_first_as_it_was(toy_config, tmp_p
     train(toy_config, second, options, resume=first / "epoch_1.pth")
     assert files(first) == before
     assert [path.name for path in second.glob("best_*")] == ["best_toy_iter_epoch_3.pth"]
+
+
+def test_a_moved_folder_does_not_resume_the_run_in_its_old_place(toy_config, tmp_path):
+    place, moved = tmp_path / "run", tmp_path / "moved"
+    unbroken = weights(train(toy_config, place))
+    place.rename(moved)
+    assert weights(train(toy_config, place, {"randomness.seed": 1})) != unbroken
+    assert weights(train(toy_config, moved, resume=True)) == unbroken
