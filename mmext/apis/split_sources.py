@@ -75,6 +75,8 @@ def _splits_of(source: PathLike | Split) -> dict[str, Split]:
     if isinstance(source, Split):
         return {source.subset or "train": source}
     folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Name the one that holds the images and labels.")
     splits, word = find_splits(folder), split_word(folder.absolute().name)
     raise_errors(unread_labels(folder, splits.values()))
     # To find_splits, all that is in a folder named val is for training.

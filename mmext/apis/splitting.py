@@ -62,9 +62,9 @@ class SplitResult:
 
     def __str__(self) -> str:
         kept = f", with {self.objects - self.left_out} of their {self.objects} object(s)"
+        kept = kept if self.objects else ", with no labelled object"
         return printable(
-            f"{self.tiles} tile(s) of {self.images} image(s){kept * bool(self.objects)}. "
-            f"The tiles are in {self.out}"
+            f"{self.tiles} tile(s) of {self.images} image(s){kept}. The tiles are in {self.out}"
         )
 
 

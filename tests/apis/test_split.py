@@ -133,6 +133,13 @@ def test_splits_stay_apart_and_one_without_labels_gets_none():
         split(["set/train", "set/test"], "mixed")
 
 
+def test_a_file_or_images_without_their_labels_are_named():
+    write(Path("in"), {"images/a.png": None, "labelTxt/a.txt": f"{BOX} ship 0"})
+    with pytest.raises(UserError, match=r"a\.png is not a folder"):
+        split("in/images/a.png", "out")
+    assert "with no labelled object" in str(split("in/images", "out"))
+
+
 def test_a_split_may_be_given_in_place_of_a_folder():
     write(Path("in"), {"a.png": None, "b.png": None, "list.txt": "b.png"})
     split(Split(Path("in"), image_list=Path("in/list.txt")), "out")
