@@ -55,14 +55,17 @@ class TensorSlabs final : public Slabs<T> {
     if (!(whole_.*which).defined()) return staged;
     const Tensor part = (whole_.*which).narrow(0, first_, images_);
     if (part.scalar_type() == kType && part.is_contiguous(format)) return staged = part;
-    staged = new_tensor(part.sizes(), part.options().dtype(kType), format);
+    // The first slab is the largest. New copies for each would leave holes in malloc's heap.
+    Tensor& copy = copies_.*which;
+    if (!copy.defined()) copy = new_tensor(part.sizes(), part.options().dtype(kType), format);
+    staged = copy.narrow(0, 0, images_);
     if (!is_result) return copy_map(staged, part);
     pending_.emplace_back(part, staged);
     return staged;
   }
 
   const Maps whole_;
-  Maps current_;
+  Maps current_, copies_;
   int64_t step_, first_ = 0, images_ = 0;
   std::vector<std::pair<Tensor, Tensor>> pending_;
 };
