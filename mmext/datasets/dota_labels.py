@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .formats import dota
+from .formats.objects import MAX_COORDINATE as MAX_COORDINATE  # A released name.
 from .labels import ClassIndex, Labels
 from .problems import raise_errors
 

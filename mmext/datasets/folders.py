@@ -109,6 +109,26 @@ def find_files(
     return found
 
 
+def pair_files(image_folder: Path, label_folder: Path) -> list[tuple[Path, Path | None]]:
+    """Return each image with its ``.txt`` label file, or with None (and a warning) if it has none.
+
+    This is a released function. ``read_split`` pairs the files of every format.
+
+    Raises:
+        UserError: As :func:`find_files`, or a label file has no image.
+    """
+    images = find_files(image_folder, IMAGE_SUFFIXES, "image")
+    labels = find_files(label_folder, {".txt"}, "label")
+    if orphans := [path.name for stem, path in labels.items() if stem not in images]:
+        raise UserError(
+            f"{label_folder}: {len(orphans)} label file(s) have no image of the same name in "
+            f"{image_folder}: {some(orphans)}. Add the images, or move these files away."
+        )
+    if bare := [path.name for stem, path in images.items() if stem not in labels]:
+        warn(f"{image_folder}: {len(bare)} image(s) have no label file: {some(bare)}.")
+    return [(path, labels.get(stem)) for stem, path in images.items()]
+
+
 def some(names: Sequence[str], limit: int = 5) -> str:
     """List the first few names, and count the rest."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
