@@ -22,6 +22,7 @@ from mmext.utils import UserError
 from .config import PathLike
 from .runs.choosing import choose_loops
 from .runs.launcher import end_with_torchrun
+from .runs.loops import stop_workers
 from .runs.resuming import take_up
 from .runs.saving import saving_in_safe_order
 from .settings import drop_worker_settings, require_scope_package, require_valid_hooks
@@ -62,7 +63,10 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model
             if limit := feed_channels_last(model):
                 runner.logger.warning(limit)
-        yield runner
+        try:
+            yield runner
+        finally:
+            stop_workers(runner)
 
 
 def _forget_runs_of_this_second() -> None:

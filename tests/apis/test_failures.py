@@ -66,7 +66,10 @@ def test_the_message_is_found_under_wrappers(function):
 @pytest.mark.parametrize("function", [fail, fail_with_cause, fail_wrapped])
 def test_the_message_is_found_in_a_workers_traceback(function):
     loader = DataLoader(Failing(function), num_workers=1, multiprocessing_context="fork")
-    assert user_message(raised(lambda: list(loader))) == MESSAGE
+    batches = iter(loader)
+    error = raised(lambda: next(batches))
+    batches._shutdown_workers()  # The garbage collector would wait five seconds for them.
+    assert user_message(error) == MESSAGE
 
 
 @pytest.mark.parametrize("function", [fail_twice, lambda: {}["key"], lambda: __import__("no_such")])

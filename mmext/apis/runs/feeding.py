@@ -28,6 +28,8 @@ class Feed:
         self.loader, self._seed = loader, seed
         #: False for a stream, whose batches have no indices and must be loaded to be skipped.
         self.seekable = _has_indices(loader)
+        # Dropping an iterator of InfiniteSampler would close that sampler for good.
+        self._unfinished: list[_Pass] = []
         if self.seekable:
             loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
 
@@ -50,7 +52,10 @@ class Feed:
             indices = self._pass(number)
             skip -= indices.skip(skip)
             if not skip:
+                if self.seekable:
+                    self._unfinished.append(indices)
                 yield from self._load(indices)
+                self._unfinished = [other for other in self._unfinished if other is not indices]
             if not indices.taken:
                 raise UserError(
                     "train_dataloader gives no batch, since its data set has too few samples. "

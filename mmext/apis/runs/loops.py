@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.dist import all_gather_object
 from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
 
 from mmext.hooks.ranks import on_any_rank
 from mmext.hooks.undisturbed import random_state_kept
@@ -137,6 +138,19 @@ class ResumableLoop(BaseLoop):
                 save(entries)
 
 
+def stop_workers(runner: Runner) -> None:
+    """End the loaders' worker processes, which start again if a loop runs again.
+
+    Left to the garbage collector they hold their memory, and then take five seconds each to end.
+    """
+    for name in ("_train_loop", "_val_loop", "_test_loop"):
+        loop = getattr(runner, name, None)
+        if isinstance(loop, ResumableIterLoop):
+            loop.drop_iterator()
+        if isinstance(loader := getattr(loop, "dataloader", None), DataLoader):
+            loader._iterator = None
+
+
 class ResumableEpochLoop(ResumableLoop, EpochBasedTrainLoop):
     """``EpochBasedTrainLoop``, which also resumes in the middle of an epoch."""
 
@@ -171,6 +185,11 @@ class ResumableIterLoop(ResumableLoop, IterBasedTrainLoop):
         super().__init__(*args, **kwargs)
         # MMEngine's wrapper stays, for the hooks that restart or replace it.
         self.dataloader_iterator._iterator = self._own_batches = self._batches()
+
+    def drop_iterator(self) -> None:
+        """Let go of the loader's workers. Asking for another batch starts new ones."""
+        if hasattr(self.dataloader_iterator, "_iterator"):
+            self.dataloader_iterator._iterator = self._own_batches = self._batches()
 
     def _batches(self) -> Iterator[Any]:
         """As a generator, this looks at the iteration only when the first batch is asked for."""

@@ -1,5 +1,6 @@
 """One seed gives one result, and a resumed run gives that of an unbroken one."""
 
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch.utils.data import BatchSampler
 
 from mmext.apis import load_config
+from mmext.apis.runs.loops import stop_workers
 from mmext.utils import UserError
 from tests.apis import test_all_hooks as real
 from tests.apis.runs import toy
@@ -59,6 +61,15 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_config, tmp_path, options, sta
         assert scores(resumed) == scores(unbroken), start
         assert resumed.iter == unbroken.iter
         assert DRIFT not in read_log(resumed)
+
+
+@pytest.mark.parametrize("options", [toy.PERSISTENT, {**toy.ENDLESS, **toy.PERSISTENT}])
+def test_no_worker_outlives_a_run(toy_config, tmp_path, options):
+    before = set(multiprocessing.active_children())
+    runner = train(toy_config, tmp_path, options)
+    assert set(multiprocessing.active_children()) <= before
+    assert next(iter(runner.train_dataloader)) is not None
+    stop_workers(runner)
 
 
 def test_s2anet_with_its_augmentation_and_hooks(tiny_config, tmp_path):

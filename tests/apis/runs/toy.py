@@ -135,7 +135,7 @@ def quick_runners():
 
 
 def train(config, folder, options=(), **arguments):
-    # MMEngine shares a logger between runs of one name that start in the same second.
+    # MMEngine shares a visualizer between runs of one name that start in the same second.
     options = {"experiment_name": uuid.uuid4().hex, **dict(options)}
     with quick_runners():
         return apis.train(config, work_dir=folder, cfg_options=options, **arguments)
