@@ -21,7 +21,7 @@ from .folders import (
 from .formats import coco, dota, hrsc, voc, yolo
 from .formats.detection import detect_format
 from .formats.objects import LabelFile
-from .problems import Problem
+from .problems import Problem, errors_in
 from .splits import Split, held_out, listed_names, sibling_labels
 
 _READERS = {
@@ -205,7 +205,7 @@ class Pairing:
                 f"{_names(self.orphans)}. Add them, or correct their file_name.",
             )
         unlisted = set(present.values()) - {image for image, _ in found.values()}
-        if not file.images and not any(one.severity == "error" for one in file.problems):
+        if not file.images and not errors_in(file.problems):
             raise UserError(f"The data set is empty: {path} lists no images. Export it again.")
         if unlisted and file.images:
             # The splits may share one image folder.

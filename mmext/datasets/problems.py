@@ -29,9 +29,19 @@ class Problem:
         return self.message
 
 
+def errors_in(problems: Sequence[Problem]) -> list[Problem]:
+    """Return the problems that stop a run."""
+    return [problem for problem in problems if problem.severity == "error"]
+
+
+def warnings_in(problems: Sequence[Problem]) -> list[Problem]:
+    """Return the other problems."""
+    return [problem for problem in problems if problem.severity != "error"]
+
+
 def raise_errors(problems: Sequence[Problem]) -> None:
     """Raise the first few errors as one ``UserError``; if there is none, log the warnings."""
-    errors = [problem.message for problem in problems if problem.severity == "error"]
+    errors = [problem.message for problem in errors_in(problems)]
     if errors:
         raise UserError("\n".join(_first_few(errors, "errors")))
     for message in _first_few([problem.message for problem in problems], "warnings"):

@@ -13,7 +13,7 @@ from .images import image_size
 from .labels import ClassIndex, Labels
 from .naming import Naming
 from .pairing import FORMATS, Pairing
-from .problems import Problem, raise_errors
+from .problems import Problem, errors_in, raise_errors, warnings_in
 from .splits import Split
 
 _NORMALISED = {"yolo-pixels": False, "yolo-normalised": True, "yolo-normalized": True}
@@ -59,12 +59,12 @@ class SplitLabels:
     @property
     def errors(self) -> list[Problem]:
         """The problems that stop a run."""
-        return [problem for problem in self.problems if problem.severity == "error"]
+        return errors_in(self.problems)
 
     @property
     def warnings(self) -> list[Problem]:
         """The other problems."""
-        return [problem for problem in self.problems if problem.severity != "error"]
+        return warnings_in(self.problems)
 
     def raise_errors(self) -> None:
         """Raise the first few errors as one ``UserError``; if there is none, log the warnings."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine.model import is_model_wrapper
@@ -20,7 +20,7 @@ Watcher = Callable[[OpCall, Site], None]
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside a wrapper such as DDP."""
-    return model.get_submodule("module" if is_model_wrapper(model) else "")
+    return cast(torch.nn.Module, model.module) if is_model_wrapper(model) else model
 
 
 class WatchedStep:

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch import nn
 
 from mmext.datasets import Problem, image_size
+from mmext.datasets.problems import errors_in, warnings_in
 from mmext.hooks.ranks import first_message
 from mmext.hooks.sample_images import DatasetPart, dataset_parts
 from mmext.hooks.undisturbed import random_state_kept
+from mmext.hooks.watched_step import unwrapped
 from mmext.utils import UserError
 
 from . import boxes, classes
@@ -64,10 +65,9 @@ class _QuickCheck:
         if own:
             self._skipped.append(f"stopping on errors, as {own[0]} may change the labels")
             problems = [replace(problem, severity="warning") for problem in problems]
-        errors = [problem.message for problem in problems if problem.severity == "error"]
-        for problem in problems:
-            if problem.severity != "error":
-                self._runner.logger.warning(problem.message)
+        errors = [problem.message for problem in errors_in(problems)]
+        for problem in warnings_in(problems):
+            self._runner.logger.warning(problem.message)
         skipped = f" Skipped: {'; '.join(self._skipped)}." if self._skipped else ""
         self._runner.logger.info(
             f"Quick data check of {self._seen} images: {len(errors)} error(s), "
@@ -85,7 +85,7 @@ class _QuickCheck:
 
     def _problems(self, taught: list[DatasetPart], asked: list[DatasetPart]) -> Iterator[Problem]:
         model = self._runner.model
-        model = model.module if is_model_wrapper(model) else model
+        model = unwrapped(model)
         yield from self._class_problems(taught, asked, model)
 
         surveys = self._surveys("train", taught)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mmext.apis.progress import printable
 from mmext.datasets import Problem, SplitLabels
+from mmext.datasets.problems import errors_in, warnings_in
 from mmext.utils import format_table
 
 from .anchors import Matches
@@ -97,11 +98,11 @@ class DataReport:
 
     @property
     def errors(self) -> list[Problem]:
-        return [problem for problem in self.problems if problem.severity == "error"]
+        return errors_in(self.problems)
 
     @property
     def warnings(self) -> list[Problem]:
-        return [problem for problem in self.problems if problem.severity != "error"]
+        return warnings_in(self.problems)
 
     @property
     def passed(self) -> bool:

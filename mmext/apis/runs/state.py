@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from mmengine.dist import broadcast, get_rank, get_world_size
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch import distributed
 
 from mmext.hooks.random_state import RandomState
+from mmext.hooks.watched_step import unwrapped
 
 #: The checkpoint's entry, and the version of what is in it.
 KEY = "mmext_run"
@@ -22,7 +22,7 @@ _AVERAGING_HOOKS = ("SyncBuffersHook", "SyncNormHook")
 
 def gather_ranks(runner: Runner) -> list[dict[str, Any]]:
     """Give the first rank every rank's state, and the others nothing. All must call it."""
-    model = _model(runner)
+    model = unwrapped(runner.model)
     own = {
         "random": RandomState().state_dict(),
         "threads": torch.get_num_threads(),
@@ -54,7 +54,7 @@ def restore_rank(runner: Runner, ranks: list[Mapping[str, Any]]) -> None:
     if len(ranks) != get_world_size():
         warn_of_drift(runner, f"it ran on {len(ranks)} process(es), and now on {get_world_size()}")
         return
-    own, model = ranks[get_rank()], _model(runner)
+    own, model = ranks[get_rank()], unwrapped(runner.model)
     if own["threads"] != (threads := torch.get_num_threads()):
         warn_of_drift(runner, f"it ran on {own['threads']} thread(s), and now on {threads}")
     if len(ranks) > 2:
@@ -81,7 +81,7 @@ def buffers_of_first_rank(runner: Runner) -> Iterator[None]:
     if get_world_size() == 1 or kinds.intersection(_AVERAGING_HOOKS):
         yield
         return
-    model = _model(runner)
+    model = unwrapped(runner.model)
     own = {name: buffer.clone() for name, buffer in _buffers(model).items()}
     first = {name: b.clone(memory_format=torch.contiguous_format) for name, b in own.items()}
     for buffer in first.values():
@@ -89,10 +89,6 @@ def buffers_of_first_rank(runner: Runner) -> Iterator[None]:
     _assign(model, first)
     yield
     _assign(model, own)
-
-
-def _model(runner: Runner) -> Any:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
 def _buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
