@@ -54,7 +54,7 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
         fitting_checkpoints(fine_tuning=fine_tuning),
         saving_in_safe_order(),
     ):
-        _forget_runs_of_this_second()
+        _part_from_runs_of_this_second(cfg.work_dir)
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
         choose_loops(runner, resumed)
         for note in filter(None, [*notes, describe(cured())]):
@@ -69,9 +69,12 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
             stop_workers(runner)
 
 
-def _forget_runs_of_this_second() -> None:
-    """MMEngine names these by the config and the second, and would hand on an earlier run's."""
-    now = time.strftime("%Y%m%d_%H%M%S")
+def _part_from_runs_of_this_second(work_dir: PathLike) -> None:
+    """MMEngine names a run's log folder and logger by the second, and would reuse an earlier's."""
+    start = time.time()
+    now = time.strftime("%Y%m%d_%H%M%S", time.localtime(start))
+    if Path(work_dir, now).exists():
+        time.sleep(1 - start % 1)
     for kind in (MMLogger, MessageHub, DefaultScope):
         for name in [name for name in kind._instance_dict if name.endswith(now)]:
             del kind._instance_dict[name]

@@ -1,6 +1,7 @@
 """One seed gives one result, and a resumed run gives that of an unbroken one."""
 
 import multiprocessing
+import time
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,13 @@ def test_no_worker_outlives_a_run(toy_config, tmp_path, options):
     assert set(multiprocessing.active_children()) <= before
     assert next(iter(runner.train_dataloader)) is not None
     stop_workers(runner)
+
+
+def test_a_run_does_not_take_the_log_folder_of_one_from_the_same_second(toy_config, tmp_path):
+    time.sleep(1.01 - time.time() % 1)
+    taken = tmp_path / time.strftime("%Y%m%d_%H%M%S")
+    taken.mkdir()
+    assert Path(train(toy_config, tmp_path).log_dir) != taken
 
 
 def test_s2anet_with_its_augmentation_and_hooks(tiny_config, tmp_path):
