@@ -9,11 +9,13 @@ import mmcv
 import torch
 from mmengine.runner import Runner
 
+from mmext.compat.devices import running_on
 from mmext.compat.patching import environment
 from mmext.datasets import generate_scenes
 from mmext.evaluation import DOTAMetric
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.structures import RotatedBoxes, boxes_to_corners
+from mmext.utils.devices import usable_device
 
 from .config import PathLike, find_config
 from .runner import make_work_dir
@@ -53,14 +55,20 @@ class DemoResult:
 
 
 def demo(
-    work_dir: PathLike = "work_dirs/demo", *, cfg_options: Mapping[str, Any] | None = None
+    work_dir: PathLike = "work_dirs/demo",
+    *,
+    cfg_options: Mapping[str, Any] | None = None,
+    device: str | torch.device | None = None,
 ) -> DemoResult:
     """Generate scenes, train a small S2ANet on them, and score and draw it on others.
 
     Args:
         work_dir: The folder for the scenes, logs, checkpoints and pictures.
         cfg_options: Values by dotted key, which override those of the demo's config.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
     """
+    place = None if device is None else usable_device(device)
     config = find_config(_CONFIG)
     folder = Path(work_dir).absolute()
     make_work_dir(folder)
@@ -69,8 +77,12 @@ def demo(
         print(f"Generating {count} scenes in {scenes}", flush=True)
         generate_scenes(scenes, count, seed=seed)
     with environment(MMEXT_DATA=str(folder / "data")):
-        runner = train(config, work_dir=folder, cfg_options=cfg_options)
+        runner = train(config, work_dir=folder, cfg_options=cfg_options, device=place)
+    with running_on(place):
+        return _score_and_draw(runner, folder)
 
+
+def _score_and_draw(runner: Runner, folder: Path) -> DemoResult:
     runner.model.eval()
     with torch.no_grad():
         samples = [s for batch in runner.val_dataloader for s in runner.model.val_step(batch)]

@@ -10,6 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 
+from mmext.compat.devices import indexing_on
 from mmext.datasets.folders import warn
 from mmext.datasets.tiling import LEAST_TILE_SIDE, OVERLAP, TILE_SIZE, tile_windows
 from mmext.evaluation import Detections
@@ -18,12 +19,12 @@ from mmext.hooks.any_boxes import box_tensor, rotated
 from mmext.models.settings import check_keys
 from mmext.structures import regularize_boxes
 from mmext.utils import UserError
+from mmext.utils.devices import usable_device
 
 from .config import PathLike, load_config
 from .image_pipeline import ImagePipeline
 from .limits import require_number
 from .runner import require_settings
-from .selfchecking import usable_device
 from .trained_model import dicts_in, load_model, scope_of, tested_dataset
 
 # In the network's pixels: a fragment's box may stop short of the tile's edge by a cell of features.
@@ -57,7 +58,7 @@ class Detector:
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
         whole: Cut no image, and resize each as ``mmext test`` does.
-        device: ``'cpu'``, ``'cuda'`` or ``'cuda:N'``.
+        device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
 
     Attributes:
@@ -80,14 +81,14 @@ class Detector:
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_number("--score-thr", score_thr, 0, 1)
-        place = usable_device(device)
+        self._device = usable_device(device)
         self._cfg = cfg = load_config(config, cfg_options=cfg_options)
         require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
         settings = _settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
         if settings is not None and score_thr > 0:
             _raise_limits(cfg)
-        self.model, self.classes = load_model(cfg, checkpoint, place)
+        self.model, self.classes = load_model(cfg, checkpoint, self._device)
         self.pipeline = ImagePipeline(cfg)
         self.tiling = None if settings is None else _tiling(self.pipeline, **settings)
         # A pipeline of one size does not say whether the model learnt from tiles or whole images.
@@ -144,7 +145,7 @@ class Detector:
         return Detections(found.boxes[real], found.labels[real], found.scores[real])
 
     def _predict(self, packed: dict[str, Any]) -> Detections:
-        with torch.no_grad(), scope_of(self._cfg):
+        with torch.no_grad(), scope_of(self._cfg), indexing_on(self._device.type):
             found = self.model.test_step(pseudo_collate([packed]))[0].get("pred_instances", {})
         raw = box_tensor(found.get("bboxes"))
         if raw is None:

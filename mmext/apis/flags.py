@@ -5,10 +5,18 @@ import os
 from typing import Any
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(
+    parser: argparse.ArgumentParser, default: str | None = "cpu", meaning: str = "%(default)s"
+) -> None:
     parser.add_argument(
-        "--device", default="cpu", help="cpu, cuda or cuda:N (default: %(default)s)"
+        "--device",
+        default=default,
+        help=f"cpu, cuda, cuda:N, mps, xpu or another of torch's devices (default: {meaning})",
     )
+
+
+def add_run_device(parser: argparse.ArgumentParser) -> None:
+    add_device(parser, None, "MMEngine's choice, which is a GPU if it finds one")
 
 
 def add_imports(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +38,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="folder for logs and checkpoints (default: the config's, or work_dirs/<its name>)",
     )
     add_cfg_options(parser)
+    add_run_device(parser)
     parser.add_argument(
         "--launcher",
         choices=["none", "pytorch", "slurm", "mpi"],
@@ -49,7 +58,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     if args.launcher != "none":
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    return {"work_dir": args.work_dir, "cfg_options": cfg_options(args), "launcher": args.launcher}
+    return {
+        "work_dir": args.work_dir,
+        "cfg_options": cfg_options(args),
+        "launcher": args.launcher,
+        "device": args.device,
+    }
 
 
 def add_cfg_options(parser: argparse.ArgumentParser) -> None:

@@ -105,8 +105,8 @@ def _compare(spec: OpSpec, saved: SavedCall, outputs: Outputs) -> tuple[bool, st
 def _where(pair: Pair, threshold: float) -> str:
     if pair.actual.shape != pair.expected.shape:
         return f"The reference's shape is {list(pair.expected.shape)}."
-    actual = torch.atleast_1d(pair.actual).double().cpu()
-    expected = torch.atleast_1d(pair.expected).to(pair.actual.dtype).double().cpu()
+    actual = torch.atleast_1d(pair.actual).cpu().double()
+    expected = torch.atleast_1d(pair.expected).cpu().to(pair.actual.dtype).double()
     alike = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0)
     typical = expected.nan_to_num(0, 0, 0).abs().mean() if pair.rule == "relative" else 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from mmengine.config import Config
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import is_model_wrapper
@@ -15,7 +16,12 @@ from mmengine.runner import Runner
 from mmext.compat.checkpoint_fit import fitting_checkpoints
 from mmext.compat.checkpoints import safe_checkpoints
 from mmext.compat.cpu_amp import adapt_amp_to_cpu
-from mmext.compat.cpu_distributed import cpu_process_group, require_launcher_environment
+from mmext.compat.cpu_distributed import (
+    cpu_process_group,
+    require_launcher_device,
+    require_launcher_environment,
+)
+from mmext.compat.devices import running_on
 from mmext.compat.mending import cured, describe, install_mends
 from mmext.utils import UserError
 
@@ -29,10 +35,13 @@ from .settings import drop_worker_settings, require_scope_package, require_valid
 
 
 @contextmanager
-def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
+def open_runner(
+    cfg: Config, *, fine_tuning: bool = False, device: torch.device | None = None
+) -> Iterator[Runner]:
     """Yield the runner that ``cfg`` describes. The adapters last until the block ends.
 
-    With ``fine_tuning``, the checkpoint that it loads may fit the model only in part.
+    With ``fine_tuning``, the checkpoint that it loads may fit the model only in part. With no
+    ``device``, MMEngine chooses one.
     """
     end_with_torchrun()
     install_mends()
@@ -40,24 +49,29 @@ def open_runner(cfg: Config, *, fine_tuning: bool = False) -> Iterator[Runner]:
 
     from mmext.models.layout import feed_channels_last
 
+    require_launcher_device(cfg.get("launcher", "none"), device)
     require_launcher_environment(cfg.get("launcher", "none"))
     require_scope_package(cfg)
     require_valid_hooks(cfg)
     make_work_dir(cfg.work_dir)
     resumed, seed_note = take_up(cfg)
     notes = [*drop_worker_settings(cfg), seed_note]
-    adapt_amp_to_cpu(cfg)
     setup_cache_size_limit_of_dynamo()
     with (
+        running_on(device) as device_note,
         cpu_process_group(cfg),
         safe_checkpoints(resuming=bool(cfg.get("resume"))),
         fitting_checkpoints(fine_tuning=fine_tuning),
         saving_in_safe_order(),
     ):
+        adapt_amp_to_cpu(cfg)
         _part_from_runs_of_this_second(cfg.work_dir)
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+        if device is not None and device.index is not None:
+            # MMEngine gives the data preprocessor no index, and the model outlasts the block.
+            runner.model.to(device)
         choose_loops(runner, resumed)
-        for note in filter(None, [*notes, describe(cured())]):
+        for note in filter(None, [device_note, *notes, describe(cured())]):
             runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model

@@ -7,7 +7,7 @@ import torch
 from mmext import ops
 from mmext.ops.first_use import put_off, remember
 from mmext.ops.selfcheck import Finding, check_kernel, report
-from mmext.utils import UserError
+from mmext.utils.devices import usable_device
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,3 @@ def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
             if place.type == "cuda":
                 remember(own, place)
     return SelfCheckResult(place, findings)
-
-
-def usable_device(device: str | torch.device) -> torch.device:
-    try:
-        place = torch.device(device)
-    except RuntimeError:
-        place = None
-    if place is None or place.type not in ("cpu", "cuda"):
-        raise UserError(f"--device must be cpu, cuda or cuda:N, got {str(device)!r}.")
-    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
-        raise UserError(
-            f"There is no {place}: torch {torch.__version__} sees {torch.cuda.device_count()} "
-            "GPUs. Check the driver, CUDA_VISIBLE_DEVICES, and that this is a CUDA build of torch."
-        )
-    return place

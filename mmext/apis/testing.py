@@ -9,11 +9,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
 
 from mmext.compat.checkpoints import is_local, require_checkpoint_file
 from mmext.evaluation import DOTAMetric
 from mmext.utils import UserError
+from mmext.utils.devices import usable_device
 
 from .config import PathLike, load_config
 from .error_report import check_error_settings, reporting_errors
@@ -34,6 +36,7 @@ def test(
     errors: bool = True,
     errors_dir: PathLike | None = None,
     errors_score_thr: float | None = None,
+    device: str | torch.device | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint on a config's test set, and return the metrics.
 
@@ -54,7 +57,10 @@ def test(
         errors_dir: The folder for that report. The default is ``errors`` in the run's log folder.
         errors_score_thr: The least score at which the report counts a detection. The default is
             the one with the best F1.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
     """
+    place = None if device is None else usable_device(device)
     cfg = load_config(
         config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
     )
@@ -73,7 +79,7 @@ def test(
         _require_writable_file(out)
     check_error_settings(errors, errors_dir, errors_score_thr)
 
-    with open_runner(cfg) as runner:
+    with open_runner(cfg, device=place) as runner:
         if out is not None and wants_pickle:
             # Imported late, since it needs the mmcv._ext that load_config supplies.
             from mmdet.evaluation import DumpDetResults

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
 from mmext.compat.checkpoints import is_local, require_checkpoint_file
 from mmext.compat.cpu_amp import warn_of_slow_bfloat16
 from mmext.utils import UserError
+from mmext.utils.devices import usable_device
 
 from .config import PathLike, load_config
 from .runner import open_runner, require_settings
@@ -24,6 +26,7 @@ def train(
     auto_scale_lr: bool = False,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
+    device: str | torch.device | None = None,
 ) -> Runner:
     """Train the model that a config describes, and return the finished runner.
 
@@ -34,12 +37,15 @@ def train(
         work_dir: The folder for logs and checkpoints; see :func:`load_config`.
         resume: A checkpoint to go on from, or ``True`` for the work folder's latest. If the
             folder has none, training starts from the beginning.
-        amp: Train in mixed precision: float16 with loss scaling on a GPU, bfloat16 on a CPU.
+        amp: Train in mixed precision: float16 with loss scaling on CUDA, bfloat16 on a CPU.
         auto_scale_lr: Scale the learning rate by the total batch size over the config's
             ``auto_scale_lr.base_batch_size``.
         cfg_options: Values by dotted key, which override the config's.
         launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
     """
+    place = None if device is None else usable_device(device)
     cfg = load_config(
         config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
     )
@@ -52,7 +58,7 @@ def train(
     fresh_start = choose_start(cfg, resume)
     if cfg.get("load_from") and is_local(cfg.load_from):
         require_checkpoint_file(cfg.load_from)
-    with open_runner(cfg, fine_tuning=not cfg.get("resume")) as runner:
+    with open_runner(cfg, fine_tuning=not cfg.get("resume"), device=place) as runner:
         if fresh_start:
             runner.logger.info(fresh_start)
         warn_of_slow_bfloat16(cfg, runner.logger)

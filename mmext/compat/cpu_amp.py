@@ -1,4 +1,4 @@
-"""Mixed precision on a CPU, where MMEngine's ``AmpOptimWrapper`` refuses to start."""
+"""Mixed precision on a CPU, MPS or XPU, where MMEngine's ``AmpOptimWrapper`` refuses to start."""
 
 import logging
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from mmengine.device import get_device
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
 from mmext.utils import UserError
+
+from .devices import MMENGINE_ACCELERATORS
 
 
 class BFloat16OptimWrapper(OptimWrapper):
@@ -30,14 +32,16 @@ _WRAPPER_TYPE = f"{__name__}.{BFloat16OptimWrapper.__name__}"
 
 
 def adapt_amp_to_cpu(cfg: Config) -> None:
-    """With no accelerator, replace the config's ``AmpOptimWrapper`` by one for bfloat16."""
+    """Where the config's ``AmpOptimWrapper`` cannot run, replace it by one for bfloat16."""
     wrapper: dict[str, Any] = cfg.get("optim_wrapper") or {}
-    if get_device() != "cpu" or wrapper.get("type") not in ("AmpOptimWrapper", AmpOptimWrapper):
+    wants_amp = wrapper.get("type") in ("AmpOptimWrapper", AmpOptimWrapper)
+    if not wants_amp or get_device() in ("dipu", *MMENGINE_ACCELERATORS):
         return
     dtype = wrapper.pop("dtype", None)
     if dtype not in (None, "bfloat16", torch.bfloat16):
+        place = "a CPU" if get_device() == "cpu" else get_device()
         raise UserError(
-            f"Mixed precision on a CPU is bfloat16, but optim_wrapper.dtype is {dtype}. "
+            f"Mixed precision on {place} is bfloat16, but optim_wrapper.dtype is {dtype}. "
             "Remove that setting, or pass --cfg-options optim_wrapper.dtype=bfloat16."
         )
     wrapper.pop("loss_scale", None)

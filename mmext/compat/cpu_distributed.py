@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 from torch import distributed
 
 from mmext.utils import UserError
 
+from .devices import MMENGINE_ACCELERATORS
+
 
 @contextmanager
 def cpu_process_group(cfg: Config) -> Iterator[None]:
-    """Join the other processes over gloo, if ``cfg`` has a launcher and there is no accelerator.
+    """Join the other processes over gloo, if ``cfg`` has a launcher and the run is on the CPU.
 
     A runner that is built in this block finds the group and makes none of its own.
     ``cfg.model_wrapper_cfg`` is filled in for a model without a device index.
@@ -25,7 +28,7 @@ def cpu_process_group(cfg: Config) -> Iterator[None]:
         return
     if launcher != "pytorch":
         raise UserError(
-            f"--launcher {launcher} needs GPUs, and torch sees none. "
+            f"--launcher {launcher} needs GPUs, and this run is on the CPU. "
             "On CPUs, start the command with torchrun and pass --launcher pytorch."
         )
     # These are the settings that Runner.wrap_model uses when the config has none.
@@ -46,6 +49,23 @@ def cpu_process_group(cfg: Config) -> Iterator[None]:
         yield
     finally:
         distributed.destroy_process_group()
+
+
+def require_launcher_device(launcher: str, device: torch.device | None) -> None:
+    """Refuse a device on which several processes cannot run. ``None`` is MMEngine's choice."""
+    if launcher == "none":
+        return
+    kind = get_device() if device is None else device.type
+    if kind not in ("cpu", "dipu", *MMENGINE_ACCELERATORS):
+        raise UserError(
+            f"MMEngine cannot run several processes on {kind}. Leave out --launcher, or pass "
+            "--device cpu."
+        )
+    if device is not None and device.index is not None:
+        raise UserError(
+            f"With --launcher, each process takes the device of its local rank. Pass --device "
+            f"{kind}, and not {device}. CUDA_VISIBLE_DEVICES chooses among GPUs."
+        )
 
 
 def require_launcher_environment(launcher: str) -> None:

@@ -28,6 +28,7 @@ def bad_labels(batch: Any) -> list[BadLabel]:
         if boxes is None or boxes.shape[1] not in BOX_COLUMNS:
             continue
         image = getattr(sample, "img_path", None) or f"image {index} of the batch"
+        boxes = boxes.cpu()
         finite = boxes.isfinite().all(1)
         for box in (~finite | ~_has_area(boxes.double())).nonzero().flatten().tolist():
             fault = "has no area" if finite[box] else "is not finite"

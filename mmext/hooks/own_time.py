@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from mmext.compat.devices import active_accelerator
 from mmext.ops.observers import opaque_range
 
 # The name under which torch.profiler shows that work.
@@ -43,5 +42,5 @@ def own_work(*, waits_for_gpu: bool = False) -> Iterator[None]:
 
 
 def wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if accelerator := active_accelerator():
+        accelerator.synchronize()

@@ -6,34 +6,45 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.device import get_device
+
+from mmext.compat.devices import active_accelerator
 
 
 class RandomState:
-    """The present state of Python's, NumPy's and torch's generators, with the current GPU's."""
+    """The present state of Python's, NumPy's and torch's generators, with the run's device's."""
 
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._device = get_device()
+        accelerator = active_accelerator()
+        self._gpu = accelerator.get_rng_state() if accelerator else None
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
         if self._gpu is not None:
-            torch.cuda.set_rng_state(self._gpu)
+            torch.get_device_module(self._device).set_rng_state(self._gpu)
 
     def state_dict(self) -> dict[str, Any]:
         """The state in types that ``torch.load`` reads with ``weights_only`` on."""
         name, words, *rest = self._numpy
         numpy = (name, words.tolist(), *rest)
-        return {"python": self._python, "numpy": numpy, "cpu": self._cpu, "gpu": self._gpu}
+        return {
+            "python": self._python,
+            "numpy": numpy,
+            "cpu": self._cpu,
+            "gpu": self._gpu,
+            "device": self._device,
+        }
 
     @classmethod
     def from_state_dict(cls, saved: Mapping[str, Any]) -> "RandomState":
-        """Undo :meth:`state_dict`. A GPU's state is dropped where there is no GPU."""
+        """Undo :meth:`state_dict`. The state of another kind of device is dropped."""
         state = cls()
         state._python, state._numpy, state._cpu = saved["python"], saved["numpy"], saved["cpu"]
-        state._gpu = saved["gpu"] if torch.cuda.is_available() else None
+        state._gpu = saved["gpu"] if saved.get("device", "cuda") == state._device else None
         return state

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mmext.ops.spec import Args, Outputs
 from mmext.utils import UserError
+from mmext.utils.devices import usable_device
 from mmext.utils.files import write_whole
 
 CALL_VERSION = 1
@@ -69,7 +70,7 @@ class SavedCall:
                         f"{path} is a saved call of version {version!r}, and this mmext reads "
                         f"version {CALL_VERSION}. Upgrade mmext."
                     )
-                place = _available(device or fields["device"])
+                place = usable_device(device or fields["device"])
                 for name in ("args", "outputs"):
                     fields[name] = tuple(_decode(value, file, place) for value in fields[name])
             return cls(**fields)
@@ -136,12 +137,3 @@ def _decode(value: Any, file: Any, device: torch.device) -> Any:
         raise ValueError(f"a tensor has more than {_MOST_ELEMENTS} elements")
     memory = file.get_tensor(value["tensor"]).to(device, copy=True)
     return memory.as_strided(value["shape"], value["strides"])
-
-
-def _available(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise UserError(
-            f"The device {name} is not available ({error}). Name another, as in --device cpu."
-        ) from error

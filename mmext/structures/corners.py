@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mmext.utils.devices import to_float64
+
 from .angles import regularize_boxes
 
 
@@ -36,7 +38,7 @@ def corners_to_boxes(corners: Tensor) -> Tensor:
             f"corners_to_boxes: corners must be [..., 4, 2], got {list(corners.shape)}."
         )
     # Float64 about the mean keeps a small box exact far from the origin.
-    points = corners.double()
+    points = to_float64(corners)
     mean = points.mean(dim=-2, keepdim=True)
     points = points - mean
 
@@ -53,4 +55,4 @@ def corners_to_boxes(corners: Tensor) -> Tensor:
     fits = torch.stack([cx, cy, w, h, angle], dim=-1)
     best = fits.take_along_dim((w * h).argmin(dim=-1)[..., None, None], dim=-2).squeeze(-2)
     dtype = corners.dtype if corners.is_floating_point() else torch.float32
-    return regularize_boxes(best, "le90").to(dtype)
+    return regularize_boxes(best, "le90").to(dtype).to(corners.device)

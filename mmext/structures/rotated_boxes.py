@@ -11,6 +11,7 @@ from mmdet.structures.mask import BitmapMasks, PolygonMasks
 from torch import Tensor
 
 from mmext import ops
+from mmext.utils.devices import to_float64
 
 from .angles import regularize_boxes
 from .corners import boxes_to_corners, corners_to_boxes
@@ -105,11 +106,14 @@ class RotatedBoxes(BaseBoxes):
 
     def project_(self, homography_matrix: Tensor | np.ndarray) -> None:
         """Map the corners through a ``[3, 3]`` matrix, and fit the least rectangle around them."""
-        matrix = torch.as_tensor(homography_matrix, dtype=torch.float64, device=self.device)
+        boxes = to_float64(self.tensor)
+        matrix = torch.as_tensor(homography_matrix, dtype=torch.float64, device=boxes.device)
         if matrix.shape != (3, 3):
             raise ValueError(f"homography_matrix must be [3, 3], got {list(matrix.shape)}.")
-        points = boxes_to_corners(self.tensor.double()) @ matrix[:, :2].T + matrix[:, 2]
-        self.tensor = corners_to_boxes(points[..., :2] / points[..., 2:]).to(self.dtype)
+        points = boxes_to_corners(boxes) @ matrix[:, :2].T + matrix[:, 2]
+        self.tensor = (
+            corners_to_boxes(points[..., :2] / points[..., 2:]).to(self.dtype).to(self.device)
+        )
 
     def rescale_(self, scale_factor: tuple[float, float]) -> None:
         """Follow an image that is scaled by ``(sx, sy)``.

@@ -1,4 +1,4 @@
-"""Small tools that need neither torch nor OpenMMLab."""
+"""Small tools that need nothing from OpenMMLab. Only ``devices`` imports torch."""
 
 from .conv_arithmetic import (
     conv_input_length,

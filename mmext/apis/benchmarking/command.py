@@ -18,8 +18,8 @@ import torch
 from mmext import __version__
 from mmext.ops.selfcheck import describe_device
 from mmext.utils import UserError, write_whole
+from mmext.utils.devices import usable_device
 
-from ..selfchecking import usable_device
 from ..user_operators import import_operators
 from .measuring import Bench
 from .peers import start_peers
@@ -87,6 +87,11 @@ def benchmark(
         if not 0 < value < math.inf:
             raise UserError(f"{flag} must be a positive number, got {value}.")
     place = usable_device(device)
+    if place.type not in ("cpu", "cuda"):
+        raise UserError(
+            f"mmext has no kernels to time on {place}, where it runs the CPU's on copies. "
+            "Pass --device cpu or --device cuda."
+        )
     import_operators(imports)
     cases = select(
         [words] if isinstance(words, str) else words,

@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="folder for the scenes, logs, weights and pictures (default: %(default)s)",
     )
     flags.add_cfg_options(parser)
+    flags.add_run_device(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    print(f"\n{apis.demo(args.work_dir, cfg_options=flags.cfg_options(args))}")
+    result = apis.demo(args.work_dir, cfg_options=flags.cfg_options(args), device=args.device)
+    print(f"\n{result}")

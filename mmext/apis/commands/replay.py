@@ -11,7 +11,7 @@ SUMMARY = "rerun an operator call that failed its check"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a file in a log folder's failed_calls")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: where the call ran)")
+    flags.add_device(parser, None, "where the call ran")
     flags.add_imports(parser)
 
 

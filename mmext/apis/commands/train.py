@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="go on from this checkpoint, or from the work folder's latest",
     )
     parser.add_argument(
-        "--amp", action="store_true", help="mixed precision: float16 on a GPU, bfloat16 on a CPU"
+        "--amp", action="store_true", help="mixed precision: float16 on CUDA, bfloat16 on a CPU"
     )
     parser.add_argument(
         "--auto-scale-lr",

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mmext.utils.devices import has_float64, to_float64
+
 from .supply import supplied_if_missing
 
 _MOST_SAMPLES = 1 << 26
@@ -42,7 +44,8 @@ def _add_gradients(
 @supplied_if_missing
 def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
     """Each box that NMS keeps, followed by those that it drops. An IoU at the threshold drops."""
-    low, high = dets[:, :2].double(), dets[:, 2:4].double()
+    dets = to_float64(dets)
+    low, high = dets[:, :2], dets[:, 2:4]
     areas = (high - low).prod(1)
     left, groups = (-dets[:, 4]).argsort(stable=True), []
     while len(left):
@@ -175,7 +178,7 @@ def _pool_shifted_bins(input: Tensor, offset: Tensor, rois: Tensor, **settings: 
         settings[k] for k in ("pooled_height", "pooled_width", "sampling_ratio")
     )
     finite = rois.isfinite().all(1, keepdim=True)
-    rois = rois.double().where(finite, 0)
+    rois = (rois.double() if has_float64(rois.device) else rois.float()).where(finite, 0)
     if not ((rois[:, 0] >= 0) & (rois[:, 0] < images)).all():
         raise ValueError(
             "deform_roi_pool: the batch index of each of rois must be 0 or more and below the "

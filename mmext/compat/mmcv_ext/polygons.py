@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mmext.utils.devices import to_float64
+
 from .supply import kernels, supplied
 
 # Two rectangles share an outline of at most this many corners. MMCV lists the candidates for them
@@ -69,7 +71,8 @@ def diff_iou_rotated_sort_vertices_forward(
         Int32 ``[B, N, 9]``: the corners by bearing, the first again, and then the index of a
         crossing that is not real, which MMCV has set to zero.
     """
-    points = torch.view_as_complex(vertices.detach().double().contiguous())
+    points = torch.view_as_complex(to_float64(vertices.detach()).contiguous())
+    mask, num_valid = mask.to(points.device), num_valid.to(points.device)
     order = points.angle().where(mask, torch.inf).argsort(dim=-1, stable=True)
     places = torch.arange(order.shape[-1], device=order.device)
     count = num_valid[..., None].long()
@@ -89,4 +92,5 @@ def diff_iou_rotated_sort_vertices_forward(
 
     padding = _CORNERS + mask[..., _CORNERS:].int().argmin(-1, keepdim=True)
     closed = order.where(places < count, order[..., :1])
-    return closed.where((places <= count) & (count >= 3), padding)[..., : _CORNERS + 1].int()
+    closed = closed.where((places <= count) & (count >= 3), padding)
+    return closed[..., : _CORNERS + 1].int().to(vertices.device)

@@ -1,0 +1,1 @@
+from tests.apis.conftest import tiny_config  # noqa: F401
