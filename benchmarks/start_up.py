@@ -40,7 +40,7 @@ def row(name: str, seconds: list[float]) -> list[str]:
 
 
 def main() -> None:
-    if python("import sys; print('mmext.compat' in sys.modules)")[0].strip() != "True":
+    if python("import sys; print('_mmext_autoload' in sys.modules)")[0].strip() != "True":
         sys.exit("This Python does not read mmext-autoload.pth. Install mmext with pip first.")
     python(TIME_IMPORTS)
     imports = [[float(word) for word in python(TIME_IMPORTS)[0].split()] for _ in range(IMPORTS)]

@@ -10,9 +10,9 @@ from mmengine import registry as _root
 from mmengine.registry import Registry
 
 from mmext.compat.package_configs import allow_mmext_bases
-from mmext.compat.releases import check_mmengine
+from mmext.compat.releases import check_version
 
-check_mmengine(mmengine.__version__)
+check_version("mmengine", mmengine.__version__)
 allow_mmext_bases()
 
 

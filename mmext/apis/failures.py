@@ -3,7 +3,7 @@
 import re
 import traceback
 
-from mmext.compat.releases import MMCV_LITE, MMENGINE
+from mmext.compat.releases import LITE, install_advice
 from mmext.utils import UserError
 
 # A loader worker hands over its exception as the text of a traceback.
@@ -54,13 +54,8 @@ def _install_advice(error: ImportError) -> str | None:
             f"OpenCV needs a desktop library that this machine lacks ({error}). Run `pip uninstall "
             "-y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
         )
-    if isinstance(error, ModuleNotFoundError) and error.name == "mmcv":
-        return f"MMCV is not installed. Run `pip install '{MMCV_LITE}' '{MMENGINE}'`."
-    if isinstance(error, ModuleNotFoundError) and error.name == "mmengine":
-        return (
-            f"MMEngine is not installed. Run `pip install '{MMENGINE}'`, and add '{MMCV_LITE}' "
-            "unless you have a compiled MMCV."
-        )
+    if isinstance(error, ModuleNotFoundError) and error.name in LITE:
+        return install_advice(error.name)
     if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
         return (
             "The config needs torchvision, as `torchvision://` weights do. Install the release for "

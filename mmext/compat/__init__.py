@@ -1,4 +1,4 @@
-"""All that adapts other packages. Python's start-up imports this, so it imports nothing heavy."""
+"""All that adapts other packages. This is imported before they are, so it imports none of them."""
 
 from .autoload import install_mmcv_ext, uninstall_mmcv_ext
 

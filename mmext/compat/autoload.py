@@ -1,9 +1,8 @@
 """Makes ``mmcv._ext`` importable where MMCV was installed without its compiled extension.
 
-``mmext-autoload.pth`` calls :func:`install_mmcv_ext` when Python starts, because
-``custom_imports`` comes too late for MMDetection's own scripts and for spawned workers.
-``MMEXT_NO_AUTOLOAD=1`` turns that off. Every Python program in the environment pays for this
-module's imports, so it has none that the interpreter has not already loaded.
+``mmext-autoload.pth`` has :func:`install_mmcv_ext` called just before a program first imports one
+of OpenMMLab's packages, because ``custom_imports`` comes too late for MMDetection's own scripts and
+for spawned workers. ``MMEXT_NO_AUTOLOAD=1`` turns that off.
 """
 
 import os
@@ -72,7 +71,9 @@ def install_mmcv_ext() -> None:
 
 def uninstall_mmcv_ext() -> None:
     """Undo :func:`install_mmcv_ext`. Modules that already imported the stand-in keep it."""
-    for finder in (_FINDER, _MMDET_FINDER):
+    # The start-up's finder would install it again.
+    waiting = [finder for finder in sys.meta_path if type(finder).__module__ == "_mmext_autoload"]
+    for finder in (_FINDER, _MMDET_FINDER, *waiting):
         if finder in sys.meta_path:
             sys.meta_path.remove(finder)
     if getattr(sys.modules.get("mmcv._ext"), "__loader__", None) is _FINDER:

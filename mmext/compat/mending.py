@@ -74,9 +74,14 @@ def install_mends() -> None:
 
 def import_mmdet() -> None:
     """Import MMDetection for mmext's own use, over mmcv-lite or a compiled MMCV 2.1 or 2.2."""
+    from .releases import LITE, check_version, require_installed
+
+    require_installed(*LITE)
     install_mmcv_ext()
     _watch(_IN_MMDET)
-    import mmdet  # noqa: F401
+    import mmdet
+
+    check_version("mmdet", mmdet.__version__)
 
 
 def find_mmdet_over_mmcv_lite() -> ModuleSpec | None:

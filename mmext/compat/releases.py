@@ -1,16 +1,60 @@
-"""The releases of MMEngine and MMCV that mmext runs on, which pip sees only with ``[lite]``."""
+"""The releases of OpenMMLab's packages that mmext runs on, which pip sees only with an extra.
+
+Several distributions own each of these folders, and pip writes one over another. So a remedy names
+only what is missing, or the distribution that is already there. ``mmext --help`` imports this
+module, so the slow imports wait until they are needed.
+"""
+
+import shlex
+from importlib.util import find_spec
 
 from mmext.utils import UserError
 
-MMENGINE = "mmengine>=0.10.7,<0.11"
-MMCV_LITE = "mmcv-lite>=2.1,<2.2"
+_NAMES = {"mmcv": "MMCV", "mmengine": "MMEngine", "mmdet": "MMDetection"}
+# What the extra `lite` installs, by module.
+LITE = {
+    "mmcv": "mmcv-lite>=2.1,<2.2",
+    "mmengine": "mmengine>=0.10.7,<0.11",
+    "mmdet": "mmdet>=3.3,<3.4",
+}
+# OpenMMLab's MMDetection refuses the versions of OneDL's MMCV, so the families are not mixed.
+_ONEDL = {"mmcv": "onedl-mmcv", "mmengine": "onedl-mmengine", "mmdet": "onedl-mmdetection"}
+# OneDL's MMDetection carries the numbers on from 3.4.
+_VERSIONS = {"mmengine": ">=0.10.7,<0.11", "mmdet": ">=3.3,<4"}
 
 
-def check_mmengine(version: str) -> None:
-    from packaging.requirements import Requirement  # `mmext --help` imports this module.
+def install_advice(module: str) -> str:
+    """Say that ``module`` is missing, with one command for it and all else that is.
 
-    if not Requirement(MMENGINE).specifier.contains(version, prereleases=True):
+    Args:
+        module: A key of :data:`LITE`.
+    """
+    from importlib.metadata import distributions
+
+    forked = any(any(distributions(name=name)) for name in _ONEDL.values())
+    missing = [name for name in LITE if name == module or find_spec(name) is None]
+    command = shlex.join((_ONEDL if forked else LITE)[name] for name in missing)
+    *others, last = (_NAMES[name] for name in missing)
+    subject = f"{', '.join(others)} and {last} are" if others else f"{last} is"
+    return f"{subject} not installed. Run `pip install {command}`."
+
+
+def require_installed(*modules: str) -> None:
+    """Raise ``ModuleNotFoundError`` with :func:`install_advice` if one of these is missing."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise ModuleNotFoundError(install_advice(module), name=module)
+
+
+def check_version(module: str, version: str) -> None:
+    """Raise :class:`UserError` unless mmext runs on this version of ``mmengine`` or ``mmdet``."""
+    from packaging.specifiers import SpecifierSet
+
+    if not SpecifierSet(_VERSIONS[module]).contains(version, prereleases=True):
+        from importlib.metadata import packages_distributions
+
+        owner = packages_distributions().get(module, [module])[0]
         raise UserError(
-            f"mmext does not run on MMEngine {version}. Run `pip install --no-deps '{MMENGINE}'`, "
-            "or ask conda for that if your MMEngine came from there."
+            f"mmext does not run on {_NAMES[module]} {version}. Run `pip install --no-deps "
+            f"'{owner}{_VERSIONS[module]}'`, or ask conda for that if it came from there."
         )

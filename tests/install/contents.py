@@ -2,7 +2,7 @@
 
 import hashlib
 
-AUTOLOAD = "mmext-autoload.pth"
+AUTOLOAD = ("mmext-autoload.pth", "_mmext_autoload.py")
 # Where each folder of the checkout lands in site-packages.
 SHIPPED = {"mmext": "mmext", "csrc": "mmext/csrc", "configs": "mmext/.mim/configs"}
 
@@ -14,7 +14,7 @@ def not_shipped(checkout, site):
         for source, target in SHIPPED.items()
         for name, _ in digests(checkout / source).items() - digests(site / target).items()
     ]
-    return sorted(names if (site / AUTOLOAD).is_file() else [*names, AUTOLOAD])
+    return sorted([*names, *(name for name in AUTOLOAD if not (site / name).is_file())])
 
 
 def digests(folder):

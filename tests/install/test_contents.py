@@ -8,7 +8,7 @@ from tests.install.contents import AUTOLOAD, SHIPPED, not_shipped
 from tests.install.environment import run
 
 ROOT = Path(__file__).parents[2]
-FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py", AUTOLOAD)
+FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py", *AUTOLOAD)
 # torch is hidden, as it is from pip's isolated build, so nothing is compiled.
 BUILD = (
     "import sys; sys.modules['torch'] = None; import setuptools.build_meta as b; b.build_{}('.')"

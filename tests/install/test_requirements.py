@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -11,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from mmext.apis.failures import user_message
-from mmext.compat.releases import MMCV_LITE, MMENGINE, check_mmengine
+from mmext.compat.releases import LITE, check_version
 from mmext.utils import UserError
 from tests.install.environment import NEWEST_TORCH, OLDEST_TORCH
 
@@ -47,9 +48,10 @@ def test_every_package_that_mmext_imports_is_declared():
     ] == []
 
 
-def test_nothing_that_a_full_mmcv_brings_is_a_hard_requirement():
-    assert [r for r in PROJECT["dependencies"] if re.match("mmcv|mmengine|opencv", r)] == []
-    assert EXTRAS["lite"] == [MMCV_LITE, MMENGINE]
+def test_no_folder_that_several_distributions_own_is_a_hard_requirement():
+    assert [r for r in PROJECT["dependencies"] if re.match("mm|onedl|opencv", r)] == []
+    assert EXTRAS["lite"] == list(LITE.values())
+    assert EXTRAS["mmdet"] == [LITE["mmdet"]]
 
 
 def test_check_install_tries_the_ends_of_the_range_of_torch_that_the_readme_names():
@@ -58,14 +60,55 @@ def test_check_install_tries_the_ends_of_the_range_of_torch_that_the_readme_name
     assert {OLDEST_TORCH, NEWEST_TORCH} <= named
 
 
-@pytest.mark.parametrize("version", ["0.10.4", "0.11.0rc1", "0.11.0"])
-def test_another_mmengine_is_refused_with_the_remedy(version):
-    with pytest.raises(UserError, match=f"MMEngine {version}.*pip install"):
-        check_mmengine(version)
+def _distribution(site, name, module):
+    """The record of a distribution that owns the folder ``module``."""
+    folder = site / f"{name.replace('-', '_')}-1.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (folder / "top_level.txt").write_text(module)
 
 
-@pytest.mark.parametrize("module", ["mmcv", "mmengine"])
-def test_an_install_without_the_lite_extra_gets_the_remedy(module):
+@pytest.mark.parametrize(
+    ("module", "version"),
+    [("mmengine", "0.10.7"), ("mmengine", "0.10.12"), ("mmdet", "3.3.0"), ("mmdet", "3.5.1")],
+)
+def test_the_versions_of_openmmlab_and_of_onedl_are_accepted(module, version):
+    assert check_version(module, version) is None
+
+
+@pytest.mark.parametrize(
+    ("module", "version"),
+    [("mmengine", "0.10.4"), ("mmengine", "0.11.0rc1"), ("mmengine", "0.11.0"), ("mmdet", "3.2.0")],
+)
+def test_another_version_is_refused_with_a_remedy_that_keeps_the_distribution(
+    module, version, tmp_path, monkeypatch
+):
+    _distribution(tmp_path, f"{module}-fork", module)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=f"{version}. Run `pip install --no-deps '{module}-fork>="):
+        check_version(module, version)
+
+
+@pytest.mark.parametrize("module", LITE)
+def test_the_remedy_for_a_missing_package_names_none_that_is_there(module):
     advice = user_message(ModuleNotFoundError(name=module))
-    assert MMCV_LITE in advice
-    assert MMENGINE in advice
+    assert advice.endswith(f" is not installed. Run `pip install '{LITE[module]}'`.")
+
+
+def test_beside_a_fork_the_remedy_names_the_fork(tmp_path, monkeypatch):
+    _distribution(tmp_path, "onedl-mmcv", "mmcv")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "`pip install onedl-mmdetection`" in user_message(ModuleNotFoundError(name="mmdet"))
+
+
+@pytest.mark.parametrize(
+    "package", ["datasets", "evaluation", "models", "structures", "visualization"]
+)
+def test_an_import_without_the_lite_extra_gives_one_command_for_all(package):
+    # With -S, nothing that is installed can be found.
+    command = [sys.executable, "-S", "-c", f"import mmext.{package}"]
+    last = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert last == (
+        "ModuleNotFoundError: MMCV, MMEngine and MMDetection are not installed. Run `pip install "
+        "'mmcv-lite>=2.1,<2.2' 'mmengine>=0.10.7,<0.11' 'mmdet>=3.3,<3.4'`."
+    )
