@@ -39,7 +39,7 @@ demo: nvcc
 
 # Installs the extra `cuda` on a machine with a GPU and no toolkit.
 nvcc: $(RUNTIME)
-	@if tools/needs_nvcc.sh .venv; then $(INSTALL) 'torch==$(TORCH)' --editable '.[cuda]'; fi
+	@if tools/needs_nvcc.sh .venv /usr/local/cuda; then $(INSTALL) 'torch==$(TORCH)' --editable '.[cuda]'; fi
 
 # A process for each core. Tests that want more threads ask for them, and must not spin.
 # Files run in order, since the default would leave those with a few long tests for the end.

@@ -1,13 +1,18 @@
 """A user's environment: a Python of its own, a folder to work in, and nothing of the checkout."""
 
 import os
+import re
 import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
-OLDEST_TORCH = "2.7"
-NEWEST_TORCH = "2.14.1"
+ROOT = Path(__file__).resolve().parents[2]
+OLDEST_TORCH = "2.4"
+NEWEST_TORCH = re.findall(r"torch==(\S+)", (ROOT / "requirements-newest.txt").read_text())[0]
+# They would steer a build, or show it a compiler.
+BUILD_SETTINGS = ("PYTHON", "MMEXT_", "CXX", "LDFLAGS", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_")
 
 
 def run(*command, cwd=None, env=None, status=0):
@@ -25,20 +30,40 @@ def run(*command, cwd=None, env=None, status=0):
     return done.stdout
 
 
+def conda_create(prefix, *packages):
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    run(os.environ["CONDA"], "create", "--yes", "--quiet", "--prefix", prefix, *channel, *packages)
+    return prefix
+
+
 class Environment:
-    """``prefix`` is left for venv or conda to make."""
+    """``prefix`` is left for ``create`` or conda to make."""
 
     def __init__(self, folder: Path):
+        self.folder = folder
         self.prefix = folder / "env"
         self.cache = folder / "cache"
         self.work = folder / "a project"
         self.work.mkdir()
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "MMEXT_"))}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(BUILD_SETTINGS)}
         self.variables = inherited | {
             "PATH": f"{self.prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
             "MMEXT_CACHE": str(self.cache),
             "FORCE_CUDA": "0",  # `make check-cuda` builds those kernels.
         }
+
+    def create(self, python, torch):
+        """A virtual environment with pip and torch. uv links torch's gigabytes from its cache."""
+        base = conda_create(self.folder / "python", f"python={python}")
+        self.uv("venv", "--seed", "--python", base / "bin" / "python", self.prefix)
+        self.uv_install(f"torch=={torch}")
+
+    def uv(self, *arguments):
+        uv = Path(sys.executable).with_name("uv")
+        return run(uv, *arguments, cwd=self.work, env=self.variables)
+
+    def uv_install(self, *arguments):
+        self.uv("pip", "install", "--python", self.prefix / "bin" / "python", *arguments)
 
     def run(self, program, *arguments, status=0):
         """By its full path, so that no program from elsewhere can stand in for a missing one."""

@@ -3,7 +3,9 @@
 import hashlib
 import importlib
 import inspect
+import os
 import sys
+import time
 from pathlib import Path
 
 
@@ -11,6 +13,36 @@ def torch_version():
     import torch
 
     return torch.__version__.split("+")[0]
+
+
+def seconds_to_first_iteration():
+    """Of the imports that any user of MMDetection waits for, and of the rest of ``mmext demo``."""
+    start = time.perf_counter()
+    for module in ("torch", "torch._dynamo", "mmengine.runner", "mmcv", "mmdet"):
+        importlib.import_module(module)
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    imported = time.perf_counter()
+
+    def stop(*_):
+        print(f"{imported - start} {time.perf_counter() - imported}", flush=True)
+        os._exit(0)  # The hooks would answer an exception by writing their report.
+
+    register_optimizer_step_post_hook(stop)
+    from mmext.apis.cli import main
+
+    main(["demo", "--work-dir", "timed"])
+    raise AssertionError("The demo ended without an optimiser's step.")
+
+
+def train(*arguments):
+    """Run ``mmext train``, and return the instruction set that the kernels were on."""
+    from mmext.apis.cli import main
+
+    assert main(["train", *arguments]) == 0
+    from mmext.ops import instruction_set
+
+    return instruction_set()
 
 
 def inherit(*names):
