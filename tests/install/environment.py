@@ -10,7 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 OLDEST_TORCH = "2.4"
-NEWEST_TORCH = re.findall(r"torch==(\S+)", (ROOT / "requirements-newest.txt").read_text())[0]
+_PINS = (ROOT / "requirements-newest.txt").read_text()
+NEWEST_TORCH = re.findall(r"torch==(\S+)", _PINS)[0].removesuffix(".0")
 # They would steer a build, or show it a compiler.
 BUILD_SETTINGS = ("PYTHON", "MMEXT_", "CXX", "LDFLAGS", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_")
 
