@@ -8,6 +8,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
+from mmext.compat.releases import require_installed
 from mmext.hooks.order import describe_order, misplacements
 
 from .config import PathLike, load_config
@@ -29,6 +30,8 @@ def show_hooks(config: PathLike, *, cfg_options: Mapping[str, Any] | None = None
         cfg_options: Values by dotted key, which override the config's.
     """
     cfg = load_config(config, cfg_options=cfg_options)
+    if cfg.get("default_scope") == "mmdet":
+        require_installed("mmdet")  # MMEngine would only call its hooks unknown.
     require_valid_hooks(cfg)
     try:
         Visualizer.get_current_instance()

@@ -18,6 +18,7 @@ import mmext
 from mmext.utils import UserError
 
 from .patching import replaced
+from .releases import require_installed
 
 PREFIX = "mmext::"
 _mmengines_lookup = Config._get_cfg_path
@@ -51,7 +52,9 @@ def _find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
     if cfg_path.startswith(PREFIX):
         # No scope: the types without a prefix in mmext's configs are MMDetection's.
         return str(find_config(cfg_path.removeprefix(PREFIX))), None
-    with package_configs():  # Some of mmext's configs inherit from MMDetection's.
+    if cfg_path.startswith("mmdet::"):  # As in some of mmext's configs.
+        require_installed("mmdet")
+    with package_configs():
         return _mmengines_lookup(cfg_path, filename)
 
 

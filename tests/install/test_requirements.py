@@ -11,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from mmext.apis.cli import main
 from mmext.apis.failures import user_message
 from mmext.compat.releases import LITE, check_version
 from mmext.utils import UserError
@@ -112,3 +113,11 @@ def test_an_import_without_the_lite_extra_gives_one_command_for_all(package):
         "ModuleNotFoundError: MMCV, MMEngine and MMDetection are not installed. Run `pip install "
         "'mmcv-lite>=2.1,<2.2' 'mmengine>=0.10.7,<0.11' 'mmdet>=3.3,<3.4'`."
     )
+
+
+@pytest.mark.parametrize("config", ["ssd/ssd300_coco.py", "s2anet/s2anet_tiny_scenes.py"])
+def test_a_config_that_needs_mmdetection_gives_the_command(config, monkeypatch, capsys):
+    """The first inherits from one of MMDetection's, and the second has its hooks."""
+    monkeypatch.setitem(sys.modules, "mmdet", None)
+    assert main(["train", f"mmext::{config}", "--show-hooks"]) == 1
+    assert f"Run `pip install '{LITE['mmdet']}'`" in capsys.readouterr().err
