@@ -33,6 +33,12 @@ def usable_device(device: str | torch.device) -> torch.device:
             f"Check the driver,{hidden} and that this build of torch is for {place.type}, or pass "
             "--device cpu."
         )
+    # The models turn autocast off here and there, which torch 2.4 refuses to do for MPS.
+    if not torch.amp.is_autocast_available(place.type):
+        raise UserError(
+            f"mmext needs autocast, which torch {torch.__version__} lacks for {place.type}. "
+            "Upgrade torch, or pass --device cpu."
+        )
     try:
         torch.empty(1, device=place)
     except RuntimeError as error:  # A GPU is counted even if its driver is too old.

@@ -112,6 +112,7 @@ class Backend:
 
 _backend = Backend()
 _kernels = torch.library.Library("aten", "IMPL")
+_fallbacks = torch.library.Library("_", "IMPL")
 
 
 def install(*, as_gpu=False, has_float64=True):
@@ -123,6 +124,9 @@ def install(*, as_gpu=False, has_float64=True):
     # torch.tensor(..., device=) fills its result with __torch_dispatch__ turned off.
     _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
     _kernels.impl("fill_.Scalar", _fill, "PrivateUse1")
+    # Under autocast, only the convolutions are lowered.
+    _fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _kernels.impl("conv2d", _lowered_conv2d, "AutocastPrivateUse1")
     return _backend
 
 
@@ -255,6 +259,12 @@ def _copy_from(source, target, non_blocking=False):
 def _fill(tensor, value):
     tensor.held.fill_(value)
     return tensor
+
+
+def _lowered_conv2d(*args):
+    dtype = torch.get_autocast_dtype(NAME)
+    with torch.autocast(NAME, enabled=False):
+        return torch.conv2d(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), args))
 
 
 def _wait(cause):
