@@ -27,8 +27,9 @@ from mmext import __version__
 from mmext.utils import UserError, write_whole
 
 from .checkpoint_fit import fit_checked
-from .patching import environment, replaced
-from .safe_load import SavedConfig, mmengine_classes_allowed
+from .legacy_format import legacy_files_repacked
+from .patching import replaced
+from .safe_load import SavedConfig, mmengine_classes_allowed, weights_only_forced
 
 FORMAT_VERSION = 1
 
@@ -194,10 +195,9 @@ def require_checkpoint_file(filename: str) -> None:
 
 @contextmanager
 def _no_code_run(filename: str) -> Iterator[None]:
-    # MMEngine's loaders have no such argument, and the one for URLs turns weights_only off.
-    forced = environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
     try:
-        with mmengine_classes_allowed(), forced:
+        # MMEngine's loaders have no such argument, and the one for URLs turns weights_only off.
+        with mmengine_classes_allowed(), legacy_files_repacked(), weights_only_forced():
             yield
     except UserError:
         raise
@@ -210,7 +210,8 @@ def _no_code_run(filename: str) -> Iterator[None]:
                 "torch.load(..., weights_only=False) and save its 'state_dict' alone."
             ) from error
         # torch's advice on a file that is no pickle at all is to turn weights_only off.
-        reason = "not a torch file" if isinstance(error, pickle.UnpicklingError) else repr(error)
+        unknown = isinstance(error, pickle.UnpicklingError)
+        reason = "not a torch file that can be read safely" if unknown else repr(error)
         raise UserError(
             f"Cannot read the checkpoint {filename}: {reason}. If it is damaged or cut short, "
             "fetch it again or use an earlier one."

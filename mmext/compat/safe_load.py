@@ -1,14 +1,20 @@
 """What ``torch.load`` must accept, with ``weights_only`` on, for MMEngine's and MMCV's files."""
 
+import codecs
+import functools
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
+
+from .patching import environment, replaced
+from .torch_versions import torch_before
 
 # MMEngine's, and that of MMCV 1.x.
 _CONFIG_MODULES = ("mmengine.config.config", "mmcv.utils.config")
@@ -21,41 +27,69 @@ class SavedConfig(dict):
         self.update(state[0])
 
 
-class _SavedConfigDict:
-    """Turns a pickled ``ConfigDict`` into one of the few mappings that torch will fill."""
-
-    def __new__(cls, *args: Any) -> Any:
-        # MMEngine passes a dict. MMCV 1.x passes its items, and then sets them once more.
-        return OrderedDict(args[0] if args and isinstance(args[0], dict) else args)
-
-
 @contextmanager
 def mmengine_classes_allowed() -> Iterator[None]:
     """Let ``torch.load`` rebuild log histories, configs and NumPy's numbers and text here."""
-    # torch forgets an entry at the end of the block, even one that was there before.
-    present = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([item for item in _needed() if item not in present]):
+    # torch's own context is new in 2.5, and forgets even an entry that was there before it.
+    added = [item for item in _needed() if item not in get_safe_globals()]
+    add_safe_globals(added)
+    try:
+        yield
+    finally:
+        kept = [item for item in get_safe_globals() if item not in added]
+        clear_safe_globals()
+        add_safe_globals(kept)
+
+
+@contextmanager
+def weights_only_forced() -> Iterator[None]:
+    """Make every ``torch.load`` in this block use ``weights_only``, whatever its caller says."""
+    with ExitStack() as stack:
+        stack.enter_context(
+            environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
+        )
+        if torch_before("2.6"):
+            # These tests lead to the readers of TorchScript and tar archives, which can run code
+            # in spite of weights_only (CVE-2025-32434). Later releases refuse such files.
+            for test in ("_is_torchscript_zip", "_should_read_directly"):
+                stack.enter_context(replaced(torch.serialization, test, lambda file: False))
         yield
 
 
-def _needed() -> list[Any]:
-    codes = "?SU" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+@functools.cache
+def _needed() -> tuple[Any, ...]:
+    dtypes = "?SU" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
     # NumPy 2 renamed the module that holds these, and a file may come from either side of that.
     builders: list[Any] = [np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
-    return [
+    return (
         HistoryBuffer,
-        (_history_statistic, "builtins.getattr"),
-        *[(SavedConfig, f"{module}.Config") for module in _CONFIG_MODULES],
-        *[(_SavedConfigDict, f"{module}.ConfigDict") for module in _CONFIG_MODULES],
+        _alias("builtins.getattr", _history_statistic),
+        SavedConfig,
+        *[_alias(f"{module}.Config", SavedConfig) for module in _CONFIG_MODULES],
+        *[_alias(f"{module}.ConfigDict", _saved_config_dict) for module in _CONFIG_MODULES],
         np.ndarray,
         np.dtype,
-        *{type(np.dtype(code)) for code in codes},
+        *{type(np.dtype(code)) for code in dtypes},
         *[
-            (builder, f"numpy.{core}.multiarray.{builder.__name__}")
+            _alias(f"numpy.{core}.multiarray.{builder.__name__}", builder)
             for builder in builders
             for core in ("core", "_core")
         ],
-    ]
+        # Recent releases of torch accept these by themselves. Bytes are pickled as encoded text.
+        *(codecs.encode, bytearray, complex, set),
+    )
+
+
+def _alias(path: str, build: Callable[..., Any]) -> type:
+    """What a file gets for the class or function ``path``. torch takes such pairs only from 2.6."""
+    module, _, name = path.rpartition(".")
+    return type(name, (), {"__module__": module, "__new__": lambda cls, *args: build(*args)})
+
+
+def _saved_config_dict(*args: Any) -> OrderedDict[str, Any]:
+    """Turn a pickled ``ConfigDict`` into one of the few mappings that torch will fill."""
+    # MMEngine passes a dict. MMCV 1.x passes its items, and then sets them once more.
+    return OrderedDict(args[0] if args and isinstance(args[0], dict) else args)
 
 
 def _history_statistic(owner: object, name: str) -> Any:

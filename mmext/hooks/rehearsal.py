@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from mmext.compat.patching import replaced
+from mmext.compat.torch_versions import force_eager
 
 from .optimizers import each_wrapper
 from .undisturbed import random_state_kept
@@ -44,7 +45,7 @@ def rehearsing(
             wrapper.backward, wrapper.step, wrapper.zero_grad = backward, _nothing, _nothing
         # SyncBatchNorm, MMEngine and MMDetection all ask this before a collective.
         undo.enter_context(replaced(torch.distributed, "is_initialized", lambda: False))
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(force_eager())
         yield
 
 

@@ -46,7 +46,8 @@ class TorchTimes:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
-        self._profile = torch.profiler.profile(activities=activities, acc_events=True)
+        self._profile = torch.profiler.profile(activities=activities)
+        self._profile.acc_events = True  # Spares a warning. torch 2.4 has no such argument.
 
     def __enter__(self) -> None:
         self._profile.start()

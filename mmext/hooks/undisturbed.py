@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from mmext.compat.torch_versions import force_eager
 from mmext.ops.observers import unobserved
 
 from .random_state import RandomState
@@ -32,7 +33,7 @@ def inference(model: torch.nn.Module) -> Iterator[None]:
         for module, _ in modes:
             module.training = False
         # Not inference_mode: training could not use a tensor that a module cached meanwhile.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), unobserved():
+        with torch.no_grad(), force_eager(), unobserved():
             yield
     finally:
         model.train(was_training)

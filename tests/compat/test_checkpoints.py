@@ -1,5 +1,7 @@
 import os
 import sys
+import tarfile
+import zipfile
 from collections import Counter
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -75,6 +77,29 @@ def test_training_state_comes_back(tmp_path, save):
     assert history.statistics("max") == 0.5
     assert loaded["message_hub"]["runtime_info"]["best_score"] == 0.25
     assert loaded["param_schedulers"][0]["milestones"][5] == 0
+
+
+def test_built_in_values_come_back_on_every_torch(tmp_path):
+    meta = {"seen": {1, 2}, "digest": b"\xff", "buffer": bytearray(b"a"), "root": 1j}
+    save_checkpoint({"meta": meta}, str(tmp_path / "a.pth"))
+    assert load_checkpoint(str(tmp_path / "a.pth"))["meta"].items() >= meta.items()
+
+
+def test_archives_that_get_round_weights_only_are_not_opened(tmp_path, monkeypatch):
+    """Before 2.6, torch hands TorchScript and tar files to readers that can run code."""
+    opened = []
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: opened.append("zip"), raising=False)
+    monkeypatch.setattr(tarfile.TarFile, "extract", lambda *_, **__: opened.append("tar"))
+    with zipfile.ZipFile(tmp_path / "script.pth", "w") as archive:
+        archive.writestr("script/version", "3")
+        archive.writestr("script/constants.pkl", "")
+        archive.writestr("script/data.pkl", b"\x80\x02c__torch__\nModel\n.")
+    with tarfile.open(tmp_path / "tar.pth", "w") as archive:
+        archive.addfile(tarfile.TarInfo("storages"))
+    for name in ("script.pth", "tar.pth"):
+        with pytest.raises(UserError, match=name):
+            load_checkpoint(str(tmp_path / name))
+    assert not opened
 
 
 def test_a_failed_save_keeps_the_earlier_file(tmp_path):
@@ -221,3 +246,12 @@ def test_the_patch_nests_and_is_undone():
             assert runner_module.save_checkpoint is save_checkpoint
         assert state() == outer
     assert state() == before
+
+
+def test_a_class_that_the_user_allows_during_a_run_stays_allowed():
+    with safe_checkpoints():
+        torch.serialization.add_safe_globals([Calls])
+    assert Calls in torch.serialization.get_safe_globals()
+    kept = [item for item in torch.serialization.get_safe_globals() if item is not Calls]
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals(kept)

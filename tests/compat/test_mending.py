@@ -3,6 +3,7 @@
 import collections
 import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,14 @@ import mmcv
 import numpy as np
 import pytest
 import torch
+from mmcv.utils.ext_loader import check_ops_exist
 from mmengine.logging import HistoryBuffer
 from mmengine.runner.checkpoint import CheckpointLoader
+from mmengine.utils.dl_utils import mmcv_full_available
 
 from mmext.compat import install_mmcv_ext, mend, mending, unmend
 from mmext.compat.faults import FAULTS
+from mmext.compat.torch_versions import torch_before
 
 needs_mmrotate = pytest.mark.skipif(
     importlib.util.find_spec("mmrotate") is None, reason="MMRotate is not installed"
@@ -122,7 +126,9 @@ def test_cures_keep_the_line_numbers():
     assert not any("\n" in fault.cure or r"\n" in fault.pattern for fault in FAULTS)
 
 
-def test_only_mmengines_loader_reads_more_and_it_still_runs_no_code(log, tmp_path):
+def test_only_mmengines_loader_reads_more_and_it_still_runs_no_code(log, tmp_path, monkeypatch):
+    if torch_before("2.6"):  # It is not yet the default there.
+        monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
     good, bad = str(tmp_path / "good.pth"), str(tmp_path / "bad.pth")
     torch.save({"loss": HistoryBuffer([0.5], [1])}, good)
     torch.save({"loss": Path("other")}, bad)
@@ -134,6 +140,18 @@ def test_only_mmengines_loader_reads_more_and_it_still_runs_no_code(log, tmp_pat
         CheckpointLoader.load_checkpoint(bad)
     with pytest.raises(UnpicklingError):
         torch.load(good)
+
+
+@pytest.mark.parametrize("ask", [mmcv_full_available, check_ops_exist])
+def test_the_extension_is_found_by_a_python_without_find_loader(ask, log, monkeypatch):
+    monkeypatch.delattr(pkgutil, "find_loader", raising=False)
+    assert "MMEngine's and MMCV's calls of pkgutil.find_loader" in mend()
+    assert ask() is True
+    assert not hasattr(pkgutil, "find_loader")
+    unmend()
+    with pytest.raises(AttributeError, match="find_loader"):
+        ask()
+    monkeypatch.undo()
 
 
 def test_mmdetections_ssd_head_predicts():

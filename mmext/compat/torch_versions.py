@@ -1,0 +1,26 @@
+"""What the older of the supported releases of torch lack."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+from .patching import replaced
+
+
+def torch_before(release: str) -> bool:
+    """Whether torch is older than a release such as ``"2.6"``, whose previews count as it."""
+    return Version(torch.__version__).release < Version(release).release
+
+
+def force_eager() -> AbstractContextManager[Any]:
+    """A context in which compiled functions run their Python, and nothing is compiled."""
+    if not torch_before("2.6"):
+        return torch.compiler.set_stance("force_eager")
+    from torch._dynamo import eval_frame
+
+    # A compiled function hands Python's frames to the compiler by this call.
+    name = "set_eval_frame" if torch_before("2.5") else "_maybe_set_eval_frame"
+    set_callback = getattr(eval_frame, name)
+    return replaced(eval_frame, name, lambda callback: set_callback(None))
