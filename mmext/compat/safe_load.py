@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
+from mmengine.runner import checkpoint as _checkpoint
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 
 from .patching import environment, replaced
@@ -48,6 +49,9 @@ def weights_only_forced() -> Iterator[None]:
         stack.enter_context(
             environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
         )
+        if hasattr(_checkpoint, "_safe_torch_load"):
+            # OneDL's fork reads through this, which allows the real `getattr` in place of ours.
+            stack.enter_context(replaced(_checkpoint, "_safe_torch_load", torch.load))
         if torch_before("2.6"):
             # These tests lead to the readers of TorchScript and tar archives, which can run code
             # in spite of weights_only (CVE-2025-32434). Later releases refuse such files.

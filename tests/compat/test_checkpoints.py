@@ -16,6 +16,7 @@ import torch
 from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
+from mmengine.runner import checkpoint as checkpoint_module
 from mmengine.runner import load_checkpoint as mmengine_load_checkpoint
 from mmengine.runner import runner as runner_module
 
@@ -184,6 +185,20 @@ def test_getattr_reaches_only_the_history_statistics(tmp_path):
     torch.save({"meta": Calls(getattr, HistoryBuffer, "__init__")}, tmp_path / "a.pth")
     with pytest.raises(UserError, match=r"Python object \(getattr\)"):
         load_checkpoint(str(tmp_path / "a.pth"))
+
+
+def test_the_laxer_reader_of_onedls_fork_is_not_used(tmp_path, monkeypatch):
+    def lax(file, map_location=None):
+        return {"read by": "the fork"}
+
+    def load_from_local(filename, map_location):
+        return checkpoint_module._safe_torch_load(filename, map_location=map_location)
+
+    monkeypatch.setattr(checkpoint_module, "_safe_torch_load", lax, raising=False)
+    monkeypatch.setitem(CheckpointLoader._schemes, "", load_from_local)
+    torch.save({"read by": "torch"}, tmp_path / "a.pth")
+    assert load_checkpoint(str(tmp_path / "a.pth")) == {"read by": "torch"}
+    assert checkpoint_module._safe_torch_load is lax
 
 
 def test_config_text_that_resuming_would_run_is_dropped(tmp_path):
