@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Priority, get_priority
 
+from mmext.compat.releases import has_onedl_fork
 from mmext.utils import UserError
 
 _WORKER_SETTINGS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
@@ -28,9 +29,10 @@ def drop_worker_settings(cfg: Config) -> list[str]:
 def require_scope_package(cfg: Config) -> None:
     """Raise :class:`UserError` for a config of MMRotate's if that package is not installed."""
     if cfg.get("default_scope") == "mmrotate" and importlib.util.find_spec("mmrotate") is None:
+        wanted = "onedl-mmrotate torchvision" if has_onedl_fork() else "mmrotate==1.0.0rc1"
         raise UserError(
             f"{cfg.filename} has default_scope='mmrotate', but MMRotate is not installed. "
-            "Run `pip install mmrotate==1.0.0rc1`."
+            f"Run `pip install {wanted}`."
         )
 
 

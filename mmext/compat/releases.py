@@ -23,17 +23,21 @@ _ONEDL = {"mmcv": "onedl-mmcv", "mmengine": "onedl-mmengine", "mmdet": "onedl-mm
 _VERSIONS = {"mmengine": ">=0.10.7,<0.11", "mmdet": ">=3.3,<4"}
 
 
+def has_onedl_fork() -> bool:
+    """Whether MMCV, MMEngine or MMDetection is installed under OneDL's name for it."""
+    from importlib.metadata import distributions
+
+    return any(any(distributions(name=name)) for name in _ONEDL.values())
+
+
 def install_advice(module: str) -> str:
     """Say that ``module`` is missing, with one command for it and all else that is.
 
     Args:
         module: A key of :data:`LITE`.
     """
-    from importlib.metadata import distributions
-
-    forked = any(any(distributions(name=name)) for name in _ONEDL.values())
     missing = [name for name in LITE if name == module or find_spec(name) is None]
-    command = shlex.join((_ONEDL if forked else LITE)[name] for name in missing)
+    command = shlex.join((_ONEDL if has_onedl_fork() else LITE)[name] for name in missing)
     *others, last = (_NAMES[name] for name in missing)
     subject = f"{', '.join(others)} and {last} are" if others else f"{last} is"
     return f"{subject} not installed. Run `pip install {command}`."

@@ -8,11 +8,13 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from mmengine.config import Config
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from mmext.apis.cli import main
 from mmext.apis.failures import user_message
+from mmext.apis.settings import require_scope_package
 from mmext.compat.releases import LITE, check_version
 from mmext.utils import UserError
 from tests.install.environment import NEWEST_TORCH, OLDEST_TORCH
@@ -100,6 +102,9 @@ def test_beside_a_fork_the_remedy_names_the_fork(tmp_path, monkeypatch):
     _distribution(tmp_path, "onedl-mmcv", "mmcv")
     monkeypatch.syspath_prepend(tmp_path)
     assert "`pip install onedl-mmdetection`" in user_message(ModuleNotFoundError(name="mmdet"))
+    monkeypatch.setitem(sys.modules, "mmrotate", None)
+    with pytest.raises(UserError, match="pip install onedl-mmrotate"):
+        require_scope_package(Config({"default_scope": "mmrotate"}))
 
 
 @pytest.mark.parametrize(
