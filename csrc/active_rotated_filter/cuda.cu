@@ -225,8 +225,8 @@ void cuda_backward(const Problem<T>& problem, gpu::Stream stream) {
 template void cuda_forward(const Problem<uint16_t>&, gpu::Stream);
 template void cuda_forward(const Problem<uint32_t>&, gpu::Stream);
 template void cuda_forward(const Problem<uint64_t>&, gpu::Stream);
-template void cuda_backward(const Problem<c10::Half>&, gpu::Stream);
-template void cuda_backward(const Problem<c10::BFloat16>&, gpu::Stream);
+template void cuda_backward(const Problem<Half>&, gpu::Stream);
+template void cuda_backward(const Problem<BFloat16>&, gpu::Stream);
 template void cuda_backward(const Problem<float>&, gpu::Stream);
 template void cuda_backward(const Problem<double>&, gpu::Stream);
 

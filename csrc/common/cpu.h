@@ -1,4 +1,4 @@
-// What CPU kernels take from torch, behind plain functions, so that they need no torch header.
+// What the CPU kernels of every instruction set share. common/op.cpp defines it.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end);
 // Splits [0, count) among torch's threads, in ranges of at least `grain`.
 void run_parallel(int64_t count, int64_t grain, RangeFunction function, const void* context);
 
-// Turns over each of `count` dense matrices.
+// Transposes each of `count` dense matrices.
 template <Isa, typename T>
 void cpu_transpose(const T* from, int64_t count, int64_t rows, int64_t columns, T* to);
 

@@ -1,12 +1,30 @@
+// What Python asks about the current GPU.
 #include "common/cuda.cuh"
 
 namespace mmext::gpu {
+namespace {
 
-bool is_capturing(Stream stream) {
+__global__ void probe_kernel() {}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// Null if the kernels can run there. Otherwise the driver is too old, or the card not built for.
+extern "C" const char* mmext_gpu_problem() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  (void)cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+// Whether the stream is being recorded into a CUDA graph, when nothing may synchronise.
+extern "C" int mmext_is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream.handle), &status),
-        "asking whether a graph is being captured");
+  if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) (void)cudaGetLastError();
   return status != cudaStreamCaptureStatusNone;
 }
+
+#pragma GCC visibility pop
 
 }  // namespace mmext::gpu

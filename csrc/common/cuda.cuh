@@ -4,8 +4,8 @@
 // Positions in global memory are 64-bit; positions in a tile are int.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <stdexcept>
@@ -16,6 +16,21 @@
 
 #define MMEXT_DEVICE static __device__ __forceinline__
 
+namespace mmext {
+
+template <bool kBrain>
+inline __device__ Float16<kBrain>::Float16(float value)
+    : bits(kBrain ? __bfloat16_as_ushort(__float2bfloat16(value))
+                  : __half_as_ushort(__float2half(value))) {}
+
+template <bool kBrain>
+inline __device__ Float16<kBrain>::operator float() const {
+  return kBrain ? __bfloat162float(__ushort_as_bfloat16(bits))
+                : __half2float(__ushort_as_half(bits));
+}
+
+}  // namespace mmext
+
 namespace mmext::gpu {
 
 constexpr int kWarp = 32;
@@ -24,11 +39,8 @@ constexpr unsigned kWholeWarp = 0xffffffffu;
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   (void)cudaGetLastError();  // Clears the error, if it is one that the context survives.
-  std::string message = std::string("mmext: ") + what + " failed: " + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Add this card to TORCH_CUDA_ARCH_LIST, and reinstall mmext or start it again.";
-  }
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string("mmext: ") + what +
+                           " failed: " + cudaGetErrorString(status));
 }
 
 struct Geometry {

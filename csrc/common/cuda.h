@@ -1,4 +1,4 @@
-// What the operators' torch side knows of CUDA. It needs no header of the toolkit.
+// What the op.cpp files know of CUDA. It needs no header of the toolkit.
 #pragma once
 
 namespace mmext::gpu {
@@ -6,8 +6,5 @@ namespace mmext::gpu {
 struct Stream {
   void* handle;
 };
-
-// Whether the stream is being recorded into a CUDA graph, when nothing may synchronise.
-bool is_capturing(Stream stream);
 
 }  // namespace mmext::gpu

@@ -6,11 +6,25 @@
 // Internal linkage keeps a copy built for wide vectors from being linked into a narrower variant.
 #ifdef __CUDACC__
 #define MMEXT_INLINE static __host__ __device__ __forceinline__
+#define MMEXT_ON_DEVICE __device__
 #else
 #define MMEXT_INLINE static inline __attribute__((always_inline))
+#define MMEXT_ON_DEVICE
 #endif
 
 namespace mmext {
+
+// Only GPU kernels compute on these, and cuda.cuh defines their conversions.
+template <bool kBrain>
+struct Float16 {
+  Float16() = default;
+  inline MMEXT_ON_DEVICE Float16(float value);
+  inline MMEXT_ON_DEVICE operator float() const;
+
+  uint16_t bits;
+};
+using Half = Float16<false>;
+using BFloat16 = Float16<true>;
 
 // The type in which numbers of type T are summed: double for double, and otherwise float.
 template <typename T>

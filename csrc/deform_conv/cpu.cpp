@@ -253,8 +253,31 @@ void add_to_bias(const Layout& l, const Slab<T>& slab, double* __restrict sums) 
   }
 }
 
-template <typename T>
-void unpack_weight_gradient(const Layout& l, const T* sums, T* grad_weight) {
+}  // namespace
+
+template <Isa, typename T>
+void cpu_forward(const Layout& l, const Slab<T>& slab, const T* weight, const T* bias) {
+  const Sampler<T> sampler(l);
+  const PackedWeights<T> weights(l, weight, /*transposed=*/false);
+  for_pixel_shares(slab.images * l.pixels, [&](int64_t begin, int64_t end) {
+    forward_pixels(l, slab, sampler, weights, bias, begin, end);
+  });
+}
+
+template <Isa, typename T>
+void cpu_backward(const Layout& l, const Slab<T>& slab, const T* weight, T* weight_sums,
+                  double* bias_sums) {
+  if (weight) {
+    const PackedWeights<T> weights(l, weight, /*transposed=*/true);
+    Backward<T>(l, true, weight_sums != nullptr).run(slab, &weights, weight_sums);
+  } else if (weight_sums) {
+    Backward<T>(l, false, true).run(slab, nullptr, weight_sums);
+  }
+  if (bias_sums) add_to_bias(l, slab, bias_sums);
+}
+
+template <Isa, typename T>
+void cpu_unpack_weight_gradient(const Layout& l, const T* sums, T* grad_weight) {
   parallel_for(l.channels, 16, [&](int64_t begin, int64_t end) {
     for (int64_t channel = begin; channel < end; ++channel) {
       const int64_t group = channel / l.group_channels, within = channel % l.group_channels;
@@ -269,48 +292,11 @@ void unpack_weight_gradient(const Layout& l, const T* sums, T* grad_weight) {
   });
 }
 
-}  // namespace
-
-template <Isa, typename T>
-void cpu_forward(const Layout& l, Slabs<T>& slabs, const T* weight, const T* bias) {
-  const Sampler<T> sampler(l);
-  const PackedWeights<T> weights(l, weight, /*transposed=*/false);
-  for (Slab<T> slab; slabs.next(slab);) {
-    for_pixel_shares(slab.images * l.pixels, [&](int64_t begin, int64_t end) {
-      forward_pixels(l, slab, sampler, weights, bias, begin, end);
-    });
-  }
-}
-
-template <Isa, typename T>
-void cpu_backward(const Layout& l, Slabs<T>& slabs, const T* weight, T* grad_weight, T* grad_bias) {
-  const int64_t weight_size = grad_weight ? l.taps * l.channels * l.group_filters : 0;
-  const Buffer<T> weight_sums(weight_size);
-  const Buffer<double> bias_sums(l.filters);
-  for (int64_t i = 0; i < weight_size; ++i) weight_sums[i] = 0;
-  for (int64_t i = 0; i < l.filters; ++i) bias_sums[i] = 0;
-
-  const auto run = [&](const PackedWeights<T>* weights) {
-    const Backward<T> backward(l, weights != nullptr, grad_weight != nullptr);
-    for (Slab<T> slab; slabs.next(slab);) {
-      if (weights || grad_weight) backward.run(slab, weights, grad_weight ? +weight_sums : nullptr);
-      if (grad_bias) add_to_bias(l, slab, bias_sums);
-    }
-  };
-  if (weight) {
-    const PackedWeights<T> weights(l, weight, /*transposed=*/true);
-    run(&weights);
-  } else {
-    run(nullptr);
-  }
-
-  if (grad_weight) unpack_weight_gradient<T>(l, weight_sums, grad_weight);
-  for (int64_t i = 0; grad_bias && i < l.filters; ++i) grad_bias[i] = T(bias_sums[i]);
-}
-
-template void cpu_forward<kIsa>(const Layout&, Slabs<float>&, const float*, const float*);
-template void cpu_forward<kIsa>(const Layout&, Slabs<double>&, const double*, const double*);
-template void cpu_backward<kIsa>(const Layout&, Slabs<float>&, const float*, float*, float*);
-template void cpu_backward<kIsa>(const Layout&, Slabs<double>&, const double*, double*, double*);
+#define MMEXT_INSTANTIATE_DEFORM(T)                                                       \
+  template void cpu_forward<kIsa>(const Layout&, const Slab<T>&, const T*, const T*);     \
+  template void cpu_backward<kIsa>(const Layout&, const Slab<T>&, const T*, T*, double*); \
+  template void cpu_unpack_weight_gradient<kIsa>(const Layout&, const T*, T*);
+MMEXT_INSTANTIATE_DEFORM(float)
+MMEXT_INSTANTIATE_DEFORM(double)
 
 }  // namespace mmext::deform

@@ -215,8 +215,8 @@ void Cuda<T>::add_corners(const Chunk<T>& c, const Corners<Sum<T>>& corners, gpu
               CornerJob<T>{c, corners});
 }
 
-template struct Cuda<c10::Half>;
-template struct Cuda<c10::BFloat16>;
+template struct Cuda<Half>;
+template struct Cuda<BFloat16>;
 template struct Cuda<float>;
 template struct Cuda<double>;
 

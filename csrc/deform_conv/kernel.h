@@ -28,25 +28,18 @@ struct Slab {
   Sum<T>*grad_input, *grad_offset, *grad_mask;
 };
 
-// Hands a kernel the batch, a slab at a time, so that copies made for layout or type stay small.
-template <typename T>
-class Slabs {
- public:
-  // Stores the results of the slab before, and fills in the next. False after the last.
-  virtual bool next(Slab<T>& slab) = 0;
-
- protected:
-  ~Slabs() = default;
-};
-
 // `weight` and its gradient are [filters, channels / groups, taps]. `bias` may be null.
 template <Isa, typename T>
-void cpu_forward(const Layout& layout, Slabs<T>& slabs, const T* weight, const T* bias);
+void cpu_forward(const Layout& layout, const Slab<T>& slab, const T* weight, const T* bias);
 
-// `weight` is null if the slabs want no gradient, and either gradient is null if it is not wanted.
+// `weight` is null if the slab wants no gradient. Those of the weight and the bias are added to
+// their sums, unless these are null. The weight's are [taps, channels, filters / groups].
 template <Isa, typename T>
-void cpu_backward(const Layout& layout, Slabs<T>& slabs, const T* weight, T* grad_weight,
-                  T* grad_bias);
+void cpu_backward(const Layout& layout, const Slab<T>& slab, const T* weight, T* weight_sums,
+                  double* bias_sums);
+
+template <Isa, typename T>
+void cpu_unpack_weight_gradient(const Layout& layout, const T* sums, T* grad_weight);
 
 // Output pixels [first, first + count) of a slab, which are numbered through its images.
 template <typename T>

@@ -133,8 +133,8 @@ void cuda(const Problem<T>& p, gpu::Stream stream) {
 
 template struct CudaLinks<float>;
 template struct CudaLinks<double>;
-template void cuda(const Problem<c10::Half>&, gpu::Stream);
-template void cuda(const Problem<c10::BFloat16>&, gpu::Stream);
+template void cuda(const Problem<Half>&, gpu::Stream);
+template void cuda(const Problem<BFloat16>&, gpu::Stream);
 template void cuda(const Problem<float>&, gpu::Stream);
 template void cuda(const Problem<double>&, gpu::Stream);
 

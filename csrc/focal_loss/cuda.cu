@@ -91,8 +91,8 @@ void cuda(const Problem<T>& p, gpu::Stream stream) {
               {ceil_div(p.rows * p.classes, kTileElements), gpu::kThreads}, stream, p);
 }
 
-template void cuda(const Problem<c10::Half>&, gpu::Stream);
-template void cuda(const Problem<c10::BFloat16>&, gpu::Stream);
+template void cuda(const Problem<Half>&, gpu::Stream);
+template void cuda(const Problem<BFloat16>&, gpu::Stream);
 template void cuda(const Problem<float>&, gpu::Stream);
 template void cuda(const Problem<double>&, gpu::Stream);
 

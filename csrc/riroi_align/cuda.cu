@@ -39,8 +39,8 @@ void cuda_turn(const Turning<T>& p, gpu::Stream stream) {
               p);
 }
 
-template void cuda_turn(const Turning<c10::Half>&, gpu::Stream);
-template void cuda_turn(const Turning<c10::BFloat16>&, gpu::Stream);
+template void cuda_turn(const Turning<Half>&, gpu::Stream);
+template void cuda_turn(const Turning<BFloat16>&, gpu::Stream);
 template void cuda_turn(const Turning<float>&, gpu::Stream);
 template void cuda_turn(const Turning<double>&, gpu::Stream);
 

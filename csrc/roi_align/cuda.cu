@@ -187,8 +187,8 @@ void Cuda<T>::backward(const Backward<T>& p, const Settings& settings, const Sum
       nullptr, regions, stream);
 }
 
-template struct Cuda<c10::Half>;
-template struct Cuda<c10::BFloat16>;
+template struct Cuda<Half>;
+template struct Cuda<BFloat16>;
 template struct Cuda<float>;
 template struct Cuda<double>;
 

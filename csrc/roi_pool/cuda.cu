@@ -74,8 +74,8 @@ void Cuda<T>::backward(const Backward<T>& p, const int32_t* indices, gpu::Stream
   launch_add_at_sources<AtIndex>("roi_pool", p, indices, stream);
 }
 
-template struct Cuda<c10::Half>;
-template struct Cuda<c10::BFloat16>;
+template struct Cuda<Half>;
+template struct Cuda<BFloat16>;
 template struct Cuda<float>;
 template struct Cuda<double>;
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from mmext import ops
-from mmext.ops.first_use import put_off, remember
+from mmext.ops.runtime.first_use import put_off, remember
 from mmext.ops.selfcheck import Finding, check_kernel, report
 from mmext.utils.devices import usable_device
 

@@ -3,7 +3,10 @@
 Boxes are ``(cx, cy, w, h, angle)`` in pixels and radians, clockwise on screen (y points down).
 """
 
-from . import first_use  # noqa: F401 - It defines the operator that GPU calls go through.
+from . import version_check  # noqa: F401 - It comes before all that an old torch fails in.
+
+# isort: split
+from . import kernels  # noqa: F401 - It defines torch.ops.mmext.
 from .active_rotated_filter import active_rotated_filter, rotation_indices
 from .box_iou_rotated import box_iou_rotated
 from .chamfer_distance import chamfer_distance
@@ -11,7 +14,6 @@ from .deform_conv import deform_conv2d, modulated_deform_conv2d
 from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
 from .diff_iou_rotated import diff_iou_rotated_2d
 from .focal_loss import sigmoid_focal_loss, softmax_focal_loss
-from .library import instruction_set, instruction_sets, use_instruction_set
 from .nms import batched_nms, nms, nms_quadri, nms_rotated
 from .polygons import box_iou_quadri, convex_giou, convex_iou, min_area_polygons, points_in_polygons
 from .prior_box import prior_box
@@ -19,6 +21,7 @@ from .riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from .roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
 from .roi_pool import RoIPool, roi_pool, roi_pool_nhwc
 from .rotated_feature_align import rotated_feature_align
+from .runtime.library import instruction_set, instruction_sets, use_instruction_set
 from .soft_nms import soft_nms
 from .spec import Cost, OpSpec, register_op, registered_ops
 

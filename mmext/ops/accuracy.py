@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .observers import as_tuple, device_of, unobserved
+from .observers import as_tuple, device_of, moved_to, unobserved
 from .spec import Args, OpSpec, Pair
 
 THRESHOLDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
@@ -90,24 +90,47 @@ def quietly(device: torch.device) -> Iterator[None]:
 
 
 def check(
-    spec: OpSpec, args: Args, outputs: Any, *, seed: int = 0, threshold: float | None = None
+    spec: OpSpec,
+    args: Args,
+    outputs: Any,
+    *,
+    seed: int = 0,
+    threshold: float | None = None,
+    ran_on: torch.device | None = None,
 ) -> Comparison:
     """Compare a call's ``outputs`` with the reference, and report the worst of them.
 
     A large call is cut to a sample that ``seed`` chooses; no shared random state is used. mmext's
-    references compute in float64, which TF32 does not touch.
+    references compute in float64, which TF32 does not touch. ``ran_on`` is the device of the call,
+    if its tensors have been moved since.
     """
-    pairs = beside_reference(spec, args, outputs, seed=seed)
+    pairs = beside_reference(spec, args, outputs, seed=seed, ran_on=ran_on)
     with quietly(device_of(args)):
         return max((measure(pair, threshold, args) for pair in pairs), key=severity)
 
 
-def beside_reference(spec: OpSpec, args: Args, outputs: Any, *, seed: int | None) -> Sequence[Pair]:
+def beside_reference(
+    spec: OpSpec, args: Args, outputs: Any, *, seed: int | None, ran_on: torch.device | None = None
+) -> Sequence[Pair]:
     """The pairs that :func:`check` measures. With no ``seed``, a large call is taken whole."""
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
     actual = tuple(out.detach() for out in as_tuple(outputs))
-    with quietly(device_of(args)):
+    with quietly(device := device_of(args)):
+        if device.type not in ("cpu", "cuda"):  # References need float64, which MPS lacks.
+            args, actual = (moved_to(torch.device("cpu"), values) for values in (args, actual))
         if spec.shrink is not None and seed is not None:
             args, actual = spec.shrink(args, actual, random.Random(seed))
         expected = as_tuple(spec.reference(*args))
-        return spec.compare(args, actual, expected)
+        pairs = spec.compare(args, actual, expected)
+    if spec.follows_tf32 and (ran_on or device).type == "cuda" and _tf32_is_allowed():
+        # TF32 has the ten bits of float16.
+        coarse = {"least_threshold": THRESHOLDS[torch.float16]}
+        return [p._replace(**coarse) if p.actual.dtype == torch.float32 else p for p in pairs]
+    return pairs
+
+
+def _tf32_is_allowed() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the older setting fails once the newer one has been used.
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"

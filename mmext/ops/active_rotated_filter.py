@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
-from .library import operator
+from .gradients import gradients_by_autograd, refuse_tangents
+from .runtime.dispatch import operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
 
@@ -82,14 +82,18 @@ def _filters_shape(copies: Tensor, indices: Tensor) -> tuple[int, ...]:
     return (outputs, inputs, orientations, height, width)
 
 
-@torch.library.register_fake(_FORWARD)
 def _fake(input: Tensor, indices: Tensor) -> Tensor:
     return input.new_empty(_copies_shape(input, indices))
 
 
-@torch.library.register_fake(_BACKWARD)
+register_fake(_FORWARD, _fake)
+
+
 def _fake_backward(grad_output: Tensor, indices: Tensor) -> Tensor:
     return grad_output.new_empty(_filters_shape(grad_output, indices))
+
+
+register_fake(_BACKWARD, _fake_backward)
 
 
 def _save(ctx: Any, inputs: Args, output: Tensor) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, pick, register_op
 
@@ -48,7 +48,6 @@ def _result_like(first: Tensor, second: Tensor, aligned: bool) -> tuple[list[int
     return shape, torch.float64 if wide else torch.float32
 
 
-@torch.library.register_fake(_IOU)
 def _fake(
     bboxes1: Tensor,
     bboxes2: Tensor,
@@ -58,6 +57,9 @@ def _fake(
 ) -> Tensor:
     shape, dtype = _result_like(bboxes1, bboxes2, aligned)
     return bboxes1.new_empty(shape, dtype=dtype)
+
+
+register_fake(_IOU, _fake)
 
 
 def _turn(points: Tensor, angle: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
-from .library import operator
+from .gradients import gradients_by_autograd, refuse_tangents
+from .runtime.dispatch import operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick, register_op
 
@@ -43,15 +43,19 @@ def _distance_type(xyz1: Tensor, xyz2: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (xyz1.dtype, xyz2.dtype) else torch.float32
 
 
-@torch.library.register_fake(_FORWARD)
 def _fake(xyz1: Tensor, xyz2: Tensor) -> Outputs:
     types = (_distance_type(xyz1, xyz2), torch.int32)
     return tuple(xyz.new_empty(xyz.shape[:2], dtype=t) for t in types for xyz in (xyz1, xyz2))
 
 
-@torch.library.register_fake(_BACKWARD)
+register_fake(_FORWARD, _fake)
+
+
 def _fake_backward(_: Tensor, __: Tensor, xyz1: Tensor, xyz2: Tensor, *indices: Tensor) -> Outputs:
     return xyz1.new_empty(xyz1.shape), xyz2.new_empty(xyz2.shape)
+
+
+register_fake(_BACKWARD, _fake_backward)
 
 
 def _save(ctx: Any, inputs: Args, output: Outputs) -> None:

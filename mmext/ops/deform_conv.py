@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
-from .gradients import refuse_tangents, register_gradient
+from .gradients import refuse_tangents
 from .layouts import Size, pairs
+from .runtime.dispatch import register_autocast, register_gradient
 from .spec import Args
 
 
@@ -96,25 +96,6 @@ def _register_autograd(forward: Any, backward: Any, tensors: int, saved: int) ->
 _register_autograd(PLAIN, PLAIN_BACKWARD, tensors=3, saved=3)
 _register_autograd(MODULATED, MODULATED_BACKWARD, tensors=5, saved=4)
 
-_autocast = torch.library.Library("mmext", "FRAGMENT")
-
-
-def _register_autocast(op: Any, lowered: tuple[int, ...], device: str) -> None:
-    """Lower the arguments at these places. Not the offsets: bfloat16 is too coarse for them."""
-
-    def lower(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
-            return tensor
-        return tensor.to(torch.get_autocast_dtype(device))
-
-    def kernel(*args: Any) -> Tensor:
-        cast = [lower(arg) if place in lowered else arg for place, arg in enumerate(args)]
-        with torch.autocast(device, enabled=False):
-            return op(*cast)
-
-    _autocast.impl(op, kernel, f"Autocast{device.upper()}")
-
-
-for _device in ("cpu", "cuda"):
-    _register_autocast(PLAIN, (0, 2), _device)
-    _register_autocast(MODULATED, (0, 3, 4), _device)
+# Not the offsets: bfloat16 is too coarse for them.
+register_autocast(PLAIN, lowered=(0, 2))
+register_autocast(MODULATED, lowered=(0, 3, 4))

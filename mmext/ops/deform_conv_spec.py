@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .gradients import gradients_by_autograd
 from .layouts import empty_map, is_channels_last
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, nbytes, register_op
 
@@ -263,7 +263,7 @@ def _without_mask(spec: OpSpec, kernel: Any) -> OpSpec:
         cut, parts = (_shrink_backward if backward else _shrink)(widen(args), outputs, rng)
         return narrow(cut), plain_part(parts)
 
-    torch.library.register_fake(kernel, adapt(_fake_backward if backward else _fake))
+    register_fake(kernel, adapt(_fake_backward if backward else _fake))
     return OpSpec(
         "deform_conv2d",
         direction=spec.direction,
@@ -272,11 +272,12 @@ def _without_mask(spec: OpSpec, kernel: Any) -> OpSpec:
         cost=lambda *args: spec.cost(*widen(args)),
         samples=lambda dtype, device: map(narrow, spec.samples(dtype, device)),
         shrink=shrink,
+        follows_tf32=True,
     )
 
 
-torch.library.register_fake(MODULATED, _fake)
-torch.library.register_fake(MODULATED_BACKWARD, _fake_backward)
+register_fake(MODULATED, _fake)
+register_fake(MODULATED_BACKWARD, _fake_backward)
 _FORWARD_SPEC = OpSpec(
     "modulated_deform_conv2d",
     kernel=MODULATED,
@@ -284,6 +285,7 @@ _FORWARD_SPEC = OpSpec(
     cost=_cost,
     samples=_samples,
     shrink=_shrink,
+    follows_tf32=True,
 )
 _BACKWARD_SPEC = OpSpec(
     "modulated_deform_conv2d",
@@ -293,6 +295,7 @@ _BACKWARD_SPEC = OpSpec(
     cost=_cost_backward,
     samples=_samples_backward,
     shrink=_shrink_backward,
+    follows_tf32=True,
 )
 register_op(_without_mask(_FORWARD_SPEC, PLAIN))
 register_op(_without_mask(_BACKWARD_SPEC, PLAIN_BACKWARD))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from . import polygon_reference as reference
-from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
-from .library import operator
+from .gradients import gradients_by_autograd, refuse_tangents
 from .polygons_spec import result_type
+from .runtime.dispatch import operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick, register_op
 
@@ -40,14 +40,18 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     return _FORWARD(box1, box2)
 
 
-@torch.library.register_fake(_FORWARD)
 def _fake(box1: Tensor, box2: Tensor) -> Tensor:
     return box1.new_empty(box1.shape[:2], dtype=result_type(box1, box2))
 
 
-@torch.library.register_fake(_BACKWARD)
+register_fake(_FORWARD, _fake)
+
+
 def _fake_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> Outputs:
     return box1.new_empty(box1.shape), box2.new_empty(box2.shape)
+
+
+register_fake(_BACKWARD, _fake_backward)
 
 
 def _save(ctx: Any, inputs: Args, output: Tensor) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .gradients import gradients_by_autograd, register_gradient
-from .library import operator
+from .gradients import gradients_by_autograd
+from .runtime.dispatch import operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick, register_op
 
@@ -117,8 +117,8 @@ def _register(name: str, reference: Callable[..., Tensor], loss_rank: int) -> An
     def cost_backward(grad: Tensor, input: Tensor, target: Tensor, *_: Any) -> Cost:
         return Cost(nbytes(grad, input, input, target), _FLOPS_PER_LOGIT * input.numel())
 
-    torch.library.register_fake(forward, fake)
-    torch.library.register_fake(backward, lambda grad, input, *_: input.new_empty(input.shape))
+    register_fake(forward, fake)
+    register_fake(backward, lambda grad, input, *_: input.new_empty(input.shape))
     register_gradient(forward, gradient, save)
     register_op(OpSpec(name, forward, reference, cost, samples, shrink=_shrink))
     register_op(

@@ -1,40 +1,10 @@
 """What the operators that have a backward pass share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-
-_FORMULAS = torch.library.Library("mmext", "FRAGMENT")
-
-
-def register_gradient(
-    operator: Any, gradient: Callable[..., Any], save: Callable[[Any, Any, Any], None]
-) -> None:
-    """As ``torch.library.register_autograd``, for an operator without defaults or keywords.
-
-    That one reads the schema anew in each call, which takes longer than a small kernel.
-    """
-
-    def forward(ctx: Any, *args: Any) -> Any:
-        # The dispatch keys come last, so that needs_input_grad counts as the operator does.
-        inputs, keys = args[:-1], args[-1] & torch._C._after_autograd_keyset
-        with torch._C._AutoDispatchBelowAutograd():
-            output = operator.redispatch(keys, *inputs)
-        save(ctx, inputs, output)
-        return output
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (*gradient(ctx, *grads), None)
-
-    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    name = operator.__name__.removesuffix(".default").title().replace("_", "")
-    function: Any = type(name, (torch.autograd.Function,), passes)
-    _FORMULAS.impl(
-        operator, lambda keys, *args: function.apply(*args, keys), "Autograd", with_keyset=True
-    )
 
 
 def refuse_tangents(name: str, *tensors: Tensor | None) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .box_iou_rotated import FLOPS_PER_PAIR
 from .box_iou_rotated import reference as rotated_iou
-from .library import operator
 from .polygon_reference import box_iou_quadri as quadrilateral_iou
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, register_op
 
@@ -102,7 +102,7 @@ def _register(
         for count in (70, 1, 0):
             yield from arguments(draw, count)
 
-    torch.library.register_fake(operator(name), _fake)
+    register_fake(operator(name), _fake)
     return register_op(
         OpSpec(
             name,

@@ -1,15 +1,14 @@
 """The one place that every operator call passes, and that tells the observers.
 
-For mmext's operators the place is ``route`` in ``csrc/common/route_op.cpp``. It lies beneath
-autograd, autocast and tracing, so compiled graphs pass it too, and with no observer it costs one
-check. With one, it sends the call to the operator's twin in ``torch.ops.mmext_python``.
+For mmext's operators the place is ``Route`` in ``runtime/dispatch.py``. With no observer it costs
+one check.
 
 The list is global to the process, because CUDA backward passes run on other threads.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -61,12 +60,21 @@ Observer = Callable[[OpCall], None]
 
 # Replaced whole on each change, so that a call on another thread can read it without the lock.
 _observers: tuple[Observer, ...] = ()
+_observing = False
 _lock = threading.Lock()
 _thread = threading.local()
 # The name under which torch.profiler shows an observed kernel.
 KERNEL_RANGE = "observed kernel"
-# The operators through which C++ calls Python.
-PYTHON_SIDE = torch.library.Library("mmext_python", "DEF")
+
+
+def is_observing() -> bool:
+    return _observing
+
+
+def set_observing(on: bool) -> None:
+    """Whether mmext's own operators tell the observers. Subscribing and unsubscribing set it."""
+    global _observing
+    _observing = on
 
 
 def subscribe(observer: Observer) -> None:
@@ -75,7 +83,7 @@ def subscribe(observer: Observer) -> None:
     with _lock:
         if observer not in _observers:
             _observers = (*_observers, observer)
-        torch.ops.mmext.set_observing(True)
+        set_observing(True)
 
 
 def unsubscribe(observer: Observer) -> None:
@@ -83,7 +91,7 @@ def unsubscribe(observer: Observer) -> None:
     global _observers
     with _lock:
         _observers = tuple(other for other in _observers if other != observer)
-        torch.ops.mmext.set_observing(bool(_observers))
+        set_observing(bool(_observers))
 
 
 @contextmanager
@@ -135,12 +143,23 @@ def device_of(args: tuple[Any, ...]) -> torch.device:
     return torch.device("cpu")
 
 
-def call(spec: "OpSpec", args: tuple[Any, ...]) -> Any:
-    """Run a kernel and tell the observers. Calls that either makes meanwhile are not observed."""
-    observers = _observers
+def moved_to(device: torch.device, values: Iterable[Any]) -> tuple[Any, ...]:
+    """A call's arguments or outputs, as they would be on another device."""
+    return tuple(
+        v.to(device) if isinstance(v, Tensor) else device if isinstance(v, torch.device) else v
+        for v in values
+    )
+
+
+def call(spec: "OpSpec", args: tuple[Any, ...], kernel: Callable[..., Any] | None = None) -> Any:
+    """Run a kernel, by default the spec's, and tell the observers.
+
+    Calls that either makes meanwhile are not observed.
+    """
+    observers, kernel = _observers, kernel or spec.kernel
     if not observers or getattr(_thread, "hidden", False):
-        return spec.kernel(*args)
-    return _observed_call(spec, args, observers)
+        return kernel(*args)
+    return _observed_call(spec, args, kernel, observers)
 
 
 def profiled_range(name: str) -> Any:
@@ -169,12 +188,17 @@ def opaque_range(name: str) -> Iterator[None]:
 
 
 @torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when called.
-def _observed_call(spec: "OpSpec", args: tuple[Any, ...], observers: tuple[Observer, ...]) -> Any:
+def _observed_call(
+    spec: "OpSpec",
+    args: tuple[Any, ...],
+    kernel: Callable[..., Any],
+    observers: tuple[Observer, ...],
+) -> Any:
     with unobserved():
         timer = Timer(device_of(args))
         with opaque_range(KERNEL_RANGE):
             timer.mark()
-            result = spec.kernel(*args)
+            result = kernel(*args)
             timer.mark()
         outputs = as_tuple(result)
         finished = OpCall(spec, args, outputs, timer)
@@ -183,16 +207,3 @@ def _observed_call(spec: "OpSpec", args: tuple[Any, ...], observers: tuple[Obser
     if finished.outputs is outputs:
         return result
     return finished.outputs[0] if isinstance(result, Tensor) else finished.outputs
-
-
-def observe_beneath_dispatcher(spec: "OpSpec") -> None:
-    """Define the twin of an operator in ``torch.ops.mmext``."""
-    schema = spec.kernel._schema  # type: ignore[attr-defined]
-    defaults = [argument.default_value for argument in schema.arguments]
-
-    def twin(*args: Any) -> Any:
-        # The dispatcher drops trailing arguments that equal their defaults.
-        return call(spec, (*args, *defaults[len(args) :]))
-
-    name = PYTHON_SIDE.define(str(schema).removeprefix("mmext::"))
-    PYTHON_SIDE.impl(name, twin, "CompositeExplicitAutograd")

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import polygon_reference as reference
 from .box_iou_rotated import shrink_pairs
 from .gradients import gradients_by_autograd
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick, register_op
 
@@ -48,7 +48,7 @@ def _register(
         written = sum(torch.Size(shape).numel() for shape in shapes(*args)) * dtype(*args).itemsize
         return Cost(nbytes(*(a for a in args if isinstance(a, Tensor))) + written, flops(*args))
 
-    torch.library.register_fake(operator(name), fake)
+    register_fake(operator(name), fake)
     return register_op(OpSpec(name, kernel=operator(name), cost=cost, **fields))
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import operator
+from .kernels.prior_box import known_plan
+from .runtime.dispatch import operator, register_fake
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, register_op
 
 _PRIOR_BOX = operator("prior_box")
+_ON_CPU = torch.empty(0, dtype=torch.float32, device="cpu")
 _CHECKED_SIDE = 64
 
 
@@ -54,21 +56,12 @@ def prior_box(
         Boxes ``(x1, y1, x2, y2)``, divided by the image's width and height, and their variances.
         Both are float32 ``[height, width, num_priors, 4]``.
     """
-    return _PRIOR_BOX(
-        featmap_size,
-        image_size,
-        min_sizes,
-        max_sizes,
-        aspect_ratios,
-        variance,
-        flip,
-        clip,
-        step_w,
-        step_h,
-        offset,
-        min_max_aspect_ratios_order,
-        device,
-    )
+    sizes = (featmap_size, image_size, min_sizes, max_sizes, aspect_ratios, variance)
+    settings = (flip, clip, step_w, step_h, offset, min_max_aspect_ratios_order)
+    # The way through the dispatcher takes longer than a small map, so a repeated call skips it.
+    if not torch.compiler.is_compiling() and (plan := known_plan(sizes, settings, device)):
+        return plan.run(_ON_CPU)
+    return _PRIOR_BOX(*sizes, *settings, device)
 
 
 def _ratios(aspect_ratios: Sequence[float], flip: bool) -> list[float]:
@@ -84,10 +77,12 @@ def _shape(*args: Any) -> tuple[int, ...]:
     return (*featmap_size, len(min_sizes) * len(_ratios(aspect_ratios, flip)) + len(max_sizes), 4)
 
 
-@torch.library.register_fake(_PRIOR_BOX)
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:
     boxes = torch.empty(_shape(*args), dtype=torch.float32, device=args[-1] or "cpu")
     return boxes, torch.empty_like(boxes)
+
+
+register_fake(_PRIOR_BOX, _fake)
 
 
 def _reference(*args: Any) -> tuple[Tensor, Tensor]:

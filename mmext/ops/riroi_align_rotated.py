@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from . import roi
 from .gradients import gradients_by_autograd, refuse_tangents
 from .layouts import Size, pairs
-from .library import operator
 from .roi_align_spec import mean_of_samples, sampling_flops
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, register_op
 
@@ -86,9 +86,11 @@ class RiRoIAlignRotated(nn.Module):
         return ", ".join(map(repr, self._settings()))
 
 
-@torch.library.register_fake(_FORWARD)
 def _fake(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     return roi.fake_pooled(input, rois, size)
+
+
+register_fake(_FORWARD, _fake)
 
 
 roi.register_backward(_FORWARD, _BACKWARD, lambda _, *settings: ((), settings))

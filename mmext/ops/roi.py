@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import register_gradient
 from .layouts import empty_map, is_channels_last
+from .runtime.dispatch import register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, Outputs, nbytes, pick
 
@@ -61,7 +61,7 @@ def register_backward(
         return empty_map(args[0], *args[_size_place(args) :][:2])
 
     register_gradient(forward, gradient, save)
-    torch.library.register_fake(backward, fake)
+    register_fake(backward, fake)
 
 
 def image_of(roi: Sequence[float], images: int) -> int | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import roi
 from .gradients import gradients_by_autograd
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .spec import Args, Cost, OpSpec, Outputs, Pair, register_op
 
 HORIZONTAL = operator("roi_align")
@@ -22,15 +22,19 @@ def _point_type(input: Tensor) -> torch.dtype:
     return torch.promote_types(input.dtype, torch.float32)
 
 
-@torch.library.register_fake(HORIZONTAL)
 def _fake(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Outputs:
     points = roi.fake_pooled(input, rois, size, 2) if settings[2] == "max" else input.new_empty(0)
     return roi.fake_pooled(input, rois, size), points.to(_point_type(input))
 
 
-@torch.library.register_fake(ROTATED)
+register_fake(HORIZONTAL, _fake)
+
+
 def _fake_rotated(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     return roi.fake_pooled(input, rois, size)
+
+
+register_fake(ROTATED, _fake_rotated)
 
 
 def _backward_arguments(

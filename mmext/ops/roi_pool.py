@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from . import roi
 from .gradients import refuse_tangents
 from .layouts import Size, pairs
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .spec import Args, OpSpec, Outputs, by_rule, register_op
 
 _FORWARD = operator("roi_pool")
@@ -112,10 +112,12 @@ class RoIPool(nn.Module):
         return f"{self.output_size}, {self.spatial_scale}, convention={self.convention!r}"
 
 
-@torch.library.register_fake(_FORWARD)
 def _fake(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Outputs:
     output = roi.fake_pooled(input, rois, size)
     return output, torch.empty_like(output, dtype=torch.int32)
+
+
+register_fake(_FORWARD, _fake)
 
 
 roi.register_backward(_FORWARD, _BACKWARD, lambda indices, *_: ((indices,), ()))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents, register_gradient
+from .gradients import gradients_by_autograd, refuse_tangents
 from .layouts import empty_map, is_channels_last
-from .library import operator
 from .roi import SLACK
+from .runtime.dispatch import operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick, register_op
 
@@ -59,8 +59,8 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return result, None, None, None
 
 
-torch.library.register_fake(_FORWARD, _fake)
-torch.library.register_fake(_BACKWARD, _fake)
+register_fake(_FORWARD, _fake)
+register_fake(_BACKWARD, _fake)
 register_gradient(_FORWARD, _gradient, _save)
 
 

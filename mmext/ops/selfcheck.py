@@ -2,18 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from mmext import __version__
 from mmext.utils import format_table
 
 from .accuracy import Comparison, check, quietly, severity
-from .library import instruction_set
-from .observers import as_tuple
+from .observers import as_tuple, moved_to
+from .runtime.library import compiler_version, instruction_set
 from .spec import OpSpec
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -27,23 +25,20 @@ class Finding(NamedTuple):
     worst: Comparison
 
 
-def _on_cpu(values: Iterable[Any]) -> tuple[Any, ...]:
-    cpu = torch.device("cpu")
-    return tuple(
-        v.cpu() if isinstance(v, Tensor) else cpu if isinstance(v, torch.device) else v
-        for v in values
-    )
-
-
 def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None) -> list[Finding]:
     """Run all samples, or the first few, in each type. The reference runs on the CPU, so that it
     shares nothing with the device under test."""
     whole = dataclasses.replace(spec, shrink=None)
-    findings = []
+    findings, cpu = [], torch.device("cpu")
     with quietly(device):
         for dtype in DTYPES:
             results = [
-                check(whole, _on_cpu(args), _on_cpu(as_tuple(spec.kernel(*args))))
+                check(
+                    whole,
+                    moved_to(cpu, args),
+                    moved_to(cpu, as_tuple(spec.kernel(*args))),
+                    ran_on=device,
+                )
                 for args in itertools.islice(spec.samples(dtype, device), samples)
             ]
             findings.append(Finding(spec, dtype, max(results, key=severity)))
@@ -52,7 +47,8 @@ def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None)
 
 def describe_device(device: torch.device) -> str:
     if device.type != "cuda":
-        return f"CPU ({instruction_set()})"
+        cpu = f"CPU ({instruction_set()})"
+        return cpu if device.type == "cpu" else f"{device}, through the {cpu}"
     major, minor = torch.cuda.get_device_capability(device)
     return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
 
@@ -68,7 +64,7 @@ def report(findings: list[Finding], device: torch.device) -> str:
     return "\n".join(
         [
             f"mmext {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}, "
-            f"compiler {torch.ops.mmext.compiler_version()}, instruction set {instruction_set()}",
+            f"compiler {compiler_version()}, instruction set {instruction_set()}",
             f"Device: {describe_device(device)}. Each cell has the worst diff2 of its samples.",
             "",
             format_table(header, rows, labels=2),

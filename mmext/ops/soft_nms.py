@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import operator
+from .runtime.dispatch import operator, register_fake
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
 
@@ -59,11 +59,13 @@ def soft_nms(
     return (dets.numpy(), keep.numpy()) if from_numpy else (dets, keep)
 
 
-@torch.library.register_fake(_KERNEL)
 def _fake(boxes: Tensor, scores: Tensor, *_: Any) -> Outputs:
     count = torch.library.get_ctx().new_dynamic_size()
     score_type = torch.promote_types(scores.dtype, torch.float32)
     return boxes.new_empty([count], dtype=torch.int64), boxes.new_empty([count], dtype=score_type)
+
+
+register_fake(_KERNEL, _fake)
 
 
 def _reference(

@@ -77,6 +77,8 @@ class OpSpec:
         shrink: Given a call's arguments and outputs, the arguments of a cheap call, with the part
             of the real outputs that it must reproduce. Small calls are returned whole.
         direction: ``'forward'`` or ``'backward'``.
+        follows_tf32: Whether its matrix products on a GPU are in TF32 when torch allows that. Its
+            float32 results are then held to float16's threshold.
     """
 
     name: str
@@ -87,9 +89,11 @@ class OpSpec:
     compare: Compare = _RELATIVE
     shrink: Shrink | None = None
     direction: Literal["forward", "backward"] = "forward"
+    follows_tf32: bool = False
 
 
 _SPECS: dict[tuple[str, str], OpSpec] = {}
+_OWN_SPECS: dict[Any, OpSpec] = {}
 
 
 def register_op(spec: OpSpec) -> Callable[..., Any]:
@@ -101,7 +105,7 @@ def register_op(spec: OpSpec) -> Callable[..., Any]:
         )
     _SPECS[key] = spec
     if getattr(spec.kernel, "namespace", None) == "mmext":
-        observers.observe_beneath_dispatcher(spec)
+        _OWN_SPECS[spec.kernel] = spec  # Its calls are observed beneath the dispatcher.
         return spec.kernel
 
     @functools.wraps(spec.kernel)
@@ -114,6 +118,11 @@ def register_op(spec: OpSpec) -> Callable[..., Any]:
 def registered_ops() -> list[OpSpec]:
     """Every spec, in the order of registration."""
     return list(_SPECS.values())
+
+
+def spec_of(operator: Any) -> OpSpec:
+    """The spec of an operator in ``torch.ops.mmext``."""
+    return _OWN_SPECS[operator]
 
 
 def nbytes(*tensors: Tensor | None) -> int:

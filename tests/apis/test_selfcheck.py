@@ -6,6 +6,7 @@ import torch
 
 from mmext import ops
 from mmext.apis.cli import main
+from mmext.ops.runtime.dispatch import ROUTES
 
 
 def test_it_passes_with_no_openmmlab_package():
@@ -20,7 +21,6 @@ def test_it_passes_with_no_openmmlab_package():
     assert f"CPU ({ops.instruction_set()})" in printed
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys, monkeypatch):
     (spec,) = (s for s in ops.registered_ops() if s.kernel.name() == "mmext::deform_conv2d")
     monkeypatch.setattr(ops, "registered_ops", lambda: [spec])
@@ -28,9 +28,8 @@ def test_a_fault_in_one_type_is_shown_and_fails_the_command(capsys, monkeypatch)
     def faulty(input, *rest):
         return (spec.reference(input, *rest) * (1.1 if input.dtype == torch.half else 1)).to(input)
 
-    with torch.library._scoped_library("mmext", "IMPL") as library:
-        library.impl("deform_conv2d", faulty, "CPU")
-        assert main(["selfcheck"]) == 1
+    monkeypatch.setattr(ROUTES[spec.kernel], "kernel", faulty)
+    assert main(["selfcheck"]) == 1
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
     assert row.split()[:2] + row.split()[2::2] == [
         "deform_conv2d",

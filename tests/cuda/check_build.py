@@ -1,6 +1,5 @@
-"""`make check-cuda`: what nvcc and a CUDA build of torch can show without a GPU."""
+"""`make check-cuda`: what nvcc can show without a GPU."""
 
-import dataclasses
 import os
 import re
 import shutil
@@ -10,54 +9,66 @@ from pathlib import Path
 
 import pytest
 
+from mmext.ops.build import compiler
+from mmext.ops.build.processes import run_together
+from mmext.ops.build.toolkit import find_toolkit
+
 ROOT = Path(__file__).parents[2]
 CARDS = {"sm_75", "sm_80", "sm_90", "sm_120"}
 STRICT = ("-Werror=all-warnings", "-Xcompiler=-Wextra,-Werror", "-Xptxas=-v,-Werror")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _environment(tmp_path_factory):
+def _environment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MMEXT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
         patch.setenv("FORCE_CUDA", "1")
         yield
 
 
-def test_the_extension_links_and_loads_with_a_cuda_kernel_for_every_operator():
-    import torch
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """mmext as pip installs it when it builds ahead of time."""
+    source, site = (tmp_path_factory.mktemp(name) for name in ("source", "site"))
+    left_out = shutil.ignore_patterns(".*", "work_dirs", "data", "dist")
+    shutil.copytree(ROOT, source, ignore=left_out, dirs_exist_ok=True)
+    command = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", site]
+    subprocess.run(command, cwd=source, check=True)
+    return site
 
-    from mmext import ops
-    from mmext.apis import selfcheck
 
-    names = [spec.kernel.name() for spec in ops.registered_ops()]
-    assert names
-    assert [n for n in names if not torch._C._dispatch_has_kernel_for_dispatch_key(n, "CUDA")] == []
-    # Loading binds functions lazily, so a missing one would show only on a card.
-    library = ops.library.loaded_file()
-    report = subprocess.run(
-        ["ldd", "-r", library],
-        env={**os.environ, "LD_LIBRARY_PATH": str(Path(torch.__file__).with_name("lib"))},
-        capture_output=True,
-        text=True,
+def test_the_library_lacks_no_symbol_and_needs_no_part_of_cuda_or_torch(site):
+    (library,) = site.rglob("*.so")
+    report = subprocess.check_output(["ldd", "-r", library], stderr=subprocess.STDOUT, text=True)
+    assert "libc.so" in report
+    assert not re.search("undefined symbol|libcu|libtorch|libc10|omp\\.so|libpython", report)
+    exported = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    assert "mmext_gpu_problem" in exported
+    assert not re.search(r" _*cuda", exported)
+
+
+def test_an_installed_build_needs_no_toolkit_and_no_driver(site):
+    code = (
+        "import mmext.apis, torch\n"
+        "from mmext.ops.runtime.library import PATH\n"
+        "print(PATH, torch.ops.mmext.has_cuda_kernels(), mmext.apis.selfcheck('cpu').passed)"
     )
-    assert report.returncode == 0
-    assert "undefined symbol" not in report.stdout + report.stderr
-    assert selfcheck("cpu").passed
+    bare = {**os.environ, "CUDA_HOME": str(site), "CXX": "no-compiler", "PYTHONPATH": str(site)}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=site, env=bare, text=True)
+    assert printed.startswith(str(site))
+    assert printed.split()[-2:] == ["True", "True"]
 
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     """What ptxas says of every kernel on every card, and the PTX of each kernel by its name."""
-    from mmext.ops import build
-    from mmext.ops.toolkit import find_toolkit
-
     folder = tmp_path_factory.mktemp("kernels")
-    (unit,) = (unit for unit in build.units(cuda=True) if unit.by_nvcc)
-    unit = dataclasses.replace(unit, flags=(*unit.flags, *STRICT, "--keep", f"--keep-dir={folder}"))
+    (unit,) = (unit for unit in compiler.units(cuda=True) if unit.by_nvcc)
+    flags = (*unit.flags, *STRICT, "--keep", f"--keep-dir={folder}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_CUDA_ARCH_LIST", ";".join(f"{int(c[3:]) / 10}" for c in CARDS))
-        log = build.compile_unit(unit, folder / "kernels.o", find_toolkit())
+        job = compiler.compile_job(unit.files(), flags, folder / "kernels.o", find_toolkit())
+    (log,) = run_together([job])
     (ptx,) = folder.glob("*compute_80.ptx")
     bodies = re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx.read_text(), flags=re.S)
     return log, {readable(name): body for name, body in bodies}
@@ -88,19 +99,3 @@ def test_bandwidth_bound_kernels_move_16_bytes_at_a_time_without_atomics(compile
         assert re.search(f"st{wide}", body)
         assert not re.search(r"\b(atom|red)\.", body)
     assert len(re.findall(f"st{wide}", priors)) == priors.count("st.global") > 0
-
-
-def test_an_installed_build_needs_no_toolkit(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "work_dirs", "data", "build"))
-    command = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", site]
-    site.mkdir()
-    subprocess.run(command, cwd=source, check=True)
-    code = (
-        "import mmext.ops, torch\n"
-        "print(mmext.ops.library.loaded_file(), torch.ops.mmext.has_cuda_kernels())"
-    )
-    bare = {**os.environ, "CUDA_HOME": str(tmp_path), "CXX": "no-compiler"}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=site, env=bare, text=True)
-    assert printed.startswith(str(site))
-    assert printed.split()[-1] == "True"

@@ -4,14 +4,13 @@ In it, CPU tensors take the path that CUDA tensors take in a real build: the sam
 launches and `__global__` functions. The kernels run under AddressSanitizer and UBSan.
 """
 
-import dataclasses
 import os
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from mmext.ops import build
+from mmext.ops.build import compiler as build
+from mmext.ops.build.processes import run_together
 from tests.forking import ForkServer
 
 ROOT = Path(__file__).parents[2]
@@ -36,17 +35,15 @@ class HostBuild:
     def __init__(self, folder, changeable):
         """``changeable`` names the operators that may get a fault."""
         self.folder = folder
-        _, glue, *cpu = build.units(cuda=True)
-        # The CPU kernels are there to link. Only soft_nms, which has no others, calls them.
-        units = [dataclasses.replace(unit, flags=(*unit.flags, "-O0")) for unit in (glue, *cpu)]
-        units[0] = dataclasses.replace(glue, flags=(*units[0].flags, "-DMMEXT_CUDA_ON_HOST"))
+        entries, *cpu, _ = build.units(cuda=True)
+        # The CPU kernels are there to link. Few operators call them in this build.
+        sources = {f"cpu{i}": (unit.files(), (*unit.flags, "-O0")) for i, unit in enumerate(cpu)}
+        sources["entries"] = (entries.files(), (*entries.flags, "-O0", "-DMMEXT_CUDA_ON_HOST"))
         # As in a real build, kernels are compiled together, so that their headers are read once.
         kernels = {path.parent.name: path for path in sorted(build.source_folder().glob("*/*.cu"))}
-        apart = {name: [kernels.pop(name)] for name in changeable}
-        sources = {"kernels": [*kernels.values()], **apart}
-        sources |= {f"unit{i}": unit for i, unit in enumerate(units)}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self.objects = dict(zip(sources, pool.map(self._compile, sources.items()), strict=True))
+        sources |= {name: ([kernels.pop(name)], SANITIZED) for name in changeable}
+        sources["kernels"] = ([*kernels.values()], SANITIZED)
+        self.objects = self._compile(sources)
         scheduler = folder / "scheduler.o"
         flags = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none"]
         compiler(*flags, "-c", SHIM / "scheduler.cpp", "-o", scheduler)
@@ -70,14 +67,11 @@ class HostBuild:
     def close(self):
         self._server.close()
 
-    def _compile(self, item):
-        name, source = item
-        output = self.folder / f"{name}.o"
-        if isinstance(source, list):
-            build.compile_files(source, SANITIZED, output)
-        else:
-            build.compile_unit(source, output)
-        return output
+    def _compile(self, sources):
+        """``sources`` has the files and the flags for each name. Returns the objects by name."""
+        objects = {name: self.folder / f"{name}.o" for name in sources}
+        run_together(build.compile_job(*sources[name], objects[name]) for name in sources)
+        return objects
 
     def _link(self, name, objects):
         # The sanitizers' functions come from the libraries that the server preloads.
@@ -92,7 +86,8 @@ class HostBuild:
         source = self.folder / "faulty.cu"
         source.write_text(text.replace(right, wrong))
         assert operator in self.objects, f"{operator} is not among the changeable operators"
-        return self._link("faulty", {**self.objects, operator: self._compile(("fault", [source]))})
+        (fault,) = self._compile({"fault": ([source], SANITIZED)}).values()
+        return self._link("faulty", {**self.objects, operator: fault})
 
     def run(self, library, *options, **environment):
         """Run pytest on a build. Returns its exit status, the tests that passed, and its output."""
@@ -100,13 +95,11 @@ class HostBuild:
 
     def run_together(self, library, option_lists, **environment):
         """As ``run``, with a process for each list of options."""
-        code = (
-            "import sys, pytest, torch; torch.ops.load_library(sys.argv[1]); "
-            "sys.exit(pytest.main(sys.argv[2:]))"
-        )
+        code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
         # A sanitizer's report goes to the real stderr, which pytest's usual capture would swallow.
-        words = ("-c", code, library, "-q", "-x", "--capture=sys", "-p", "no:cacheprovider")
-        programs = [((*words, *rest), self._environment | environment) for rest in option_lists]
+        words = ("-c", code, "-q", "-x", "--capture=sys", "-p", "no:cacheprovider")
+        environment = self._environment | environment | {"MMEXT_LIBRARY": str(library)}
+        programs = [((*words, *rest), environment) for rest in option_lists]
         results = []
         for status, output in self._server.run(*programs, cwd=ROOT):
             passed = re.search(r"(\d+) passed", output)

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops import first_use, library
 from mmext.ops.observers import observing
+from mmext.ops.runtime import first_use, library
+from mmext.ops.spec import spec_of
 
-SHIM = ctypes.CDLL(str(library.loaded_file()))
+SHIM = library.LIBRARY
 SHIM.shim_launches.restype = ctypes.c_int64
 BOXES = torch.tensor([[0.0, 0, 4, 2, 0.3]])
 
@@ -58,7 +59,8 @@ def test_the_first_use_proves_a_kernel_once_unseen_by_observers_and_the_generato
 
 
 def test_a_later_process_would_not_repeat_it():
-    assert launches(first_use.prove, "box_iou_rotated", torch.device("cpu")) == 0
+    spec = spec_of(torch.ops.mmext.box_iou_rotated.default)
+    assert launches(first_use.prove, spec, torch.device("cpu")) == 0
 
 
 def test_deterministic_mode_is_proved_apart():

@@ -48,6 +48,15 @@ def test_a_removed_barrier_is_caught(host):
         library, "tests/ops/test_active_rotated_filter.py", "-k", "golden", MMEXT_NO_SELFCHECK=""
     )
     assert "SelfCheckError: active_rotated_filter forward gives wrong results" in output
+    assert "set MMEXT_CPU_FALLBACK=1" in output
+
+    # The setting that it names brings the right answers.
+    options = ("tests/ops/test_active_rotated_filter.py", "-k", "golden")
+    status, passed, output = host.run(
+        library, *options, MMEXT_NO_SELFCHECK="", MMEXT_CPU_FALLBACK="1"
+    )
+    assert (status, passed > 0) == (0, True), output[-6000:]
+    assert "It runs on the CPU, as MMEXT_CPU_FALLBACK asks" in output
 
 
 def test_a_bound_that_is_off_by_one_is_caught(host):

@@ -1,7 +1,4 @@
-"""A GPU kernel proves itself before its first use, once for each build and kind of card.
-
-``route`` in ``csrc/common/route_op.cpp`` calls :func:`prove` until that returns True.
-"""
+"""A GPU kernel proves itself before its first use, once for each build and kind of card."""
 
 import hashlib
 import os
@@ -12,19 +9,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
 from mmext.utils import UserError, write_whole
 
+from ..build.cache import cache_folder
+from ..selfcheck import Finding, check_kernel, describe_device
+from ..spec import OpSpec, spec_of
 from . import library
-from .observers import PYTHON_SIDE
-from .selfcheck import Finding, check_kernel, describe_device
-from .spec import OpSpec, registered_ops
-from .toolkit import NoToolkitError, find_toolkit
 
 _SAMPLES = 2
 _put_off = ContextVar("put_off", default=False)
+# By operator, device and whether algorithms are deterministic: whether the GPU kernel is used.
+_verdicts: dict[tuple[Any, torch.device, bool], bool] = {}
 
 
 class SelfCheckError(UserError):
@@ -42,13 +41,13 @@ def put_off() -> Iterator[None]:
 
 
 def _record_of(spec: OpSpec, device: torch.device) -> Path:
-    binary = library.loaded_file()
+    binary = library.PATH
     status = binary.stat()
     identity = (binary, status.st_size, status.st_mtime_ns, describe_device(device))
     folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     # Deterministic backward passes are other kernels.
     mode = "-deterministic" * torch.are_deterministic_algorithms_enabled()
-    return library.cache_folder() / "proved" / folder / f"{spec.name}-{spec.direction}{mode}"
+    return cache_folder() / "proved" / folder / f"{spec.name}-{spec.direction}{mode}"
 
 
 def remember(findings: list[Finding], device: torch.device) -> None:
@@ -81,49 +80,54 @@ def _inside_compiled_code() -> bool:
     return torch.compiler.is_compiling()
 
 
-def _why_no_kernels() -> str:
-    try:
-        find_toolkit()
-    except NoToolkitError as error:
-        return str(error)
-    return "The toolkit was not there when mmext was imported. Start the program again."
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
 
 
-def prove(name: str, device: torch.device) -> bool:
-    """Check the kernel of ``torch.ops.mmext.<name>``. False puts that off to a later call."""
-    if not torch.ops.mmext.has_cuda_kernels():
-        raise UserError(
-            f"{name} was called on {device}, but mmext was built without its CUDA kernels. "
-            f"{_why_no_kernels()} mmext builds them when it is next imported."
-        )
+def may_run(operator: Any, device: torch.device) -> bool:
+    """Whether to use an operator's GPU kernel, and not the CPU's. The first call checks it."""
     if _put_off.get():
-        return False
-    if os.environ.get("MMEXT_NO_SELFCHECK", "") not in ("", "0"):
         return True
-    (spec,) = (spec for spec in registered_ops() if spec.kernel is library.operator(name))
-    if _record_of(spec, device).exists():
+    key = (operator, device, torch.are_deterministic_algorithms_enabled())
+    if key not in _verdicts:
+        verdict = prove(spec_of(operator), device)
+        if verdict is None:
+            return True
+        _verdicts[key] = verdict
+    return _verdicts[key]
+
+
+def prove(spec: OpSpec, device: torch.device) -> bool | None:
+    """Whether a kernel is sound, or None if that must wait for a later call."""
+    if _is_set("MMEXT_NO_SELFCHECK") or _record_of(spec, device).exists():
         return True
+    if library.is_capturing(device):
+        return None
     if _inside_compiled_code():
         warnings.warn(
-            f"mmext does not check {name} on {device} inside torch.compile. "
+            f"mmext does not check {spec.name} {spec.direction} on {device} inside torch.compile. "
             f"Run `mmext selfcheck --device {device}` once.",
             stacklevel=1,
         )
-        return False
+        return None
 
-    findings = check_kernel(spec, device, _SAMPLES)
+    with put_off():
+        findings = check_kernel(spec, device, _SAMPLES)
     remember(findings, device)
     for _, dtype, worst in findings:
-        if not worst.passed:
+        if worst.passed:
+            continue
+        fault = (
+            f"{spec.name} {spec.direction} gives wrong results in {dtype} on "
+            f"{describe_device(device)}: diff2 is {worst.diff2:.1e} and diff3 "
+            f"{worst.diff3:.1e}, against a threshold of {worst.threshold:g}. Please report "
+            f"this with the output of `mmext selfcheck --device {device}`."
+        )
+        if not _is_set("MMEXT_CPU_FALLBACK"):
             raise SelfCheckError(
-                f"{spec.name} {spec.direction} gives wrong results in {dtype} on "
-                f"{describe_device(device)}: diff2 is {worst.diff2:.1e} and diff3 "
-                f"{worst.diff3:.1e}, against a threshold of {worst.threshold:g}. Please report "
-                f"this with the output of `mmext selfcheck --device {device}`. To go on with the "
-                "kernel all the same, set MMEXT_NO_SELFCHECK=1."
+                f"{fault} To run such a kernel on the CPU, set MMEXT_CPU_FALLBACK=1. To go on with "
+                "the kernel all the same, set MMEXT_NO_SELFCHECK=1."
             )
+        warnings.warn(f"{fault} It runs on the CPU, as MMEXT_CPU_FALLBACK asks.", stacklevel=1)
+        return False
     return True
-
-
-PYTHON_SIDE.define("prove(str name, Device device) -> bool")
-PYTHON_SIDE.impl("prove", prove, "CompositeExplicitAutograd")

@@ -1,0 +1,106 @@
+"""RoIAlign, horizontal and rotated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.checks import bad_value, expect_choice, expect_floating, expect_positive
+from ..runtime.dispatch import define
+from ..runtime.library import Entry
+from ..runtime.tensors import compute_type, new_tensor
+from .roi import RoICall
+
+FORWARD = Entry("roi_align")
+BACKWARD = Entry("roi_align_backward")
+_REGION_BYTES = Entry("roi_align_region_bytes")
+_MOST_SAMPLES = 1024
+
+
+def checked_settings(
+    scale: float, ratio: int, aligned: bool, clockwise: bool, ratio_name: str = "sampling_ratio"
+) -> tuple[Any, ...]:
+    expect_positive("spatial_scale", scale)
+    if ratio > _MOST_SAMPLES:
+        raise bad_value(ratio_name, f"at most {_MOST_SAMPLES}", ratio)
+    # MMCV takes any ratio that is not positive for the adaptive one.
+    return scale, max(ratio, 0), aligned, clockwise
+
+
+def room_for_regions(call: RoICall) -> Tensor | None:
+    if not call.on_gpu:
+        return None
+    return new_tensor(call.rois, call.count, _REGION_BYTES.on_cpu(call.rois), dtype=torch.uint8)
+
+
+@define(
+    "roi_align(Tensor input, Tensor rois, int[2] output_size, float spatial_scale, "
+    "int sampling_ratio, str pool_mode, bool aligned) -> (Tensor, Tensor)",
+    differentiable=True,
+)
+def horizontal(
+    input: Tensor,
+    rois: Tensor,
+    bins: Sequence[int],
+    scale: float,
+    ratio: int,
+    mode: str,
+    aligned: bool,
+) -> tuple[Tensor, Tensor]:
+    call = RoICall.for_forward(5, input, rois, bins)
+    settings = checked_settings(scale, ratio, aligned, False)
+    expect_choice("pool_mode", mode, "avg", "max")
+    dtype = compute_type(input)
+    points = call.new_pooled(2 * call.channels, dtype) if mode == "max" else None
+    output = call.forward(input, FORWARD, *settings, points, room_for_regions(call))
+    return output, new_tensor(input, 0, dtype=dtype) if points is None else call.result(
+        points, dtype
+    )
+
+
+@define(
+    "roi_align_backward(Tensor grad_output, Tensor rois, Tensor? points, SymInt[] input_size, "
+    "bool channels_last, float spatial_scale, int sampling_ratio, bool aligned) -> Tensor"
+)
+def horizontal_backward(
+    grad_output: Tensor,
+    rois: Tensor,
+    points: Tensor | None,
+    size: Sequence[int],
+    channels_last: bool,
+    scale: float,
+    ratio: int,
+    aligned: bool,
+) -> Tensor:
+    call = RoICall.for_backward(5, grad_output, rois, size, channels_last)
+    settings = checked_settings(scale, ratio, aligned, False)
+    if points is not None:
+        call.expect_pooled("points", points, 2 * call.channels)
+        expect_floating("points", points)
+        points = call.staged(points, compute_type(grad_output))
+    rest = (*settings, points, room_for_regions(call))
+    return call.backward(grad_output, BACKWARD, *rest, of_maximum=points is not None)
+
+
+@define(
+    "roi_align_rotated(Tensor input, Tensor rois, int[2] output_size, float spatial_scale, "
+    "int sampling_ratio, bool aligned, bool clockwise) -> Tensor",
+    differentiable=True,
+)
+def rotated(input: Tensor, rois: Tensor, bins: Sequence[int], *settings: Any) -> Tensor:
+    call = RoICall.for_forward(6, input, rois, bins)
+    return call.forward(input, FORWARD, *checked_settings(*settings), None, room_for_regions(call))
+
+
+@define(
+    "roi_align_rotated_backward(Tensor grad_output, Tensor rois, SymInt[] input_size, "
+    "bool channels_last, float spatial_scale, int sampling_ratio, bool aligned, bool clockwise) "
+    "-> Tensor"
+)
+def rotated_backward(
+    grad_output: Tensor, rois: Tensor, size: Sequence[int], channels_last: bool, *settings: Any
+) -> Tensor:
+    call = RoICall.for_backward(6, grad_output, rois, size, channels_last)
+    rest = (*checked_settings(*settings), None, room_for_regions(call))
+    return call.backward(grad_output, BACKWARD, *rest)
