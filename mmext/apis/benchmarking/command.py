@@ -72,7 +72,8 @@ def benchmark(
     Args:
         words: Only workloads with one of these in their operator's name or their own are run.
         device: ``'cpu'``, ``'cuda'`` or ``'cuda:N'``.
-        peers: For ``'mmcv'``, ``'torchvision'`` or ``'paddle'``, a Python that has it.
+        peers: For ``'mmcv'``, ``'torchvision'``, ``'paddle'`` or ``'release'``, which is another
+            installation of mmext, a Python that has it.
         find_peers: Also use those that this environment has.
         full: The settings from ``sizes`` to ``instruction_sets`` default to all of their values.
             Otherwise they default to the standard workloads in float32 and contiguous, with all

@@ -144,6 +144,8 @@ def start_peers(
         raise UserError(f"--peer knows {', '.join(LIBRARIES)}, got {', '.join(sorted(unknown))}.")
     peers, lines = [], {}
     for name in LIBRARIES:
+        if name == "release" and name not in named:
+            continue
         if name not in named and not (look_here and _installed_here(name)):
             lines[name] = "not installed" if look_here else "left out"
             continue

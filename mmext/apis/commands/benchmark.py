@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=PYTHON",
-        help="mmcv, torchvision or paddle, and a Python that has it",
+        help="mmcv, torchvision, paddle or release (another mmext), and a Python that has it",
     )
     parser.add_argument(
         "--no-local-peers", action="store_true", help="leave out the peers of this environment"

@@ -2,6 +2,8 @@
 // scheduler.cpp runs their threads. Only what the kernels use is here.
 #pragma once
 
+#include <math.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>

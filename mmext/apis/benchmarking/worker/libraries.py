@@ -1,5 +1,7 @@
 """How each peer does a job. Conventions are converted before the clock starts."""
 
+import importlib
+import sys
 from functools import partial
 from typing import Any
 
@@ -57,6 +59,20 @@ class MMCV(TorchLibrary):
             raise Lacks
         if job.options:
             raise Lacks(f"it has no {', '.join(job.options)} option")
+        return getattr(self.ops, job.operator), job
+
+
+class Release(TorchLibrary):
+    """Another installation of mmext, to see what a change did."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.ops = importlib.import_module("mmext.ops")
+        self.version = f"mmext {sys.modules['mmext'].__version__} on torch {self.torch.__version__}"
+
+    def translate(self, job: Job) -> tuple[Any, Job]:
+        if not hasattr(self.ops, job.operator):
+            raise Lacks
         return getattr(self.ops, job.operator), job
 
 
@@ -184,4 +200,9 @@ class Paddle:
         return [Array(values, values.dtype.name) for values in arrays]
 
 
-LIBRARIES: dict[str, Any] = {"mmcv": MMCV, "torchvision": Torchvision, "paddle": Paddle}
+LIBRARIES: dict[str, Any] = {
+    "mmcv": MMCV,
+    "torchvision": Torchvision,
+    "paddle": Paddle,
+    "release": Release,
+}
