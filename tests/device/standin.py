@@ -16,6 +16,8 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from mmext.ops.runtime import fallback
+
 NAME = "standin"
 SUPPORTED = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
@@ -58,14 +60,11 @@ class Backend:
     """What torch finds as ``torch.standin``, and the stand-in's settings.
 
     Attributes:
-        as_gpu: mmext's operators run as if they had kernels here. Otherwise a call goes to
-            whatever the dispatcher has for a device that mmext does not know.
         has_float64: If false, making a float64 tensor raises a ``TypeError``, as on MPS.
         waits: How often the host would have waited for a GPU, by ``(file:line, cause)``.
     """
 
     def __init__(self):
-        self.as_gpu = False
         self.has_float64 = True
         self.waits = Counter()
 
@@ -116,8 +115,17 @@ _fallbacks = torch.library.Library("_", "IMPL")
 
 
 def install(*, as_gpu=False, has_float64=True):
-    """Add the device to torch, and return its :class:`Backend`, which has the settings."""
-    _backend.as_gpu, _backend.has_float64 = as_gpu, has_float64
+    """Add the device to torch, and return its :class:`Backend`.
+
+    Args:
+        as_gpu: mmext's operators run as if they had kernels here, with no warning and no copy, and
+            wait only where their CUDA kernels do. Otherwise mmext does not know the device.
+        has_float64: See :class:`Backend`.
+    """
+    _backend.has_float64 = has_float64
+    if as_gpu:
+        fallback.on_cpu_copies = _on_held_tensors
+        fallback.warn_once = lambda *_: None
     backend_registration._setup_privateuseone_for_python_backend(NAME, _backend)
     for op in _FACTORIES:
         _kernels.impl(op, _factory(op), "PrivateUse1")
@@ -192,9 +200,12 @@ def _to_host(value):
 
 
 def _dispatch(op, args, kwargs):
-    if op.namespace.startswith("mmext") and not _backend.as_gpu:
-        return op.redispatch(DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
     name = op._schema.name
+    if name in _WAITING:
+        _wait(name)
+    if op.namespace == "mmext":
+        # This is the kernel that torch would choose for the tensors of a real back end.
+        return op.redispatch(DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
     stays = kwargs.get("device") is None or kwargs["device"].type == NAME
     if name == "aten::copy_":
         return _copy_from(args[1], args[0], *args[2:], **kwargs)
@@ -205,8 +216,6 @@ def _dispatch(op, args, kwargs):
         _check_indexing(op, *args[:3])
     else:
         _refuse_host_tensors(op, tree_leaves((args, kwargs)))
-    if name in _WAITING:
-        _wait(name)
 
     result = op(*tree_map(_to_host, args), **tree_map(_to_host, kwargs))
     if result is None or not stays:
@@ -215,6 +224,10 @@ def _dispatch(op, args, kwargs):
     if op.namespace != "aten":
         return result
     return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def _on_held_tensors(kernel, device, *args):
+    return tree_map_only(torch.Tensor, StandInTensor, kernel(*tree_map(_to_host, args)))
 
 
 def _refuse_host_tensors(op, values):

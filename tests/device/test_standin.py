@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from mmext import ops
 from tests.device import standin
 from tests.device.processes import in_own_process
 
@@ -13,6 +14,7 @@ REFUSED = {
     "torch.cat([x, torch.ones(3)])": "two devices",
     "torch.ones(3)[x.long()]": "a tensor on cpu",
     "x.index_put((x.long(),), torch.ones(3))": "two devices",
+    "ops.box_iou_rotated(x.new_ones(2, 5), torch.ones(3, 5))": "same device",
     "x.numpy()": "no NumPy view",
     "x.double()": "has no torch.float64",
     "torch.zeros(2, dtype=torch.float64, device=x.device)": "has no torch.float64",
@@ -22,6 +24,8 @@ WAITS = {
     "(x * torch.tensor(2.0)).sum()": 0,
     "x.to('cpu', non_blocking=True)": 0,
     "x.clone().__setitem__(x > 0, 2)": 0,
+    "ops.box_iou_rotated(x.new_ones(2, 5), x.new_ones(3, 5))": 0,
+    "ops.nms_rotated(x.new_ones(3, 5), x, 0.5)": 1,
     "x.sum().item()": 1,
     "bool(x.any())": 1,
     "x.tolist()": 1,
@@ -33,15 +37,15 @@ WAITS = {
 
 
 def try_expressions():
-    backend = standin.install(has_float64=False)
+    backend = standin.install(as_gpu=True, has_float64=False)
     x = torch.ones(3, device=standin.NAME)
     outcomes = {}
     for expression in (*REFUSED, *WAITS):
         with backend.counting_waits() as waits:
             try:
-                eval(expression, {"torch": torch, "x": x})
+                eval(expression, {"torch": torch, "ops": ops, "x": x})
                 outcomes[expression] = waits.total()
-            except (RuntimeError, TypeError) as error:
+            except (RuntimeError, TypeError, ValueError) as error:
                 outcomes[expression] = str(error)
     with backend.counting_waits() as waits:
         _, line = x.cpu(), inspect.currentframe().f_lineno
