@@ -26,7 +26,10 @@ class SelfCheckResult:
 
 
 def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
-    """Hold every operator to its reference on ``device``: both passes, in all four types."""
+    """Hold every operator to its reference on ``device``: both passes, in four types.
+
+    float64 is left out on devices other than a CPU or CUDA.
+    """
     place = usable_device(device)
     findings = []
     # The check at first use would stop at the first failure, where the table should show them all.

@@ -2,17 +2,19 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from mmext import __version__
 from mmext.utils import format_table
+from mmext.utils.devices import has_float64
 
 from .accuracy import Comparison, check, quietly, severity
 from .observers import as_tuple, moved_to
 from .runtime.library import compiler_version, instruction_set
-from .spec import OpSpec
+from .spec import Args, OpSpec
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -25,13 +27,24 @@ class Finding(NamedTuple):
     worst: Comparison
 
 
+def _dtypes_of(device: torch.device) -> list[torch.dtype]:
+    return [dtype for dtype in DTYPES if dtype != torch.float64 or has_float64(device)]
+
+
+def _samples(spec: OpSpec, dtype: torch.dtype, device: torch.device) -> Iterable[Args]:
+    if has_float64(device):
+        return spec.samples(dtype, device)
+    # Some samples are worked out in float64.
+    return (moved_to(device, args) for args in spec.samples(dtype, torch.device("cpu")))
+
+
 def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None) -> list[Finding]:
     """Run all samples, or the first few, in each type. The reference runs on the CPU, so that it
     shares nothing with the device under test."""
     whole = dataclasses.replace(spec, shrink=None)
     findings, cpu = [], torch.device("cpu")
     with quietly(device):
-        for dtype in DTYPES:
+        for dtype in _dtypes_of(device):
             results = [
                 check(
                     whole,
@@ -39,7 +52,7 @@ def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None)
                     moved_to(cpu, as_tuple(spec.kernel(*args))),
                     ran_on=device,
                 )
-                for args in itertools.islice(spec.samples(dtype, device), samples)
+                for args in itertools.islice(_samples(spec, dtype, device), samples)
             ]
             findings.append(Finding(spec, dtype, max(results, key=severity)))
     return findings
@@ -59,7 +72,8 @@ def report(findings: list[Finding], device: torch.device) -> str:
     for spec, group in itertools.groupby(findings, key=lambda finding: finding.spec):
         cells = (f"{'ok' if f.worst.passed else 'FAILED'} {f.worst.diff2:.0e}" for f in group)
         rows.append([spec.name, spec.direction, *cells])
-    header = ["operator", "direction", *(str(dtype).removeprefix("torch.") for dtype in DTYPES)]
+    types = (str(dtype).removeprefix("torch.") for dtype in _dtypes_of(device))
+    header = ["operator", "direction", *types]
     failed = sum(not finding.worst.passed for finding in findings)
     return "\n".join(
         [

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from mmext import apis, ops
 from mmext.ops.observers import as_tuple
