@@ -12,6 +12,7 @@ from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import is_model_wrapper
 from mmengine.registry import RUNNERS, DefaultScope
 from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
 
 from mmext.compat.checkpoint_fit import fitting_checkpoints
 from mmext.compat.checkpoints import safe_checkpoints
@@ -84,14 +85,15 @@ def open_runner(
 
 
 def _part_from_runs_of_this_second(work_dir: PathLike) -> None:
-    """MMEngine names a run's log folder and logger by the second, and would reuse an earlier's."""
+    """MMEngine names a run's folder, logger and visualizer by the second, and would reuse them."""
     start = time.time()
     now = time.strftime("%Y%m%d_%H%M%S", time.localtime(start))
     if Path(work_dir, now).exists():
         time.sleep(1 - start % 1)
-    for kind in (MMLogger, MessageHub, DefaultScope):
+    for kind in (MMLogger, MessageHub, DefaultScope, Visualizer):
         for name in [name for name in kind._instance_dict if name.endswith(now)]:
-            del kind._instance_dict[name]
+            # A visualizer is listed by its own class too.
+            type(kind._instance_dict.pop(name))._instance_dict.pop(name, None)
 
 
 def require_settings(cfg: Config, purpose: str, *names: str) -> None:

@@ -1,8 +1,13 @@
 """Training through the Python function, on a real S2ANet."""
 
+import time
+from pathlib import Path
+
 import pytest
 import torch
 
+from mmext.apis.config import load_config
+from mmext.apis.runner import open_runner
 from mmext.hooks import OpAccuracyError
 from mmext.utils import UserError
 from tests.apis.test_all_hooks import run
@@ -32,3 +37,12 @@ def test_resuming_needs_training_state(tiny_config, tmp_path):
     torch.save({"state_dict": {}}, tmp_path / "weights.pth")
     with pytest.raises(UserError, match="no training state"):
         run(tiny_config, tmp_path, resume=tmp_path / "weights.pth")
+
+
+def test_runs_of_one_second_keep_their_scalars_apart(tiny_config, tmp_path, monkeypatch):
+    now = time.localtime()
+    monkeypatch.setattr(time, "localtime", lambda *_: now)
+    for name in ("first", "second"):
+        with open_runner(load_config(tiny_config, work_dir=tmp_path / name)) as runner:
+            runner.visualizer.add_scalar(name, 1)
+        assert name in Path(runner.log_dir, "vis_data", "scalars.json").read_text()
