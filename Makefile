@@ -9,6 +9,7 @@ PADDLE ?= 3.3.1
 MMCV ?= 2.2.0
 # The binary wheel's toolkit. 12.8 is the first that knows sm_120, and 13 would need driver 580.
 WHEEL_CUDA ?= 12.8
+WHEEL_CARDS ?= 7.5;8.0;9.0;10.0;12.0+PTX
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 BIN := .venv/bin
@@ -76,7 +77,7 @@ wheel: export PATH := $(CURDIR)/.venv-wheel/bin:$(PATH)
 wheel: $(WHEEL_ENV)
 	rm -rf build/wheel dist/*manylinux*.whl
 	MMEXT_PREBUILD=1 FORCE_CUDA=1 CUDA_HOME='$(CURDIR)/.venv-wheel' CXX=x86_64-conda-linux-gnu-g++ \
-		LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL -s' \
+		TORCH_CUDA_ARCH_LIST='$(WHEEL_CARDS)' LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL -s' \
 		.venv-wheel/bin/python -m build --outdir build/wheel
 	.venv-wheel/bin/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
 		--wheel-dir build/wheel/audited build/wheel/*.whl
