@@ -134,7 +134,7 @@ def _write_pt2(
     program: torch.export.ExportedProgram, metadata: Mapping[str, Any], path: Path
 ) -> None:
     # The example images would be stored, and can outweigh the weights.
-    program.example_inputs = None
+    program._example_inputs = None  # Older releases have no setter.
     # Through memory, since torch's writer hides the system's reason for a failure.
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})

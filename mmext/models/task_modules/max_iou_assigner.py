@@ -47,7 +47,7 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
         ignored = self._ignored_anchors(anchors, gt_instances_ignore)
         best, match = (part.to(device) for part in self._match(objects, anchors, ignored))
         # As in MMDetection, a threshold of any other type makes no background.
-        if isinstance(self.neg_iou_thr, float | tuple):
+        if isinstance(self.neg_iou_thr, (float, tuple)):
             limits = self.neg_iou_thr
             low, high = limits if isinstance(limits, tuple) else (0, limits)
             match.masked_fill_((match < 0) & (best >= low) & (best < high), 0)
