@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from mmext.compat.patching import replaced
+from mmext.compat.torch_versions import torch_before
 from mmext.utils import UserError
 
 METADATA_KEY = "mmext"
 # The oldest that torch's exporter writes without converting. GridSample dates from 16.
 OPSET = 18
+# The first release whose exporter can write S2ANet for any batch size.
+ONNX_TORCH = "2.7"
 
 Run = Callable[[Tensor], Sequence[Tensor]]
 
@@ -46,6 +49,12 @@ def format_of(out: Path) -> Format:
     found = FORMATS.get(out.suffix.lower())
     if found is None:
         raise UserError(f"--out {out} must end in .onnx, or in .pt2 for a program of torch.export.")
+    if found.write is _write_onnx and torch_before(ONNX_TORCH):
+        raise UserError(
+            f"Exporting to ONNX needs torch {ONNX_TORCH} or later, and this is "
+            f"{torch.__version__}. Export in an environment with a newer torch, which reads the "
+            "same checkpoint, or give --out a .pt2 file."
+        )
     for package in found.packages:
         try:
             importlib.import_module(package)
@@ -80,6 +89,9 @@ def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProg
     for node in nodes:
         # These name the files of the machine that exports.
         node.meta.pop("stack_trace", None)
+        # torch 2.6 records this question about types, and then cannot load the file.
+        if node.target is torch.ops.aten.promote_types.default and not node.users:
+            node.graph.erase_node(node)
     return program
 
 

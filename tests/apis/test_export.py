@@ -15,6 +15,7 @@ from mmext.apis import ExportResult, export, export_formats, exporting, find_con
 from mmext.apis.cli import main
 from mmext.apis.export_check import box_distances, check_export
 from mmext.apis.export_input import export_input
+from mmext.compat.torch_versions import torch_before
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers import conv3x3, winograd
 from mmext.models.layers.standard import SampledAlignConv
@@ -127,6 +128,8 @@ def page(config, checkpoint):
             programs[key] = export_formats.trace(network, shape)
         return programs[key]
 
+    if torch_before(export_formats.ONNX_TORCH):
+        pytest.skip("This torch cannot write ONNX")
     reader = Reader()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(config.parent)
@@ -391,9 +394,23 @@ def test_no_graph_holds_winograds_method(page):
 
 
 def test_a_missing_package_is_named(config, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.7.0")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match="pip install onnx onnxruntime onnxscript"):
         export(config, checkpoint, tmp_path / "model.onnx")
+
+
+def test_a_torch_too_old_for_onnx_is_named(config, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
+    with pytest.raises(UserError, match=r"needs torch 2\.7 or later, and this is 2\.6\.0.*\.pt2"):
+        export(config, checkpoint, tmp_path / "model.onnx")
+
+
+@pytest.mark.skipif(not torch_before(export_formats.ONNX_TORCH), reason="The page covers it")
+def test_a_torch_too_old_for_onnx_writes_a_program(config, checkpoint, tmp_path):
+    result = export(config, checkpoint, tmp_path / "model.pt2", size=(50, 30))
+    boxes, _ = torch.export.load(str(result.path)).module()(torch.zeros(5, *SHAPE))
+    assert boxes.shape == (5, 40, 5)
 
 
 def test_layers_that_cannot_be_exported_are_named(model):
@@ -417,7 +434,8 @@ def test_layers_that_cannot_be_exported_are_named(model):
         export_formats.trace(Branching(), (8, 4, 4))
 
 
-def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path):
+def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(export_formats, "ONNX_TORCH", "2.4")  # No export is reached.
     (tmp_path / "folder.onnx").mkdir()
     (tmp_path / "link.onnx").symlink_to(checkpoint)
     other = find_config("oriented_rcnn/oriented_rcnn_r50_dota.py")
