@@ -41,7 +41,8 @@ def test_they_see_inside_the_graph_and_change_neither_it_nor_the_weights(tmp_pat
     graphs_alone = list(GRAPHS)
     watched = compiled_runner(tmp_path / "on", HOOKS)
     watched.train()
-    assert any("mmext.deform_conv2d" in target for target in GRAPHS[0])
+    first = next(filter(None, GRAPHS))  # torch 2.4 begins with a graph that calls nothing.
+    assert any("mmext.deform_conv2d" in target for target in first)
     assert graphs_alone == GRAPHS
     assert torch.equal(watched.model.first.weight, alone.model.first.weight)
     steps = read_records(watched.log_dir, "step_profile", phase="train")

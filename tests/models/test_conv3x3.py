@@ -220,6 +220,7 @@ def test_other_convolutions_are_left_alone(form):
     assert type(conv) is nn.Conv2d
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_gets_torchs_convolution(ways):
     fast, plain = pair(winograd=True, sparse_grad=True)

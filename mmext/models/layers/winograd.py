@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from mmext.ops import instruction_set
 
@@ -56,3 +56,8 @@ def _convolution_flops(input: torch.Size, weight: torch.Size, *_: Any, **__: Any
 @register_flop_formula(_WEIGHT_GRADIENT.overloadpacket)
 def _weight_gradient_flops(grad: torch.Size, input: torch.Size, **_: Any) -> int:
     return 2 * 9 * input.numel() * grad[1]
+
+
+# torch 2.4 files a formula under the overload, and looks for it under the operator.
+for _overload in flop_registry.keys() & {_CONVOLVE, _WEIGHT_GRADIENT}:
+    flop_registry[_overload.overloadpacket] = flop_registry[_overload]
