@@ -11,6 +11,7 @@ import torch
 from mmext import apis
 from mmext.compat import checkpoint_fit
 from mmext.compat.checkpoints import load_weights, safe_checkpoints
+from mmext.compat.legacy_format import legacy_files_repacked
 from mmext.datasets import generate_scenes
 from mmext.models import AlignConv
 from mmext.models.heads.postprocess import Postprocess
@@ -35,11 +36,17 @@ model = dict(
 ANGLE = "model.bbox_head_init.anchor_generator.angle_version=None"
 SHARING = "model.bbox_head_refine.frm_cfg.share_weights=False"
 
+
+def weights_in(path):
+    with legacy_files_repacked():  # torch 2.16 no longer reads the old format by itself.
+        return torch.load(path, weights_only=True)["state_dict"]
+
+
 ROUTES = {
     "mmext": load_weights,
     "fine-tuning": lambda model, path: load_weights(model, path, fine_tuning=True),
     "mmengine": lambda model, path: load_checkpoint(model, str(path)),
-    "torch": lambda model, path: model.load_state_dict(torch.load(path)["state_dict"], False),
+    "torch": lambda model, path: model.load_state_dict(weights_in(path), False),
 }
 
 
@@ -118,7 +125,7 @@ def test_a_0x_checkpoint_loads_only_with_its_settings(old, route):
 
 def test_a_0x_checkpoint_loads_into_a_part_of_a_model(old):
     parent = torch.nn.ModuleDict({"teacher": build(changed(f"{ANGLE} {SHARING}"))})
-    parent.load_state_dict({f"teacher.{k}": v for k, v in torch.load(old[1])["state_dict"].items()})
+    parent.load_state_dict({f"teacher.{k}": v for k, v in weights_in(old[1]).items()})
     assert_same_weights(parent.teacher, old[0])
 
 
