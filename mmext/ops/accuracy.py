@@ -124,8 +124,11 @@ def beside_reference(
         pairs = spec.compare(args, actual, expected)
     if spec.follows_tf32 and (ran_on or device).type == "cuda" and _tf32_is_allowed():
         # TF32 has the ten bits of float16.
-        coarse = {"least_threshold": THRESHOLDS[torch.float16]}
-        return [p._replace(**coarse) if p.actual.dtype == torch.float32 else p for p in pairs]
+        least = THRESHOLDS[torch.float16]
+        return [
+            p._replace(least_threshold=least) if p.actual.dtype == torch.float32 else p
+            for p in pairs
+        ]
     return pairs
 
 

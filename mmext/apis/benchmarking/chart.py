@@ -17,7 +17,7 @@ _MARKS = {
     "mmcv": ("#f08c1a", "s"),
     "torchvision": ("#12a08b", "^"),
     "paddle": ("#9254de", "D"),
-    "release": ("#8c8c8c", "X"),
+    "release": ("#d6336c", "X"),
     REFERENCE: ("#8793a8", "x"),
     _PLAIN: ("#1c2433", "|"),
 }

@@ -127,8 +127,8 @@ def define(schema: str, *, differentiable: bool = False) -> Callable[[Kernel], K
         name = _REGISTRY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         route = ROUTES[operator(name)] = Route(name, kernel)
         _REGISTRY.impl(name, untraced(route.on_any_device), "CompositeExplicitAutograd")
-        if not library.GPU_ON_HOST:
-            _REGISTRY.impl(name, untraced(route.on_cpu), "CPU")
+        on_cpu = route.on_any_device if library.GPU_ON_HOST else route.on_cpu
+        _REGISTRY.impl(name, untraced(on_cpu), "CPU")
         if name.endswith("_backward"):
             register_gradient(operator(name), functools.partial(_refuse, name), lambda *_: None)
         elif not differentiable:
