@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as _checkpoint
-from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
+from torch import serialization
 
 from .patching import environment, replaced
 from .torch_versions import torch_before
@@ -32,14 +32,14 @@ class SavedConfig(dict):
 def mmengine_classes_allowed() -> Iterator[None]:
     """Let ``torch.load`` rebuild log histories, configs and NumPy's numbers and text here."""
     # torch's own context is new in 2.5, and forgets even an entry that was there before it.
-    added = [item for item in _needed() if item not in get_safe_globals()]
-    add_safe_globals(added)
+    added = [item for item in _needed() if item not in serialization.get_safe_globals()]
+    serialization.add_safe_globals(added)
     try:
         yield
     finally:
-        kept = [item for item in get_safe_globals() if item not in added]
-        clear_safe_globals()
-        add_safe_globals(kept)
+        kept = [item for item in serialization.get_safe_globals() if item not in added]
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(kept)
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def weights_only_forced() -> Iterator[None]:
             # These tests lead to the readers of TorchScript and tar archives, which can run code
             # in spite of weights_only (CVE-2025-32434). Later releases refuse such files.
             for test in ("_is_torchscript_zip", "_should_read_directly"):
-                stack.enter_context(replaced(torch.serialization, test, lambda file: False))
+                stack.enter_context(replaced(serialization, test, lambda file: False))
         yield
 
 

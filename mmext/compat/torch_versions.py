@@ -14,6 +14,11 @@ def torch_before(release: str) -> bool:
     return Version(torch.__version__).release < Version(release).release
 
 
+if torch_before("2.4"):
+    # This names the least release, before anything here or in MMEngine fails for want of it.
+    import mmext.ops  # noqa: F401
+
+
 def force_eager() -> AbstractContextManager[Any]:
     """A context in which compiled functions run their Python, and nothing is compiled."""
     if not torch_before("2.6"):
