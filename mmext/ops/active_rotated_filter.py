@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .gradients import gradients_by_autograd, refuse_tangents
-from .runtime.dispatch import operator, register_fake, register_gradient
+from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
 
@@ -101,7 +101,7 @@ def _save(ctx: Any, inputs: Args, output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-    return _BACKWARD(grad_output, *ctx.saved_tensors), None
+    return call_backward(_BACKWARD, grad_output, *ctx.saved_tensors), None
 
 
 register_gradient(_FORWARD, _gradient, _save)

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import polygon_reference as reference
 from .gradients import gradients_by_autograd, refuse_tangents
 from .polygons_spec import result_type
-from .runtime.dispatch import operator, register_fake, register_gradient
+from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
 from .samples import Draw
 from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick, register_op
 
@@ -59,7 +59,7 @@ def _save(ctx: Any, inputs: Args, output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad_output: Tensor) -> Outputs:
-    return _BACKWARD(grad_output, *ctx.saved_tensors)
+    return call_backward(_BACKWARD, grad_output, *ctx.saved_tensors)
 
 
 register_gradient(_FORWARD, _gradient, _save)

@@ -12,7 +12,7 @@ def pairs(name: str, **sizes: Size) -> list[tuple[int, ...]]:
     """Each size as ``(height, width)``. ``name`` is the caller's, for the error."""
     result: list[tuple[int, ...]] = []
     for argument, size in sizes.items():
-        both = tuple(size) if isinstance(size, list | tuple) else (size, size)
+        both = tuple(size) if isinstance(size, (list, tuple)) else (size, size)
         if len(both) != 2 or not all(hasattr(side, "__index__") for side in both):
             raise ValueError(f"{name}: {argument} must be one integer or two, got {size!r}")
         result.append(both)

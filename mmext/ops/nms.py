@@ -19,9 +19,12 @@ _KINDS = {4: ("nms", ["offset"]), 5: ("nms_rotated", ["clockwise"]), 8: ("nms_qu
 
 
 def _with_scores(boxes: Tensor, scores: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    parts = boxes.index_select(0, keep), scores.index_select(0, keep).unsqueeze(1)
+    if boxes.dtype == scores.dtype == torch.float32:
+        return torch.cat(parts, 1), keep
     # Not under autocast, whose rule for cat refuses the other half-precision type.
     with torch.autocast(boxes.device.type, enabled=False):
-        return torch.cat([boxes[keep], scores[keep, None]], 1), keep
+        return torch.cat(parts, 1), keep
 
 
 def _limit(name: str, keep: Tensor, scores: Tensor, score_threshold: float, max_num: int) -> Tensor:
@@ -151,7 +154,7 @@ def batched_nms(
     Returns:
         The kept boxes with their scores as a last column, and their int64 indices, best first.
     """
-    if not isinstance(nms_cfg, Mapping | None):
+    if not isinstance(nms_cfg, (Mapping, type(None))):
         raise TypeError(f"batched_nms: nms_cfg must be a dict or None, got {nms_cfg!r}")
     # No IoU is above 1, so that threshold keeps every box.
     settings: dict[str, Any] = {"iou_threshold": 1.0} if nms_cfg is None else dict(nms_cfg)

@@ -114,6 +114,18 @@ def test_double_backward_is_refused(spec):
         grad.sum().backward()
 
 
+@over(DIFFERENTIABLE)
+def test_a_gradient_with_lazy_values_is_read_rightly(spec):
+    """torch gives such a one a flag in place of negating or filling its memory."""
+    args = requiring_grad(spec, first_sample(spec))
+    output = as_tuple(spec.kernel(*args))[0]
+    zeros = torch._efficientzerotensor(output.shape, device=output.device)
+    ones = torch.ones_like(output)
+    for lazy, plain in ((ones._neg_view(), -ones), (zeros, 0 * ones)):
+        grads = (torch.autograd.grad(output, args[0], g, retain_graph=True) for g in (lazy, plain))
+        torch.testing.assert_close(*grads)
+
+
 @over([spec for spec in TAKING_TENSORS if spec.name not in WITH_BACKWARD])
 def test_results_without_a_gradient_do_not_ask_for_one(spec):
     outputs = as_tuple(spec.kernel(*requiring_grad(spec, first_sample(spec))))

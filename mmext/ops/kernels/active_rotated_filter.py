@@ -88,6 +88,6 @@ def _checked_on_gpu(indices: Tensor) -> Tensor:
     version = 0 if indices.is_inference() else indices._version
     if versions.get(view) != version and not is_capturing(indices.device):
         table = indices.cpu().contiguous()
-        _CHECK_TABLE.on_cpu(torch.empty(0), table, table.shape[:3].numel(), table.shape[3])
+        _CHECK_TABLE(torch.empty(0), table, table.shape[:3].numel(), table.shape[3], on_cpu=True)
         versions[view] = version
     return indices.contiguous()

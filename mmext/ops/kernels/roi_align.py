@@ -31,7 +31,9 @@ def checked_settings(
 def room_for_regions(call: RoICall) -> Tensor | None:
     if not call.on_gpu:
         return None
-    return new_tensor(call.rois, call.count, _REGION_BYTES.on_cpu(call.rois), dtype=torch.uint8)
+    return new_tensor(
+        call.rois, call.count, _REGION_BYTES(call.rois, on_cpu=True), dtype=torch.uint8
+    )
 
 
 @define(

@@ -42,10 +42,10 @@ def soft_nms(
         raise bad_value("offset", "0 or 1", offset)
 
     corners = dense(boxes.cpu(), torch.float64)
-    lowered = new_tensor(corners, count).copy_(scores)
+    lowered = new_tensor(corners, count).copy_(scores.detach())
     labels = None if idxs is None else dense(idxs.cpu(), torch.int64)
     kept = new_tensor(corners, count, dtype=torch.int64)
     settings = (threshold, sigma, min_score, offset, _METHODS.index(method))
-    kept.resize_(_SOFT_NMS.on_cpu(corners, corners, lowered, labels, count, *settings, kept))
+    kept.resize_(_SOFT_NMS(corners, corners, lowered, labels, count, *settings, kept, on_cpu=True))
     kept_scores = cast(lowered.index_select(0, kept), compute_type(scores))
     return kept.to(boxes.device), kept_scores.to(boxes.device)

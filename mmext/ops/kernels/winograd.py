@@ -54,7 +54,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pixels = as_map(input, input.dtype, CHANNELS_LAST)
     output = new_map(input, (images, filters, height, width), CHANNELS_LAST)
     shape = (images, height, width, channels, filters)
-    _CONVOLVE.on_cpu(input, *shape, pixels, taps, *strides, bias, output)
+    _CONVOLVE(input, *shape, pixels, taps, *strides, bias, output, on_cpu=True)
     return output
 
 
@@ -66,7 +66,9 @@ def _weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
         raise bad_value("grad", f"of shape [{images}, filters, {height}, {width}]", grad.shape)
     pixels, grads = (as_map(tensor, input.dtype, CHANNELS_LAST) for tensor in (input, grad))
     result = new_map(input, (filters, channels, 3, 3), CHANNELS_LAST)
-    _WEIGHT_GRADIENT.on_cpu(input, images, height, width, channels, filters, pixels, grads, result)
+    _WEIGHT_GRADIENT(
+        input, images, height, width, channels, filters, pixels, grads, result, on_cpu=True
+    )
     return result
 
 

@@ -30,8 +30,10 @@ def _key_set(*names: str) -> Any:
 
 _AUTOCAST_KEYS = [name for name in dir(torch._C.DispatchKey) if name.startswith("Autocast")]
 _AUTOCAST = _key_set(*_AUTOCAST_KEYS)
-# What a kernel does with torch's own operators is neither tracked nor cast.
+# What GPU kernels and observers do with torch's own operators is neither tracked nor cast.
 _ABOVE_KERNELS = _AUTOCAST | _key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+_ONLY_THE_CPU = _key_set("CPU", "AutogradCPU")
+_PLAIN_TENSOR = _ONLY_THE_CPU | _key_set("ADInplaceOrView", "AutocastCPU")
 _CPU = torch.device("cpu")
 
 
@@ -48,12 +50,18 @@ class Route:
         self.tensor_places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
 
     def on_cpu(self, *args: Any) -> Any:
-        """The dispatcher sends a call here only if all of its tensors are dense and on the CPU."""
+        """For a call whose tensors are all dense and on the CPU. It spares every step it can."""
         for place in self._required:
             if args[place] is None:
-                self.device_of(args)
+                return self.on_any_device(*args)
+        if observers.is_observing() or library.GPU_ON_HOST:
+            return self.on_any_device(*args)
         # The dispatcher drops trailing arguments that equal their defaults.
-        return self._run(self._checked, args + self._defaults[len(args) :])
+        args += self._defaults[len(args) :]
+        try:
+            return self.kernel(*args)
+        except ArgumentError as error:
+            raise self._named(error) from None
 
     def on_any_device(self, *args: Any) -> Any:
         args += self._defaults[len(args) :]
@@ -104,7 +112,10 @@ class Route:
         try:
             return self.kernel(*args)
         except ArgumentError as error:
-            raise error.kind(f"{self._name.removesuffix('_backward')}: {error}") from None
+            raise self._named(error) from None
+
+    def _named(self, error: ArgumentError) -> Exception:
+        return error.kind(f"{self._name.removesuffix('_backward')}: {error}")
 
 
 ROUTES: dict[Any, Route] = {}
@@ -127,8 +138,7 @@ def define(schema: str, *, differentiable: bool = False) -> Callable[[Kernel], K
         name = _REGISTRY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         route = ROUTES[operator(name)] = Route(name, kernel)
         _REGISTRY.impl(name, untraced(route.on_any_device), "CompositeExplicitAutograd")
-        on_cpu = route.on_any_device if library.GPU_ON_HOST else route.on_cpu
-        _REGISTRY.impl(name, untraced(on_cpu), "CPU")
+        _REGISTRY.impl(name, untraced(route.on_cpu), "CPU")
         if name.endswith("_backward"):
             register_gradient(operator(name), functools.partial(_refuse, name), lambda *_: None)
         elif not differentiable:
@@ -148,6 +158,16 @@ def is_watched() -> bool:
         or torch._C._get_tracing_state()
         or torch.autograd._profiler_enabled()
     )
+
+
+def call_backward(operator: Any, *tensors: Tensor) -> Any:
+    """As ``operator(*tensors)``, for a backward pass so short that the dispatcher would show."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_watched():
+        return operator(*tensors)
+    for tensor in tensors:
+        if torch._C._dispatch_keys(tensor) != _PLAIN_TENSOR:
+            return operator(*tensors)
+    return ROUTES[operator].on_cpu(*tensors)
 
 
 def _refuse(name: str, *_: Any) -> NoReturn:
@@ -186,9 +206,11 @@ def register_gradient(
 
     That one reads the schema anew in each call, which takes longer than a small kernel.
     """
-    tensors = ROUTES[operator].tensor_places
+    tensors, on_cpu = ROUTES[operator].tensor_places, ROUTES[operator].on_cpu
 
     def beneath(keys: Any, args: tuple[Any, ...]) -> Any:
+        if keys == _ONLY_THE_CPU:  # Nothing lies between, so the dispatcher can be skipped.
+            return on_cpu(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
 

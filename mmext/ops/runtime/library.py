@@ -66,6 +66,7 @@ _SETS = ("baseline", "avx2", "avx512")[: LIBRARY.mmext_widest_isa() + 1]
 _isa = min({"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0), len(_SETS) - 1)
 _TYPES = {dtype: number for number, dtype in enumerate(FLOATING)}
 _BAD_ARGUMENT = -1
+_threads = torch.get_num_threads
 
 
 class Entry:
@@ -80,24 +81,22 @@ class Entry:
         self._pack = struct.Struct(f"=qqqQ{letters}").pack
         self._tensors = [i for i, kind in enumerate(re.findall("[Qqd?]", letters)) if kind == "Q"]
 
-    def __call__(self, like: Tensor, *args: Any) -> int:
-        """Run on the device and in the type of ``like``. A tensor argument may be None."""
-        if like.is_cuda:
-            with torch.cuda.device(like.device):
-                return self._run(like, -1, current_stream(like.device), args)
-        return self._run(like, -1 if on_gpu(like) else _isa, 0, args)
+    def __call__(self, like: Tensor, *args: Any, on_cpu: bool = False) -> int:
+        """Run on the device and in the type of ``like``. A tensor argument may be None.
 
-    def on_cpu(self, like: Tensor, *args: Any) -> int:
-        """For an entry that has no GPU form, also where the CPU stands in for a GPU."""
-        return self._run(like, _isa, 0, args)
-
-    def _run(self, like: Tensor, isa: int, stream: int, args: tuple[Any, ...]) -> int:
+        ``on_cpu`` marks an entry that has no GPU form, for where the CPU stands in for a GPU.
+        """
         words = list(args)
         for place in self._tensors:
             tensor = words[place]
             words[place] = 0 if tensor is None else tensor.data_ptr()
-        call = self._pack(_TYPES[like.dtype], isa, torch.get_num_threads(), stream, *words)
-        result = self._function(call)
+        if like.is_cuda:
+            with torch.cuda.device(like.device):
+                stream = current_stream(like.device)
+                result = self._function(self._pack(_TYPES[like.dtype], -1, 0, stream, *words))
+        else:
+            isa = -1 if GPU_ON_HOST and not on_cpu and on_gpu(like) else _isa
+            result = self._function(self._pack(_TYPES[like.dtype], isa, _threads(), 0, *words))
         if result < 0:
             message = LIBRARY.mmext_last_error().decode()
             raise ArgumentError(message) if result == _BAD_ARGUMENT else RuntimeError(message)

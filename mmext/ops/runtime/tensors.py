@@ -32,7 +32,8 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def new_tensor(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """As ``like.new_empty``, with at least one size."""
-    return _with_huge_pages(like.new_empty(*shape, dtype=dtype))
+    tensor = like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)
+    return tensor if tensor.nbytes < _LEAST_HUGE_BYTES else _with_huge_pages(tensor)
 
 
 def new_map(
@@ -61,7 +62,7 @@ def layout_of(features: Tensor) -> torch.memory_format:
 
 def transpose(source: Tensor, count: int, rows: int, columns: int, target: Tensor) -> None:
     """Transpose each of ``count`` dense matrices of float32 or float64, on the CPU."""
-    _TRANSPOSE.on_cpu(source, source, count, rows, columns, target)
+    _TRANSPOSE(source, source, count, rows, columns, target, on_cpu=True)
 
 
 def copy_map(target: Tensor, source: Tensor) -> Tensor:
