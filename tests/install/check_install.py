@@ -117,7 +117,8 @@ def test_git(env, commit, clone):
         pytest.skip(f"The demo ran, but {data} has no hit-uav to train on. Set MMEXT_DATA.")
     env.variables["MMEXT_DATA"] = str(data)
     config = "mmext::s2anet/s2anet_r18_hituav.py"
-    assert env.probe("train", config, "--work-dir", "real", *SHORT) in ("avx2", "avx512")
+    options = (*SHORT, f"default_hooks.logger.interval={ITERATIONS}")
+    assert env.probe("train", config, "--work-dir", "real", *options) in ("avx2", "avx512")
     checks = records(env.work / "real", "op_accuracy")
     assert "deform_conv2d" in {line["op"] for line in checks}
     assert all(line["passed"] for line in checks)
