@@ -4,7 +4,8 @@ _base_ = ["mmdet::ssd/ssd300_coco.py"]
 
 # MMDetection 3.3.0's own SSDHead fails at its first prediction, whatever the anchors.
 model = dict(
-    bbox_head=dict(type="mmext.SSDHead", anchor_generator=dict(type="mmext.PriorBoxGenerator"))
+    bbox_head=dict(type="mmext.SSDHead", anchor_generator=dict(type="mmext.PriorBoxGenerator")),
+    train_cfg=dict(assigner=dict(type="mmext.MaxIoUAssigner")),
 )
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/coco/"

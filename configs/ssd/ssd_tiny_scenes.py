@@ -39,6 +39,7 @@ model = dict(
             max_sizes=[36, 56, 80],
         ),
     ),
+    train_cfg=dict(assigner=dict(type="mmext.MaxIoUAssigner")),
 )
 
 visualizer = dict(type="DetLocalVisualizer")

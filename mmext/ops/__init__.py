@@ -14,6 +14,7 @@ from .deform_conv import deform_conv2d, modulated_deform_conv2d
 from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
 from .diff_iou_rotated import diff_iou_rotated_2d
 from .focal_loss import sigmoid_focal_loss, softmax_focal_loss
+from .max_iou_assign import max_iou_assign
 from .nms import batched_nms, nms, nms_quadri, nms_rotated
 from .polygons import box_iou_quadri, convex_giou, convex_iou, min_area_polygons, points_in_polygons
 from .prior_box import prior_box
@@ -45,6 +46,7 @@ __all__ = [
     "diff_iou_rotated_2d",
     "instruction_set",
     "instruction_sets",
+    "max_iou_assign",
     "min_area_polygons",
     "modulated_deform_conv2d",
     "nms",

@@ -3,8 +3,9 @@ import itertools
 import pytest
 import torch
 
-from mmext.models import MaxIoUAssigner
+from mmext.models import MaxIoUAssigner, RBboxOverlaps2D
 from mmext.models.task_modules import max_iou_assigner
+from mmext.ops import instruction_sets, use_instruction_set
 from mmext.structures import RotatedBoxes
 
 # isort: split
@@ -42,8 +43,15 @@ def assert_same(arguments, **settings):
     return ours
 
 
-@pytest.mark.parametrize("pairs", [1, 400, 10**6])
-def test_results_are_mmdetections(pairs, monkeypatch):
+class OwnCalculator(RBboxOverlaps2D):
+    """One that the assigner cannot replace by its operator."""
+
+
+@pytest.mark.parametrize(
+    ("calculator", "pairs"),
+    [(RBboxOverlaps2D, 400), *((OwnCalculator, pairs) for pairs in (1, 400, 10**6))],
+)
+def test_results_are_mmdetections(calculator, pairs, monkeypatch):
     monkeypatch.setattr(max_iou_assigner, "_MAX_PAIRS", pairs)
     quality = [
         dict(match_low_quality=False),
@@ -55,7 +63,10 @@ def test_results_are_mmdetections(pairs, monkeypatch):
     ]
     ignoring = [{}, dict(ignore_iof_thr=0.4), dict(ignore_iof_thr=0.4, ignore_wrt_candidates=False)]
     arguments = scene()
-    results = [assert_same(arguments, **a, **b) for a, b in itertools.product(quality, ignoring)]
+    overlap = dict(iou_calculator=dict(type=calculator))
+    results = [
+        assert_same(arguments, **a, **b, **overlap) for a, b in itertools.product(quality, ignoring)
+    ]
     assert len({tuple(result.gt_inds.tolist()) for result in results}) == len(results)
 
 
@@ -94,3 +105,60 @@ def test_no_matrix_is_larger_than_the_limit(by_anchor, monkeypatch):
     assigner.assign(*scene())
     assert max(sizes) <= 300
     assert sum(sizes) == 114 * (14 + 5)
+
+
+def pyramid(horizontal):
+    """Anchors of a 300 px image on three levels, with which small objects have many ties."""
+    levels = []
+    for stride in (4, 8, 32):
+        centres = torch.cartesian_prod(*[torch.arange(0.0, 300, stride)] * 2)
+        sides = torch.full_like(centres, 3.3 * stride)
+        parts = (
+            [centres - sides / 2, centres + sides / 2]
+            if horizontal
+            else [centres, sides, 0 * sides[:, :1]]
+        )
+        levels.append(torch.cat(parts, 1))
+    return torch.cat(levels)
+
+
+def crowd(count, seed):
+    draws = torch.rand(count, 5, generator=torch.Generator().manual_seed(seed))
+    return draws * torch.tensor([400, 400, 60, 12, 3]) + torch.tensor([-50, -50, 1, 1, 0])
+
+
+@pytest.mark.parametrize("variant", instruction_sets())
+@pytest.mark.parametrize("overlap", ["mmext.RBboxOverlaps2D", "mmext.RBbox2HBboxOverlaps2D"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ties_fall_as_in_mmdetection_to_the_last_bit(variant, overlap, dtype):
+    anchors = pyramid(horizontal="2H" in overlap).to(dtype)
+    objects = InstanceData(bboxes=crowd(300, 0).to(dtype), labels=torch.arange(300))
+    settings = [dict(min_pos_iou=0.01), dict(min_pos_iou=0, gt_max_assign_all=False)]
+    with use_instruction_set(variant):
+        for priors, own in itertools.product([anchors, anchors[-103:-100]], settings):
+            arguments = InstanceData(priors=priors), objects
+            assert (
+                assert_same(arguments, iou_calculator=dict(type=overlap), **own).gt_inds.max() > 0
+            )
+
+
+@pytest.mark.parametrize("calculator", [RBboxOverlaps2D, OwnCalculator])
+def test_a_batch_is_its_images_without_the_anchors_that_are_not_usable(calculator):
+    settings = dict(min_pos_iou=0, ignore_iof_thr=0.1, iou_calculator=dict(type=calculator))
+    anchors = pyramid(horizontal=False)[::3]
+    batch = torch.stack([anchors, anchors + 0.25, anchors])
+    usable = batch[..., 0] < torch.tensor([[200], [999], [100]])
+    objects, ignored = [crowd(30, 1), crowd(9, 2), crowd(0, 3)], [None, crowd(9, 4), crowd(9, 5)]
+    before = usable.clone()
+    match, _ = MaxIoUAssigner(0.5, 0.4, **settings).assign_batch(batch, objects, ignored, usable)
+    assert torch.equal(usable, before)
+    assert (match[~usable] == -1).all()
+    for own, priors, boxes, regions, kept in zip(
+        match, batch, objects, ignored, usable, strict=True
+    ):
+        expected = Original(0.5, 0.4, **settings).assign(
+            InstanceData(priors=priors[kept]),
+            InstanceData(bboxes=boxes, labels=torch.arange(len(boxes))),
+            None if regions is None else InstanceData(bboxes=regions),
+        )
+        assert torch.equal(own[kept], expected.gt_inds)

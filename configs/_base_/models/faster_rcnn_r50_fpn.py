@@ -14,4 +14,8 @@ model = dict(
             roi_layer=dict(_delete_=True, type="RoIPool", output_size=7),
         )
     ),
+    train_cfg=dict(
+        rpn=dict(assigner=dict(type="mmext.MaxIoUAssigner")),
+        rcnn=dict(assigner=dict(type="mmext.MaxIoUAssigner")),
+    ),
 )

@@ -157,6 +157,10 @@ def _overlaps() -> Iterator[Workload]:
     def assignment(draw: Draw, count: int, _: int, image: int) -> Args:
         return _boxes(draw, count, image, 8, 128), _anchors(draw, image)
 
+    def batch(draw: Draw, *shape: int) -> Args:
+        objects, anchors = assignment(draw, *shape)
+        return anchors[None], objects[None], 0.5, 0.4, 0.01
+
     def dense(draw: Draw, count: int) -> Args:
         return _boxes(draw, count, 64, 32, 96), _boxes(draw, count, 64, 32, 96)
 
@@ -166,6 +170,7 @@ def _overlaps() -> Iterator[Workload]:
 
     shapes = (4, 341, 128), (200, 21824, 1024), (2000, 21824, 1024)
     yield from _sized("box_iou_rotated", "assignment {} x {}", assignment, *shapes)
+    yield from _sized("max_iou_assign", "{} objects x {}", batch, *shapes)
     yield from _sized("box_iou_rotated", "dense {0} x {0}", dense, (10,), (1000,), (3162,))
     yield from _sized(
         "diff_iou_rotated_2d",

@@ -32,7 +32,7 @@ class RBboxOverlaps2D:
         Returns:
             ``[M, N]``, or ``[M]`` if aligned.
         """
-        first, second = _geometry(bboxes1, "bboxes1"), _geometry(bboxes2, "bboxes2")
+        first, second = as_rotated(bboxes1, "bboxes1"), as_rotated(bboxes2, "bboxes2")
         return ops.box_iou_rotated(first, second, mode, is_aligned)
 
     def __repr__(self) -> str:
@@ -54,14 +54,15 @@ class RBbox2HBboxOverlaps2D:
         is_aligned: bool = False,
     ) -> Tensor:
         """Compare as :class:`RBboxOverlaps2D` does. Each set is ``[N, 5]`` or ``[N, 4]``."""
-        first, second = _upright(bboxes1, "bboxes1"), _upright(bboxes2, "bboxes2")
+        first, second = as_horizontal(bboxes1, "bboxes1"), as_horizontal(bboxes2, "bboxes2")
         return bbox_overlaps(first, second, mode, is_aligned)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
-def _upright(boxes: Tensor | BaseBoxes, name: str) -> Tensor:
+def as_horizontal(boxes: Tensor | BaseBoxes, name: str = "boxes") -> Tensor:
+    """``[N, 4]``, where a rotated box is the upright rectangle round it."""
     tensor = precise(boxes).detach()
     if tensor.shape[:1] == (0,):
         return tensor.new_empty(0, 4)
@@ -75,7 +76,8 @@ def _upright(boxes: Tensor | BaseBoxes, name: str) -> Tensor:
     return tensor
 
 
-def _geometry(boxes: Tensor | BaseBoxes, name: str) -> Tensor:
+def as_rotated(boxes: Tensor | BaseBoxes, name: str = "boxes") -> Tensor:
+    """``[N, 5]``, without scores."""
     tensor = get_box_tensor(boxes).detach()
     if tensor.shape[:1] == (0,):
         return tensor.new_empty(0, 5)

@@ -1,19 +1,23 @@
 """MMDetection's assignment by the greatest IoU, without the whole IoU matrix."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-from mmdet.models.task_modules import AssignResult, assigners
+from mmdet.models.task_modules import AssignResult, BboxOverlaps2D, assigners
 from mmdet.models.task_modules.assigners.max_iou_assigner import perm_repeat_bboxes
-from mmdet.structures.bbox import BaseBoxes
+from mmdet.structures.bbox import BaseBoxes, get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmext import ops
 from mmext.registry import TASK_UTILS
+
+from .iou_calculator import RBbox2HBboxOverlaps2D, RBboxOverlaps2D, as_horizontal, as_rotated
 
 Boxes: TypeAlias = Tensor | BaseBoxes
 
-# The IoUs that exist at one time, or one box's if those are more: 8 MB.
+# Where a calculator is called, the IoUs that exist at one time, or one box's if those are more.
 _MAX_PAIRS = 2**21
 
 
@@ -21,8 +25,9 @@ _MAX_PAIRS = 2**21
 class MaxIoUAssigner(assigners.MaxIoUAssigner):
     """MMDetection's ``MaxIoUAssigner``, with the same arguments and results, ties included.
 
-    It takes the objects a block at a time and keeps only each anchor's best match. So its memory
-    does not grow as objects times anchors, and it has no Python loop over single objects.
+    Its memory does not grow as objects times anchors, and it never makes the host wait for a GPU.
+    With mmext's IoU calculators and MMDetection's own, it is :func:`mmext.ops.max_iou_assign`.
+    Any other calculator is called for a block of objects at a time.
     """
 
     def assign(
@@ -39,62 +44,132 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
         anchors, objects, labels = pred_instances.priors, gt_instances.bboxes, gt_instances.labels
         if not (len(anchors) and len(objects)):
             return super().assign(pred_instances, gt_instances, gt_instances_ignore, **kwargs)
-        device = anchors.device
-        if 0 < self.gpu_assign_thr < len(objects):
-            anchors, objects = anchors.cpu(), objects.cpu()
-        if self.perm_repeat_gt_cfg is not None:
-            objects = perm_repeat_bboxes(objects, self.iou_calculator, self.perm_repeat_gt_cfg)
-        ignored = self._ignored_anchors(anchors, gt_instances_ignore)
-        best, match = (part.to(device) for part in self._match(objects, anchors, ignored))
-        # As in MMDetection, a threshold of any other type makes no background.
-        if isinstance(self.neg_iou_thr, (float, tuple)):
-            limits = self.neg_iou_thr
-            low, high = limits if isinstance(limits, tuple) else (0, limits)
-            match.masked_fill_((match < 0) & (best >= low) & (best < high), 0)
+        ignored = None if gt_instances_ignore is None else gt_instances_ignore.bboxes
+        (match,), (best,) = self._assign([anchors], [objects], [ignored], None)
         matched_labels = labels.long()[(match - 1).clamp_(min=0)].masked_fill_(match <= 0, -1)
         return AssignResult(len(objects), match, best, matched_labels)
 
-    def _match(
-        self, objects: Boxes, anchors: Boxes, ignored: Tensor | None
+    def assign_batch(
+        self,
+        anchors: Tensor,
+        objects: Sequence[Boxes],
+        ignored: Sequence[Boxes | None] | None = None,
+        usable: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Give each anchor's greatest IoU, and its object's number if it is positive, else -1."""
-        nearest = torch.full((len(anchors),), -1, device=anchors.device)
-        claimed = nearest.clone()
-        best = None
+        """Match the anchors of a whole batch at once.
+
+        Args:
+            anchors: ``[B, N, 4]`` or ``[B, N, 5]``.
+            objects: Each image's boxes.
+            ignored: Each image's ignored regions, if it has any.
+            usable: Bool ``[B, N]``. The other anchors are left out, as if they were not there.
+
+        Returns:
+            ``[B, N]`` matches as :meth:`assign` numbers them, and each anchor's best IoU.
+        """
+        return self._assign(anchors, objects, ignored or [None] * len(objects), usable)
+
+    def _assign(
+        self,
+        anchors: Tensor | Sequence[Boxes],
+        objects: Sequence[Boxes],
+        ignored: Sequence[Boxes | None],
+        usable: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        device = anchors[0].device
+        if self.perm_repeat_gt_cfg is not None:
+            settings = (self.iou_calculator, self.perm_repeat_gt_cfg)
+            objects = [perm_repeat_bboxes(b, *settings) if len(b) else b for b in objects]
+        for image, (boxes, regions) in enumerate(zip(objects, ignored, strict=True)):
+            # As in MMDetection, an image without objects is background even where it is ignored.
+            if self.ignore_iof_thr > 0 and regions is not None and len(regions) and len(boxes):
+                shape = (len(objects), len(anchors[0]))
+                usable = (
+                    torch.ones(shape, dtype=torch.bool, device=device)
+                    if usable is None
+                    else usable.clone()
+                )
+                usable[image] &= ~self._is_covered(anchors[image], regions.to(device))
+
+        # As in MMDetection, a threshold of any other type makes no background.
+        limits = self.neg_iou_thr if isinstance(self.neg_iou_thr, float | tuple) else 0.0
+        limits = limits if isinstance(limits, tuple) else (0.0, limits)
+        if (convert := self._conversion(anchors[0])) is None:
+            masks = [None] * len(objects) if usable is None else usable
+            results = [
+                self._by_blocks(*image, limits)
+                for image in zip(anchors, objects, masks, strict=True)
+            ]
+            match, best = map(torch.stack, zip(*results, strict=True))
+            return match, best
+        priors = torch.stack([convert(boxes) for boxes in anchors])
+        return ops.max_iou_assign(
+            priors,
+            [convert(boxes) for boxes in objects],
+            self.pos_iou_thr,
+            limits,
+            self.min_pos_iou,
+            self.gt_max_assign_all,
+            self.match_low_quality,
+            usable,
+        )
+
+    def _conversion(self, anchors: Boxes) -> Any:
+        """What gives the operator the boxes that the calculator would compare, if it can."""
+        kind = type(self.iou_calculator)
+        if kind is RBboxOverlaps2D:
+            return as_rotated
+        if kind is RBbox2HBboxOverlaps2D:
+            return as_horizontal
+        is_wide = get_box_tensor(anchors).dtype in (torch.float32, torch.float64)
+        if kind is BboxOverlaps2D and self.iou_calculator.dtype != "fp16" and is_wide:
+            return _without_scores
+        return None
+
+    def _by_blocks(
+        self, anchors: Boxes, objects: Boxes, usable: Tensor | None, limits: tuple[float, float]
+    ) -> tuple[Tensor, Tensor]:
+        """One image's matches and best IoUs, from any calculator."""
+        device = anchors.device
+        if 0 < self.gpu_assign_thr < len(objects):
+            anchors, objects = anchors.cpu(), objects.cpu()
+        nearest = torch.zeros(len(anchors), dtype=torch.int64, device=anchors.device)
+        claimed, best = nearest.clone(), None
         for rows in _blocks(objects, anchors):
             ious = self.iou_calculator(objects[rows], anchors).detach()
-            if ignored is not None:
-                ious.index_fill_(1, ignored, -1)
-            # A maximum is many times as fast without its place, which few anchors need.
-            here = ious.amax(dim=0)
-            leading = here >= self.pos_iou_thr
-            if best is not None:
-                # Of equally near objects the first wins.
-                leading &= here > best
+            if usable is not None:
+                ious = ious.where(usable.to(ious.device), -1)
+            here, places = ious.max(dim=0)
+            # Of equally near objects the first wins, and of those that claim one anchor the last.
+            nearest = (
+                places + rows.start
+                if best is None
+                else nearest.where(here <= best, places + rows.start)
+            )
             best = here if best is None else torch.maximum(best, here)
-            columns = leading.nonzero().squeeze(1)
-            nearest[columns] = ious[:, columns].argmax(dim=0) + rows.start + 1
             if self.match_low_quality:
-                claimants, columns = self._claims(ious)
-                # Of objects that claim one anchor the last wins.
-                claimed.scatter_reduce_(0, columns, claimants + rows.start + 1, "amax")
-        assert best is not None
-        return best, claimed.where(claimed > 0, nearest.where(best >= self.pos_iou_thr, -1))
+                top, columns = ious.max(dim=1, keepdim=True)
+                numbers = torch.arange(1, len(ious) + 1, device=ious.device)[:, None] + rows.start
+                numbers = numbers * (top >= self.min_pos_iou)
+                if self.gt_max_assign_all:
+                    claimed = claimed.maximum(((ious == top) * numbers).amax(dim=0))
+                else:
+                    claimed.scatter_reduce_(0, columns.squeeze(1), numbers.squeeze(1), "amax")
+        if best is None:
+            match, best = nearest, torch.zeros(len(anchors), device=anchors.device)
+        else:
+            match = torch.where((best >= limits[0]) & (best < limits[1]), 0, -1)
+            match = claimed.where(
+                claimed > 0, torch.where(best >= self.pos_iou_thr, nearest + 1, match)
+            )
+        match, best = match.to(device), best.to(device)
+        return (
+            (match, best) if usable is None else (match.where(usable, -1), best.where(usable, -1))
+        )
 
-    def _claims(self, ious: Tensor) -> tuple[Tensor, ...]:
-        """Give the rows and columns of each object's best anchors, if they are good enough."""
-        if self.gt_max_assign_all:
-            top = ious.amax(dim=1, keepdim=True)
-            return (ious == top.where(top >= self.min_pos_iou, torch.nan)).nonzero(as_tuple=True)
-        top, columns = ious.max(dim=1)
-        rows = (top >= self.min_pos_iou).nonzero().squeeze(1)
-        return rows, columns[rows]
-
-    def _ignored_anchors(self, anchors: Boxes, instances: InstanceData | None) -> Tensor | None:
-        """Give the indices of the anchors that overlap an ignored region too much."""
-        if self.ignore_iof_thr <= 0 or instances is None or not len(instances.bboxes):
-            return None
-        regions, overlap = instances.bboxes.to(anchors.device), self.iou_calculator
+    def _is_covered(self, anchors: Boxes, regions: Boxes) -> Tensor:
+        """Whether each anchor overlaps an ignored region too much."""
+        overlap = self.iou_calculator
         covered = torch.zeros(len(anchors), dtype=torch.bool, device=anchors.device)
         if self.ignore_wrt_candidates:
             for rows in _blocks(anchors, regions):
@@ -104,9 +179,16 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
             for rows in _blocks(regions, anchors):
                 shares = overlap(regions[rows], anchors, mode="iof")
                 covered |= shares.amax(dim=0) > self.ignore_iof_thr
-        return covered.nonzero().squeeze(1)
+        return covered
+
+
+def _without_scores(boxes: Boxes) -> Tensor:
+    tensor = get_box_tensor(boxes).detach()
+    if not len(tensor):
+        return tensor.new_empty(0, 4)
+    return tensor[:, :4] if tensor.shape[1] == 5 else tensor
 
 
 def _blocks(rows: Boxes, columns: Boxes) -> list[slice]:
-    step = max(_MAX_PAIRS // len(columns), 1)
+    step = max(_MAX_PAIRS // max(len(columns), 1), 1)
     return [slice(start, start + step) for start in range(0, len(rows), step)]

@@ -3,6 +3,7 @@ the entries in the ``csrc`` folder of its name."""
 
 from . import (  # noqa: F401
     active_rotated_filter,
+    assign,
     box_iou_rotated,
     chamfer_distance,
     deform_conv,

@@ -77,6 +77,12 @@ T atomicAdd(T* address, T value) {
   return old;
 }
 
+inline unsigned long long atomicMax(unsigned long long* address, unsigned long long value) {
+  const unsigned long long old = *address;
+  if (value > old) *address = value;
+  return old;
+}
+
 inline unsigned atomicOr(unsigned* address, unsigned value) {
   const unsigned old = *address;
   *address = old | value;
