@@ -135,7 +135,11 @@ def test_results_without_a_gradient_do_not_ask_for_one(spec):
 @over(TAKING_TENSORS)
 def test_strides_do_not_matter(spec, with_threads):
     def spread(arg):
-        return torch.stack([arg, torch.zeros_like(arg)], -1)[..., 0] if isinstance(arg, torch.Tensor) else arg
+        return (
+            torch.stack([arg, torch.zeros_like(arg)], -1)[..., 0]
+            if isinstance(arg, torch.Tensor)
+            else arg
+        )
 
     for args in spec.samples(torch.float32, here()):
         dense = with_threads(1, functools.partial(spec.kernel, *args))
