@@ -22,8 +22,8 @@ class ResNet(resnet.ResNet):
     """MMDetection's ``ResNet``, with the same arguments, tensors and results, up to rounding.
 
     A batch norm that uses its stored statistics, as in inference or with ``norm_eval``, is an
-    affine map. It is applied to the convolution's weight, which spares a pass over the features
-    and a copy of them for the backward pass. Its own parameters still get their gradients.
+    affine map. On the CPU it is applied to the convolution's weight, which spares a pass over the
+    features and a copy of them for the backward pass. Its own parameters still get their gradients.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -88,6 +88,9 @@ def _normed(conv: Any, norm: Any, x: Tensor) -> Tensor:
 def _worth_folding(conv: Any, norm: Any, x: Tensor) -> bool:
     # Compilers and exporters do their own folding. Under torch.fx, x is no tensor.
     if is_traced() or not isinstance(x, Tensor):
+        return False
+    # On a GPU the folding's own launches, ten a layer, are likely to cost more than it saves.
+    if not x.is_cpu:
         return False
     if type(conv) not in _CONVS or type(norm) not in _NORMS:
         return False
