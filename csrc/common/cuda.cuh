@@ -68,6 +68,11 @@ inline Geometry thread_per_item(int64_t count) { return {ceil_div(count, kThread
 MMEXT_DEVICE int64_t first_item() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 MMEXT_DEVICE int64_t item_stride() { return int64_t(gridDim.x) * blockDim.x; }
 
+// The same for kernels with a warp per item.
+inline Geometry warp_per_item(int64_t count) { return thread_per_item(count * kWarp); }
+MMEXT_DEVICE int64_t first_warp() { return first_item() / kWarp; }
+MMEXT_DEVICE int64_t warp_stride() { return item_stride() / kWarp; }
+
 inline int whole_warps(int64_t threads) { return int(ceil_div(threads, kWarp)) * kWarp; }
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
@@ -88,11 +93,11 @@ inline bool is_pack_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
 }
 
-// The sum over a warp, in every lane.
+// The sum over a warp, in every lane. With fewer `lanes`, a power of two, each run has its own sum.
 template <typename T>
-MMEXT_DEVICE T warp_sum(T value) {
+MMEXT_DEVICE T warp_sum(T value, int lanes = kWarp) {
 #pragma unroll
-  for (int step = kWarp / 2; step > 0; step /= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
+  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
   return value;
 }
 

@@ -136,9 +136,10 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     draw = Draw(dtype, device, seed=1)
-    for input, offset, mask, weight, _, *settings in _samples(dtype, device):
-        grad = draw.normal(*_output_shape(offset, weight))
-        for wanted in ([True] * 5, [True, False, False, True, False], [False, True] + [False] * 3):
+    # In this order the first two reach the kernels for 16 bytes and for single channels.
+    for wanted in ([True] * 5, [True, False, False, True, False], [False, True] + [False] * 3):
+        for input, offset, mask, weight, _, *settings in _samples(dtype, device):
+            grad = draw.normal(*_output_shape(offset, weight))
             yield grad, input, offset, mask, weight, *settings, wanted
 
 
