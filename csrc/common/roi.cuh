@@ -1,4 +1,5 @@
-// The backward pass of a maximum over a bin. Source::of(...) tells where each element came from.
+// What the RoI operators' GPU kernels share: the maps' layouts, the patches that they are cut into
+// for an ordered sum, and the backward pass of a maximum over a bin.
 #pragma once
 
 #include "common/cuda.cuh"
@@ -6,70 +7,156 @@
 
 namespace mmext::roi {
 
+// The position in an image's map.
+MMEXT_DEVICE int64_t map_at(const Shape& s, int64_t channel, int64_t cell) {
+  return s.planar ? channel * s.cells + cell : cell * s.channels + channel;
+}
+
+// In an ordered backward pass each number has one owner. The maps are shared out in patches.
+struct Patch {
+  int level;
+  int64_t image, top, left;
+};
+
+template <int kRows, int kColumns>
+struct Patches {
+  MMEXT_INLINE int64_t in(const Shape& s, const Level& level) {
+    return s.images * ceil_div(level.height, kRows) * ceil_div(level.width, kColumns);
+  }
+
+  static int64_t count(const Shape& s, const Pyramid& pyramid) {
+    int64_t total = 0;
+    for (int i = 0; i < pyramid.count; ++i) total += in(s, pyramid.levels[i]);
+    return total;
+  }
+
+  MMEXT_DEVICE Patch at(const Shape& s, const Pyramid& pyramid, int64_t number) {
+    int i = 0;
+    for (; number >= in(s, pyramid.levels[i]); ++i) number -= in(s, pyramid.levels[i]);
+    const int64_t down = ceil_div(pyramid.levels[i].height, kRows);
+    const int64_t across = ceil_div(pyramid.levels[i].width, kColumns);
+    return {i, number / across / down, number / across % down * kRows, number % across * kColumns};
+  }
+};
+
+// The least and the greatest cell that a RoI's maxima came from.
+struct Extent {
+  int64_t image;
+  int32_t level, least, greatest;
+};
+
+// Source::of(...) tells where each element came from.
 template <typename T, typename Record>
 struct SourceJob {
   Backward<T> p;
   const Record* record;
+  Extent* extents;
+  int64_t tasks;
 };
 
-template <bool kAtomic, typename A>
-MMEXT_DEVICE void add_to(A* sum, A value) {
-  if constexpr (kAtomic) {
-    atomicAdd(sum, value);
-  } else {
-    *sum += value;
+constexpr int kWarpElements = 16 * gpu::kWarp, kBandRows = 4;
+using Bands = Patches<kBandRows, INT32_MAX>;
+
+// Calls visit(channel, bin) for this lane's share of a RoI's elements [first, end), which are
+// numbered as they lie in memory.
+template <typename Visit>
+MMEXT_DEVICE void for_elements(const Shape& s, int64_t first, int64_t end, const Visit& visit) {
+  const int64_t run = s.planar ? s.bins : s.channels;
+  for (int64_t i = first + threadIdx.x % gpu::kWarp; i < end; i += gpu::kWarp) {
+    const int64_t outer = i / run, inner = i - outer * run;
+    visit(s.planar ? outer : inner, s.planar ? inner : outer);
   }
 }
 
-template <bool kAtomic, typename Source, typename T, typename Record>
-MMEXT_DEVICE void add_element(const SourceJob<T, Record>& job, int64_t image, int64_t roi,
-                              int64_t channel, int64_t bin) {
-  const Shape& s = job.p.s;
+// Calls add(cell, value) for each cell that an element came from.
+template <typename Source, typename T, typename Record, typename Add>
+MMEXT_DEVICE void for_sources(const SourceJob<T, Record>& job, const Shape& s, int64_t roi,
+                              int64_t channel, int64_t bin, const Add& add) {
   const auto from = Source::template of<Sum<T>>(s, job.record, roi, channel, bin);
   if (from.cells[0] < 0) return;
   const Sum<T> grad = Sum<T>(job.p.grad_output[pooled_at(s, s.channels, roi, channel, bin)]);
 #pragma unroll
-  for (int i = 0; i < from.kSize; ++i) {
-    add_to<kAtomic>(job.p.grad_input + (image * s.cells + from.cells[i]) * s.channels + channel,
-                    from.weights[i] * grad);
-  }
+  for (int i = 0; i < from.kSize; ++i) add(from.cells[i], from.weights[i] * grad);
 }
 
-// A thread takes an element.
+// A warp takes a run of one RoI's elements.
 template <typename Source, typename T, typename Record>
 __global__ void atomic_sources_kernel(const SourceJob<T, Record> job) {
-  const Shape& s = job.p.s;
-  for (int64_t i = gpu::first_item(); i < s.rois * s.bins * s.channels; i += gpu::item_stride()) {
-    const int64_t pooled = i / s.channels, roi = pooled / s.bins;
+  const int64_t size = job.p.s.bins * job.p.s.channels, per_roi = ceil_div(size, kWarpElements);
+  for (int64_t task = gpu::first_warp(); task < job.tasks; task += gpu::warp_stride()) {
+    const int64_t roi = task / per_roi, first = task % per_roi * kWarpElements;
+    const Level level = job.p.pyramid.levels[level_of(job.p.pyramid, roi)];
+    const Shape s = on_level(job.p.s, level);
     const int64_t image = image_of(s, job.p.rois + roi * s.columns);
     if (image < 0) continue;
-    add_element<true, Source>(job, image, roi, i - pooled * s.channels, pooled - roi * s.bins);
+    Sum<T>* const sums = map_of<Sum<T>>(s, level, image);
+    for_elements(s, first, lesser(first + kWarpElements, size), [&](int64_t channel, int64_t bin) {
+      for_sources<Source>(job, s, roi, channel, bin, [&](int32_t cell, Sum<T> value) {
+        atomicAdd(sums + map_at(s, channel, cell), value);
+      });
+    });
   }
 }
 
-// A thread owns a channel of an image, and goes through its RoIs in order.
+// A warp takes a RoI. The record decides, since a caller may pass any.
+template <typename Source, typename T, typename Record>
+__global__ void extents_kernel(const SourceJob<T, Record> job) {
+  for (int64_t roi = gpu::first_warp(); roi < job.p.s.rois; roi += gpu::warp_stride()) {
+    const int level = level_of(job.p.pyramid, roi);
+    const Shape s = on_level(job.p.s, job.p.pyramid.levels[level]);
+    int32_t least = INT32_MAX, greatest = -1;
+    for_elements(s, 0, s.bins * s.channels, [&](int64_t channel, int64_t bin) {
+      for_sources<Source>(job, s, roi, channel, bin, [&](int32_t cell, Sum<T>) {
+        least = lesser(least, cell), greatest = greater(greatest, cell);
+      });
+    });
+    for (int step = gpu::kWarp / 2; step > 0; step /= 2) {
+      least = lesser(least, __shfl_xor_sync(gpu::kWholeWarp, least, step));
+      greatest = greater(greatest, __shfl_xor_sync(gpu::kWholeWarp, greatest, step));
+    }
+    if (threadIdx.x % gpu::kWarp == 0) {
+      job.extents[roi] = {image_of(s, job.p.rois + roi * s.columns), level, least, greatest};
+    }
+  }
+}
+
+// A thread owns a channel of a band of rows, and goes in order through the RoIs that reach it.
 template <typename Source, typename T, typename Record>
 __global__ void ordered_sources_kernel(const SourceJob<T, Record> job) {
-  const Shape& s = job.p.s;
-  for (int64_t i = gpu::first_item(); i < s.images * s.channels; i += gpu::item_stride()) {
-    const int64_t image = i / s.channels, channel = i % s.channels;
+  for (int64_t task = gpu::first_item(); task < job.tasks; task += gpu::item_stride()) {
+    const Patch band = Bands::at(job.p.s, job.p.pyramid, task / job.p.s.channels);
+    const Level level = job.p.pyramid.levels[band.level];
+    const Shape s = on_level(job.p.s, level);
+    const int64_t channel = task % s.channels;
+    const int64_t begin = band.top * s.width, end = begin + kBandRows * s.width;
+    Sum<T>* const sums = map_of<Sum<T>>(s, level, band.image);
     for (int64_t roi = 0; roi < s.rois; ++roi) {
-      if (image_of(s, job.p.rois + roi * s.columns) != image) continue;
+      const Extent extent = job.extents[roi];
+      if (extent.level != band.level || extent.image != band.image) continue;
+      if (extent.greatest < begin || extent.least >= end) continue;
       for (int64_t bin = 0; bin < s.bins; ++bin) {
-        add_element<false, Source>(job, image, roi, channel, bin);
+        for_sources<Source>(job, s, roi, channel, bin, [&](int32_t cell, Sum<T> value) {
+          if (cell >= begin && cell < end) sums[map_at(s, channel, cell)] += value;
+        });
       }
     }
   }
 }
 
+// `extents` has room for one per RoI.
 template <typename Source, typename T, typename Record>
 void launch_add_at_sources(const char* name, const Backward<T>& p, const Record* record,
-                           gpu::Stream stream) {
-  const int64_t items = (p.ordered ? p.s.images : p.s.rois * p.s.bins) * p.s.channels;
-  gpu::launch(name,
-              p.ordered ? ordered_sources_kernel<Source, T, Record>
-                        : atomic_sources_kernel<Source, T, Record>,
-              gpu::thread_per_item(items), stream, SourceJob<T, Record>{p, record});
+                           Extent* extents, gpu::Stream stream) {
+  const int64_t tasks = p.ordered ? Bands::count(p.s, p.pyramid) * p.s.channels
+                                  : p.s.rois * ceil_div(p.s.bins * p.s.channels, kWarpElements);
+  const SourceJob<T, Record> job = {p, record, extents, tasks};
+  if (!p.ordered) {
+    return gpu::launch(name, atomic_sources_kernel<Source, T, Record>, gpu::warp_per_item(tasks),
+                       stream, job);
+  }
+  gpu::launch(name, extents_kernel<Source, T, Record>, gpu::warp_per_item(p.s.rois), stream, job);
+  gpu::launch(name, ordered_sources_kernel<Source, T, Record>, gpu::thread_per_item(tasks), stream,
+              job);
 }
 
 }  // namespace mmext::roi

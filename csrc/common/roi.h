@@ -8,33 +8,65 @@ namespace mmext::roi {
 // A position this near to a jump counts as on it, so that rounding never decides a tie.
 constexpr double kSlack = 1e-9;
 
-// Maps are channels-last. Pooled tensors are [rois, channels, bins] if `planar`, and otherwise
-// [rois, bins, channels]; on a GPU they are never planar.
+// Pooled tensors are [rois, channels, bins] if `planar`, and otherwise [rois, bins, channels]. A
+// GPU's maps have the same layout. A CPU's are channels-last, but for the gradient of a maximum.
 struct Shape {
-  int64_t images, channels, height, width, rois, bins_h, bins_w;
+  int64_t images, channels, rois, bins_h, bins_w;
   int columns;  // of a RoI, with its batch index
   bool planar;
-  int64_t bins = bins_h * bins_w, cells = height * width;
+  int64_t bins = bins_h * bins_w;
+  int64_t height = 0, width = 0, cells = 0;  // on_level() fills these in.
+};
+
+// The features at one scale, or in a backward pass the sums of their gradient, which start at zero.
+struct Level {
+  void* map;
+  int64_t height, width;
+  double scale;
+};
+
+// An operator on a single map has a pyramid of one level.
+struct Pyramid {
+  static constexpr const char* kLetters = "QqQqqdQqqdQqqdQqqdQqqdQqqdQqqdQqqd";
+
+  const int64_t* chosen;  // for each RoI, or null
+  int64_t count;
+  Level levels[8];
 };
 
 template <typename T>
 struct Forward {
-  using Type = T;
   Shape s;
   const double* rois;
-  const T* input;
+  Pyramid pyramid;
   T* output;
 };
 
 template <typename T>
 struct Backward {
-  using Type = T;
   Shape s;
   const double* rois;
+  Pyramid pyramid;
   const T* grad_output;
-  Sum<T>* grad_input;  // Already zero. For a maximum it is planar if the pooled tensors are.
-  bool ordered;        // A GPU must then add in a fixed order. A CPU always does.
+  bool ordered;  // A GPU must then add in a fixed order. A CPU always does.
 };
+
+// The level that was chosen for a RoI, or the nearest one that exists.
+MMEXT_INLINE int level_of(const Pyramid& pyramid, int64_t roi) {
+  return pyramid.chosen ? int(clamp<int64_t>(pyramid.chosen[roi], 0, pyramid.count - 1)) : 0;
+}
+
+MMEXT_INLINE Shape on_level(Shape s, const Level& level) {
+  s.height = level.height, s.width = level.width, s.cells = level.height * level.width;
+  return s;
+}
+
+// Where an image of a level starts. The -1 of image_of() gets the first, which it never reads.
+template <typename T>
+MMEXT_INLINE T* map_of(const Shape& s, const Level& level, int64_t image) {
+  const int64_t size = level.height * level.width * s.channels;
+  return static_cast<T*>(level.map) + greater<int64_t>(image, 0) * size;
+}
 
 // The image of a RoI, or -1 if a field is not finite or there is no such image.
 MMEXT_INLINE int64_t image_of(const Shape& s, const double* roi) {

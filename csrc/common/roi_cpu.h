@@ -44,16 +44,17 @@ void for_channel_shares(const Shape& s, const Body& body) {
 }
 
 // The backward pass of a maximum. Source::of(...) tells where each element came from. Each channel
-// has its own source, so this adds number by number, and grad_input has the pooled tensors' layout.
+// has its own source, so this adds number by number, and the sums have the pooled tensors' layout.
 template <typename Source, bool kIsPlanar, typename T, typename Record>
 void add_channels_at_sources(const Backward<T> p, const Record* record, int64_t first,
                              int64_t end) {
-  Shape s = p.s;
-  s.planar = kIsPlanar;  // A constant, so that the test leaves the inner loop.
-  for (int64_t roi = 0; roi < s.rois; ++roi) {
+  for (int64_t roi = 0; roi < p.s.rois; ++roi) {
+    const Level& level = p.pyramid.levels[level_of(p.pyramid, roi)];
+    Shape s = on_level(p.s, level);
+    s.planar = kIsPlanar;  // A constant, so that the test leaves the inner loop.
     const int64_t image = image_of(s, p.rois + roi * s.columns);
     if (image < 0) continue;
-    T* const map = p.grad_input + image * s.cells * s.channels;
+    T* const map = map_of<T>(s, level, image);
     const auto add = [&](int64_t c, int64_t bin) __attribute__((always_inline)) {
       const auto from = Source::template of<T>(s, record, roi, c, bin);
       if (from.cells[0] < 0) return;

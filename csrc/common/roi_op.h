@@ -8,13 +8,13 @@
 
 namespace mmext::roi {
 
-// images, channels, height, width, rois, bins_h, bins_w, columns, planar
-using ShapeWords = Sizes<9>;
+// images, channels, rois, bins_h, bins_w, columns, planar
+using ShapeWords = Sizes<7>;
 
 // Refuses a RoI of an image that is not there. A GPU would need a synchronise to look, so there
 // such a RoI gives zeros.
 inline Shape checked_shape(const Call& call, const ShapeWords& w, const double* rois) {
-  const Shape s = {w[0], w[1], w[2], w[3], w[4], w[5], w[6], int(w[7]), w[8] != 0};
+  const Shape s = {w[0], w[1], w[2], w[3], w[4], int(w[5]), w[6] != 0};
   for (int64_t i = 0; call.isa >= 0 && i < s.rois; ++i) {
     const double* const roi = rois + i * s.columns;
     if (image_of(s, roi) < 0 &&

@@ -16,16 +16,18 @@ template <typename T>
 __global__ void turn_kernel(const Turning<T> p) {
   using A = Sum<T>;
   const int64_t size = p.s.bins * p.s.channels, per_roi = ceil_div(size, kTileElements);
-  const int count = p.orientations, step = gpu::kThreads % count;
+  const int64_t step = p.s.planar ? p.s.bins : 1;  // from one orientation to the next
+  const int count = p.orientations;
   for (int64_t tile = blockIdx.x; tile < p.s.rois * per_roi; tile += gridDim.x) {
     const int64_t roi = tile / per_roi, first = tile % per_roi * kTileElements;
     const Turn<A> turn = turn_of<A>(p.rois[roi * p.s.columns + 5], count, p.backward);
-    int o = int((first + threadIdx.x) % count);
     for (int64_t i = first + threadIdx.x; i < lesser(first + kTileElements, size);
-         i += gpu::kThreads, o = shifted(o, step, count)) {
-      const T* const group = p.from + (roi * size + i - o);
-      p.to[roi * size + i] = T(turn.first_weight * A(group[shifted(o, turn.first, count)]) +
-                               turn.second_weight * A(group[shifted(o, turn.second, count)]));
+         i += gpu::kThreads) {
+      const int o = int((p.s.planar ? i / step : i) % count);
+      const T* const group = p.from + (roi * size + i - o * step);
+      p.to[roi * size + i] =
+          T(turn.first_weight * A(group[shifted(o, turn.first, count) * step]) +
+            turn.second_weight * A(group[shifted(o, turn.second, count) * step]));
     }
   }
 }

@@ -21,30 +21,38 @@ MMEXT_INLINE void for_spots(const Shape& s, const Region& r, int64_t longest, in
   }
 }
 
+int64_t longest_on_any_level(const Shape& s, const Pyramid& pyramid, const Settings& settings) {
+  int64_t longest = 0;
+  for (int i = 0; i < pyramid.count; ++i) {
+    longest = greater(longest, longest_run(on_level(s, pyramid.levels[i]), settings));
+  }
+  return longest;
+}
+
 // Lists the cells of a bin's mean, and their weights.
 template <typename T>
 class Weigher {
  public:
-  Weigher(const Shape& s, const Settings& settings)
-      : s_(s), longest_(longest_run(s, settings)), rows_(2 * longest_), columns_(2 * longest_) {}
+  explicit Weigher(int64_t longest)
+      : longest_(longest), rows_(2 * longest), columns_(2 * longest) {}
 
   // Calls visit(cells) with up to four at a time, and how many of them are real.
   template <typename Visit>
-  void for_cells(const Region& r, int64_t bin, const Visit& visit) const {
-    if (s_.columns == 6) {
-      return for_spots<T>(s_, r, longest_, bin, [&](Cells<T, 4> four) {
+  void for_cells(const Shape& s, const Region& r, int64_t bin, const Visit& visit) const {
+    if (s.columns == 6) {
+      return for_spots<T>(s, r, longest_, bin, [&](Cells<T, 4> four) {
         for (T& weight : four.weights) weight *= T(r.weight);
         visit(four, 4);
       });
     }
     // A horizontal bin's weights are a row's times a column's, so neighbouring samples merge.
-    const int64_t rows = merge(r.down, bin / s_.bins_w, r.y, s_.height, rows_);
-    const int64_t columns = merge(r.across, bin % s_.bins_w, r.x, s_.width, columns_);
+    const int64_t rows = merge(r.down, bin / s.bins_w, r.y, s.height, rows_);
+    const int64_t columns = merge(r.across, bin % s.bins_w, r.x, s.width, columns_);
     Cells<T, 4> four;
     int count = 0;
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns; ++j) {
-        four.cells[count] = int32_t(rows_[i].index * s_.width + columns_[j].index);
+        four.cells[count] = int32_t(rows_[i].index * s.width + columns_[j].index);
         four.weights[count] = T(rows_[i].weight * columns_[j].weight * r.weight);
         if (++count == 4) visit(four, 4), count = 0;
       }
@@ -74,7 +82,6 @@ class Weigher {
     return count;
   }
 
-  const Shape s_;
   const int64_t longest_;
   const Buffer<Line> rows_, columns_;
 };
@@ -100,10 +107,11 @@ MMEXT_INLINE void add_scaled(T* to, const T* from, int64_t count, T weight) {
 }
 
 template <typename T>
-void mean_of_bin(const Weigher<T>& weigher, const Region& r, int64_t bin, const T* map,
-                 int64_t channels, T* mean) {
+void mean_of_bin(const Weigher<T>& weigher, const Shape& s, const Region& r, int64_t bin,
+                 const T* map, T* mean) {
+  const int64_t channels = s.channels;
   fill(mean, channels, T(0));
-  weigher.for_cells(r, bin, [=](const Cells<T, 4>& four, int count) {
+  weigher.for_cells(s, r, bin, [=](const Cells<T, 4>& four, int count) {
     if (count == 4) {
       return blend(map, channels, four, [=](int64_t c, auto value) {
         store(mean + c, load<decltype(value)>(mean + c) + value);
@@ -143,18 +151,20 @@ void max_of_bin(const Shape& s, const Region& r, int64_t longest, int64_t bin, c
 
 template <Isa, typename T>
 void cpu_forward(const Forward<T>& p, const Settings& settings, T* points) {
-  const Shape& s = p.s;
-  for_roi_shares(s, [&](int64_t begin, int64_t end) {
-    const Weigher<T> weigher(s, settings);
-    const Buffer<T> tile(s.bins * s.channels), point_tile(points ? 2 * s.bins * s.channels : 0);
+  const int64_t longest = longest_on_any_level(p.s, p.pyramid, settings);
+  const int64_t size = p.s.bins * p.s.channels;
+  for_roi_shares(p.s, [&](int64_t begin, int64_t end) {
+    const Weigher<T> weigher(longest);
+    const Buffer<T> tile(size), point_tile(points ? 2 * size : 0);
     for (int64_t i = begin; i < end; ++i) {
-      const Region r = make_region(s, settings, p.rois + i * s.columns);
-      const T* const map = p.input + greater<int64_t>(r.image, 0) * s.cells * s.channels;
+      const Level& level = p.pyramid.levels[level_of(p.pyramid, i)];
+      const Shape s = on_level(p.s, level);
+      const Region r = make_region(s, settings, level.scale, p.rois + i * s.columns);
+      const T* const map = map_of<T>(s, level, r.image);
       for (int64_t bin = 0; bin < s.bins; ++bin) {
         T* const values = tile + bin * s.channels;
-        points ? max_of_bin(s, r, longest_run(s, settings), bin, map, values,
-                            point_tile + 2 * bin * s.channels)
-               : mean_of_bin(weigher, r, bin, map, s.channels, values);
+        points ? max_of_bin(s, r, longest, bin, map, values, point_tile + 2 * bin * s.channels)
+               : mean_of_bin(weigher, s, r, bin, map, values);
       }
       store_tile<T>(s, s.channels, i, tile, p.output);
       if (points) store_tile<T>(s, 2 * s.channels, i, point_tile, points);
@@ -165,20 +175,21 @@ void cpu_forward(const Forward<T>& p, const Settings& settings, T* points) {
 template <Isa, typename T>
 void cpu_backward(const Backward<T>& p, const Settings& settings, const T* points) {
   if (points) return add_at_sources<AtPoint>(p, points);
-  const Shape& s = p.s;
-  for_channel_shares(s, [&](int64_t first, int64_t count) {
-    const Weigher<T> weigher(s, settings);
-    const Buffer<T> tile(s.planar ? s.bins * count : 0);
-    const int64_t channels = s.channels;
-    for (int64_t i = 0; i < s.rois; ++i) {
-      const Region r = make_region(s, settings, p.rois + i * s.columns);
+  for_channel_shares(p.s, [&](int64_t first, int64_t count) {
+    const Weigher<T> weigher(longest_on_any_level(p.s, p.pyramid, settings));
+    const Buffer<T> tile(p.s.planar ? p.s.bins * count : 0);
+    const int64_t channels = p.s.channels;
+    for (int64_t i = 0; i < p.s.rois; ++i) {
+      const Level& level = p.pyramid.levels[level_of(p.pyramid, i)];
+      const Shape s = on_level(p.s, level);
+      const Region r = make_region(s, settings, level.scale, p.rois + i * s.columns);
       if (r.image < 0) continue;
       const T* const given = p.grad_output + pooled_at(s, channels, i, first, 0);
       if (s.planar) transpose<T, T>(given, count, s.bins, tile);
-      T* const map = p.grad_input + r.image * s.cells * channels + first;
+      T* const map = map_of<T>(s, level, r.image) + first;
       for (int64_t bin = 0; bin < s.bins; ++bin) {
         const T* const grad = s.planar ? tile + bin * count : given + bin * channels;
-        weigher.for_cells(r, bin, [=](const Cells<T, 4>& four, int real) {
+        weigher.for_cells(s, r, bin, [=](const Cells<T, 4>& four, int real) {
           for (int k = 0; k < real; ++k) {
             add_scaled(map + four.cells[k] * channels, grad, count, four.weights[k]);
           }

@@ -1,5 +1,7 @@
-// A warp takes a bin. Its lanes locate 32 samples at once, in float64, and then each lane applies
-// them all to its own channels, so that the warp reads a cell's channels in order.
+// A team of threads takes a bin. Its members each locate a sample, in float64, and then each
+// applies them all to its own channels. On a channels-last map a team is a warp, which so reads a
+// cell's channels in order. On a planar map, or with few channels, it is one lane of each of a
+// block's warps, so that a warp takes neighbouring bins of one plane.
 #include "common/roi.cuh"
 #include "roi_align/kernel.h"
 
@@ -9,81 +11,134 @@ namespace {
 using gpu::kWarp;
 
 constexpr const char* kName = "roi_align";
-constexpr int kLaneChannels = 8;
-constexpr int kWarpChannels = kWarp * kLaneChannels;
-// In the ordered backward pass a warp owns this many rows of an image.
-constexpr int kBandRows = 4;
+constexpr int kMemberChannels = 8;
+// In the ordered backward pass a warp owns a patch of cells, a lane each, in this many channels.
+constexpr int kPatchRows = 4, kPatchColumns = kWarp / kPatchRows, kPatchChannels = 32;
+using WarpPatches = Patches<kPatchRows, kPatchColumns>;
+// A sample touches cells up to 1 away. The rest is for rounding.
+constexpr double kTouch = 1.0625;
 
-struct RegionJob {
+struct PlaceJob {
   Shape s;
+  Pyramid pyramid;
   Settings settings;
   const double* rois;
-  Region* regions;
+  Placed* placed;
 };
 
-__global__ void regions_kernel(const RegionJob job) {
+// Along an axis, the samples lie within `reach` of `middle`.
+struct Stretch {
+  double middle, reach;
+};
+
+MMEXT_DEVICE Stretch stretch_of(const Axis& axis) {
+  return {((axis.first + axis.end - 1) / 2 + axis.shift) * axis.step,
+          magnitude((axis.end - 1 - axis.first) / 2 * axis.step)};
+}
+
+__global__ void place_kernel(const PlaceJob job) {
   for (int64_t i = gpu::first_item(); i < job.s.rois; i += gpu::item_stride()) {
-    job.regions[i] = make_region(job.s, job.settings, job.rois + i * job.s.columns);
+    const int number = level_of(job.pyramid, i);
+    const Level level = job.pyramid.levels[number];
+    const Shape s = on_level(job.s, level);
+    const Region r = make_region(s, job.settings, level.scale, job.rois + i * s.columns);
+    const Stretch u = stretch_of(r.across), v = stretch_of(r.down);
+    const double c = magnitude(r.cos), n = magnitude(r.sin);
+    const double y = r.y + u.middle * r.sin + v.middle * r.cos;
+    const double x = r.x + u.middle * r.cos - v.middle * r.sin;
+    const double dy = u.reach * n + v.reach * c + kTouch, dx = u.reach * c + v.reach * n + kTouch;
+    const auto cell = [](double at, int64_t size) { return int32_t(clamp(at, 0.0, double(size))); };
+    job.placed[i] = {r,
+                     number,
+                     cell(y - dy, s.height),
+                     cell(y + dy + 1, s.height),
+                     cell(x - dx, s.width),
+                     cell(x + dx + 1, s.width)};
   }
 }
 
 template <typename Problem, typename A>
 struct Job {
   Problem p;
-  const Region* regions;
-  int64_t longest, tasks;  // A task is a warp's work, for kWarpChannels channels.
+  Settings settings;
+  const Placed* placed;
   A* points;
+  int64_t tiles;
+  int members;  // of a team. With fewer than a warp has, they are in different warps.
 };
 
-// The whole warp calls visit(spot) for each of a bin's samples that is on the map.
+// A thread's part in a tile: a bin, and every `members`th channel from `channel` on.
+struct Seat {
+  int64_t roi, bin, channel;
+  int member, members;
+};
+
+MMEXT_DEVICE Seat seat_in(const Shape& s, int members, int64_t tile) {
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int member = members == kWarp ? lane : warp, team = members == kWarp ? warp : lane;
+  const int64_t groups = ceil_div(s.channels, members * kMemberChannels);
+  const int64_t number = tile / groups * (blockDim.x / members) + team;
+  // A team that has no bin still has to reach the barriers. It gets no channel.
+  if (number >= s.rois * s.bins) return {s.rois - 1, s.bins - 1, s.channels, member, members};
+  return {number / s.bins, number % s.bins, tile % groups * members * kMemberChannels + member,
+          member, members};
+}
+
+// The whole team calls visit(spot) for each of its bin's samples that is on the map.
 template <typename A, typename Visit>
-MMEXT_DEVICE void for_spots(const Shape& s, const Region& r, int64_t longest, int64_t bin,
-                            const Visit& visit) {
-  const int lane = threadIdx.x % kWarp;
-  Spot<A>* const spots = gpu::shared<Spot<A>>() + (threadIdx.x - lane);
-  const Run rows = run_of(r.down, bin / s.bins_w, longest);
-  const Run columns = run_of(r.across, bin % s.bins_w, longest);
+MMEXT_DEVICE void for_spots(const Shape& s, const Region& r, const Settings& settings,
+                            const Seat& seat, const Visit& visit) {
+  const bool one_warp = seat.members == kWarp;
+  const int step = one_warp ? 1 : kWarp;
+  Spot<A>* const spots = gpu::shared<Spot<A>>() + (threadIdx.x - seat.member * step);
+  const Run rows = run_of(r.down, seat.bin / s.bins_w, longest_run(s, settings));
+  const Run columns = run_of(r.across, seat.bin % s.bins_w, longest_run(s, settings));
   const int64_t total = rows.count * columns.count;
-  for (int64_t first = 0; first < total; first += kWarp) {
-    const int64_t i = first + lane;
-    if (i < total)
-      spots[lane] = spot_of<A>(s, r, rows, columns, i / columns.count, i % columns.count);
-    __syncwarp();
-    for (int j = 0; j < lesser<int64_t>(kWarp, total - first); ++j) {
-      if (spots[j].cells[0] >= 0) visit(spots[j]);
+  // Where teams cross warps, every warp has the same bins, so all agree on the vote.
+  for (int64_t first = 0;
+       one_warp ? first < total : __ballot_sync(gpu::kWholeWarp, first < total) != 0;
+       first += seat.members) {
+    const int64_t i = first + seat.member;
+    if (i < total) {
+      spots[seat.member * step] =
+          spot_of<A>(s, r, rows, columns, i / columns.count, i % columns.count);
     }
-    __syncwarp();
+    one_warp ? __syncwarp() : __syncthreads();
+    for (int j = 0; j < lesser<int64_t>(seat.members, total - first); ++j) {
+      if (spots[j * step].cells[0] >= 0) visit(spots[j * step]);
+    }
+    one_warp ? __syncwarp() : __syncthreads();
   }
 }
 
-// Calls visit(k, channel) for each of this lane's channels in a task.
+// Calls visit(k, channel) for each of a seat's channels.
 template <typename Visit>
-MMEXT_DEVICE void for_channels(const Shape& s, int64_t task, const Visit& visit) {
-  const int64_t first =
-      task % ceil_div(s.channels, kWarpChannels) * kWarpChannels + threadIdx.x % kWarp;
+MMEXT_DEVICE void for_channels(const Shape& s, const Seat& seat, const Visit& visit) {
 #pragma unroll
-  for (int k = 0; k < kLaneChannels; ++k) {
-    if (first + k * kWarp < s.channels) visit(k, first + k * kWarp);
+  for (int k = 0; k < kMemberChannels; ++k) {
+    const int64_t channel = seat.channel + k * seat.members;
+    if (channel < s.channels) visit(k, channel);
   }
 }
 
 template <bool kMax, typename T>
 __global__ void forward_kernel(const Job<Forward<T>, Sum<T>> job) {
   using A = Sum<T>;
-  const Shape& s = job.p.s;
-  for (int64_t task = gpu::first_item() / kWarp; task < job.tasks;
-       task += gpu::item_stride() / kWarp) {
-    const int64_t pooled = task / ceil_div(s.channels, kWarpChannels);
-    const Region& r = job.regions[pooled / s.bins];
-    const int64_t map = r.image * s.cells;
-    A values[kLaneChannels] = {}, ys[kLaneChannels] = {}, xs[kLaneChannels] = {};
+  for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
+    const Seat seat = seat_in(job.p.s, job.members, tile);
+    const Region& r = job.placed[seat.roi].region;
+    const Level level = job.p.pyramid.levels[job.placed[seat.roi].level];
+    const Shape s = on_level(job.p.s, level);
+    const T* const map = map_of<T>(s, level, r.image);
+    const int64_t channel_step = map_at(s, 1, 0), cell_step = map_at(s, 0, 1);
+    A values[kMemberChannels] = {}, ys[kMemberChannels] = {}, xs[kMemberChannels] = {};
     int64_t seen = 0;
-    for_spots<A>(s, r, job.longest, pooled % s.bins, [&](const Spot<A> spot) {
-      for_channels(s, task, [&](int k, int64_t channel) {
+    for_spots<A>(s, r, job.settings, seat, [&](const Spot<A> spot) {
+      for_channels(s, seat, [&](int k, int64_t channel) {
         A value = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          value += spot.weights[i] * A(job.p.input[(map + spot.cells[i]) * s.channels + channel]);
+          value += spot.weights[i] * A(map[spot.cells[i] * cell_step + channel * channel_step]);
         }
         if (!kMax) values[k] += value;
         if (kMax && (seen == 0 || beats(value, values[k]))) {
@@ -93,98 +148,197 @@ __global__ void forward_kernel(const Job<Forward<T>, Sum<T>> job) {
       ++seen;
     });
     const A weight = kMax ? A(1) : A(r.weight);
-    for_channels(s, task, [&](int k, int64_t channel) {
+    for_channels(s, seat, [&](int k, int64_t channel) {
       if constexpr (kMax) {
         if (zero_wins(r, seen, values[k])) values[k] = 0, ys[k] = xs[k] = -1;
-        job.points[2 * pooled * s.channels + channel] = ys[k];
-        job.points[(2 * pooled + 1) * s.channels + channel] = xs[k];
+        job.points[pooled_at(s, 2 * s.channels, seat.roi, channel, seat.bin)] = ys[k];
+        job.points[pooled_at(s, 2 * s.channels, seat.roi, s.channels + channel, seat.bin)] = xs[k];
       }
-      job.p.output[pooled * s.channels + channel] = T(values[k] * weight);
+      job.p.output[pooled_at(s, s.channels, seat.roi, channel, seat.bin)] = T(values[k] * weight);
     });
   }
 }
 
-// Adds one bin's gradient to those of its cells that lie in [begin, end).
-template <bool kAtomic, typename T>
-MMEXT_DEVICE void add_bin(const Job<Backward<T>, Sum<T>>& job, int64_t task, int64_t pooled,
-                          int64_t begin, int64_t end) {
-  using A = Sum<T>;
-  const Shape& s = job.p.s;
-  const Region& r = job.regions[pooled / s.bins];
-  const int64_t map = r.image * s.cells;
-  const A weight = A(r.weight);
-  A grads[kLaneChannels] = {};
-  for_channels(s, task, [&](int k, int64_t channel) {
-    grads[k] = A(job.p.grad_output[pooled * s.channels + channel]) * weight;
-  });
-  for_spots<A>(s, r, job.longest, pooled % s.bins, [&](const Spot<A> spot) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (spot.cells[i] < begin || spot.cells[i] >= end) continue;
-      for_channels(s, task, [&](int k, int64_t channel) {
-        add_to<kAtomic>(job.p.grad_input + (map + spot.cells[i]) * s.channels + channel,
-                        spot.weights[i] * grads[k]);
-      });
-    }
-  });
-}
-
 template <typename T>
 __global__ void atomic_backward_kernel(const Job<Backward<T>, Sum<T>> job) {
-  const Shape& s = job.p.s;
-  for (int64_t task = gpu::first_item() / kWarp; task < job.tasks;
-       task += gpu::item_stride() / kWarp) {
-    add_bin<true>(job, task, task / ceil_div(s.channels, kWarpChannels), 0, s.cells);
+  using A = Sum<T>;
+  for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
+    const Seat seat = seat_in(job.p.s, job.members, tile);
+    const Region& r = job.placed[seat.roi].region;
+    const Level level = job.p.pyramid.levels[job.placed[seat.roi].level];
+    const Shape s = on_level(job.p.s, level);
+    A* const sums = map_of<A>(s, level, r.image);
+    const int64_t channel_step = map_at(s, 1, 0), cell_step = map_at(s, 0, 1);
+    const A weight = A(r.weight);
+    A grads[kMemberChannels] = {};
+    for_channels(s, seat, [&](int k, int64_t channel) {
+      grads[k] =
+          A(job.p.grad_output[pooled_at(s, s.channels, seat.roi, channel, seat.bin)]) * weight;
+    });
+    for_spots<A>(s, r, job.settings, seat, [&](const Spot<A> spot) {
+      for_channels(s, seat, [&](int k, int64_t channel) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          atomicAdd(sums + spot.cells[i] * cell_step + channel * channel_step,
+                    spot.weights[i] * grads[k]);
+        }
+      });
+    });
   }
 }
 
+MMEXT_DEVICE bool reaches(const Placed& placed, const Patch& patch) {
+  return placed.level == patch.level && placed.top < patch.top + kPatchRows &&
+         placed.bottom > patch.top && placed.left < patch.left + kPatchColumns &&
+         placed.right > patch.left && placed.region.image == patch.image;
+}
+
+// The samples of an axis, in any bin, that lie within a stretch. A step may be zero or negative.
+MMEXT_DEVICE Run run_within(const Axis& axis, const Stretch& stretch, int64_t longest) {
+  const double a = (stretch.middle - stretch.reach) / axis.step - axis.shift;
+  const double b = (stretch.middle + stretch.reach) / axis.step - axis.shift;
+  const double first = greater(::ceil(lesser(a, b)), axis.first);
+  const double end = lesser(::floor(greater(a, b)) + 1, axis.end);
+  return {first, int64_t(clamp(end - first, 0.0, double(longest)))};
+}
+
+MMEXT_DEVICE int64_t bin_of(const Axis& axis, const Run& run, int64_t i, int64_t bins) {
+  return int64_t(clamp((run.first + double(i)) / axis.per_bin, 0.0, double(bins - 1)));
+}
+
+template <typename A>
+struct BinSpot : Cells<A, 4> {
+  int64_t bin;
+};
+
+// The whole warp calls visit(spot), in order, for each of a RoI's samples that may touch a patch.
+template <typename A, typename Visit>
+MMEXT_DEVICE void for_spots_near(const Shape& s, const Region& r, const Settings& settings,
+                                 const Patch& patch, const Visit& visit) {
+  constexpr double kHalfHeight = (kPatchRows - 1) / 2.0, kHalfWidth = (kPatchColumns - 1) / 2.0;
+  constexpr double kDown = kHalfHeight + kTouch, kAcross = kHalfWidth + kTouch;
+  const double dy = double(patch.top) + kHalfHeight - r.y,
+               dx = double(patch.left) + kHalfWidth - r.x;
+  const double c = magnitude(r.cos), n = magnitude(r.sin);
+  const int64_t longest = longest_run(s, settings);
+  const Run rows =
+      run_within(r.down, {dy * r.cos - dx * r.sin, kAcross * n + kDown * c}, longest * s.bins_h);
+  const Run columns =
+      run_within(r.across, {dx * r.cos + dy * r.sin, kAcross * c + kDown * n}, longest * s.bins_w);
+
+  const int lane = threadIdx.x % kWarp;
+  BinSpot<A>* const spots = gpu::shared<BinSpot<A>>() + (threadIdx.x - lane);
+  const int64_t total = rows.count * columns.count;
+  for (int64_t first = 0; first < total; first += kWarp) {
+    if (first + lane < total) {
+      const int64_t i = (first + lane) / columns.count, j = (first + lane) % columns.count;
+      spots[lane] = {
+          spot_of<A>(s, r, rows, columns, i, j),
+          bin_of(r.down, rows, i, s.bins_h) * s.bins_w + bin_of(r.across, columns, j, s.bins_w)};
+    }
+    __syncwarp();
+    for (int j = 0; j < lesser<int64_t>(kWarp, total - first); ++j) visit(spots[j]);
+    __syncwarp();
+  }
+}
+
+// Each lane gathers its own cell's gradient in registers, from the RoIs in their order.
 template <typename T>
 __global__ void ordered_backward_kernel(const Job<Backward<T>, Sum<T>> job) {
-  const Shape& s = job.p.s;
-  const int64_t bands = ceil_div(s.height, kBandRows);
-  for (int64_t task = gpu::first_item() / kWarp; task < job.tasks;
-       task += gpu::item_stride() / kWarp) {
-    const int64_t band = task / ceil_div(s.channels, kWarpChannels);
-    const int64_t begin = band % bands * kBandRows * s.width;
-    for (int64_t roi = 0; roi < s.rois; ++roi) {
-      if (job.regions[roi].image != band / bands) continue;
-      for (int64_t bin = 0; bin < s.bins; ++bin) {
-        add_bin<false>(job, task, roi * s.bins + bin, begin, begin + kBandRows * s.width);
+  using A = Sum<T>;
+  const int lane = threadIdx.x % kWarp;
+  const int64_t groups = ceil_div(job.p.s.channels, kPatchChannels);
+  for (int64_t tile = gpu::first_warp(); tile < job.tiles; tile += gpu::warp_stride()) {
+    const Patch patch = WarpPatches::at(job.p.s, job.p.pyramid, tile / groups);
+    const Level level = job.p.pyramid.levels[patch.level];
+    const Shape s = on_level(job.p.s, level);
+    const int64_t y = patch.top + lane / kPatchColumns, x = patch.left + lane % kPatchColumns;
+    // No sample has the cell -2, not even one that is off the map.
+    const int32_t cell = y < s.height && x < s.width ? int32_t(y * s.width + x) : -2;
+    const int64_t channel = tile % groups * kPatchChannels,
+                  step = pooled_at(s, s.channels, 0, 1, 0);
+    const int channels = int(lesser<int64_t>(kPatchChannels, s.channels - channel));
+    A sums[kPatchChannels] = {};
+    bool added = false;
+    for (int64_t first = 0; first < s.rois; first += kWarp) {
+      const bool mine = first + lane < s.rois && reaches(job.placed[first + lane], patch);
+      for (unsigned near = __ballot_sync(gpu::kWholeWarp, mine); near; near &= near - 1) {
+        const int64_t roi = first + __popc(~near & (near - 1));
+        const Region& r = job.placed[roi].region;
+        const A share = A(r.weight);
+        for_spots_near<A>(s, r, job.settings, patch, [&](const BinSpot<A>& spot) {
+          A weight = 0;
+          bool touched = false;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (spot.cells[i] == cell) weight += spot.weights[i] * share, touched = true;
+          }
+          if (!touched) return;
+          added = true;
+          const T* const grad =
+              job.p.grad_output + pooled_at(s, s.channels, roi, channel, spot.bin);
+#pragma unroll
+          for (int k = 0; k < kPatchChannels; ++k) {
+            if (k < channels) sums[k] += weight * A(grad[k * step]);
+          }
+        });
       }
+    }
+    if (!added) continue;
+    A* const to = map_of<A>(s, level, patch.image) + map_at(s, channel, cell);
+#pragma unroll
+    for (int k = 0; k < kPatchChannels; ++k) {
+      if (k < channels) to[k * map_at(s, 1, 0)] = sums[k];
     }
   }
 }
 
-// Runs a kernel that has a warp for each of `units` and each run of channels.
+template <typename Problem>
+const Placed* place(const Problem& p, const Settings& settings, void* room, gpu::Stream stream) {
+  const PlaceJob job = {p.s, p.pyramid, settings, p.rois, static_cast<Placed*>(room)};
+  gpu::launch(kName, place_kernel, gpu::thread_per_item(p.s.rois), stream, job);
+  return job.placed;
+}
+
+// Runs a kernel that has a team for each bin and each run of channels.
 template <typename Problem, typename A>
-void run(void (*kernel)(Job<Problem, A>), int64_t units, const Problem& p, const Settings& settings,
-         A* points, Region* regions, gpu::Stream stream) {
-  gpu::launch(kName, regions_kernel, gpu::thread_per_item(p.s.rois), stream,
-              RegionJob{p.s, settings, p.rois, regions});
-  const int64_t tasks = units * ceil_div(p.s.channels, kWarpChannels);
-  gpu::launch(
-      kName, kernel,
-      {ceil_div(tasks * kWarp, gpu::kThreads), gpu::kThreads, gpu::kThreads * sizeof(Spot<A>)},
-      stream, Job<Problem, A>{p, regions, longest_run(p.s, settings), tasks, points});
+void run_teams(void (*kernel)(Job<Problem, A>), const Problem& p, const Settings& settings,
+               const Placed* placed, A* points, gpu::Stream stream) {
+  constexpr int kWarps = gpu::kThreads / kWarp;
+  const bool one_warp = !p.s.planar && p.s.channels >= kWarp / 2;
+  const int members = one_warp ? kWarp : int(lesser<int64_t>(p.s.channels, kWarps));
+  const int teams = one_warp ? kWarps : kWarp;
+  const int64_t tiles =
+      ceil_div(p.s.rois * p.s.bins, teams) * ceil_div(p.s.channels, members * kMemberChannels);
+  gpu::launch(kName, kernel, {tiles, teams * members, teams * members * sizeof(Spot<A>)}, stream,
+              Job<Problem, A>{p, settings, placed, points, tiles, members});
 }
 
 }  // namespace
 
 template <typename T>
-void Cuda<T>::forward(const Forward<T>& p, const Settings& settings, Sum<T>* points,
-                      Region* regions, gpu::Stream stream) {
-  run<Forward<T>, Sum<T>>(points ? forward_kernel<true, T> : forward_kernel<false, T>,
-                          p.s.rois * p.s.bins, p, settings, points, regions, stream);
+void Cuda<T>::forward(const Forward<T>& p, const Settings& settings, Sum<T>* points, void* room,
+                      gpu::Stream stream) {
+  run_teams<Forward<T>, Sum<T>>(points ? forward_kernel<true, T> : forward_kernel<false, T>, p,
+                                settings, place(p, settings, room, stream), points, stream);
 }
 
 template <typename T>
 void Cuda<T>::backward(const Backward<T>& p, const Settings& settings, const Sum<T>* points,
-                       Region* regions, gpu::Stream stream) {
-  if (points) return launch_add_at_sources<AtPoint>(kName, p, points, stream);
-  run<Backward<T>, Sum<T>>(
-      p.ordered ? ordered_backward_kernel<T> : atomic_backward_kernel<T>,
-      p.ordered ? p.s.images * ceil_div(p.s.height, kBandRows) : p.s.rois * p.s.bins, p, settings,
-      nullptr, regions, stream);
+                       void* room, gpu::Stream stream) {
+  using A = Sum<T>;
+  static_assert(sizeof(Extent) <= sizeof(Placed));
+  if (points)
+    return launch_add_at_sources<AtPoint>(kName, p, points, static_cast<Extent*>(room), stream);
+  const Placed* const placed = place(p, settings, room, stream);
+  if (!p.ordered)
+    return run_teams<Backward<T>, A>(atomic_backward_kernel<T>, p, settings, placed, nullptr,
+                                     stream);
+  const int64_t tiles = WarpPatches::count(p.s, p.pyramid) * ceil_div(p.s.channels, kPatchChannels);
+  gpu::Geometry geometry = gpu::warp_per_item(tiles);
+  geometry.shared_bytes = geometry.threads * sizeof(BinSpot<A>);
+  gpu::launch(kName, ordered_backward_kernel<T>, geometry, stream,
+              Job<Backward<T>, A>{p, settings, placed, nullptr, tiles, kWarp});
 }
 
 template struct Cuda<Half>;

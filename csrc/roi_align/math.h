@@ -9,7 +9,6 @@
 namespace mmext::roi::align {
 
 struct Settings {
-  double scale;
   int64_t ratio;  // samples along a bin's side, or 0 for about one a cell
   bool aligned, clockwise;
 };
@@ -42,17 +41,18 @@ MMEXT_INLINE Axis make_axis(double length, int64_t bins, int64_t ratio, bool cen
   return axis;
 }
 
-MMEXT_INLINE Region make_region(const Shape& s, const Settings& settings, const double* roi) {
+MMEXT_INLINE Region make_region(const Shape& s, const Settings& settings, double scale,
+                                const double* roi) {
   Region r = {};
   r.image = image_of(s, roi);
   if (r.image < 0) return r;
   const bool rotated = s.columns == 6;
   const double half_cell = settings.aligned ? 0.5 : 0.0;
-  double w = (rotated ? roi[3] : roi[3] - roi[1]) * settings.scale;
-  double h = (rotated ? roi[4] : roi[4] - roi[2]) * settings.scale;
+  double w = (rotated ? roi[3] : roi[3] - roi[1]) * scale;
+  double h = (rotated ? roi[4] : roi[4] - roi[2]) * scale;
   if (!settings.aligned) w = greater(w, 1.0), h = greater(h, 1.0);
-  r.x = roi[1] * settings.scale - half_cell;
-  r.y = roi[2] * settings.scale - half_cell;
+  r.x = roi[1] * scale - half_cell;
+  r.y = roi[2] * scale - half_cell;
   r.cos = rotated ? ::cos(roi[5]) : 1.0;
   r.sin = rotated ? ::sin(settings.clockwise ? roi[5] : -roi[5]) : 0.0;
 

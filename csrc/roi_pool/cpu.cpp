@@ -64,17 +64,18 @@ void pool_bin(const Shape& s, const T* map, Span rows, Span columns, T* best, In
 }  // namespace
 
 template <Isa, typename T>
-void cpu_forward(const Forward<T>& p, const Settings& settings, int32_t* indices) {
-  const Shape& s = p.s;
-  for_roi_shares(s, [&](int64_t begin, int64_t end) {
-    const Buffer<T> best(s.bins * s.channels);
-    const Buffer<Index<T>> at(s.bins * s.channels);
+void cpu_forward(const Forward<T>& p, bool rounded, int32_t* indices) {
+  for_roi_shares(p.s, [&](int64_t begin, int64_t end) {
+    const Buffer<T> best(p.s.bins * p.s.channels);
+    const Buffer<Index<T>> at(p.s.bins * p.s.channels);
     for (int64_t i = begin; i < end; ++i) {
+      const Level& level = p.pyramid.levels[level_of(p.pyramid, i)];
+      const Shape s = on_level(p.s, level);
       const double* const roi = p.rois + i * s.columns;
       const int64_t image = image_of(s, roi);
-      const Side across = side_of(roi[1], roi[3], settings);
-      const Side down = image < 0 ? Side{0, 0} : side_of(roi[2], roi[4], settings);
-      const T* const map = p.input + greater<int64_t>(image, 0) * s.cells * s.channels;
+      const Side across = side_of(roi[1], roi[3], level.scale, rounded);
+      const Side down = image < 0 ? Side{0, 0} : side_of(roi[2], roi[4], level.scale, rounded);
+      const T* const map = map_of<T>(s, level, image);
       for (int64_t y = 0, start = 0; y < s.bins_h; ++y) {
         const Span rows = span_of(down, y, s.bins_h, s.height);
         for (int64_t x = 0; x < s.bins_w; ++x, start += s.channels) {
@@ -92,8 +93,8 @@ void cpu_backward(const Backward<T>& p, const int32_t* indices) {
   add_at_sources<AtIndex>(p, indices);
 }
 
-template void cpu_forward<kIsa>(const Forward<float>&, const Settings&, int32_t*);
-template void cpu_forward<kIsa>(const Forward<double>&, const Settings&, int32_t*);
+template void cpu_forward<kIsa>(const Forward<float>&, bool, int32_t*);
+template void cpu_forward<kIsa>(const Forward<double>&, bool, int32_t*);
 template void cpu_backward<kIsa>(const Backward<float>&, const int32_t*);
 template void cpu_backward<kIsa>(const Backward<double>&, const int32_t*);
 

@@ -7,21 +7,15 @@
 
 namespace mmext::roi::pool {
 
-struct Settings {
-  double scale;
-  bool rounded;  // torchvision's convention, and otherwise MMCV's
-};
-
 // One side of a RoI, in cells.
 struct Side {
   double start, length;
 };
 
-MMEXT_INLINE Side side_of(double from, double to, const Settings& settings) {
-  if (!settings.rounded) return {from * settings.scale, (to + 1 - from) * settings.scale};
-  const auto nearest = [&](double v) {
-    return ::round(v * settings.scale + ::copysign(kSlack, v));
-  };
+// `rounded` is torchvision's convention, and otherwise it is MMCV's.
+MMEXT_INLINE Side side_of(double from, double to, double scale, bool rounded) {
+  if (!rounded) return {from * scale, (to + 1 - from) * scale};
+  const auto nearest = [&](double v) { return ::round(v * scale + ::copysign(kSlack, v)); };
   return {nearest(from), greater(nearest(to) - nearest(from) + 1, 1.0)};
 }
 

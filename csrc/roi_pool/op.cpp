@@ -4,30 +4,29 @@
 namespace mmext::roi::pool {
 namespace {
 
-void forward(const Call& call, ShapeWords shape, Data rois, Data input, Data output, double scale,
+void forward(const Call& call, ShapeWords shape, Data rois, Pyramid pyramid, Data output,
              bool rounded, Data cells) {
   const Shape s = checked_shape(call, shape, rois);
-  const Settings settings = {scale, rounded};
   dispatch(
       call,
       [&](auto isa, auto zero) {
-        cpu_forward<isa.value, decltype(zero)>({s, rois, input, output}, settings, cells);
+        cpu_forward<isa.value, decltype(zero)>({s, rois, pyramid, output}, rounded, cells);
       },
       [&](auto stream, auto zero) {
-        Cuda<decltype(zero)>::forward({s, rois, input, output}, settings, cells, stream);
+        Cuda<decltype(zero)>::forward({s, rois, pyramid, output}, rounded, cells, stream);
       });
 }
 
-void backward(const Call& call, ShapeWords shape, Data rois, Data grad, Data sums, bool ordered,
-              Data cells) {
+void backward(const Call& call, ShapeWords shape, Data rois, Pyramid pyramid, Data grad,
+              bool ordered, Data cells, Data room) {
   const Shape s = checked_shape(call, shape, rois);
   dispatch(
       call,
       [&](auto isa, auto zero) {
-        cpu_backward<isa.value, decltype(zero)>({s, rois, grad, sums, ordered}, cells);
+        cpu_backward<isa.value, decltype(zero)>({s, rois, pyramid, grad, ordered}, cells);
       },
       [&](auto stream, auto zero) {
-        Cuda<decltype(zero)>::backward({s, rois, grad, sums, ordered}, cells, stream);
+        Cuda<decltype(zero)>::backward({s, rois, pyramid, grad, ordered}, cells, room, stream);
       });
 }
 

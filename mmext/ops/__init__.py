@@ -15,6 +15,7 @@ from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
 from .diff_iou_rotated import diff_iou_rotated_2d
 from .focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from .max_iou_assign import max_iou_assign
+from .multilevel_roi import multilevel_roi_extract
 from .nms import batched_nms, nms, nms_quadri, nms_rotated
 from .polygons import box_iou_quadri, convex_giou, convex_iou, min_area_polygons, points_in_polygons
 from .prior_box import prior_box
@@ -49,6 +50,7 @@ __all__ = [
     "max_iou_assign",
     "min_area_polygons",
     "modulated_deform_conv2d",
+    "multilevel_roi_extract",
     "nms",
     "nms_quadri",
     "nms_rotated",

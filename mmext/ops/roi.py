@@ -6,7 +6,7 @@ Every forward operator takes ``(input, rois, output_size, ...)``, and every back
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from .spec import Args, Cost, Outputs, nbytes, pick
 
 # A position this near to a jump counts as on it, as in the kernels.
 SLACK = 1e-9
-_CHECKED_ROIS = 12
+CHECKED_ROIS = 12
 _CHECKED_CHANNELS = 4
 
 
@@ -69,6 +69,15 @@ def image_of(roi: Sequence[float], images: int) -> int | None:
     return int(roi[0]) if all(map(math.isfinite, roi)) and 0 <= roi[0] < images else None
 
 
+def in_turn(calls: Iterable[Args], *settings: Args) -> Iterator[Args]:
+    """Each call with each of the settings. The first two differ in both, so that the check at first
+    use reaches both layouts and both of the first two settings."""
+    calls = list(calls)
+    for turn in range(len(settings)):
+        for number, args in enumerate(calls):
+            yield *args, *settings[(number + turn) % len(settings)]
+
+
 def sample_calls(dtype: torch.dtype, device: torch.device, rotated: bool) -> Iterator[Args]:
     """``(input, rois, output_size, spatial_scale)``, with RoIs on, across and off the map."""
     draw, boxes = Draw(dtype, device), Draw(torch.float32, device, seed=1)
@@ -93,16 +102,21 @@ def backward_sample(args: Args, before: Args, after: Args) -> Args:
     return grad, rois, *before, list(input.shape), is_channels_last(input), *after
 
 
-def _some_channels(pooled: Any, channels: int, chosen: list[int]) -> Any:
+def some_channels(pooled: Any, channels: int, chosen: list[int]) -> Any:
     """Of a pooled tensor that has one or more blocks of ``channels``. Anything else stays."""
     if not isinstance(pooled, Tensor) or pooled.dim() != 4:
         return pooled
     return pooled[:, [block + c for block in range(0, pooled.shape[1], channels) for c in chosen]]
 
 
-def _pick_channels(channels: int, group: int, rng: random.Random) -> list[int]:
+def pick_channels(channels: int, group: int, rng: random.Random) -> list[int]:
     groups = pick(channels // group, max(_CHECKED_CHANNELS // group, 1), rng)
     return [number * group + place for number in groups for place in range(group)]
+
+
+def is_small(rois: Tensor, features: Tensor) -> bool:
+    """Whether the reference can take a whole call."""
+    return len(rois) <= CHECKED_ROIS and features.numel() < 100_000
 
 
 def shrink(
@@ -110,13 +124,11 @@ def shrink(
 ) -> tuple[Args, Outputs]:
     """Some channels of some RoIs. Each run of ``group`` channels stays together."""
     input, rois = args[:2]
-    if len(rois) <= _CHECKED_ROIS and input.numel() < 100_000:
+    if is_small(rois, input):
         return args, outputs
-    rows = pick(len(rois), _CHECKED_ROIS, rng)
-    chosen = _pick_channels(input.shape[1], group, rng)
-    parts = (
-        _some_channels(o[rows] if o.dim() == 4 else o, input.shape[1], chosen) for o in outputs
-    )
+    rows = pick(len(rois), CHECKED_ROIS, rng)
+    chosen = pick_channels(input.shape[1], group, rng)
+    parts = (some_channels(o[rows] if o.dim() == 4 else o, input.shape[1], chosen) for o in outputs)
     return (input[:, chosen], rois[rows], *args[2:]), tuple(parts)
 
 
@@ -125,12 +137,12 @@ def shrink_backward(
 ) -> tuple[Args, Outputs]:
     """Some channels of one image. A cell's gradient sums over all the RoIs of its image."""
     rois, (grad_input,) = args[1], outputs
-    if len(rois) == 0 or (len(rois) <= _CHECKED_ROIS and grad_input.numel() < 100_000):
+    if len(rois) == 0 or is_small(rois, grad_input):
         return args, outputs
     images, channels, height, width = grad_input.shape
     image = image_of(rois[rng.randrange(len(rois))].tolist(), images) or 0
-    rows, chosen = rois[:, 0].floor() == image, _pick_channels(channels, group, rng)
-    cut = [_some_channels(a, channels, chosen)[rows] if isinstance(a, Tensor) else a for a in args]
+    rows, chosen = rois[:, 0].floor() == image, pick_channels(channels, group, rng)
+    cut = [some_channels(a, channels, chosen)[rows] if isinstance(a, Tensor) else a for a in args]
     cut[1][:, 0] = 0
     cut[_size_place(args)] = [1, len(chosen), height, width]
     return tuple(cut), (grad_input[image : image + 1, chosen],)

@@ -211,9 +211,8 @@ def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
 
 
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
-    for args in roi.sample_calls(dtype, device, rotated=False):
-        for settings in ((0, "avg", True), (2, "max", True), (2, "avg", False), (0, "max", False)):
-            yield *args, *settings
+    settings = (0, "avg", True), (2, "max", True), (2, "avg", False), (0, "max", False)
+    return roi.in_turn(roi.sample_calls(dtype, device, rotated=False), *settings)
 
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
@@ -223,9 +222,8 @@ def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args
 
 
 def _samples_rotated(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
-    for args in roi.sample_calls(dtype, device, rotated=True):
-        yield *args, 0, True, True
-        yield *args, 2, False, False
+    calls = roi.sample_calls(dtype, device, rotated=True)
+    return roi.in_turn(calls, (0, True, True), (2, False, False))
 
 
 def sampling_flops(ratio: int) -> int:

@@ -177,9 +177,7 @@ def _reference_backward(
 
 
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
-    for args in roi.sample_calls(dtype, device, rotated=False):
-        yield *args, "mmcv"
-        yield *args, "torchvision"
+    return roi.in_turn(roi.sample_calls(dtype, device, rotated=False), ("mmcv",), ("torchvision",))
 
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:

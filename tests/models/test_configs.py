@@ -46,8 +46,8 @@ def test_a_full_config_detects_with_mmexts_part(config, side, part):
     ("family", "operator", "iterations"),
     [
         ("ssd", "prior_box", 150),
-        ("faster_rcnn", "roi_pool", 200),
-        ("oriented_rcnn", "roi_align_rotated", 250),
+        ("faster_rcnn", "multilevel_roi_extract", 200),
+        ("oriented_rcnn", "multilevel_roi_extract", 250),
     ],
 )
 def test_it_overfits_a_few_scenes_on_its_operator(

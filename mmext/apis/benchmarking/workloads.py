@@ -37,6 +37,7 @@ class Workload:
         plain: The name of a plain operation to time beside it, and what prepares that.
         cheap_reference: Whether the reference is affordable at the standard size too.
         suppresses: Whether the results are kept rows and then their indices.
+        function: What takes the calls, if the function in ``mmext.ops`` has other arguments.
         spec: For a sample, the spec that it comes from.
     """
 
@@ -53,6 +54,7 @@ class Workload:
     cheap_reference: bool = False
     suppresses: bool = False
     spec: OpSpec | None = None
+    function: Callable[..., Any] | None = None
 
     def job(self, passes: str, dtype: torch.dtype, layout: str, device: torch.device) -> Job:
         calls = [list(args) for args in self.calls(Draw(dtype, device))]
@@ -67,7 +69,7 @@ class Workload:
         spec = self.spec
         if spec is not None:
             return torch_run(lambda *args: observers.call(spec, args), job)
-        return torch_run(getattr(ops, self.operator), job)
+        return torch_run(self.function or getattr(ops, self.operator), job)
 
 
 def _sized(
@@ -308,6 +310,17 @@ def _sampling() -> Iterator[Workload]:
 
         return make
 
+    def pyramid(draw: Draw, count: int, channels: int, side: int) -> Args:
+        """The same RoIs, spread over that map and three of half the size each."""
+        finest, rois, *_ = pooling(True)(draw, count, channels, side)
+        coarser = [draw.normal(2, channels, side >> level, side >> level) for level in (1, 2, 3)]
+        return finest, *coarser, rois, draw.integers(4, count)
+
+    layers = [ops.RoIAlignRotated(7, 1 / stride, 2) for stride in (16, 32, 64, 128)]
+
+    def extract(*args: Tensor) -> Tensor:
+        return ops.multilevel_roi_extract(args[:4], args[4], args[5], layers)
+
     def refinement(draw: Draw, batch: int, channels: int, side: int) -> Args:
         """Each cell's box lies near that cell."""
         boxes = _boxes(_precise(draw), batch * side**2, 16, 16, 96).view(batch, side, side, 5)
@@ -324,6 +337,8 @@ def _sampling() -> Iterator[Workload]:
         ("riroi_align_rotated", pooling(True, 2), {}),
     ):
         yield from _sized(operator, "{} RoIs", make, *shapes, options=options, **fields)
+    levels = fields | {"leaves": (0, 1, 2, 3), "maps": (0, 1, 2, 3), "function": extract}
+    yield from _sized("multilevel_roi_extract", "{} RoIs", pyramid, *shapes, **levels)
     shapes = (1, 16, 8), (2, 256, 64), (20, 256, 64)
     yield from _sized("rotated_feature_align", "[{0},{1},{2},{2}]", refinement, *shapes, **fields)
 

@@ -7,6 +7,7 @@ from mmdet.models.roi_heads.roi_extractors import BaseRoIExtractor
 from torch import Tensor, nn
 
 from mmext import ops
+from mmext.ops.multilevel_roi import can_extract_at_once
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
@@ -81,7 +82,7 @@ class RoIExtractor(BaseRoIExtractor):
     def roi_rescale(self, rois: Tensor, scale_factor: float) -> Tensor:
         """Give the RoIs with their sides multiplied, about the same centres."""
         if self.rotated:
-            return rois * rois.new_tensor([1, 1, 1, scale_factor, scale_factor, 1])
+            return torch.cat([rois[:, :3], rois[:, 3:5] * scale_factor, rois[:, 5:]], 1)
         return super().roi_rescale(rois, scale_factor)
 
     def forward(
@@ -97,10 +98,16 @@ class RoIExtractor(BaseRoIExtractor):
         if len(feats) == 1:
             return self.roi_layers[0](feats[0], scaled)
         levels = self.map_roi_levels(rois, len(feats))
+        if can_extract_at_once(self.roi_layers):
+            return ops.multilevel_roi_extract(feats, scaled, levels, self.roi_layers)
+        return self._level_by_level(feats, scaled, levels)
+
+    def _level_by_level(self, feats: Sequence[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
+        """For a subclass's own layers, or over 8 levels. The host waits for a GPU once a level."""
         rows = [(levels == level).nonzero().squeeze(1) for level in range(len(feats))]
         # A level without RoIs is pooled too, which ties it to the graph with a zero gradient.
         parts = [
-            layer(feat, scaled[index])
+            layer(feat, rois[index])
             for layer, feat, index in zip(self.roi_layers, feats, rows, strict=True)
         ]
         pooled = torch.empty(

@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     deform_conv,
     feature_align,
     focal_loss,
+    multilevel_roi,
     nms,
     polygons,
     prior_box,

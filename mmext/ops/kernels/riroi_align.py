@@ -17,32 +17,34 @@ _SETTINGS = "float spatial_scale, int num_samples, int num_orientations, bool cl
 
 
 def _checked_settings(
-    call: RoICall, scale: float, samples: int, orientations: int, clockwise: bool
+    call: RoICall, samples: int, orientations: int, clockwise: bool
 ) -> tuple[int, tuple[Any, ...]]:
     """The orientations, and what RoIAlign's entries take last."""
-    settings = roi_align.checked_settings(scale, samples, False, clockwise, "num_samples")
+    settings = roi_align.checked_settings(samples, False, clockwise, "num_samples")
     if not 0 < orientations <= _MOST_ORIENTATIONS or call.channels % orientations:
         expected = f"a divisor of the {call.channels} channels, up to {_MOST_ORIENTATIONS}"
         raise bad_value("num_orientations", expected, orientations)
-    return orientations, (*settings, None, roi_align.room_for_regions(call))
+    return orientations, (*settings, None, call.room())
 
 
 @define(
     f"riroi_align_rotated(Tensor input, Tensor rois, int[2] output_size, {_SETTINGS}) -> Tensor",
     differentiable=True,
 )
-def forward(input: Tensor, rois: Tensor, bins: Sequence[int], *settings: Any) -> Tensor:
+def forward(
+    input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, *settings: Any
+) -> Tensor:
     call = RoICall.for_forward(6, input, rois, bins)
     orientations, rest = _checked_settings(call, *settings)
 
     def pool_and_turn(like: Tensor, *args: Any) -> None:
-        *words, features, output = args
+        *words, output = args
         # Only the CPU's kernel can turn in place.
         pooled = call.new_pooled(call.channels, output.dtype) if call.on_gpu else output
-        roi_align.FORWARD(like, *words, features, pooled, *rest)
-        _TURN(like, *words, orientations, False, pooled, output)
+        roi_align.FORWARD(like, *words, pooled, *rest)
+        _TURN(like, *call.words, orientations, False, pooled, output)
 
-    return call.forward(input, pool_and_turn)
+    return call.forward([input], [scale], pool_and_turn)
 
 
 @define(
@@ -50,15 +52,20 @@ def forward(input: Tensor, rois: Tensor, bins: Sequence[int], *settings: Any) ->
     f"bool channels_last, {_SETTINGS}) -> Tensor"
 )
 def backward(
-    grad_output: Tensor, rois: Tensor, size: Sequence[int], channels_last: bool, *settings: Any
+    grad_output: Tensor,
+    rois: Tensor,
+    size: Sequence[int],
+    channels_last: bool,
+    scale: float,
+    *settings: Any,
 ) -> Tensor:
     call = RoICall.for_backward(6, grad_output, rois, size, channels_last)
     orientations, rest = _checked_settings(call, *settings)
 
     def turn_and_spread(like: Tensor, *args: Any) -> None:
-        *words, grad, sums, ordered = args
+        *words, grad, ordered = args
         turned = call.new_pooled(call.channels, grad.dtype)
-        _TURN(like, *words, orientations, True, grad, turned)
-        roi_align.BACKWARD(like, *words, turned, sums, ordered, *rest)
+        _TURN(like, *call.words, orientations, True, grad, turned)
+        roi_align.BACKWARD(like, *words, turned, ordered, *rest)
 
-    return call.backward(grad_output, turn_and_spread)
+    return call.backward(grad_output, [size], [scale], turn_and_spread)[0]

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..runtime.checks import bad_value, expect_choice, expect_floating, expect_positive
+from ..runtime.checks import bad_value, expect_choice, expect_floating
 from ..runtime.dispatch import define
 from ..runtime.library import Entry
 from ..runtime.tensors import compute_type, new_tensor
@@ -14,26 +13,22 @@ from .roi import RoICall
 
 FORWARD = Entry("roi_align")
 BACKWARD = Entry("roi_align_backward")
-_REGION_BYTES = Entry("roi_align_region_bytes")
 _MOST_SAMPLES = 1024
 
 
 def checked_settings(
-    scale: float, ratio: int, aligned: bool, clockwise: bool, ratio_name: str = "sampling_ratio"
+    ratio: int, aligned: bool, clockwise: bool, ratio_name: str = "sampling_ratio"
 ) -> tuple[Any, ...]:
-    expect_positive("spatial_scale", scale)
     if ratio > _MOST_SAMPLES:
         raise bad_value(ratio_name, f"at most {_MOST_SAMPLES}", ratio)
     # MMCV takes any ratio that is not positive for the adaptive one.
-    return scale, max(ratio, 0), aligned, clockwise
+    return max(ratio, 0), aligned, clockwise
 
 
-def room_for_regions(call: RoICall) -> Tensor | None:
-    if not call.on_gpu:
-        return None
-    return new_tensor(
-        call.rois, call.count, _REGION_BYTES(call.rois, on_cpu=True), dtype=torch.uint8
-    )
+def checked_points(call: RoICall, argument: str, points: Tensor, grad_output: Tensor) -> Tensor:
+    call.expect_pooled(argument, points, 2 * call.channels)
+    expect_floating(argument, points)
+    return call.laid_out(points, compute_type(grad_output))
 
 
 @define(
@@ -51,14 +46,12 @@ def horizontal(
     aligned: bool,
 ) -> tuple[Tensor, Tensor]:
     call = RoICall.for_forward(5, input, rois, bins)
-    settings = checked_settings(scale, ratio, aligned, False)
+    settings = checked_settings(ratio, aligned, False)
     expect_choice("pool_mode", mode, "avg", "max")
     dtype = compute_type(input)
     points = call.new_pooled(2 * call.channels, dtype) if mode == "max" else None
-    output = call.forward(input, FORWARD, *settings, points, room_for_regions(call))
-    return output, new_tensor(input, 0, dtype=dtype) if points is None else call.result(
-        points, dtype
-    )
+    output = call.forward([input], [scale], FORWARD, *settings, points, call.room())
+    return output, new_tensor(input, 0, dtype=dtype) if points is None else points
 
 
 @define(
@@ -76,13 +69,13 @@ def horizontal_backward(
     aligned: bool,
 ) -> Tensor:
     call = RoICall.for_backward(5, grad_output, rois, size, channels_last)
-    settings = checked_settings(scale, ratio, aligned, False)
+    settings = checked_settings(ratio, aligned, False)
     if points is not None:
-        call.expect_pooled("points", points, 2 * call.channels)
-        expect_floating("points", points)
-        points = call.staged(points, compute_type(grad_output))
-    rest = (*settings, points, room_for_regions(call))
-    return call.backward(grad_output, BACKWARD, *rest, of_maximum=points is not None)
+        points = checked_points(call, "points", points, grad_output)
+    rest = (*settings, points, call.room())
+    return call.backward(
+        grad_output, [size], [scale], BACKWARD, *rest, of_maximum=points is not None
+    )[0]
 
 
 @define(
@@ -90,9 +83,11 @@ def horizontal_backward(
     "int sampling_ratio, bool aligned, bool clockwise) -> Tensor",
     differentiable=True,
 )
-def rotated(input: Tensor, rois: Tensor, bins: Sequence[int], *settings: Any) -> Tensor:
+def rotated(
+    input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, *settings: Any
+) -> Tensor:
     call = RoICall.for_forward(6, input, rois, bins)
-    return call.forward(input, FORWARD, *checked_settings(*settings), None, room_for_regions(call))
+    return call.forward([input], [scale], FORWARD, *checked_settings(*settings), None, call.room())
 
 
 @define(
@@ -101,8 +96,13 @@ def rotated(input: Tensor, rois: Tensor, bins: Sequence[int], *settings: Any) ->
     "-> Tensor"
 )
 def rotated_backward(
-    grad_output: Tensor, rois: Tensor, size: Sequence[int], channels_last: bool, *settings: Any
+    grad_output: Tensor,
+    rois: Tensor,
+    size: Sequence[int],
+    channels_last: bool,
+    scale: float,
+    *settings: Any,
 ) -> Tensor:
     call = RoICall.for_backward(6, grad_output, rois, size, channels_last)
-    rest = (*checked_settings(*settings), None, room_for_regions(call))
-    return call.backward(grad_output, BACKWARD, *rest)
+    rest = (*checked_settings(*settings), None, call.room())
+    return call.backward(grad_output, [size], [scale], BACKWARD, *rest)[0]

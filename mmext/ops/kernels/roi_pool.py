@@ -5,13 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.checks import expect_choice, expect_int32, expect_positive
+from ..runtime.checks import expect_choice, expect_int32
 from ..runtime.dispatch import define
 from ..runtime.library import Entry
 from .roi import RoICall
 
-_FORWARD = Entry("roi_pool")
-_BACKWARD = Entry("roi_pool_backward")
+FORWARD = Entry("roi_pool")
+BACKWARD = Entry("roi_pool_backward")
+
+
+def checked_indices(call: RoICall, argument: str, indices: Tensor) -> Tensor:
+    call.expect_pooled(argument, indices, call.channels)
+    expect_int32(argument, indices)
+    return call.laid_out(indices, torch.int32)
 
 
 @define(
@@ -23,11 +29,10 @@ def forward(
     input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, convention: str
 ) -> tuple[Tensor, Tensor]:
     call = RoICall.for_forward(5, input, rois, bins)
-    expect_positive("spatial_scale", scale)
     expect_choice("convention", convention, "mmcv", "torchvision")
     cells = call.new_pooled(call.channels, torch.int32)
-    output = call.forward(input, _FORWARD, scale, convention == "torchvision", cells)
-    return output, call.result(cells, torch.int32)
+    output = call.forward([input], [scale], FORWARD, convention == "torchvision", cells)
+    return output, cells
 
 
 @define(
@@ -38,6 +43,6 @@ def backward(
     grad_output: Tensor, rois: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool
 ) -> Tensor:
     call = RoICall.for_backward(5, grad_output, rois, size, channels_last)
-    call.expect_pooled("indices", indices, call.channels)
-    expect_int32("indices", indices)
-    return call.backward(grad_output, _BACKWARD, call.staged(indices, torch.int32), of_maximum=True)
+    rest = (checked_indices(call, "indices", indices), call.room())
+    # The indices say where each element came from, so no scale matters.
+    return call.backward(grad_output, [size], [1.0], BACKWARD, *rest, of_maximum=True)[0]
