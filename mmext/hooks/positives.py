@@ -1,6 +1,5 @@
 """Counting the positive anchors that a model's assigners give to each object in training."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ from .any_boxes import BOX_COLUMNS, box_tensor, rotated
 
 # The most objects without positives that are kept as evidence, for each assigner.
 _EXAMPLES = 200
+# The images whose objects are kept one by one, before they are summed up on their device.
+_PENDING = 64
 
 
 class AnchorRange(NamedTuple):
@@ -89,78 +90,119 @@ class PositiveCounter:
 
 
 class _Tap:
+    """Counts on the matches' device, so that only :meth:`take` makes the host wait."""
+
     def __init__(
         self, name: str, assigner: Any, backed_up: bool, first_calls: dict[str, "_Tap"]
     ) -> None:
         self._name, self._assigner, self._first_calls = name, assigner, first_calls
-        self._own = vars(assigner).get("assign")
-        self._tally = Tally(backed_up=backed_up)
-        self._missed: deque[tuple[Tensor, list[int]]] = deque(maxlen=_EXAMPLES)
-        self._anchors: Tensor | None = None
+        self._backed_up = backed_up
         # One function for the whole run, or a compiled step would be compiled again.
-        self._stand_in = _followed_by(assigner.assign, self._count)
+        self._stand_ins = {"assign": _followed_by(assigner.assign, self._count_image)}
+        if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
+            self._stand_ins["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
+        self._own = {key: value for key, value in vars(assigner).items() if key in self._stand_ins}
+        self._reset()
 
     def attach(self) -> None:
-        self._assigner.assign = self._stand_in
+        vars(self._assigner).update(self._stand_ins)
 
     def detach(self) -> None:
-        if self._own is None:
-            vars(self._assigner).pop("assign", None)
-        else:
-            self._assigner.assign = self._own
+        for method in self._stand_ins:
+            vars(self._assigner).pop(method, None)
+        vars(self._assigner).update(self._own)
 
     def take(self) -> Tally:
-        tally, self._tally = self._tally, Tally(backed_up=self._tally.backed_up)
-        if self._missed:
-            boxes = torch.cat([boxes[rows] for boxes, rows in self._missed])
-            tally.examples = rotated(boxes[-_EXAMPLES:]).tolist()
-        if self._anchors is not None:
-            tally.anchors = anchor_range(rotated(self._anchors))
-        self._missed.clear()
-        self._anchors = None
+        tally = Tally(objects=self._objects, backed_up=self._backed_up)
+        self._sum_up()
+        if self._counts:
+            tally.positives, tally.unmatched = self._counts[0].tolist()
+        if tally.unmatched and self._evidence:
+            ((boxes, missed),) = self._evidence
+            tally.examples = rotated(boxes[missed]).tolist()
+        if tally.unmatched and self._anchors is not None:
+            anchors, usable = self._anchors
+            anchors = anchors if usable is None else anchors[usable]
+            tally.anchors = anchor_range(rotated(anchors)) if len(anchors) else None
+        self._reset()
         return tally
 
-    def _count(self, result: Any, arguments: Sequence[Any]) -> None:
+    def _reset(self) -> None:
+        self._objects = 0
+        # Pairs of the number of positives and that of unmatched objects.
+        self._counts: list[Tensor] = []
+        # Objects, and which of them are unmatched.
+        self._evidence: list[tuple[Tensor, Tensor]] = []
+        # The latest fixed anchors, and which of them took part.
+        self._anchors: tuple[Tensor, Tensor | None] | None = None
+
+    def _count_image(self, result: Any, *args: Any, **kwargs: Any) -> None:
         matches, objects = getattr(result, "gt_inds", None), getattr(result, "num_gts", None)
         if not isinstance(matches, Tensor) or objects is None:
             return
+        # Every assigner takes its candidates first and the objects next, among other arguments.
+        groups = [one for one in (*args, *kwargs.values()) if isinstance(one, InstanceData)]
+        if len(groups) < 2:
+            self._count(matches, objects)
+            return
+        candidates, truth = groups[:2]
+        # Beside predictions, the priors are proposals, or points with their strides.
+        fixed = "scores" not in candidates and "bboxes" not in candidates
+        priors = box_tensor(candidates.get("priors")) if fixed else None
+        self._count(matches, objects, box_tensor(truth.get("bboxes")), priors)
+
+    def _count_batch(
+        self,
+        result: tuple[Tensor, Tensor],
+        anchors: Tensor,
+        objects: Sequence[Any],
+        ignored: Any = None,
+        usable: Tensor | None = None,
+    ) -> None:
+        for image, boxes in enumerate(objects):
+            mask = None if usable is None else usable[image]
+            self._count(result[0][image], len(boxes), box_tensor(boxes), anchors[image], mask)
+
+    def _count(
+        self,
+        matches: Tensor,
+        objects: int,
+        boxes: Tensor | None = None,
+        anchors: Tensor | None = None,
+        usable: Tensor | None = None,
+    ) -> None:
         self._first_calls.setdefault(self._name, self)
         if not objects:
             return
-        # Objects are numbered from 1. Positives are few, so Python counts them fastest.
-        positives = matches[matches > 0].tolist()
-        missed = set(range(1, objects + 1)).difference(positives)
-        self._tally.objects += objects
-        self._tally.positives += len(positives)
-        self._tally.unmatched += len(missed)
-        if missed:
-            self._keep_evidence([number - 1 for number in missed], objects, arguments)
+        # Objects are numbered from 1. The two ends take every other match.
+        numbers = matches.flatten().long().clamp(0, objects + 1)
+        missed = numbers.new_ones(objects + 2, dtype=torch.bool).scatter_(0, numbers, False)[1:-1]
+        self._objects += objects
+        self._counts.append(torch.stack([numbers.count_nonzero(), missed.count_nonzero()]))
+        if boxes is not None and len(boxes) == objects and boxes.size(-1) in BOX_COLUMNS:
+            self._evidence.append((boxes, missed))
+            if anchors is not None and len(anchors) and anchors.size(-1) in (4, 5):
+                self._anchors = anchors, usable
+        if len(self._counts) >= _PENDING:
+            self._sum_up()
 
-    def _keep_evidence(self, rows: list[int], objects: int, arguments: Sequence[Any]) -> None:
-        # Every assigner takes its candidates first and the objects next, among other arguments.
-        groups = [argument for argument in arguments if isinstance(argument, InstanceData)]
-        if len(groups) < 2:
-            return
-        candidates, truth = groups[:2]
-        boxes, priors = box_tensor(truth.get("bboxes")), box_tensor(candidates.get("priors"))
-        if boxes is None or len(boxes) != objects or boxes.size(-1) not in BOX_COLUMNS:
-            return
-        self._missed.append((boxes, rows))
-        # Beside predictions, the priors are proposals, or points with their strides.
-        fixed = "scores" not in candidates and "bboxes" not in candidates
-        if fixed and priors is not None and len(priors) and priors.size(-1) in (4, 5):
-            self._anchors = priors
+    def _sum_up(self) -> None:
+        if self._counts:
+            self._counts = [torch.stack(self._counts).sum(dim=0)]
+        if self._evidence:
+            boxes, missed = map(torch.cat, zip(*self._evidence, strict=True))
+            # The latest of the unmatched objects come last.
+            rows = missed.to(torch.uint8).argsort(stable=True)[-_EXAMPLES:]
+            self._evidence = [(boxes[rows], missed[rows])]
 
 
-def _followed_by(
-    assign: Callable[..., Any], count: Callable[[Any, Sequence[Any]], None]
-) -> Callable[..., Any]:
+def _followed_by(assign: Callable[..., Any], count: Callable[..., None]) -> Callable[..., Any]:
     """Wrap ``assign``. torch.compile still compiles it, and neither the wrapper nor ``count``."""
     count = torch.compiler.disable(count)
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         result = assign(*args, **kwargs)
-        count(result, (*args, *kwargs.values()))
+        count(result, *args, **kwargs)
         return result
 
     return torch.compiler.disable(stand_in, recursive=False)

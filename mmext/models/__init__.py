@@ -9,7 +9,14 @@ import_mmdet()
 from .backbones import ResNet
 from .detectors import OrientedRCNN, S2ANet
 from .exportable import ExportableS2ANet
-from .heads import OrientedRPNHead, RotatedBBoxHead, S2AHead, S2ARefineHead, SSDHead
+from .heads import (
+    OrientedRPNHead,
+    RotatedBBoxHead,
+    S2AHead,
+    S2ARefineHead,
+    SSDHead,
+    StandardRoIHead,
+)
 from .layers import (
     AlignConv,
     ORConv2d,
@@ -62,4 +69,5 @@ __all__ = [
     "S2ANet",
     "S2ARefineHead",
     "SSDHead",
+    "StandardRoIHead",
 ]

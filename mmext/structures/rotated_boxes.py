@@ -149,8 +149,9 @@ class RotatedBoxes(BaseBoxes):
         The image is ``(height, width)``, grown by ``allowed_border`` pixels on each side.
         """
         points = boxes_to_corners(self.tensor) if all_inside else self.centers.unsqueeze(-2)
-        far = points.new_tensor([img_shape[1], img_shape[0]]) + allowed_border
-        return ((points >= -allowed_border) & (points <= far)).flatten(-2).all(dim=-1)
+        (x, y), (height, width) = points.unbind(-1), img_shape[:2]
+        within = (x <= width + allowed_border) & (y <= height + allowed_border)
+        return (within & (x >= -allowed_border) & (y >= -allowed_border)).all(dim=-1)
 
     def find_inside_points(self, points: Tensor, is_aligned: bool = False) -> Tensor:
         """Tell which of ``[M, 2]`` points lie in which of ``[N, 5]`` boxes, or on their border.

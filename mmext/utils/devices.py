@@ -1,4 +1,4 @@
-"""Choosing a device, and working round one that has no float64."""
+"""Choosing a device, copying to it, and working round one that has no float64."""
 
 import torch
 from torch import Tensor
@@ -56,3 +56,12 @@ def has_float64(device: torch.device) -> bool:
 def to_float64(tensor: Tensor) -> Tensor:
     """Convert to float64, on the CPU unless the tensor's own device is sure to have that type."""
     return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
+
+
+def to_device(tensor: Tensor, device: str | torch.device) -> Tensor:
+    """Copy a CPU tensor to a device, without waiting for the work that is queued there."""
+    kind = torch.device(device).type
+    if kind == "cuda":
+        tensor = tensor.pin_memory()
+    # MPS would read the memory later, when it may have been freed.
+    return tensor.to(device, non_blocking=kind not in ("cpu", "mps"))

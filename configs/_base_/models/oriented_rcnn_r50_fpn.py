@@ -49,7 +49,7 @@ model = dict(
         loss_bbox=dict(type="mmdet.SmoothL1Loss", beta=0.11, loss_weight=1.0),
     ),
     roi_head=dict(
-        type="mmdet.StandardRoIHead",
+        type="mmext.StandardRoIHead",
         bbox_roi_extractor=dict(
             type="mmext.ORRoIExtractor",
             roi_layer=dict(type="RoIAlignRotated", output_size=7, sampling_ratio=2),

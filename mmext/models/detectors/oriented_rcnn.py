@@ -2,6 +2,7 @@
 
 from mmdet.models.detectors import TwoStageDetector
 from mmdet.models.task_modules import BboxOverlaps2D
+from mmdet.models.utils import unpack_gt_instances
 from mmdet.structures import DetDataSample
 from mmengine import ConfigDict
 from torch import Tensor
@@ -9,9 +10,10 @@ from torch import Tensor
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
-from ..heads.ground_truth import checked_ignored, checked_objects
+from ..heads.ground_truth import checked_ground_truth
 from ..heads.oriented_rpn_head import check_proposal_settings
 from ..heads.postprocess import Postprocess
+from ..host_copies import keep_host_labels
 from ..settings import check_keys
 
 
@@ -58,6 +60,7 @@ class OrientedRCNN(TwoStageDetector):
             data_preprocessor=data_preprocessor,
             init_cfg=init_cfg,
         )
+        keep_host_labels(self.data_preprocessor)
         self._check_roi_features_fit()
         if train_cfg is not None:
             _check_assigner(self.rpn_head.assigner, "rpn", "RBbox2HBboxOverlaps2D")
@@ -73,17 +76,18 @@ class OrientedRCNN(TwoStageDetector):
         """
         if self.train_cfg is None:
             raise UserError("OrientedRCNN cannot train without model.train_cfg.")
-        return super().loss(batch_inputs, [self._checked(one) for one in batch_data_samples])
+        return super().loss(batch_inputs, self._checked(batch_data_samples))
 
-    def _checked(self, sample: DetDataSample) -> DetDataSample:
-        meta = sample.metainfo
-        objects = checked_objects(sample.gt_instances, self.roi_head.bbox_head.num_classes, meta)
+    def _checked(self, samples: list[DetDataSample]) -> list[DetDataSample]:
+        objects, ignored, metas = unpack_gt_instances(samples)
+        classes = self.roi_head.bbox_head.num_classes
         # The sampler makes every object a RoI, and deltas from a side of 0 are not finite.
-        solid = (objects.bboxes[:, 2:4] > 0).all(dim=1)
-        checked = DetDataSample(metainfo=meta, gt_instances=objects[solid])
-        ignored = checked_ignored(sample.get("ignored_instances"), meta)
-        if ignored is not None:
-            checked.ignored_instances = ignored
+        objects, ignored = checked_ground_truth(objects, ignored, metas, classes, need_area=True)
+        checked = []
+        for meta, instances, regions in zip(metas, objects, ignored, strict=True):
+            checked.append(DetDataSample(metainfo=meta, gt_instances=instances))
+            if regions is not None:
+                checked[-1].ignored_instances = regions
         return checked
 
     def _check_roi_features_fit(self) -> None:

@@ -16,6 +16,7 @@ from mmext.compat.s2anet_checkpoints import box_settings, is_0x_name, name_from_
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
+from ..host_copies import keep_host_labels
 from ..layers.conv3x3 import speed_up
 from ..layers.winograd import suits_this_machine
 from ..settings import check_keys
@@ -62,6 +63,7 @@ class S2ANet(BaseDetector):
         winograd: bool | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
+        keep_host_labels(self.data_preprocessor)
         heads = [bbox_head_refine] if isinstance(bbox_head_refine, dict) else bbox_head_refine
         if not heads:
             raise UserError("S2ANet: bbox_head_refine needs at least one S2ARefineHead.")

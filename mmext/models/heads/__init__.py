@@ -5,5 +5,13 @@ from .rotated_bbox_head import RotatedBBoxHead
 from .s2a_head import S2AHead
 from .s2a_refine_head import S2ARefineHead
 from .ssd_head import SSDHead
+from .standard_roi_head import StandardRoIHead
 
-__all__ = ["OrientedRPNHead", "RotatedBBoxHead", "S2AHead", "S2ARefineHead", "SSDHead"]
+__all__ = [
+    "OrientedRPNHead",
+    "RotatedBBoxHead",
+    "S2AHead",
+    "S2ARefineHead",
+    "SSDHead",
+    "StandardRoIHead",
+]

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+from mmdet.models.losses import accuracy, weight_reduce_loss
 from mmdet.models.roi_heads.bbox_heads import ConvFCBBoxHead
+from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from mmext.registry import MODELS
 from mmext.utils import UserError
 
 from ..task_modules.precision import precise
+from .losses import is_cross_entropy, is_l1
 from .postprocess import Postprocess, final_boxes
 
 
@@ -59,6 +63,43 @@ class RotatedBBoxHead(ConvFCBBoxHead):
                 f"RotatedBBoxHead needs a bbox_coder between rotated boxes, got "
                 f"{type(self.bbox_coder).__name__}. Use mmext.DeltaXYWHTRBBoxCoder."
             )
+
+    def loss(
+        self,
+        cls_score: Tensor,
+        bbox_pred: Tensor,
+        rois: Tensor,
+        labels: Tensor,
+        label_weights: Tensor,
+        bbox_targets: Tensor,
+        bbox_weights: Tensor,
+        reduction_override: str | None = None,
+    ) -> dict[str, Tensor]:
+        """Give ``BBoxHead``'s ``loss_cls``, ``acc`` and ``loss_bbox``.
+
+        With the cross entropy and an L1 or smooth L1 loss, the host does not wait for a GPU.
+        """
+        plain = is_cross_entropy(self.loss_cls) and is_l1(self.loss_bbox)
+        if not (plain and len(labels)) or reduction_override:
+            targets = (labels, label_weights, bbox_targets, bbox_weights)
+            return super().loss(cls_score, bbox_pred, rois, *targets, reduction_override)
+        positive = ((labels >= 0) & (labels < self.num_classes)).unsqueeze(1)
+        if not self.reg_class_agnostic:
+            columns = labels.unsqueeze(1).where(positive, 0) * 5
+            bbox_pred = bbox_pred.gather(1, columns + torch.arange(5, device=labels.device))
+        # Unlike a product with 0, `where` lets no NaN through, in either pass.
+        predicted = bbox_pred.where(positive, 0)
+        if self.reg_decoded_bbox:
+            predicted = get_box_tensor(self.bbox_coder.decode(rois[:, 1:], predicted))
+        errors = self.loss_bbox(predicted, bbox_targets, reduction_override="none")
+        weighed = (label_weights > 0).sum().clamp(min=1).to(label_weights.dtype)
+        return {
+            "loss_cls": self.loss_cls(cls_score, labels, label_weights, avg_factor=weighed),
+            "acc": accuracy(cls_score, labels),
+            "loss_bbox": weight_reduce_loss(
+                errors.where(positive, 0), bbox_weights, avg_factor=len(labels)
+            ),
+        }
 
     def _get_targets_single(
         self, pos_priors: Tensor, neg_priors: Tensor, pos_gt_bboxes: Tensor, *args: Any, **kw: Any

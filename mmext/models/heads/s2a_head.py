@@ -15,9 +15,9 @@ from mmext.utils import UserError
 
 from ..layers.conv3x3 import speed_up
 from ..settings import check_keys
-from ..task_modules.precision import precise
-from ..tracing import is_traced, is_transformed
-from .ground_truth import checked_ignored, checked_objects
+from .anchors import AnchorCache, flatten_levels, match_anchors, object_rows, unpadded_anchors
+from .ground_truth import checked_ground_truth
+from .losses import is_l1
 from .postprocess import Postprocess, final_boxes
 
 _FOCAL_LOSS = {"type": "mmdet.FocalLoss", "use_sigmoid": True, "gamma": 2.0, "alpha": 0.25}
@@ -111,7 +111,7 @@ class S2AHead(RetinaHead):
         if norm_cfg is None:
             for layer in self.reg_convs:
                 speed_up(layer.conv, sparse_grad=True)
-        self._cached_anchors: tuple[object, Tensor] | None = None
+        self._anchor_cache = AnchorCache()
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
         """Give the ``[B, A * 5, H, W]`` deltas of each level, without the cost of the scores."""
@@ -119,7 +119,7 @@ class S2AHead(RetinaHead):
 
     def refine_bboxes(self, bbox_preds: Sequence[Tensor], rois: Tensor | None = None) -> Tensor:
         """Decode every anchor's deltas into the next head's ``rois``, which have no gradient."""
-        deltas = _flatten([level.detach() for level in bbox_preds], 5)
+        deltas = flatten_levels([level.detach() for level in bbox_preds], 5)
         return get_box_tensor(self.bbox_coder.decode(self._anchors(bbox_preds, rois), deltas))
 
     def loss_by_feat(
@@ -139,32 +139,36 @@ class S2AHead(RetinaHead):
         if self.train_cfg is None:
             raise UserError(f"{type(self).__name__} cannot train without model.train_cfg.")
         anchors = self._anchors(bbox_preds, rois)
-        sizes = [tuple(level.shape[2:]) for level in bbox_preds]
-        ignored = batch_gt_instances_ignore or [None] * len(anchors)
-        per_image = zip(anchors, batch_gt_instances, ignored, batch_img_metas, strict=True)
-        matches, labels, targets = zip(
-            *(self._assign(sizes, *image) for image in per_image), strict=True
+        objects, ignored = checked_ground_truth(
+            batch_gt_instances, batch_gt_instances_ignore, batch_img_metas, self.num_classes
         )
-        match = torch.cat(matches)
-        positive = (match > 0).nonzero().squeeze(1)
-        avg_factor = sum(max(len(image_labels), 1) for image_labels in labels)
+        for image in objects:
+            image.bboxes = image.bboxes.to(anchors.dtype)
+        usable = [
+            self._usable(bbox_preds, *image) for image in zip(anchors, batch_img_metas, strict=True)
+        ]
+        match = match_anchors(self.assigner, anchors, objects, ignored, usable)
+        positive = match > 0
+        scores = flatten_levels(cls_scores, self.cls_out_channels).flatten(0, 1)
+        avg_factor = positive.sum(dim=1).clamp(min=1).sum().to(scores.dtype)
 
-        scores = _flatten(cls_scores, self.cls_out_channels).flatten(0, 1)
-        all_labels = torch.full_like(match, self.num_classes)
-        all_labels[positive] = torch.cat(labels)
-        weights = (match >= 0).to(scores.dtype)
+        # Row 0 stands for every anchor that is not positive.
+        rows = object_rows(match, objects).flatten()
+        labels = torch.cat([rows.new_full((1,), self.num_classes), *(o.labels for o in objects)])
+        boxes = torch.cat([anchors.new_ones(1, 5), *(image.bboxes for image in objects)])
+        labels, boxes = labels.index_select(0, rows), boxes.index_select(0, rows)
+        positive, weights = positive.flatten(), (match >= 0).flatten().to(scores.dtype)
         if self.train_cfg.get("pos_weight", -1) > 0:
-            weights[positive] = self.train_cfg["pos_weight"]
-        deltas = _flatten(bbox_preds, 5).flatten(0, 1)[positive]
-        positive_anchors = anchors.flatten(0, 1)[positive]
+            weights.masked_fill_(positive, self.train_cfg["pos_weight"])
+        deltas = flatten_levels(bbox_preds, 5).flatten(0, 1)
 
         with torch.autocast(scores.device.type, enabled=False):
             if getattr(self.loss_cls, "activated", False):
                 scores = scores.sigmoid()
             return {
-                "loss_cls": self.loss_cls(scores, all_labels, weights, avg_factor=avg_factor),
+                "loss_cls": self.loss_cls(scores, labels, weights, avg_factor=avg_factor),
                 "loss_bbox": self._box_loss(
-                    deltas, positive_anchors, torch.cat(targets), avg_factor
+                    deltas, anchors.flatten(0, 1), boxes, positive, avg_factor
                 ),
             }
 
@@ -190,8 +194,8 @@ class S2AHead(RetinaHead):
         level_sizes = [level.shape[2:].numel() * self.num_base_priors for level in bbox_preds]
         results = []
         for scores, deltas, anchors, meta in zip(
-            _flatten(cls_scores, self.cls_out_channels).sigmoid(),
-            _flatten(bbox_preds, 5),
+            flatten_levels(cls_scores, self.cls_out_channels).sigmoid(),
+            flatten_levels(bbox_preds, 5),
             self._anchors(bbox_preds, rois),
             batch_img_metas,
             strict=True,
@@ -216,56 +220,11 @@ class S2AHead(RetinaHead):
             )
         if rois is not None:
             return rois
-        sizes, device = [tuple(level.shape[2:]) for level in maps], maps[0].device
-        # A tracer's tensors must not outlive it, and its graph must not depend on the cache.
-        tracing = is_traced() or is_transformed()
-        cached = None if tracing else self._cached_anchors
-        if cached is not None and cached[0] == (sizes, device):
-            anchors = cached[1]
-        else:
-            levels = self.prior_generator.grid_priors(sizes, device=device)
-            anchors = torch.cat([get_box_tensor(level) for level in levels])
-            if not tracing:
-                self._cached_anchors = ((sizes, device), anchors)
-        return anchors.expand(maps[0].size(0), -1, -1)
+        return self._anchor_cache.get(self.prior_generator, maps).expand(maps[0].size(0), -1, -1)
 
-    def _assign(
-        self,
-        sizes: Sequence[tuple[int, ...]],
-        anchors: Tensor,
-        instances: InstanceData,
-        ignored: InstanceData | None,
-        meta: dict,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Match one image's ``[N, 5]`` anchors to its objects.
-
-        Returns:
-            ``[N]`` matches: an object's number from 1, 0 for background or -1 for left out. Then
-            the ``[P]`` labels and ``[P, 5]`` target boxes of the positive anchors, in their order.
-        """
-        objects = checked_objects(instances, self.num_classes, meta)
-        usable = self._usable(sizes, anchors, meta)
-        priors = InstanceData(priors=anchors if usable is None else anchors[usable])
-        objects.bboxes = objects.bboxes.to(anchors.dtype)
-        match = self.assigner.assign(priors, objects, checked_ignored(ignored, meta)).gt_inds
-        if usable is not None:
-            match = match.new_full(usable.shape, -1).masked_scatter_(usable, match)
-        matched = match[match > 0] - 1
-        return match, objects.labels[matched], objects.bboxes[matched]
-
-    def _usable(
-        self, sizes: Sequence[tuple[int, ...]], anchors: Tensor, meta: dict
-    ) -> Tensor | None:
-        """Mark the anchors that lie on the image, not on the batch's padding; ``None`` if all."""
-        usable = None
-        shape = meta.get("pad_shape")
-        if shape is not None and any(
-            (rows - 1) * stride_y >= shape[0] or (columns - 1) * stride_x >= shape[1]
-            for (rows, columns), (stride_x, stride_y) in zip(
-                sizes, self.prior_generator.strides, strict=True
-            )
-        ):
-            usable = torch.cat(self.prior_generator.valid_flags(sizes, shape, anchors.device))
+    def _usable(self, maps: Sequence[Tensor], anchors: Tensor, meta: dict) -> Tensor | None:
+        """Mark those of an image's anchors that take part in training; ``None`` if all do."""
+        usable = unpadded_anchors(self.prior_generator, maps, meta)
         border = self.train_cfg.get("allowed_border", -1)
         if border >= 0:
             boxes = RotatedBoxes(anchors, clone=False)
@@ -274,20 +233,26 @@ class S2AHead(RetinaHead):
         return usable
 
     def _box_loss(
-        self, deltas: Tensor, anchors: Tensor, targets: Tensor, avg_factor: int
+        self, deltas: Tensor, anchors: Tensor, targets: Tensor, positive: Tensor, avg_factor: Tensor
     ) -> Tensor:
-        if len(deltas) == 0:
-            # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
-            return deltas.sum()
-        if self.reg_decoded_bbox:
-            predicted = get_box_tensor(self.bbox_coder.decode(anchors, deltas))
-            targets = regularize_boxes(targets, self.bbox_coder.angle_version)
+        """Give the loss of the positive ones among ``[N, 5]`` rows."""
+        if is_l1(self.loss_bbox):
+            # Unlike a product with 0, `where` lets no NaN through, in either pass.
+            mask = positive.unsqueeze(1)
+            predicted, wanted = self._compared(deltas.where(mask, 0), anchors, targets)
+            predicted, wanted = predicted.where(mask, 0), wanted.where(mask, 0)
         else:
-            predicted, targets = deltas, self.bbox_coder.encode(anchors, targets)
-        return self.loss_bbox(predicted, targets, avg_factor=avg_factor)
+            # Any other loss may be slow or undefined on such rows. Finding the positives waits.
+            rows = positive.nonzero().squeeze(1)
+            if len(rows) == 0:
+                # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
+                return deltas[rows].sum()
+            predicted, wanted = self._compared(deltas[rows], anchors[rows], targets[rows])
+        return self.loss_bbox(predicted, wanted, avg_factor=avg_factor)
 
-
-def _flatten(maps: Sequence[Tensor], columns: int) -> Tensor:
-    """Join ``[B, A * columns, H, W]`` maps into ``[B, N, columns]``, in float32 or better."""
-    rows = [level.permute(0, 2, 3, 1).reshape(level.size(0), -1, columns) for level in maps]
-    return precise(torch.cat(rows, dim=1))
+    def _compared(self, deltas: Tensor, anchors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the predictions and the targets in the form that ``loss_bbox`` compares."""
+        if not self.reg_decoded_bbox:
+            return deltas, self.bbox_coder.encode(anchors, targets)
+        predicted = get_box_tensor(self.bbox_coder.decode(anchors, deltas))
+        return predicted, regularize_boxes(targets, self.bbox_coder.angle_version)

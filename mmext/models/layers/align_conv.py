@@ -90,7 +90,8 @@ class AlignConv(BaseModule):
                 f"got {list(anchors.shape)}."
             )
         boxes = anchors.detach().to(torch.promote_types(x[0].dtype, torch.float32))
-        steps = torch.arange(self.kernel_size).to(boxes) - self.kernel_size // 2
+        steps = torch.arange(self.kernel_size, dtype=boxes.dtype, device=boxes.device)
+        steps = steps - self.kernel_size // 2
         taps = torch.cartesian_prod(steps, steps)
         points = self._tap_points(boxes, taps).split(cells, dim=-1)
         convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs

@@ -11,6 +11,7 @@ from torch import Tensor
 from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, check_convention, normalize_angle, regularize_boxes
 
+from ..constants import constant
 from .precision import precise
 
 
@@ -84,7 +85,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         deltas = torch.stack(
             [dx / aw, dy / ah, (w / aw).log(), (h / ah).log(), turn / self.angle_unit], dim=-1
         )
-        return (deltas - deltas.new_tensor(self.means)) / deltas.new_tensor(self.stds)
+        return (deltas - constant(self.means, deltas)) / constant(self.stds, deltas)
 
     def decode(
         self,
@@ -112,7 +113,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
                 f"got {list(anchors.shape)} and {list(deltas.shape)}."
             )
         deltas = deltas.unflatten(-1, (deltas.size(-1) // 5, 5))
-        deltas = deltas * deltas.new_tensor(self.stds) + deltas.new_tensor(self.means)
+        deltas = deltas * constant(self.stds, deltas) + constant(self.means, deltas)
         # Contiguous columns let the exponentials and sines run on whole vectors.
         dx, dy, dw, dh, turn = deltas.movedim(-1, 0).contiguous()
         ax, ay, aw, ah, at = anchors.movedim(-1, 0).contiguous().unsqueeze(-1)

@@ -1,16 +1,17 @@
 """Rotated boxes as differences from horizontal anchors (Oriented R-CNN, Xie et al. 2021)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from mmdet.models.task_modules.coders import BaseBBoxCoder
-from mmdet.models.task_modules.coders.delta_xywh_bbox_coder import bbox2delta, delta2bbox
 from mmdet.structures.bbox import BaseBoxes
 from torch import Tensor
 
 from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, boxes_to_corners, check_convention, regularize_boxes
 
+from ..constants import constant
 from .precision import precise
 
 # An upright box has two top corners and two right ones. Looking for them at this slant, in radians,
@@ -63,14 +64,15 @@ class MidpointOffsetCoder(BaseBBoxCoder):
             )
         center = targets[:, :2]
         # About the origin, a small box far from it keeps its precision.
-        corners = boxes_to_corners(targets * targets.new_tensor([0, 0, 1, 1, 1]))
+        corners = boxes_to_corners(targets * constant((0, 0, 1, 1, 1), targets))
         x, y = corners.unbind(-1)
         half = corners.amax(dim=1)
         top = x.gather(1, (y - _SLANT * x).argmin(dim=1, keepdim=True))
         right = y.gather(1, (x + _SLANT * y).argmax(dim=1, keepdim=True))
-        outer = bbox2delta(anchors, torch.cat([center - half, center + half], dim=1))
-        deltas = torch.cat([outer, torch.cat([top, right], dim=1) / (2 * half)], dim=1)
-        return (deltas - deltas.new_tensor(self.means)) / deltas.new_tensor(self.stds)
+        middle, sides = _middle_and_sides(anchors)
+        shift, growth = (center - middle) / sides, (2 * half / sides).log()
+        deltas = torch.cat([shift, growth, torch.cat([top, right], dim=1) / (2 * half)], dim=1)
+        return (deltas - constant(self.means, deltas)) / constant(self.stds, deltas)
 
     def decode(
         self,
@@ -97,8 +99,12 @@ class MidpointOffsetCoder(BaseBBoxCoder):
                 "MidpointOffsetCoder.decode: bboxes must be [N, 4] and pred_bboxes [N, 6], "
                 f"got {list(anchors.shape)} and {list(deltas.shape)}."
             )
-        deltas = deltas * deltas.new_tensor(self.stds) + deltas.new_tensor(self.means)
-        x1, y1, x2, y2 = delta2bbox(anchors, deltas[:, :4], wh_ratio_clip=wh_ratio_clip).unbind(1)
+        deltas = deltas * constant(self.stds, deltas) + constant(self.means, deltas)
+        middle, sides = _middle_and_sides(anchors)
+        most = abs(math.log(wh_ratio_clip))
+        center = middle + sides * deltas[:, :2]
+        half = sides * deltas[:, 2:4].clamp(-most, most).exp() / 2
+        (x1, y1), (x2, y2) = (center - half).unbind(1), (center + half).unbind(1)
         x, y, width, height = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
         if max_shape is not None:
             x, y = x.clamp(0, max_shape[1] - 1), y.clamp(0, max_shape[0] - 1)
@@ -114,3 +120,8 @@ class MidpointOffsetCoder(BaseBBoxCoder):
         boxes = torch.stack([x, y, w, h, to_top + spread], dim=1)
         boxes = regularize_boxes(boxes, self.angle_version)
         return RotatedBoxes(boxes, clone=False) if self.use_box_type else boxes
+
+
+def _middle_and_sides(anchors: Tensor) -> tuple[Tensor, Tensor]:
+    near, far = anchors[:, :2], anchors[:, 2:]
+    return (near + far) / 2, far - near

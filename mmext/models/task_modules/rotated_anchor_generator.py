@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, check_convention, regularize_boxes
+from mmext.utils.devices import to_device
 
 
 @TASK_UTILS.register_module()
@@ -75,7 +76,7 @@ class RotatedAnchorGenerator(AnchorGenerator):
     ) -> Tensor:
         """Give the ``[K, 5]`` anchors of a level that have the given ``[K]`` indices."""
         anchors = self._cell_anchors[level_idx]
-        anchors = anchors.to(device, torch.promote_types(dtype, torch.float32))
+        anchors = to_device(anchors.to(torch.promote_types(dtype, torch.float32)), device)
         indices = prior_idxs.to(device)
         cell, width = indices // len(anchors), featmap_size[1]
         stride_x, stride_y = self.strides[level_idx]
