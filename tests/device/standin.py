@@ -6,6 +6,7 @@ they do not mix with the CPU's, and have no NumPy view. torch cannot take a devi
 """
 
 import sys
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from mmext.compat.mending import import_mmdet
 from mmext.ops.runtime import fallback
 
 NAME = "standin"
@@ -47,8 +49,10 @@ _WAITING = {
     "aten::equal",
     "aten::masked_select",
     "aten::nonzero",
+    "aten::repeat_interleave",
     "aten::unique_consecutive",
     "aten::unique_dim",
+    "mmext::batched_nms",
     "mmext::nms",
     "mmext::nms_quadri",
     "mmext::nms_rotated",
@@ -110,6 +114,7 @@ class Backend:
 
 
 _backend = Backend()
+_checked_tables = weakref.WeakKeyDictionary()
 _kernels = torch.library.Library("aten", "IMPL")
 _fallbacks = torch.library.Library("_", "IMPL")
 
@@ -119,13 +124,15 @@ def install(*, as_gpu=False, has_float64=True):
 
     Args:
         as_gpu: mmext's operators run as if they had kernels here, with no warning and no copy, and
-            wait only where their CUDA kernels do. Otherwise mmext does not know the device.
+            wait only where their CUDA kernels do. MMDetection's focal loss takes its CUDA branch.
+            Otherwise mmext does not know the device.
         has_float64: See :class:`Backend`.
     """
     _backend.has_float64 = has_float64
     if as_gpu:
         fallback.on_cpu_copies = _on_held_tensors
         fallback.warn_once = lambda *_: None
+        _take_focal_loss_kernel()
     backend_registration._setup_privateuseone_for_python_backend(NAME, _backend)
     for op in _FACTORIES:
         _kernels.impl(op, _factory(op), "PrivateUse1")
@@ -201,8 +208,10 @@ def _to_host(value):
 
 def _dispatch(op, args, kwargs):
     name = op._schema.name
-    if name in _WAITING:
+    if name in _WAITING and kwargs.get("output_size") is None:
         _wait(name)
+    if name.startswith("mmext::active_rotated_filter"):
+        _check_table_once(args[1])
     if op.namespace == "mmext":
         # This is the kernel that torch would choose for the tensors of a real back end.
         return op.redispatch(DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
@@ -224,6 +233,32 @@ def _dispatch(op, args, kwargs):
     if op.namespace != "aten":
         return result
     return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def _check_table_once(indices):
+    """Filter rotation's CUDA side reads each version of its table once."""
+    if _on_device(indices):
+        version = 0 if indices.is_inference() else indices._version
+        if _checked_tables.get(indices.held.untyped_storage()) != version:
+            _checked_tables[indices.held.untyped_storage()] = version
+            _wait("a new table of rotations")
+
+
+def _take_focal_loss_kernel():
+    """MMDetection's ``FocalLoss`` calls MMCV's operator, and so mmext's, only for CUDA tensors."""
+    import_mmdet()
+    from mmdet.models.losses import focal_loss
+
+    on_cpu = focal_loss.py_sigmoid_focal_loss
+
+    def by_device(pred, target, *args, **kwargs):
+        if not _on_device(pred) or target.is_floating_point():
+            return on_cpu(pred, target, *args, **kwargs)
+        # The caller has made the labels one-hot, with a row of zeros for the background.
+        labels = target.argmax(dim=1).where(target.any(dim=1), target.size(1))
+        return focal_loss.sigmoid_focal_loss(pred, labels, *args, **kwargs)
+
+    focal_loss.py_sigmoid_focal_loss = by_device
 
 
 def _on_held_tensors(kernel, device, *args):

@@ -26,6 +26,10 @@ WAITS = {
     "x.clone().__setitem__(x > 0, 2)": 0,
     "ops.box_iou_rotated(x.new_ones(2, 5), x.new_ones(3, 5))": 0,
     "ops.nms_rotated(x.new_ones(3, 5), x, 0.5)": 1,
+    "ops.batched_nms(x.new_ones(3, 4), x, x.long(), dict(iou_threshold=0.5))": 1,
+    "[ops.active_rotated_filter(x.new_ones(1, 1, 1, 3, 3), table) for _ in 'twice']": 1,
+    "x.repeat_interleave(x.long())": 1,
+    "x.repeat_interleave(x.long(), output_size=3)": 0,
     "x.sum().item()": 1,
     "bool(x.any())": 1,
     "x.tolist()": 1,
@@ -39,11 +43,12 @@ WAITS = {
 def try_expressions():
     backend = standin.install(as_gpu=True, has_float64=False)
     x = torch.ones(3, device=standin.NAME)
+    table = ops.rotation_indices(1, 8, 3).to(x.device)
     outcomes = {}
     for expression in (*REFUSED, *WAITS):
         with backend.counting_waits() as waits:
             try:
-                eval(expression, {"torch": torch, "ops": ops, "x": x})
+                eval(expression, {"torch": torch, "ops": ops, "x": x, "table": table})
                 outcomes[expression] = waits.total()
             except (RuntimeError, TypeError, ValueError) as error:
                 outcomes[expression] = str(error)
