@@ -15,17 +15,20 @@ from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 from tests.device import standin
 from tests.device.processes import in_own_process
+from tests.models import test_s2a_head as by_hand
 from tests.models.test_s2anet import CONFIGS, build
 
 # isort: split
 from mmdet.structures import DetDataSample
 from mmengine import Config, init_default_scope
+from mmengine.optim import build_optim_wrapper
 from mmengine.structures import InstanceData
 
 # The waits from the inputs' arrival to the end of the backward pass, in anybody's code. Oriented
 # R-CNN's are for two samplers, NMS, and each image's share of the proposals.
-BUDGETS = {"s2anet": 0, "oriented_rcnn": 4}
+BUDGETS = {"s2anet": 0, "oriented_rcnn": 6}
 OBJECTS = (20, 200)
+PACKAGE = Path(mmext.__file__).parent
 # Each spoils an image, whose objects have been made by `images`.
 FAULTS = {
     "label": (lambda one: one.gt_instances.labels[3:].fill_(3), "b.png has the label 3"),
@@ -38,8 +41,12 @@ def get(instances):
     return getattr(instances.bboxes, "tensor", instances.bboxes)
 
 
+def tiny(family):
+    return Config.fromfile(CONFIGS / family / f"{family}_tiny_scenes.py")
+
+
 def detector(family, device):
-    config = Config.fromfile(CONFIGS / family / f"{family}_tiny_scenes.py")
+    config = tiny(family)
     if family == "s2anet":  # So that anchors are left out in every way that there is.
         for stage in (config.model.train_cfg.init, config.model.train_cfg.refine):
             stage.allowed_border, stage.assigner.ignore_iof_thr = 0, 0.5
@@ -70,8 +77,15 @@ def step(model, batch):
         total, losses = model.parse_losses(model(**batch, mode="loss"))
         total.backward()
     values = {**losses, **{name: weight.grad for name, weight in model.named_parameters()}}
-    places = [place.removeprefix(str(Path(mmext.__file__).parent)) for place, _ in waits.elements()]
+    places = [place for place, _ in waits.elements()]
     return {name: value.detach().cpu() for name, value in values.items()}, places
+
+
+def own_waits(model, optimizer, data):
+    """Give mmext's waits in a whole step, with the inputs' copies and the update."""
+    with torch.standin.counting_waits() as waits:
+        model.train_step(data, optimizer)
+    return [place for place, _ in waits.elements() if Path(place).is_relative_to(PACKAGE)]
 
 
 def moved(model, data):
@@ -119,7 +133,23 @@ def try_detector(family):
         batch = moved(model, images(20))
         spoil(batch["data_samples"][1])
         found[f"{name} after moving"] = error_of(step, model, batch)
+
+    optimizer = build_optim_wrapper(model, tiny(family).optim_wrapper)
+    for objects in OBJECTS:
+        found[f"own waits {objects}"] = own_waits(model, optimizer, images(objects))
     return found
+
+
+def box_loss_among_nans(device, decoded):
+    """Give S2ANet's box loss and its gradient, where all but the one positive's deltas are NaN."""
+    scores, deltas = by_hand.outputs(images=2)
+    deltas[0].fill_(torch.nan)[1, :, 1, 1] = 0.1
+    scores, deltas = ([x.to(device).requires_grad_() for x in part] for part in (scores, deltas))
+    boxes = ([(8, 8, 0, 5, 0)], [(8, 8, 5, 0, 0), (10, 8, 8, 7, 0)])
+    objects = [by_hand.objects(*image).to(device) for image in boxes]
+    head = by_hand.make_head(reg_decoded_bbox=decoded)
+    loss = head.loss_by_feat(scores, deltas, objects, [by_hand.META] * 2)["loss_bbox"]
+    return [loss.item(), *torch.autograd.grad(loss, deltas[0])[0].flatten().tolist()]
 
 
 def try_planted_faults():
@@ -135,7 +165,10 @@ def try_all():
     standin.install(as_gpu=True)
     init_default_scope("mmdet")
     with indexing_on(standin.NAME):
-        return {family: try_detector(family) for family in BUDGETS} | try_planted_faults()
+        found = {family: try_detector(family) for family in BUDGETS} | try_planted_faults()
+        for name, decoded in (("deltas", False), ("boxes", True)):
+            found[name] = [box_loss_among_nans(one, decoded) for one in ("cpu", standin.NAME)]
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -151,12 +184,20 @@ def assert_within(budget, waits):
 @pytest.mark.parametrize("family", BUDGETS)
 def test_a_step_keeps_its_budget_of_waits(found, family, objects):
     assert_within(BUDGETS[family], found[family][f"waits {objects}"])
+    assert_within(BUDGETS[family], found[family][f"own waits {objects}"])
 
 
 @pytest.mark.parametrize("objects", OBJECTS)
 @pytest.mark.parametrize("family", BUDGETS)
 def test_losses_and_gradients_are_the_cpus(found, family, objects):
     assert found[family][f"gap {objects}"] < 1e-4
+
+
+@pytest.mark.parametrize("compared", ["deltas", "boxes"])
+def test_masked_rows_add_nothing_to_s2anets_box_loss(found, compared):
+    here, there = found[compared]
+    assert sum(value != 0 for value in there) == 1 + 5
+    assert there == pytest.approx(here, rel=1e-5)
 
 
 @pytest.mark.parametrize("family", BUDGETS)

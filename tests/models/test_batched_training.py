@@ -8,7 +8,6 @@ from mmext.models.constants import constant
 from mmext.models.task_modules.sampling import draw_samples
 from mmext.utils import UserError
 from tests.models.test_oriented_rcnn import small_model
-from tests.models.test_s2a_head import META, make_head, objects, outputs
 from tests.models.test_s2anet import BOXES, batch
 
 # isort: split
@@ -90,24 +89,6 @@ def test_an_image_that_holds_no_anchor_is_named():
     model = small_model(**{"train_cfg.rpn.allowed_border": 0})
     with pytest.raises(UserError, match=r"no anchor that lies wholly on it.*allowed_border=-1"):
         model(**batch(model, ((64, 64), BOXES), ((9, 9), [])), mode="loss")
-
-
-@pytest.mark.parametrize("decoded", [False, True])
-def test_masked_rows_add_nothing_to_s2anets_box_loss(decoded):
-    def loss_and_gradient(head):
-        scores, deltas = outputs(images=2)
-        deltas[0].fill_(torch.nan)[1, :, 1, 1] = 0.1
-        deltas[0].requires_grad_()
-        images = [objects((8, 8, 0, 5, 0)), objects((8, 8, 5, 0, 0), (10, 8, 8, 7, 0))]
-        loss = head.loss_by_feat(scores, deltas, images, [META] * 2)["loss_bbox"]
-        return loss, torch.autograd.grad(loss, deltas[0])[0]
-
-    head = make_head(reg_decoded_bbox=decoded)
-    loss, gradient = loss_and_gradient(head)
-    assert gradient.count_nonzero() == gradient[1, :, 1, 1].count_nonzero() == 5
-    # Any other class of loss is given only the positives.
-    head.loss_bbox.__class__ = type("OwnLoss", (type(head.loss_bbox),), {})
-    torch.testing.assert_close((loss, gradient), loss_and_gradient(head))
 
 
 @pytest.mark.parametrize("how", ["subclass", "wrapper"])

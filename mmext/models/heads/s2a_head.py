@@ -156,10 +156,9 @@ class S2AHead(RetinaHead):
         rows = object_rows(match, objects).flatten()
         labels = torch.cat([rows.new_full((1,), self.num_classes), *(o.labels for o in objects)])
         boxes = torch.cat([anchors.new_ones(1, 5), *(image.bboxes for image in objects)])
-        labels, boxes = labels.index_select(0, rows), boxes.index_select(0, rows)
-        positive, weights = positive.flatten(), (match >= 0).flatten().to(scores.dtype)
+        labels, weights = labels.index_select(0, rows), (match >= 0).flatten().to(scores.dtype)
         if self.train_cfg.get("pos_weight", -1) > 0:
-            weights.masked_fill_(positive, self.train_cfg["pos_weight"])
+            weights.masked_fill_(positive.flatten(), self.train_cfg["pos_weight"])
         deltas = flatten_levels(bbox_preds, 5).flatten(0, 1)
 
         with torch.autocast(scores.device.type, enabled=False):
@@ -167,9 +166,7 @@ class S2AHead(RetinaHead):
                 scores = scores.sigmoid()
             return {
                 "loss_cls": self.loss_cls(scores, labels, weights, avg_factor=avg_factor),
-                "loss_bbox": self._box_loss(
-                    deltas, anchors.flatten(0, 1), boxes, positive, avg_factor
-                ),
+                "loss_bbox": self._box_loss(deltas, anchors.flatten(0, 1), boxes, rows, avg_factor),
             }
 
     @torch.no_grad()
@@ -233,21 +230,22 @@ class S2AHead(RetinaHead):
         return usable
 
     def _box_loss(
-        self, deltas: Tensor, anchors: Tensor, targets: Tensor, positive: Tensor, avg_factor: Tensor
+        self, deltas: Tensor, anchors: Tensor, boxes: Tensor, rows: Tensor, avg_factor: Tensor
     ) -> Tensor:
-        """Give the loss of the positive ones among ``[N, 5]`` rows."""
-        if is_l1(self.loss_bbox):
+        """Give the loss of ``[N, 5]`` deltas, whose targets are ``boxes[rows]`` if not row 0."""
+        if is_l1(self.loss_bbox) and not deltas.is_cpu:
             # Unlike a product with 0, `where` lets no NaN through, in either pass.
-            mask = positive.unsqueeze(1)
-            predicted, wanted = self._compared(deltas.where(mask, 0), anchors, targets)
+            mask = (rows > 0).unsqueeze(1)
+            predicted, wanted = self._compared(deltas.where(mask, 0), anchors, boxes[rows])
             predicted, wanted = predicted.where(mask, 0), wanted.where(mask, 0)
         else:
-            # Any other loss may be slow or undefined on such rows. Finding the positives waits.
-            rows = positive.nonzero().squeeze(1)
-            if len(rows) == 0:
+            # Finding the positives waits for a GPU. But it spares a CPU the work on all the other
+            # anchors, on which another kind of loss may also be undefined.
+            found = rows.nonzero().squeeze(1)
+            if len(found) == 0:
                 # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
-                return deltas[rows].sum()
-            predicted, wanted = self._compared(deltas[rows], anchors[rows], targets[rows])
+                return deltas[found].sum()
+            predicted, wanted = self._compared(deltas[found], anchors[found], boxes[rows[found]])
         return self.loss_bbox(predicted, wanted, avg_factor=avg_factor)
 
     def _compared(self, deltas: Tensor, anchors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
