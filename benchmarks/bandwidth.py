@@ -7,8 +7,10 @@ NMS cannot be: the size of its result needs a synchronise. Only torch is needed.
 
 import argparse
 import functools
+import json
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ import torch
 from mmext.apis.benchmarking.selection import LAYOUTS, select
 from mmext.ops.observers import OpCall, Timer, observing
 from mmext.ops.selfcheck import describe_device
-from mmext.utils import format_table
+from mmext.utils import format_table, write_whole
 
 ROUNDS = 9
 CALLS_PER_GRAPH = 20
@@ -39,7 +41,7 @@ def microseconds(run: Callable[[], Any], device: torch.device, capture: bool) ->
     return statistics.median(timer.ms() for timer in timers) * 1e3 / calls
 
 
-def measure(call: OpCall, device: torch.device) -> list[str]:
+def measure(call: OpCall, device: torch.device) -> dict[str, Any]:
     # Only NMS returns integers.
     capture = call.outputs[0].is_floating_point()
     own = microseconds(functools.partial(call.spec.kernel, *call.args), device, capture)
@@ -48,13 +50,14 @@ def measure(call: OpCall, device: torch.device) -> list[str]:
     # A product is a kernel like ours, where a GPU would hand copy_() to its copy engine.
     copy = functools.partial(torch.mul, source, 1, out=torch.empty_like(source))
     share = microseconds(copy, device, capture=True) / own
-    return [call.spec.direction, f"{own:.1f}", f"{moved / own / 1e3:.1f}", f"{share:.0%}"]
+    return {"kernel": call.spec.direction, "us": own, "GB/s": moved / own / 1e3, "share": share}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("word", nargs="?", default="", help="picks workloads by name")
     parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--out", type=Path, help="a file for the rows, as JSON")
     arguments = parser.parse_args()
     device, rows = arguments.device, []
     for case in select([arguments.word], device, layouts=LAYOUTS):
@@ -65,12 +68,16 @@ def main() -> None:
         calls: list[OpCall] = []
         with observing(calls.append):
             run()
-        name = [workload.operator, workload.name, case.layout]
+        name = {"operator": workload.operator, "workload": workload.name, "layout": case.layout}
         with torch.no_grad():
-            rows += [[*name, *measure(call, device)] for call in calls]
+            rows += [name | measure(call, device) for call in calls]
     print(f"torch {torch.__version__}, {describe_device(device)}, float32")
     header = ["operator", "workload", "layout", "kernel", "us", "GB/s", "of a copy"]
-    print(format_table(header, rows, labels=4))
+    styles = ["", "", "", "", ".1f", ".1f", ".0%"]
+    print(format_table(header, [list(map(format, row.values(), styles)) for row in rows], labels=4))
+    if arguments.out:
+        with write_whole(arguments.out) as partial:
+            partial.write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ Run ``PEER_PYTHON benchmarks/whole_model.py`` with mmext on the path. PEER_PYTHO
 and a compiled MMCV, so both sides use the same torch and BLAS. Each runs its published ResNet-50
 config, on the same weights and batch. Results are compared first, and a difference is an error.
 MMRotate's mAP runs in threads, so it does not pay for starting workers, and the faster of one
-thread and several counts.
+thread and several counts. With ``--allow-lite``, MMRotate may run on mmcv-lite, and so on mmext's
+operators. That compares the models' own code.
 """
 
 import argparse
 import functools
 import importlib.util
+import json
 import math
 import statistics
 import sys
@@ -25,12 +27,19 @@ from map_parity import mmrotate_arguments
 from s2anet_trial import Kinks, Record, assignments, prepare, samples_of
 
 from mmext.compat import mend
+from mmext.utils import UserError, write_whole
+from mmext.utils.devices import usable_device
 
-GOALS = {"Training step": 3, "Inference": 2, "Rotated mAP": 20}
+GOALS = {
+    "cpu": {"Training step": 3, "Inference": 2, "Rotated mAP": 20},
+    "cuda": {"Training step": 1.5},
+}
+# A GPU's first steps choose cuDNN's algorithms, load kernels and fill the allocator.
+GPU_WARM_UP = 3
 CLASSES = 15
 
 
-def build_models(winograd: bool | None) -> list[tuple[Any, type, Any]]:
+def build_models(winograd: bool | None, device: torch.device) -> list[tuple[Any, type, Any]]:
     """Give the model, box type and config of MMRotate and of mmext."""
     from mmengine import Config, init_default_scope
     from mmengine.registry import MODELS
@@ -51,7 +60,7 @@ def build_models(winograd: bool | None) -> list[tuple[Any, type, Any]]:
     for config, box_type in ((theirs, TheirBoxes), (ours, RotatedBoxes)):
         config.model.backbone.init_cfg = None
         init_default_scope(config.default_scope)
-        model = MODELS.build(config.model)
+        model = MODELS.build(config.model).to(device)
         if config.get("channels_last"):
             feed_channels_last(model)
         sides.append((model, box_type, config))
@@ -104,7 +113,7 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
     total.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     model.zero_grad()
-    found = [sample.pred_instances for sample in infer(model, box_type, images)]
+    found = [sample.pred_instances.cpu() for sample in infer(model, box_type, images)]
     return {
         "losses": {name: loss.detach() for name, loss in losses.items()},
         "gradients": gradients,
@@ -155,7 +164,7 @@ def time_models(args: argparse.Namespace) -> dict[str, list[list[float]]]:
         images = scenes(Path(folder), args.size)
     for image in images:
         image.update({key: image[key][: args.objects] for key in ("boxes", "labels")})
-    sides = build_models({"auto": None, "on": True, "off": False}[args.winograd])
+    sides = build_models({"auto": None, "on": True, "off": False}[args.winograd], args.device)
     (their_model, their_boxes, _), (model, boxes, _) = sides
     calibrate(model, prepare(model, images, boxes), args.candidates)
     their_model.load_state_dict(model.state_dict())
@@ -164,12 +173,17 @@ def time_models(args: argparse.Namespace) -> dict[str, list[list[float]]]:
         f"and {2 * args.candidates} candidates for NMS. Winograd's method: {model.winograd}.",
         flush=True,
     )
-    lead = outcome(their_model, their_boxes, images, None)
-    require_agreement(lead, outcome(model, boxes, images, lead))
+    # cuDNN's TF32 and its Winograd and FFT convolutions round more than the limits allow.
+    with torch.backends.cudnn.flags(enabled=False):
+        lead = outcome(their_model, their_boxes, images, None)
+        require_agreement(lead, outcome(model, boxes, images, lead))
+    del lead
     inferences = [functools.partial(infer, side[0], side[1], images) for side in sides]
     return {
-        "Training step": in_turns([trainer(*side, images) for side in sides], args.rounds),
-        "Inference": in_turns(inferences, args.rounds),
+        "Training step": in_turns(
+            [trainer(*side, images) for side in sides], args.rounds, args.device
+        ),
+        "Inference": in_turns(inferences, args.rounds, args.device),
     }
 
 
@@ -216,19 +230,23 @@ def time_map(args: argparse.Namespace) -> dict[str, list[list[float]]]:
     )
     if not gap <= 1e-4:
         sys.exit("The two mAPs differ.")
-    *peers, own = in_turns([theirs, lambda: theirs(args.threads), ours], args.rounds)
+    cpu = torch.device("cpu")
+    *peers, own = in_turns([theirs, lambda: theirs(args.threads), ours], args.rounds, cpu)
     return {"Rotated mAP": [min(peers, key=statistics.median), own]}
 
 
-def in_turns(calls: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
-    """Give each call's seconds in each round."""
+def in_turns(
+    calls: Sequence[Callable[[], Any]], rounds: int, device: torch.device
+) -> list[list[float]]:
+    """Give each call's seconds in each round, until the device has finished its work."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
+    for _ in range(rounds + GPU_WARM_UP * (device.type == "cuda")):
         for call, seconds in zip(calls, times, strict=True):
             start = time.perf_counter()
             call()
+            torch.get_device_module(device).synchronize()
             seconds.append(time.perf_counter() - start)
-    return times
+    return [seconds[-rounds:] for seconds in times]
 
 
 def positive(text: str) -> int:
@@ -250,20 +268,37 @@ def main() -> None:
         parser.add_argument(flag, type=positive, default=default, help=f"{meaning} ({default})")
     parser.add_argument("--winograd", choices=["auto", "on", "off"], default="auto")
     parser.add_argument("--only", choices=["model", "map"])
+    parser.add_argument("--device", choices=GOALS, default="cpu", help="for the models")
+    parser.add_argument("--allow-lite", action="store_true", help="do without a compiled MMCV")
+    parser.add_argument("--out", type=Path, help="a file for each round's seconds, as JSON")
     args = parser.parse_args()
+    try:
+        args.device = usable_device(args.device)
+    except UserError as error:
+        parser.error(str(error))
 
     mend()
     import mmcv.ops
     from mmengine import MMLogger
 
-    if "mmext" in mmcv.ops.get_compiler_version() or not importlib.util.find_spec("mmrotate"):
+    lite = "mmext" in mmcv.ops.get_compiler_version()
+    if (lite and not args.allow_lite) or not importlib.util.find_spec("mmrotate"):
         sys.exit(f"{sys.executable} lacks MMRotate or a compiled MMCV. Use one that has both.")
     MMLogger.get_instance("whole_model", log_level="ERROR")
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
-    print(f"torch {torch.__version__}, MMCV {mmcv.__version__}, {args.threads} threads.")
+    operators = "mmext's operators" if lite else f"MMCV {mmcv.__version__}"
+    print(
+        f"torch {torch.__version__} on {args.device}, {args.threads} threads."
+    )
+    print(f"MMRotate runs on {operators}.")
     rows = {} if args.only == "map" else time_models(args)
     rows |= {} if args.only == "model" else time_map(args)
+    goals = GOALS[args.device.type]
+    if args.out:
+        named = {n: {"mmrotate": a, "mmext": b, "goal": goals.get(n)} for n, (a, b) in rows.items()}
+        with write_whole(args.out) as partial:
+            partial.write_text(json.dumps({"operators": operators, "rows": named}))
 
     print("\n| | MMRotate, s | mmext, s | Ratio | Goal |\n| --- |" + " ---: |" * 4)
     for name, sides in rows.items():
@@ -273,7 +308,7 @@ def main() -> None:
             for median, times in zip(medians, sides, strict=True)
         ]
         ratio = f"{medians[0] / medians[1]:.1f}"
-        print("|", " | ".join([name, *cells, ratio, str(GOALS[name])]), "|")
+        print("|", " | ".join([name, *cells, ratio, str(goals.get(name, ""))]), "|")
 
 
 if __name__ == "__main__":
