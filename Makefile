@@ -33,7 +33,7 @@ CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo nvcc test test-newest lint lint-workflows format install wheel benchmark peers \
-	check-install check-ecosystem check-cuda check-gpu
+	check-install check-ecosystem check-cuda check-gpu gpu-kit
 
 demo: nvcc
 	$(BIN)/python tools/demo.py
@@ -107,16 +107,14 @@ check-ecosystem: $(ECOSYSTEM_ENV)
 check-cuda: $(CUDA_ENV)
 	.venv-cuda/bin/python -m pytest -v tests/cuda/check_build.py
 
-# Runs in $(PYTHON) as it is, which needs only torch and pytest. It installs nothing.
-check-gpu: export FORCE_CUDA = 1
-check-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-check-gpu: export CUBLAS_WORKSPACE_CONFIG = :4096:8
-check-gpu: export TORCH_CUDA_ARCH_LIST ?= $(shell $(PYTHON) -c \
-	"import torch; torch.cuda.is_available() and print(*torch.cuda.get_device_capability(), sep='.')")
+# Runs in $(PYTHON) as it is, and installs nothing. Name some parts, as in PARTS='training demo'.
+# DEVICE=cpu rehearses without a GPU.
 check-gpu:
-	$(PYTHON) tools/selfcheck.py --device cuda
-	$(PYTHON) -m pytest tests/ops -k cuda
-	$(PYTHON) benchmarks/bandwidth.py --device cuda
+	$(PYTHON) -m tests.gpu.check $(PARTS) $(addprefix --device ,$(DEVICE)) $(ARGS)
+
+# The wheels that check-gpu needs on a machine without a network.
+gpu-kit:
+	$(PYTHON) -m tests.gpu.kit $(ARGS)
 
 need-conda = @test -n '$(CONDA)' || { echo "This needs packages from conda-forge." \
 	"Install micromamba, mamba or conda. $(1)" >&2; exit 1; }

@@ -42,8 +42,7 @@ def microseconds(run: Callable[[], Any], device: torch.device, capture: bool) ->
 
 
 def measure(call: OpCall, device: torch.device) -> dict[str, Any]:
-    # Only NMS returns integers.
-    capture = call.outputs[0].is_floating_point()
+    capture = "nms" not in call.spec.name
     own = microseconds(functools.partial(call.spec.kernel, *call.args), device, capture)
     moved = call.spec.cost(*call.args).bytes
     source = torch.ones(moved // 8, device=device)

@@ -113,7 +113,7 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
     total.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     model.zero_grad()
-    found = [sample.pred_instances.cpu() for sample in infer(model, box_type, images)]
+    found = [sample.pred_instances.to("cpu") for sample in infer(model, box_type, images)]
     return {
         "losses": {name: loss.detach() for name, loss in losses.items()},
         "gradients": gradients,
@@ -288,9 +288,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     operators = "mmext's operators" if lite else f"MMCV {mmcv.__version__}"
-    print(
-        f"torch {torch.__version__} on {args.device}, {args.threads} threads."
-    )
+    print(f"torch {torch.__version__} on {args.device}, {args.threads} threads.")
     print(f"MMRotate runs on {operators}.")
     rows = {} if args.only == "map" else time_models(args)
     rows |= {} if args.only == "model" else time_map(args)

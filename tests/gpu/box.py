@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.gpu.report import CannotRun, Failure
 
 ROOT = Path(__file__).parents[2]
 _LAST_LINES = 10
+_GRACE_SECONDS = 40  # torchrun gives its workers 30.
 
 
 class CommandFailure(Failure):
@@ -79,7 +81,16 @@ def _run(command, log, variables, seconds):
             return None
         finally:
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                _stop(process)
+
+
+def _stop(process):
+    """Ask first, since torchrun's workers have sessions of their own, and only it can end them."""
+    os.killpg(process.pid, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def last_match(pattern, output):

@@ -31,8 +31,8 @@ PARTS = {
     "mmcv": speed.mmcv,
 }
 _PACKAGES = ("torch", "torchvision", "numpy", "mmcv", "mmcv-lite", "mmengine", "mmdet", "mmrotate")
-# These would let a wrong kernel pass.
-_UNSET = ("MMEXT_CPU_FALLBACK", "MMEXT_NO_SELFCHECK")
+# Two would let a wrong kernel pass. NVIDIA's containers set the third, which rounds all products.
+_UNSET = ("MMEXT_CPU_FALLBACK", "MMEXT_NO_SELFCHECK", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
 
 def describe_code():
