@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mmext.compat.mmcv_watch import mmcv_specs
 from mmext.hooks.saved_calls import SavedCall
-from mmext.ops.accuracy import beside_reference, measure, severity
+from mmext.ops.accuracy import allowance, beside_reference, measure, severity
 from mmext.ops.observers import as_tuple
-from mmext.ops.spec import OpSpec, Outputs, Pair, registered_ops
+from mmext.ops.spec import Args, OpSpec, Outputs, Pair, registered_ops
 from mmext.utils import UserError, format_table
 
 from .user_operators import import_operators
@@ -98,11 +98,13 @@ def _compare(spec: OpSpec, saved: SavedCall, outputs: Outputs) -> tuple[bool, st
         f"{worst.diff4:.2f}, against a threshold of {worst.threshold:g}."
     ]
     if not worst.passed:
-        lines.append(_where(pair, worst.threshold))
+        lines.append(_where(pair, worst.threshold, saved.args))
+    elif pair.rule == "relative" and max(worst.diff1, worst.diff2) > worst.threshold:
+        lines.append(f"Underflow in float16 explains all but {worst.error:.1e} of that.")
     return worst.passed, "\n".join(lines)
 
 
-def _where(pair: Pair, threshold: float) -> str:
+def _where(pair: Pair, threshold: float, inputs: Args) -> str:
     if pair.actual.shape != pair.expected.shape:
         return f"The reference's shape is {list(pair.expected.shape)}."
     actual = torch.atleast_1d(pair.actual).cpu().double()
@@ -110,7 +112,7 @@ def _where(pair: Pair, threshold: float) -> str:
     alike = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0)
     typical = expected.nan_to_num(0, 0, 0).abs().mean() if pair.rule == "relative" else 1
-    wrong = (error > threshold * typical).nonzero()
+    wrong = (error > threshold * typical + allowance(pair, inputs).cpu()).nonzero()
     if not len(wrong):
         wrong = (~alike).nonzero()
     extents = ", ".join(f"{int(axis.min())}:{int(axis.max()) + 1}" for axis in wrong.T)

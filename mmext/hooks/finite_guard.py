@@ -1,6 +1,7 @@
 """The check, once a step, that the loss and the gradients are finite."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from .batches import image_files
 from .journal import Journal
 from .nan_origin import Replayer
-from .nan_tracer import Origin, all_finite
+from .nan_tracer import Origin
 from .optimizers import each_wrapper, scales_loss, surround
+from .overflows import OverflowJudge
 from .own_time import own_work
 from .random_state import RandomState
-from .ranks import on_any_rank
+from .ranks import largest_of_ranks
 
 # Gradients that are still not finite at so small a scale did not overflow because of the scaler.
 _HARMLESS_SCALE = 2.0**-10
@@ -38,6 +40,8 @@ class Finding(NamedTuple):
 class FiniteGuard:
     """Looks after each backward pass, so before clipping, the loss scaler and the optimiser.
 
+    It makes the host wait once, unless a step has to be explained.
+
     Of a streak of bad steps only the first is explained. Every rank calls ``found`` in the same
     step, with its own finding if that is explained, and otherwise with the best of any rank.
 
@@ -54,7 +58,8 @@ class FiniteGuard:
         self._in_streak = False
         self._reports = 0
         for wrapper in each_wrapper(replayer.optim_wrapper):
-            surround(wrapper, "backward", after=functools.partial(self._check, wrapper))
+            check = functools.partial(self._check, wrapper, OverflowJudge())
+            surround(wrapper, "backward", after=check)
 
     def keep(self, batch: Any) -> None:
         """Hold the batch of the step that is about to run. Nothing is copied."""
@@ -67,27 +72,42 @@ class FiniteGuard:
         """The last bad step left the weights sound, so the next one is news again."""
         self._in_streak = False
 
-    def _check(self, wrapper: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _check(
+        self, wrapper: Any, judge: OverflowJudge, loss: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
         if self._kept is None:
             return
         self.checks += 1
-        with own_work(waits_for_gpu=True):
+        with own_work():
             groups = wrapper.optimizer.param_groups
             grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-            bad = not _quickly_finite([loss.detach(), *grads])
-            if not on_any_rank(bad):
-                self._in_streak = False
-                return
-            if self._in_streak or self._reports == _MOST_REPORTS:
-                return
-            own = self._explain(wrapper, all_finite(loss), *self._kept) if bad else None
-            findings = [finding for finding in (own, *all_gather_object(own)) if finding]
-            if findings:
-                self._in_streak = True
-                self._reports += 1
-                best = max(findings, key=lambda finding: finding.explained)
-                last = " Later ones will not be reported." * (self._reports == _MOST_REPORTS)
-                self._found(best._replace(message=best.message + last))
+            totals = _totals([loss.detach(), *grads])
+            flags = ~totals.isfinite()
+            # get_scale() would be a second wait.
+            one = totals.new_ones((), dtype=torch.float32)
+            factor = wrapper.loss_scaler.scale(one) if scales_loss(wrapper) else one
+            state = torch.stack([flags.any(), flags[0], totals.isnan().any(), factor])
+        # Not the hooks' own time: what the host waits for is the backward pass.
+        bad, loss_bad, has_nan, scale = largest_of_ranks(state)
+        ordinary = False
+        if scales_loss(wrapper):
+            ordinary = not loss_bad and judge.is_ordinary(scale, has_nan=bool(has_nan))
+            judge.note(scale, finite=not bad, updates=wrapper.should_update())
+        if not bad:
+            self._in_streak = False
+        elif not (ordinary or self._in_streak or self._reports == _MOST_REPORTS):
+            with own_work():
+                own = self._explain(wrapper, not flags[0], *self._kept) if flags.any() else None
+                self._report(own)
+
+    def _report(self, own: Finding | None) -> None:
+        findings = [finding for finding in (own, *all_gather_object(own)) if finding]
+        if findings:
+            self._in_streak = True
+            self._reports += 1
+            best = max(findings, key=lambda finding: finding.explained)
+            last = " Later ones will not be reported." * (self._reports == _MOST_REPORTS)
+            self._found(best._replace(message=best.message + last))
 
     def _explain(
         self, wrapper: Any, loss_finite: bool, batch: Any, state: RandomState
@@ -95,6 +115,8 @@ class FiniteGuard:
         may_overflow = loss_finite and scales_loss(wrapper)
         origin: Origin | None = None
         try:
+            if may_overflow and self._replayer.is_finite(batch, state, _HARMLESS_SCALE):
+                return None
             origin = self._replayer.explain(batch, state, _HARMLESS_SCALE if may_overflow else 1.0)
             words = origin.words if origin else _NO_RECURRENCE
         except Exception as error:  # The news of the NaN matters more than a replay that failed.
@@ -111,13 +133,16 @@ class FiniteGuard:
         return Finding(message, fields, origin is not None)
 
 
-def _quickly_finite(tensors: list[Tensor]) -> bool:
-    """One pass over the numbers, and one wait for the device."""
+@torch.no_grad()
+def _totals(tensors: list[Tensor]) -> Tensor:
+    """For each tensor that has elements: NaN if one is, else infinity if one is, else a number."""
     dense = [t._values() if t.is_sparse else t for t in tensors]
+    dense = [t for t in dense if t.numel()]
     device = dense[-1].device
-    with torch.no_grad():
-        # On a GPU this is a few launches in all. On a CPU a plain sum is the faster.
-        totals = torch._foreach_norm(dense) if device.type == "cuda" else [t.sum() for t in dense]
-        if torch.stack([total.to(device) for total in totals]).isfinite().all():
-            return True
-    return all_finite(dense)  # A total can overflow where no element does.
+    if device.type == "cpu":
+        # Here a plain sum is the faster. It can overflow where no element does.
+        sums = torch.stack([t.sum().to(device) for t in dense])
+        if sums.isfinite().all():
+            return sums
+    # On a GPU this is a few launches in all.
+    return torch.stack([largest.to(device) for largest in torch._foreach_norm(dense, math.inf)])

@@ -1,6 +1,7 @@
 """Replaying a batch whose loss or gradients were not finite, to say why."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,17 @@ class Replayer:
 
     def __post_init__(self) -> None:
         self._largest_at_start, _ = _largest_weight(self.model)
+
+    def is_finite(self, batch: Any, state: RandomState, loss_scale: float) -> bool:
+        """Whether a batch's gradients are finite. Nothing is traced, so this costs one step."""
+        verdicts: list[bool] = []
+
+        def backward(loss: Tensor, **kwargs: Any) -> None:
+            (loss * loss_scale).backward(**kwargs)
+            verdicts.append(all_finite([loss, *(w.grad for w in self.model.parameters())]))
+
+        self._rerun(batch, state, backward, self.prepare, nullcontext())
+        return all(verdicts)
 
     def explain(self, batch: Any, state: RandomState, loss_scale: float = 1.0) -> Origin | None:
         """The origin, with its cause if that shows, or ``None`` if the replay is finite."""
@@ -91,13 +103,23 @@ class Replayer:
                 (loss * loss_scale).backward(**kwargs)
                 is_bad([weight.grad for weight in self.model.parameters()])
 
+        self._rerun(batch, state, backward, observe, tracer)
+        return found[0] if found else None
+
+    def _rerun(
+        self,
+        batch: Any,
+        state: RandomState,
+        backward: Callable[..., None],
+        observe: Observer,
+        tracer: AbstractContextManager[Any],
+    ) -> None:
         with rehearsing(self.model, self.optim_wrapper, backward), observing_alone(observe):
             state.restore()
             with watch_mmcv(), tracer:
                 # The class's method, since the instance may hold a compiled or a watched one.
                 step = type(self.model).train_step  # type: ignore[attr-defined]
                 step(self.model, batch, optim_wrapper=self.optim_wrapper)
-        return found[0] if found else None
 
 
 def _largest_weight(model: torch.nn.Module) -> tuple[float, str]:

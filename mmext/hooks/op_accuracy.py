@@ -19,6 +19,8 @@ from .failed_calls import FailedCalls
 from .fallback import Fallback, StepRescue
 from .finite_guard import Finding, FiniteGuard
 from .nan_origin import Replayer
+from .nan_tracer import all_finite
+from .optimizers import each_wrapper, scales_loss
 from .own_time import own_work
 from .ranks import first_message, on_any_rank
 from .records import Site
@@ -86,6 +88,7 @@ class OpAccuracyHook(SamplingHook):
         self._fallback = Fallback()
         self._guard: FiniteGuard | None = None
         self._rescue: StepRescue | None = None
+        self._scaled = False
         self._failure: str | None = None  # Not yet told to the other ranks.
 
     def table(self) -> str:
@@ -93,6 +96,7 @@ class OpAccuracyHook(SamplingHook):
         return self._checks.table() if self._runner else "No operator call was checked."
 
     def before_train(self, runner: Runner) -> None:
+        self._scaled = any(map(scales_loss, each_wrapper(runner.optim_wrapper)))
         if not self.check_finite or self._guard is not None:
             return
         model = unwrapped(runner.model)
@@ -154,8 +158,14 @@ class OpAccuracyHook(SamplingHook):
         # in place.
         if self._checks.can_check(call) and self._rotation.takes((site.op, site.direction)):
             with own_work(waits_for_gpu=True):
-                self._checks.check(call, site)
+                if not self._may_have_overflowed(call):
+                    self._checks.check(call, site)
         self._fallback(call)
+
+    def _may_have_overflowed(self, call: OpCall) -> bool:
+        """Under a loss scaler, kernel and reference need not overflow alike. The guard judges."""
+        scaled = self._scaled and call.spec.direction == "backward"
+        return scaled and not all_finite((call.args, call.outputs))
 
     def _fall_back(self, call: OpCall, site: Site) -> None:
         self._fallback(call)

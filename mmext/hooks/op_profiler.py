@@ -9,9 +9,10 @@ import torch
 from mmengine.hooks import ProfilerHook
 from mmengine.runner import Runner
 
-from mmext.ops.observers import OpCall, Timer
+from mmext.ops.observers import OpCall
 from mmext.ops.peaks import peak_bandwidth, peak_flops
 from mmext.ops.spec import Cost
+from mmext.ops.timer import Timer
 from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
 
@@ -168,6 +169,7 @@ class OpProfilerHook(SamplingHook):
             self._calls.append((site, call.timer, call.spec.cost(*call.args)))
 
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:
+        step_ms -= sum(timer.delay_ms() for _, timer, _ in self._calls)
         by_site: defaultdict[Site, list[tuple[Timer, Cost]]] = defaultdict(list)
         for site, timer, cost in self._calls:
             by_site[site].append((timer, cost))

@@ -1,7 +1,8 @@
 """Agreeing among the processes of a training run. Every rank must make the same calls."""
 
 import torch
-from mmengine.dist import all_gather_object, all_reduce, is_distributed
+from mmengine.dist import all_gather_object, all_reduce, get_comm_device, is_distributed
+from torch import Tensor
 
 
 def first_message(message: str | None) -> str | None:
@@ -9,10 +10,14 @@ def first_message(message: str | None) -> str | None:
     return next((text for text in all_gather_object(message) if text is not None), None)
 
 
+def largest_of_ranks(values: Tensor) -> list[float]:
+    """Each element's maximum over the ranks. The host waits for a GPU once."""
+    if is_distributed():
+        values = values.to(get_comm_device())  # Or all_reduce would copy there and back.
+        all_reduce(values, op="max")
+    return values.tolist()
+
+
 def on_any_rank(flag: bool) -> bool:
-    """Whether some rank's ``flag`` is set. It is cheap enough for every step."""
-    if not is_distributed():
-        return flag
-    flags = torch.tensor([int(flag)])
-    all_reduce(flags, op="max")
-    return bool(flags)
+    """Whether some rank's ``flag`` is set."""
+    return bool(largest_of_ranks(torch.tensor([int(flag)]))[0])

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from mmengine.runner import Runner
 
-from mmext.ops.observers import Timer, profiled_range
+from mmext.ops.observers import profiled_range
+from mmext.ops.timer import Timer
 
 from .optimizers import each_wrapper, surround
 

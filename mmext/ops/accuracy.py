@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from .spec import Args, OpSpec, Pair
 
 THRESHOLDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
 ABSOLUTE_THRESHOLD = 1e-5
+# Below 6.1e-5, float16 has fixed steps of this size, and so no relative precision.
+FLOAT16_STEP = 2.0**-24
 
 
 class Comparison(NamedTuple):
@@ -23,7 +25,7 @@ class Comparison(NamedTuple):
     ``max|a-b|``, ``diff3_rel`` is the largest relative error where ``b`` is not tiny, and ``diff4``
     is the share of unequal elements with ``a > b``. A NaN or infinity that has no like in the same
     place, or another shape, makes the first four infinite. ``error`` is the measure that was held
-    against ``threshold``.
+    against ``threshold``. In float16 it leaves out what underflow explains.
     """
 
     diff1: float
@@ -39,6 +41,20 @@ class Comparison(NamedTuple):
 def severity(result: Comparison) -> tuple[bool, float]:
     """A sort key that puts the worst result last."""
     return not result.passed, result.diff2
+
+
+def can_underflow(values: Iterable[Any]) -> bool:
+    """Whether a tensor is in float16, the one type whose subnormal numbers training reaches."""
+    return any(isinstance(v, Tensor) and v.dtype == torch.float16 for v in values)
+
+
+def allowance(pair: Pair, inputs: Args = ()) -> Tensor:
+    """The error of each element that underflow explains, in a call with these ``inputs``."""
+    steps = torch.zeros_like(pair.actual, dtype=torch.float64)
+    if pair.rule == "relative" and can_underflow((pair.actual, *inputs)):
+        # A bound that is not finite comes from such inputs, and must not excuse everything.
+        steps = (steps + pair.underflow).nan_to_num(0, 0) + 1
+    return steps * FLOAT16_STEP
 
 
 def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Comparison:
@@ -69,17 +85,22 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
         return Comparison(0.0, 0.0, 0.0, 0.0, 0.0, True, threshold)
 
     error, size = (a - b).abs(), b.abs()
-    diff3, scale = float(error.max()), float(size.max())
-    if scale > 0:
-        diff1 = float((error / scale).sum() / (size / scale).sum())
-        diff2 = float((error / scale).norm() / (size / scale).norm())
-    else:  # Nothing to be relative to: the mean and the root-mean-square error stand in.
-        diff1, diff2 = float(error.mean()), float(error.square().mean().sqrt())
+    (diff1, diff2), diff3 = _relative(error, size), float(error.max())
     large = size > (1e-4 if dtype.itemsize == 2 else 1e-6)
     diff3_rel = float((error[large] / size[large]).max()) if large.any() else 0.0
     diff4 = int((a > b).sum()) / unequal
-    worst = max(diff1, diff2) if pair.rule == "relative" else diff3
+    unexplained = (error - allowance(pair, inputs).flatten()[finite]).clamp(min=0)
+    worst = max(_relative(unexplained, size)) if pair.rule == "relative" else diff3
     return Comparison(diff1, diff2, diff3, diff3_rel, diff4, worst <= threshold, threshold, worst)
+
+
+def _relative(error: Tensor, size: Tensor) -> tuple[float, float]:
+    """``diff1`` and ``diff2``."""
+    scale = float(size.max())
+    if not scale:  # Nothing to be relative to: the mean and the root-mean-square error stand in.
+        return float(error.mean()), float(error.square().mean().sqrt())
+    error, size = error / scale, size / scale
+    return float(error.sum() / size.sum()), float(error.norm() / size.norm())
 
 
 @contextmanager

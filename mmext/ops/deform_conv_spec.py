@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import deform_conv_underflow as underflow
+from .accuracy import can_underflow
 from .gradients import gradients_by_autograd
 from .layouts import empty_map, is_channels_last
 from .runtime.dispatch import operator, register_fake
 from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, nbytes, register_op
+from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, register_op
 
 PLAIN = operator("deform_conv2d")
 PLAIN_BACKWARD = operator("deform_conv2d_backward")
@@ -111,6 +113,19 @@ def _reference_backward(
     mask = torch.ones_like(offset[:, ::2]) if mask is None else mask
     tensors = (input, offset, mask, weight, weight.new_zeros(len(weight)))
     return gradients_by_autograd(lambda *x: _reference(*x, *settings), tensors, grad, wanted)
+
+
+def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
+    bound = underflow.of_output(args[3]) if can_underflow(args) else 0.0
+    return [Pair(actual[0], expected[0], underflow=bound)]
+
+
+def _compare_backward(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
+    pairs = [Pair(*both) for both in zip(actual, expected, strict=True)]
+    if not can_underflow(args):
+        return pairs
+    bounds = underflow.of_gradients(_reference_backward, *args)
+    return [pair._replace(underflow=bound) for pair, bound in zip(pairs, bounds, strict=True)]
 
 
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
@@ -257,11 +272,17 @@ def _without_mask(spec: OpSpec, kernel: Any) -> OpSpec:
     def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: plain_part(function(*widen(args)))
 
+    def all_parts(grads: Outputs) -> Outputs:
+        nothing = grads[0].new_empty(0)
+        return (*grads[:2], nothing, grads[2], nothing) if backward else grads
+
+    def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
+        return plain_part(spec.compare(widen(args), all_parts(actual), all_parts(expected)))
+
     def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
-        if backward:
-            nothing = outputs[0].new_empty(0)
-            outputs = (*outputs[:2], nothing, outputs[2], nothing)
-        cut, parts = (_shrink_backward if backward else _shrink)(widen(args), outputs, rng)
+        cut, parts = (_shrink_backward if backward else _shrink)(
+            widen(args), all_parts(outputs), rng
+        )
         return narrow(cut), plain_part(parts)
 
     register_fake(kernel, adapt(_fake_backward if backward else _fake))
@@ -272,6 +293,7 @@ def _without_mask(spec: OpSpec, kernel: Any) -> OpSpec:
         reference=adapt(spec.reference),
         cost=lambda *args: spec.cost(*widen(args)),
         samples=lambda dtype, device: map(narrow, spec.samples(dtype, device)),
+        compare=compare,
         shrink=shrink,
         follows_tf32=True,
     )
@@ -285,6 +307,7 @@ _FORWARD_SPEC = OpSpec(
     reference=_reference,
     cost=_cost,
     samples=_samples,
+    compare=_compare,
     shrink=_shrink,
     follows_tf32=True,
 )
@@ -295,6 +318,7 @@ _BACKWARD_SPEC = OpSpec(
     reference=_reference_backward,
     cost=_cost_backward,
     samples=_samples_backward,
+    compare=_compare_backward,
     shrink=_shrink_backward,
     follows_tf32=True,
 )

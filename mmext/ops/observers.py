@@ -7,7 +7,6 @@ The list is global to the process, because CUDA backward passes run on other thr
 """
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,31 +15,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .timer import Timer
+
 if TYPE_CHECKING:
     from .spec import OpSpec
-
-
-class Timer:
-    """The time of one kernel. CUDA is timed by events, which :meth:`ms` waits for."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._marks: list[Any] = []
-
-    def mark(self) -> None:
-        if self._device.type == "cuda":
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self._device))
-            self._marks.append(event)
-        else:
-            self._marks.append(time.perf_counter())
-
-    def ms(self) -> float:
-        start, end = self._marks
-        if self._device.type == "cuda":
-            end.synchronize()
-            return start.elapsed_time(end)
-        return (end - start) * 1e3
 
 
 @dataclass
@@ -195,7 +173,7 @@ def _observed_call(
     observers: tuple[Observer, ...],
 ) -> Any:
     with unobserved():
-        timer = Timer(device_of(args))
+        timer = Timer(device_of(args), kind=(spec.name, spec.direction))
         with opaque_range(KERNEL_RANGE):
             timer.mark()
             result = kernel(*args)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from .observers import Timer
+from .timer import Timer
 
 # Smaller copies only time the call itself, and larger ones are already outside most caches.
 _LEAST_BYTES, _MOST_BYTES = 1 << 12, 1 << 27
@@ -67,7 +67,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
     # The first run pays for page faults and for the choice of a kernel, so there are at least two.
     while len(times) < 2 or (len(times) < _RUNS and sum(times) < _BUDGET_MS):
-        timer = Timer(device)
+        timer = Timer(device, kind="peak")
         timer.mark()
         work()
         timer.mark()

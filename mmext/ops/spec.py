@@ -28,13 +28,16 @@ class Pair(NamedTuple):
 
     ``exact`` asks for ``diff3 == 0``, ``relative`` bounds ``diff1`` and ``diff2``, and
     ``absolute`` bounds ``diff3``. The bound that the rule and the types give is raised to
-    ``least_threshold``, for a kernel that is coarser than its type.
+    ``least_threshold``, for a kernel that is coarser than its type. ``underflow`` is how far each
+    element may be moved by intermediate values that are subnormal in float16, in that type's
+    smallest steps. It broadcasts, and the relative rule adds one step for the result itself.
     """
 
     actual: Tensor
     expected: Tensor
     rule: Rule = "relative"
     least_threshold: float = 0.0
+    underflow: Tensor | float = 0.0
 
 
 Compare = Callable[[Args, Outputs, Outputs], Sequence[Pair]]

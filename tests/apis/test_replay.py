@@ -6,8 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from mmext import ops
 from mmext.apis.cli import main
 from mmext.hooks.saved_calls import SavedCall
+from mmext.ops.accuracy import FLOAT16_STEP, check
+from mmext.ops.deform_conv_spec import PLAIN_BACKWARD
 from tests.hooks.faults import planted
 from tests.hooks.toy import make_runner, read_records
 
@@ -42,6 +45,26 @@ def test_it_passes_once_the_kernel_is_mended(saved, capsys):
     then, now = capsys.readouterr().out.split("Run again:")
     assert "FAILS" in then
     assert "agrees with its reference now" in now
+
+
+@pytest.mark.parametrize(("steps", "status"), [(2, 0), (40, 1)])
+def test_it_allows_for_underflow_as_the_hook_does(tmp_path, capsys, steps, status):
+    def moved(output, args):
+        output = output + 2 * FLOAT16_STEP
+        output.flatten()[:1] += (steps - 2) * FLOAT16_STEP
+        return output
+
+    spec = next(s for s in ops.registered_ops() if s.kernel is PLAIN_BACKWARD)
+    shapes = {(1, 2, 3, 3): 1e-6, (1, 1, 3, 3): 1, (1, 18, 3, 3): 0, (2, 1, 3, 3): 1}
+    tensors = [torch.full(shape, value, dtype=torch.half) for shape, value in shapes.items()]
+    args = (*tensors, [1, 1], [1, 1], [1, 1], 1, 1, [True, False, False])
+    with planted("deform_conv2d", "backward", moved):
+        call = SavedCall(spec.name, "backward", "", "cpu", None, 1, args, spec.kernel(*args))
+        call.save(tmp_path / "call")
+        assert main(["replay", str(tmp_path / "call")]) == status
+    assert check(spec, args, call.outputs).passed == (status == 0)
+    words = "1 of 9 elements differ" if status else "Underflow in float16 explains"
+    assert words in capsys.readouterr().out
 
 
 def test_a_call_keeps_its_layouts_and_every_kind_of_argument(tmp_path):

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mmext.hooks import OpAccuracyError
 from mmext.hooks.batches import bad_labels
-from mmext.hooks.finite_guard import _quickly_finite
+from mmext.hooks.finite_guard import _totals
+from mmext.hooks.nan_origin import Replayer
+from mmext.hooks.overflows import OverflowJudge
 from tests.hooks.faults import planted
 from tests.hooks.toy import Deform, make_runner, read_log, read_records
 
@@ -83,9 +85,9 @@ def hidden_from_the_loss(x):
     return torch.where(x > 1e9, x * log_of_negatives(x.detach()), x)
 
 
-def scaled_wrapper(model, scale):
+def scaled_wrapper(model, scale, **settings):
     """MMEngine's wrapper, which refuses to start without a GPU, on torch's scaler for CPUs."""
-    wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), lr=0.01))
+    wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), lr=0.01), **settings)
     methods = {name: vars(AmpOptimWrapper)[name] for name in ("backward", "step")}
     wrapper.__class__ = type("Scaled", (OptimWrapper,), methods)
     wrapper.loss_scaler = torch.amp.GradScaler("cpu", init_scale=scale)
@@ -221,8 +223,12 @@ def test_a_true_nan_is_found_under_a_scaler(tmp_path):
 
 
 def test_huge_finite_gradients_are_no_alarm():
-    assert _quickly_finite([torch.full((8,), 3e38), torch.eye(3).to_sparse()])
-    assert not _quickly_finite([torch.ones(3), torch.tensor([torch.inf, -torch.inf])])
+    finite = [torch.full((8,), 3e38), torch.eye(3).to_sparse(), torch.ones(0)]
+    assert _totals(finite).isfinite().all()
+    spoilt = [torch.ones(3), torch.tensor([torch.inf, -torch.inf]), torch.tensor([torch.nan, 1])]
+    torch.testing.assert_close(
+        _totals(spoilt), torch.tensor([1, torch.inf, torch.nan]), equal_nan=True
+    )
 
 
 def test_weights_that_have_exploded_are_named(tmp_path):
@@ -244,8 +250,10 @@ def one_rank(tmp_path):
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
-def test_ddp_does_not_take_a_replay_for_a_step(tmp_path, option):
+def test_ddp_does_not_take_a_replay_for_a_step(tmp_path, option, monkeypatch):
     """DDP notes each gradient that is accumulated, even between its steps."""
+    monkeypatch.setattr(OverflowJudge, "is_ordinary", lambda *args, **kwargs: False)
+    monkeypatch.setattr(Replayer, "is_finite", lambda *args: False)
 
     def weights(hooks):
         torch.manual_seed(0)

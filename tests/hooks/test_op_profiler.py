@@ -10,8 +10,8 @@ from torch.autograd.profiler_util import FunctionEvent
 from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watched_step
 from mmext.hooks.torch_times import kind_of
 from mmext.ops import observers
-from mmext.ops.observers import Timer
 from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
+from mmext.ops.timer import Timer
 from tests.hooks.faults import planted
 from tests.hooks.toy import Toy, hook_of, make_runner, read_log, read_records
 

@@ -19,6 +19,7 @@ from mmext.ops.observers import as_tuple
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 
 from ..mmcv_ext.detection import points_on_map
+from .underflow import with_underflow
 
 # A float32 position some hundred cells from the origin is off by 1e-5 of a cell, and a plain
 # float32 sum over a map by as much of itself.
@@ -31,7 +32,7 @@ def with_leeway(spec: OpSpec) -> OpSpec:
     """mmext's spec of an operator, fitted to MMCV's kernel of it."""
     for adapt in _ADAPTERS.get(spec.name, ()):
         spec = adapt(spec)
-    return spec
+    return with_underflow(spec)
 
 
 def _with(args: Args, place: int, value: Any) -> Args:

@@ -1,0 +1,85 @@
+"""Checks in float16 of values so small that they are subnormal."""
+
+import pytest
+import torch
+
+from mmext import ops
+from mmext.ops.accuracy import FLOAT16_STEP, check, measure
+from mmext.ops.observers import as_tuple
+from mmext.ops.spec import Pair
+
+pytestmark = pytest.mark.usefixtures("device")
+
+SPECS = {f"{s.name}-{s.direction}": s for s in ops.registered_ops() if hasattr(s.kernel, "_schema")}
+BACKWARD = [name for name in SPECS if name.endswith("-backward")]
+CONVOLUTIONS = [name for name in SPECS if "deform_conv2d" in name]
+
+
+def scaled_samples(spec, factor):
+    """Samples with their gradients scaled, or in a forward pass their first tensor."""
+    names = [argument.name for argument in spec.kernel._schema.arguments]
+    for args in spec.samples(torch.float16, torch.empty(0).device):
+        yield tuple(
+            arg * factor if place == 0 or name.startswith("grad_") else arg
+            for place, (name, arg) in enumerate(zip(names, args, strict=True))
+        )
+
+
+def flushed(output):
+    return output.masked_fill(output.abs() < torch.finfo(torch.float16).tiny, 0)
+
+
+@pytest.mark.parametrize("factor", [1e-5, 1e-6, 1e-7])
+@pytest.mark.parametrize("name", sorted({*BACKWARD, *CONVOLUTIONS}))
+def test_a_sound_kernel_passes(name, factor):
+    spec = SPECS[name]
+    for args in scaled_samples(spec, factor):
+        result = check(spec, args, spec.kernel(*args))
+        assert result.passed, result
+
+
+@pytest.mark.parametrize(
+    ("factor", "spoil"),
+    [
+        pytest.param(1, lambda output: output * 1.005, id="ordinary"),
+        pytest.param(1e-4, lambda output: output * 1.05, id="small"),
+        pytest.param(1e-6, lambda output: output * 2, id="doubled"),
+        pytest.param(1e-6, flushed, id="flushed"),
+    ],
+)
+@pytest.mark.parametrize("name", BACKWARD)
+def test_a_fault_in_any_gradient_is_caught(name, factor, spoil):
+    spec = SPECS[name]
+    args = next(scaled_samples(spec, factor))
+    outputs = as_tuple(spec.kernel(*args))
+    for index, output in enumerate(outputs):
+        spoilt = (*outputs[:index], spoil(output), *outputs[index + 1 :])
+        assert not check(spec, args, spoilt).passed, index
+
+
+def test_a_pyramid_level_without_positives_in_a_wide_deformable_convolution():
+    """Small weights leave the columns' gradient a few steps, and a large call is cut."""
+    spec = SPECS["deform_conv2d-backward"]
+    grad, input = torch.randn(2, 64, 4, 4) * 1e-6, torch.randn(2, 64, 4, 4)
+    offset, weight = torch.randn(2, 18, 4, 4), torch.randn(64, 64, 3, 3) * 0.02
+    tensors = (grad.half(), input.half(), offset, weight.half())
+    args = (*tensors, [1, 1], [1, 1], [1, 1], 1, 1, [True] * 3)
+    grads = spec.kernel(*args)
+    assert check(spec, args, grads).passed
+    assert not check(spec, args, (grads[0] * 2, *grads[1:])).passed
+    assert not check(spec, args, (*grads[:2], grads[2] * 1.2)).passed
+
+
+def test_the_allowance_is_for_each_element_and_for_float16_alone():
+    def passes(steps, dtype=torch.float16, rule="relative", underflow=0.0):
+        expected = torch.tensor([16.0, 0, 0]) * FLOAT16_STEP
+        actual = (expected + torch.tensor(steps) * FLOAT16_STEP).to(dtype)
+        return measure(Pair(actual, expected, rule, underflow=underflow)).passed
+
+    assert passes([1, 1, -1])
+    assert not passes([2, 0, 0])
+    assert not passes([1, 0, 0], torch.bfloat16)
+    assert not passes([1, 0, 0], rule="exact")
+    assert passes([0, 3, 0], underflow=torch.tensor([0, 2, 0]))
+    assert not passes([0, 0, 3], underflow=torch.tensor([0, 2, 0]))
+    assert not passes([0, 0, 3], underflow=torch.inf)
