@@ -10,8 +10,8 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
 from mmext.datasets import Problem, find_splits
-from mmext.datasets.folders import some
-from mmext.datasets.leftovers import unread_labels
+from mmext.datasets.discovery.unread_labels import unread_labels
+from mmext.datasets.messages import format_names
 from mmext.hooks.undisturbed import random_state_kept
 from mmext.utils import UserError, write_whole
 
@@ -217,7 +217,7 @@ class _Check:
                 yield warning(
                     "folder",
                     f"{survey.name}: {len(shared)} image(s) are also in train, so the score "
-                    f"flatters: {some(shared)}. Keep each image in one split.",
+                    f"flatters: {format_names(shared)}. Keep each image in one split.",
                 )
 
     def _label_problems(self, told: Collection[str] = ()) -> Iterator[Problem]:

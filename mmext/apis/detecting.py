@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmext.datasets.folders import warn
+from mmext.datasets.messages import warn
 from mmext.evaluation.submission import submission_names
 from mmext.utils import UserError
 

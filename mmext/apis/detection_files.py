@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from mmext import __version__
-from mmext.datasets.dota_text import write_dota_labels
-from mmext.datasets.folders import some
+from mmext.datasets.formats.dota import write_dota_labels
+from mmext.datasets.messages import format_names
 from mmext.evaluation import Detections, write_submission
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, write_whole
@@ -97,7 +97,8 @@ class DetectionFolder:
         if changed:
             raise UserError(
                 f"{len(changed)} file(s) were edited or added since mmext detect wrote here, and "
-                f"would be replaced: {some(changed)}. Move them, or name another folder with --out."
+                f"would be replaced: {format_names(changed)}. Move them, or name another folder "
+                "with --out."
             )
 
     def claim(self, result: DetectResult, settings: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 
 from mmext.compat.devices import indexing_on
-from mmext.datasets.folders import warn
+from mmext.datasets.messages import warn
 from mmext.datasets.tiling import LEAST_TILE_SIDE, OVERLAP, TILE_SIZE, tile_windows
 from mmext.evaluation import Detections
 from mmext.evaluation.seams import join_tiles

@@ -12,7 +12,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mmext.datasets.folders import IMAGE_SUFFIXES, some, warn
+from mmext.datasets.io.folders import IMAGE_SUFFIXES
+from mmext.datasets.messages import format_names, warn
 from mmext.utils import UserError, write_whole
 
 from .config import PathLike
@@ -64,7 +65,10 @@ def find_images(
         for path in found:
             images.setdefault(os.path.join(os.path.realpath(path.parent), path.name), path)
     if links:
-        warn(f"Links to folders are searched only if you name them: {printable(some(links))}.")
+        warn(
+            "Links to folders are searched only if you name them: "
+            f"{printable(format_names(links))}."
+        )
     return list(images.values()), faults
 
 

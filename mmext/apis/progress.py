@@ -9,7 +9,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from mmext.datasets.folders import some
+from mmext.datasets.messages import format_names
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -72,5 +72,5 @@ def printable(text: str) -> str:
 
 def skipped_message(paths: Collection[Path]) -> str:
     """The last word of a command that went on past inputs that it could not read."""
-    listed = some([printable(str(path)) for path in paths])
+    listed = format_names([printable(str(path)) for path in paths])
     return f"{len(paths)} input(s) were skipped: {listed}. The lines above say why."

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmext.datasets import LabelledImage, Split, find_splits, read_split
-from mmext.datasets.labels import plain_name
-from mmext.datasets.leftovers import unread_labels
+from mmext.datasets.discovery.splits import split_word
+from mmext.datasets.discovery.unread_labels import unread_labels
+from mmext.datasets.labels import class_key
 from mmext.datasets.problems import raise_errors
-from mmext.datasets.splits import split_word
 from mmext.utils import UserError
 
 from .config import PathLike
@@ -47,7 +47,7 @@ def read_sources(
             found = read_split(split, format=format, classes=classes)
             found.raise_errors()
             # Folders may spell and number their classes differently, so they are joined by name.
-            names = tuple(spellings.setdefault(plain_name(name), name) for name in found.classes)
+            names = tuple(spellings.setdefault(class_key(name), name) for name in found.classes)
             for image in found.images:
                 place = os.path.join(os.path.realpath(image.path.parent), image.path.name)
                 images.setdefault(place, (image, names if split.labels else None))

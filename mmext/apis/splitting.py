@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from mmext.datasets import LoadImage, Split
-from mmext.datasets.dota_text import write_dota_labels
-from mmext.datasets.folders import some, warn
+from mmext.datasets.formats.dota import write_dota_labels
+from mmext.datasets.messages import format_names, warn
 from mmext.datasets.tiling import (
     CUT_DIFFICULTY,
     LEAST_TILE_SIDE,
@@ -259,7 +259,7 @@ class _Losses:
             ),
         ]:
             if found:
-                warn(f"{len(found)} {what}: {some(found)}. {remedy}")
+                warn(f"{len(found)} {what}: {format_names(found)}. {remedy}")
 
 
 def _cuts(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[int, int]]:
@@ -284,8 +284,8 @@ def _require_empty(folder: Path) -> None:
         names = sorted(os.listdir(folder)) if folder.is_dir() else []
     if taken := [name for name in names if not name.startswith(".")]:
         raise UserError(
-            f"{folder} already holds {some(taken)}, and old tiles must not mix with new ones. "
-            "Empty it, or name another folder with --out."
+            f"{folder} already holds {format_names(taken)}, and old tiles must not mix with new "
+            "ones. Empty it, or name another folder with --out."
         )
 
 

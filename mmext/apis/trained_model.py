@@ -11,7 +11,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 
 from mmext.compat.checkpoints import load_weights
-from mmext.datasets.folders import warn
+from mmext.datasets.messages import warn
 from mmext.models.layout import feed_channels_last
 
 from .config import PathLike

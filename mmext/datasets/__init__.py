@@ -5,24 +5,19 @@ from mmext.compat.mending import import_mmdet
 
 import_mmdet()
 
+from .discovery.layouts import find_splits
+from .discovery.pairing import FORMATS
+from .discovery.splits import Split
 from .dota import DOTADataset
-from .dota_labels import read_dota_labels
-from .folders import IMAGE_SUFFIXES
-from .images import MAX_IMAGE_PIXELS, image_size, read_image
+from .formats.dota import read_dota_labels
+from .io.folders import IMAGE_SUFFIXES
+from .io.images import MAX_IMAGE_PIXELS, image_size, read_image
 from .labels import Labels
-from .layouts import find_splits
 from .oriented import OrientedDataset
-from .pairing import FORMATS
 from .problems import Problem
 from .reading import LabelledImage, SplitLabels, read_split
 from .scenes import SCENE_CLASSES, generate_scenes
-from .splits import Split
-from .transforms import (
-    LoadImage,
-    LoadRotatedAnnotations,
-    RandomRotate,
-    RandomRotatedCrop,
-)
+from .transforms import LoadImage, LoadRotatedAnnotations, RandomRotate, RandomRotatedCrop
 
 __all__ = [
     "FORMATS",

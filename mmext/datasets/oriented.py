@@ -12,10 +12,11 @@ from mmext.registry import DATASETS
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 
-from .folders import WHERE_DATA_IS, some, warn
+from .discovery.splits import Split
+from .io.folders import WHERE_DATA_IS
 from .labels import Labels
+from .messages import format_names, warn
 from .reading import LabelledImage, SplitLabels, read_split
-from .splits import Split
 from .transforms.loading import instance_boxes
 
 
@@ -104,7 +105,7 @@ class OrientedDataset(BaseDataset):
                 f"from. {remedy}."
             )
         self._metainfo["classes"], self._found_classes = found.classes, True
-        names = some(found.classes, 100)
+        names = format_names(found.classes, 100)
         print_log(f"{self.ann_file}: {found.format} labels, classes: {names}.", logger="current")
         if found.unshared_classes:
             warn(

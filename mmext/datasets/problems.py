@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mmext.utils import UserError
 
-from .folders import warn
+from .messages import warn
 
 _SHOWN = 10
 

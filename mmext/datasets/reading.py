@@ -6,15 +6,15 @@ from pathlib import Path
 
 from mmext.utils import UserError
 
-from .folders import some
+from .discovery.class_mapping import ClassMapping
+from .discovery.pairing import FORMATS, Pairing
+from .discovery.splits import Split
 from .formats import yolo
-from .formats.objects import LabelFile
-from .images import image_size
+from .formats.base import LabelFile
+from .io.images import image_size
 from .labels import ClassIndex, Labels
-from .naming import Naming
-from .pairing import FORMATS, Pairing
+from .messages import format_names
 from .problems import Problem, errors_in, raise_errors, warnings_in
-from .splits import Split
 
 _NORMALISED = {"yolo-pixels": False, "yolo-normalised": True, "yolo-normalized": True}
 
@@ -98,7 +98,7 @@ def read_split(
     try:
         pairing.read()
         kind = "classes"
-        naming = Naming(pairing, named)
+        naming = ClassMapping(pairing, named)
     except UserError as error:
         problems.append(Problem("error", str(error), kind))
         problems += [problem for _, file in pairing.pairs if file for problem in file.problems]
@@ -116,8 +116,8 @@ def read_split(
         problems += source.problems
     if flat := _without_area(images, name_images=pairing.format == "coco"):
         message = (
-            f"{split.labels}: {len(flat)} object(s) have no area and are ignored: {some(flat)}. "
-            "Correct their corners, or delete them."
+            f"{split.labels}: {len(flat)} object(s) have no area and are ignored: "
+            f"{format_names(flat)}. Correct their corners, or delete them."
         )
         problems.append(Problem("warning", message, "no-area"))
     found = pairing.format if split.labels else None

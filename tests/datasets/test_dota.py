@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from mmengine import Config
 
-from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, folders, oriented
-from mmext.datasets.folders import pair_files
+from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, oriented
 from mmext.utils import UserError
 from tests.forked import forked
 
@@ -44,7 +43,7 @@ def load(root, **kwargs):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    for module in (folders, oriented):
+    for module in (messages, oriented):
         monkeypatch.setattr(module, "print_log", lambda text, **_: messages.append(text))
     return messages
 
@@ -199,13 +198,3 @@ def test_hit_uav_has_its_published_counts():
     labels = [label for index in range(len(dataset)) for label in dataset.get_cat_ids(index)]
     assert (len(dataset), np.bincount(labels).tolist()) == (100, [443, 136, 30, 5])
     assert dataset[0]["img"].shape == (512, 640, 3)
-
-
-def test_pair_files(tmp_path):
-    for name in ("a.png", "a.txt", "b.JPG"):
-        (tmp_path / name).touch()
-    expected = [(tmp_path / "a.png", tmp_path / "a.txt"), (tmp_path / "b.JPG", None)]
-    assert pair_files(tmp_path, tmp_path) == expected
-    (tmp_path / "c.txt").touch()
-    with pytest.raises(UserError, match=r"no image .*c\.txt"):
-        pair_files(tmp_path, tmp_path)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmext.datasets import Problem
-from mmext.datasets.folders import some
+from mmext.datasets.messages import format_names
 
 from .findings import error, warning
 from .pipelines import Scaling, around_labels, unfollowed_steps
@@ -93,7 +93,7 @@ def _check_stated_sizes(survey: Survey, measured: np.ndarray) -> Iterator[Proble
     yield (error if wrong else warning)(
         "scale",
         f"{survey.name}: {len(names)} image(s) are not of the size that their labels state: "
-        f"{some(names, limit=3)}. {verdict} {remedy}",
+        f"{format_names(names, limit=3)}. {verdict} {remedy}",
     )
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from torch import nn
 
 from mmext.datasets import Problem
-from mmext.datasets.folders import some
-from mmext.datasets.labels import plain_name
+from mmext.datasets.labels import class_key
+from mmext.datasets.messages import format_names
 
 from .findings import error, warning
 from .pipelines import is_a
@@ -39,8 +39,8 @@ def check_class_count(
     if not wrong or not classes:
         return
     found = (
-        f"The training set has {len(classes)} class(es) ({some(classes)}), but num_classes is "
-        f"{some([f'{count} in {name}' for name, count in wrong.items()])}."
+        f"The training set has {len(classes)} class(es) ({format_names(classes)}), but num_classes "
+        f"is {format_names([f'{count} in {name}' for name, count in wrong.items()])}."
     )
     remedy = f"Set num_classes={len(classes)} in every head, or correct the data set's metainfo."
     if top_label >= min(wrong.values()):
@@ -61,7 +61,7 @@ def check_same_classes(
     """
     if not training or not other or tuple(training) == tuple(other):
         return
-    first, second = ([plain_name(text) for text in names] for names in (training, other))
+    first, second = ([class_key(text) for text in names] for names in (training, other))
     changed = [
         label for label, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1
     ]
@@ -74,8 +74,8 @@ def check_same_classes(
     yield (error if wrong else warning)(
         "classes",
         f"The classes of train and {name} differ: {detail}they have {len(training)} "
-        f"({some(training)}) and {len(other)} ({some(other)}). Give both data sets the same "
-        "metainfo=dict(classes=...).",
+        f"({format_names(training)}) and {len(other)} ({format_names(other)}). Give both data sets "
+        "the same metainfo=dict(classes=...).",
     )
 
 
@@ -101,5 +101,5 @@ def check_unused(surveys: Sequence[Survey]) -> Iterator[Problem]:
         yield warning(
             "classes",
             f"train: {len(unused)} class(es) have no object, and will not be learnt: "
-            f"{some(unused)}. Label some, or take them out of the classes.",
+            f"{format_names(unused)}. Label some, or take them out of the classes.",
         )

@@ -24,7 +24,7 @@ from mmext.datasets import (
     read_image,
     read_split,
 )
-from mmext.datasets.naming import joined_lists
+from mmext.datasets.discovery.class_mapping import merge_class_lists
 from mmext.utils import UserError
 
 from .findings import cause, error
@@ -59,7 +59,7 @@ class Reading:
 
     def add_splits(self, splits: Mapping[str, Split], format: str | None) -> None:
         """Read a folder's splits, all with the classes of the first, or of all their lists."""
-        classes: Sequence[str] | None = joined_lists(splits.values())
+        classes: Sequence[str] | None = merge_class_lists(splits.values())
         for role, split in splits.items():
             found = read_split(split, format=format if split.labels else None, classes=classes)
             classes = classes or found.classes or None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mmext.datasets import LabelledImage
-from mmext.datasets.folders import some
+from mmext.datasets.messages import format_names
 from mmext.structures import corners_to_boxes
 
 
@@ -76,7 +76,7 @@ class Survey:
         """Say where the first few of the objects in the mask ``chosen`` are labelled."""
         rows = np.flatnonzero(chosen)
         names = [self._place(row) for row in rows[:3]]
-        return some(names + [""] * (len(rows) - len(names)), limit=3)
+        return format_names(names + [""] * (len(rows) - len(names)), limit=3)
 
     def _place(self, row: int) -> str:
         image, number = self.images[self.image[row]], row - self._starts[self.image[row]]

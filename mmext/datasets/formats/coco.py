@@ -6,10 +6,10 @@ from typing import Any
 
 from mmext.utils import UserError
 
-from ..labels import quote
+from ..messages import quote
+from .base import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, flag, stated_size
 from .coco_shapes import annotation_corners
 from .json_lists import read_lists
-from .objects import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, flag, stated_size
 
 Entries = list[tuple[int, Any]]
 

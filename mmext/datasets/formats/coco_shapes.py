@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from .objects import MAX_COORDINATE, BadObject, box_corners, coordinate
+from .base import MAX_COORDINATE, BadObject, box_corners, coordinate
 
 
 def annotation_corners(annotation: dict[str, Any]) -> tuple[list[float], bool]:

@@ -1,12 +1,19 @@
 """DOTA: a line of ``x1 y1 ... x4 y4 class [difficulty]`` per object."""
 
+import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..folders import some
-from ..labels import ClassIndex, quote
-from .objects import NUMBER, BadObject, LabelFile, RawObject, Tag
-from .rows import corner_fields, read_rows, unquote
+import numpy as np
+
+from mmext.utils import write_whole
+
+from ..labels import ClassIndex, Labels, class_key
+from ..messages import format_names, quote
+from ..problems import raise_errors
+from .base import NUMBER, BadObject, LabelFile, RawObject, Tag
+from .text_rows import corner_fields, read_rows, unquote
 
 _LAYOUT = "x1 y1 x2 y2 x3 y3 x4 y4 class [difficulty]"
 _DIFFICULTY = re.compile(r"(\d{1,3})(?:\.0*)?")
@@ -75,6 +82,45 @@ def find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
     if NUMBER.fullmatch(fields[0]) and index.find(fields[0]) is None:
         raise BadObject(
             f"expected a class name after eight coordinates, got {quote(whole)}. Write the line "
-            f"as '{_LAYOUT}', with one of: {some(index.classes, 100)}"
+            f"as '{_LAYOUT}', with one of: {format_names(index.classes, 100)}"
         )
     raise BadObject(index.explain_unknown(head if difficulty else whole))
+
+
+def read_dota_labels(path: str | os.PathLike[str], classes: Sequence[str] | ClassIndex) -> Labels:
+    """Read one image's label file.
+
+    Headers above the first object, blank lines and ``# comments`` are passed over.
+    Spaces, tabs, commas or semicolons separate the fields. A missing difficulty is 0. Class names
+    match as :class:`ClassIndex` says. An empty file has no objects.
+
+    Raises:
+        UserError: Any other line is not exactly one object of one of ``classes``, or the file
+            is refused by :func:`read_lines`.
+    """
+    index = classes if isinstance(classes, ClassIndex) else ClassIndex(classes)
+    file = read(Path(path))
+    labels = file.labels(lambda tag: find_class(tag, index))
+    raise_errors(file.problems)
+    return labels
+
+
+def write_dota_labels(
+    path: str | os.PathLike[str],
+    corners: np.ndarray,
+    names: Iterable[str],
+    difficulty: Iterable[int],
+    classes: Iterable[str] = (),
+) -> None:
+    """Write a line for each of ``[N, 4, 2]`` corners, with its class name and its difficulty.
+
+    Other tools split a line at spaces, so those in a name become ``-``, which mmext reads alike.
+    Where a name and its difficulty would spell another of ``classes``, as ``car 2`` spells
+    ``car_2``, the difficulty gets a leading zero.
+    """
+    taken = set(map(class_key, classes))
+    rows = zip(corners.reshape(-1, 8).tolist(), names, difficulty, strict=True)
+    with write_whole(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        for numbers, name, level in rows:
+            mark = "0" * (class_key(f"{name} {level}") in taken) + str(level)
+            print(*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark, file=file)

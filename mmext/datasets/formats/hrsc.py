@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from .objects import LabelFile, RawObject, Tag, flag, stated_size
-from .xml_tree import read_objects
+from .base import LabelFile, RawObject, Tag, flag, stated_size
+from .xml_elements import read_objects
 
 ROOT_CLASS = "ship"
 

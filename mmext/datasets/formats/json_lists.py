@@ -8,8 +8,8 @@ from typing import Any
 
 from mmext.utils import UserError
 
-from ..labels import read_text
-from .objects import MAX_DEPTH, too_deep
+from ..io.text import read_text
+from .base import MAX_DEPTH, too_deep
 
 MAX_JSON_BYTES = 2**31
 """The largest COCO file; that of COCO's own training split is under a quarter of it."""

@@ -4,8 +4,8 @@ import math
 import re
 from pathlib import Path
 
-from .objects import BadObject, LabelFile, RawObject, box_corners, flag, stated_size
-from .xml_tree import Element, read_objects
+from .base import BadObject, LabelFile, RawObject, box_corners, flag, stated_size
+from .xml_elements import Element, read_objects
 
 _DIOR_CORNERS = [
     f"{axis}_{corner}"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..labels import quote
-from .objects import NUMBER, BadObject, LabelFile, RawObject
-from .rows import corner_fields, read_rows
+from ..messages import quote
+from .base import NUMBER, BadObject, LabelFile, RawObject
+from .text_rows import corner_fields, read_rows
 
 MAX_CLASSES = 10_000
 

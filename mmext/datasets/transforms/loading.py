@@ -12,7 +12,7 @@ from mmext.registry import TRANSFORMS
 from mmext.structures import RotatedBoxes, corners_to_boxes
 from mmext.utils import UserError
 
-from ..images import read_image
+from ..io.images import read_image
 from .arguments import interval, refuse
 
 

@@ -3,8 +3,8 @@ import contextlib
 import numpy as np
 import pytest
 
-from mmext.datasets import labels as labels_module
 from mmext.datasets import read_dota_labels
+from mmext.datasets.io import text as text_module
 from mmext.utils import UserError
 
 CLASSES = ("car", "small-vehicle", "boeing 737", "Грузовик")
@@ -117,7 +117,7 @@ def test_what_is_ambiguous_is_refused(read):
 
 
 def test_the_size_limit(read, monkeypatch):
-    monkeypatch.setattr(labels_module, "MAX_LABEL_BYTES", len(CLEAN))
+    monkeypatch.setattr(text_module, "MAX_LABEL_BYTES", len(CLEAN))
     assert len(read(CLEAN)) == 2
     with pytest.raises(UserError, match="larger than the limit"):
         read(CLEAN + "\n")

@@ -9,19 +9,19 @@ from pathlib import Path, PureWindowsPath
 
 from mmext.utils import UserError
 
-from .folders import (
+from ..formats import coco, dota, hrsc, voc, yolo
+from ..formats.base import LabelFile
+from ..formats.sniff import sniff_format
+from ..io.folders import (
     IMAGE_SUFFIXES,
     LABEL_SUFFIXES,
     find_files,
     is_companion,
     list_folder,
-    some,
     stem_of,
 )
-from .formats import coco, dota, hrsc, voc, yolo
-from .formats.detection import detect_format
-from .formats.objects import LabelFile
-from .problems import Problem, errors_in
+from ..messages import format_names
+from ..problems import Problem, errors_in
 from .splits import Split, held_out, listed_names, sibling_labels
 
 _READERS = {
@@ -116,7 +116,7 @@ class Pairing:
                     "error",
                     "no-image",
                     f"{path}: {len(missing)} name(s) have no image in {self.split.images}: "
-                    f"{some(missing)}. Add the images, or delete the lines.",
+                    f"{format_names(missing)}. Add the images, or delete the lines.",
                 )
             if not listed:
                 raise UserError(
@@ -141,7 +141,7 @@ class Pairing:
         }
         if self.format is None:
             blank = "rolabelimg" if suffixes == {".xml"} else None
-            self.format = detect_format(list(labels.values())) or blank or self._sibling_format()
+            self.format = sniff_format(list(labels.values())) or blank or self._sibling_format()
         read = _READERS[self.format][1]
         chosen = self._choose(images)
         self.pairs = [(images[s], read(labels[s]) if s in labels else None) for s in chosen]
@@ -171,7 +171,7 @@ class Pairing:
         """Return the format for text files without objects, which decides how classes are found."""
         for folder in self.siblings:
             with contextlib.suppress(UserError):
-                if found := detect_format(_label_files(folder, ".txt")):
+                if found := sniff_format(_label_files(folder, ".txt")):
                     return found
         return "dota"
 
@@ -225,7 +225,7 @@ def _is_json(path: Path) -> bool:
 
 
 def _names(paths: list[Path]) -> str:
-    return some([path.name[:200] for path in paths])
+    return format_names([path.name[:200] for path in paths])
 
 
 def _label_files(folder: Path, suffix: str) -> list[Path]:

@@ -12,7 +12,8 @@ import numpy as np
 
 from mmext.utils import UserError
 
-from ..labels import MAX_NAME, Labels, quote
+from ..labels import MAX_NAME, Labels
+from ..messages import quote
 from ..problems import Problem
 
 MAX_COORDINATE = 1e6

@@ -10,8 +10,8 @@ from typing import Any
 
 from mmext.utils import UserError
 
-from .folders import IMAGE_SUFFIXES, stem_of
-from .labels import read_lines
+from ..io.folders import IMAGE_SUFFIXES, stem_of
+from ..io.text import read_lines
 
 HELD_OUT = 0.2
 """The share of a folder's images in ``subset='val'``."""

@@ -6,8 +6,8 @@ import yaml
 
 from mmext.utils import UserError
 
-from ..labels import read_text
-from .objects import MAX_DEPTH, too_deep
+from ..formats.base import MAX_DEPTH, too_deep
+from ..io.text import read_text
 
 MAX_LIST_BYTES = 2**20
 """The largest YAML file or list of classes."""

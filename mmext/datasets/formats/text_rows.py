@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..labels import as_typed, quote, read_lines
-from .objects import NUMBER, BadObject, LabelFile, RawObject, coordinate
+from ..io.text import normalize_unicode, read_lines
+from ..messages import quote
+from .base import NUMBER, BadObject, LabelFile, RawObject, coordinate
 
 MAX_LINE = 100_000
 """The most characters on one line."""
@@ -40,7 +41,7 @@ def object_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that are not blank, a comment, or a header above the objects."""
     at_top = True
     for number, line in enumerate(read_lines(path), start=1):
-        line = as_typed(line)
+        line = normalize_unicode(line)
         if not line.strip(",; \t") or _COMMENT.match(line) or (at_top and _is_header(line)):
             continue
         at_top = at_top and _is_title(line)

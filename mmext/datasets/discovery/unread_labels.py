@@ -8,9 +8,10 @@ from pathlib import Path
 
 from mmext.utils import UserError
 
-from .folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, some, stem_of
+from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
+from ..messages import format_names
+from ..problems import Problem
 from .layouts import is_coco
-from .problems import Problem
 from .splits import Split, listed_names
 
 _DEPTH = 4
@@ -41,14 +42,14 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
         if path.suffix.lower() == ".json" and path.resolve() not in used and is_coco(path)
     ]
     messages = [
-        f"Labels that no split reads: {some(places)}. To use them, move them and their images "
-        "into a split's folders, under one name, or name them in a config with ann_file."
+        f"Labels that no split reads: {format_names(places)}. To use them, move them and their "
+        "images into a split's folders, under one name, or name them in a config with ann_file."
     ] * bool(places)
     for folder, files in folders.items():
         if unlisted := _unlisted(folder, files, splits):
             messages.append(
                 f"{folder}: {len(unlisted)} label file(s) are in no split's list of images, and "
-                f"are not read: {some(unlisted)}. To use them, add their images to a list."
+                f"are not read: {format_names(unlisted)}. To use them, add their images to a list."
             )
     return [Problem("warning", message, "folder") for message in messages]
 

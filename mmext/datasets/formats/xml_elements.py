@@ -9,8 +9,8 @@ from xml.parsers import expat
 
 from mmext.utils import UserError
 
-from ..labels import as_typed, read_text
-from .objects import MAX_DEPTH, BadObject, box_corners, coordinate, too_deep
+from ..io.text import normalize_unicode, read_text
+from .base import MAX_DEPTH, BadObject, box_corners, coordinate, too_deep
 
 MAX_ELEMENTS = 1_000_000
 
@@ -48,7 +48,7 @@ class Element:
 
     def content(self) -> str:
         """Return this element's own text, with single spaces."""
-        return " ".join(as_typed("".join(self.pieces)).split())
+        return " ".join(normalize_unicode("".join(self.pieces)).split())
 
     def numbers(self, *tags: str) -> list[float]:
         """Return the number in each of these children."""

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from mmext.utils import UserError
 
-from .objects import NUMBER, WHOLE_NUMBER, BadObject
-from .rows import object_lines, split_fields
-from .xml_tree import read_xml
+from .base import NUMBER, WHOLE_NUMBER, BadObject
+from .text_rows import object_lines, split_fields
+from .xml_elements import read_xml
 from .yolo import are_fractions
 
 _ENOUGH_VOTES = 100
 
 
-def detect_format(paths: Sequence[Path]) -> str | None:
+def sniff_format(paths: Sequence[Path]) -> str | None:
     """Return the format of most of these files, which have one suffix; None if all are blank.
 
     Raises:

@@ -7,9 +7,10 @@ import pytest
 import torch
 from pycocotools import mask as coco_masks
 
-from mmext.datasets import Split, find_splits, naming, read_dota_labels, read_split
-from mmext.datasets import labels as labels_module
-from mmext.datasets.formats import json_lists, xml_tree, yaml_keys
+from mmext.datasets import Split, find_splits, read_dota_labels, read_split
+from mmext.datasets.discovery import class_mapping, data_yaml
+from mmext.datasets.formats import json_lists, xml_elements
+from mmext.datasets.io import text as text_module
 from mmext.structures import corners_to_boxes
 from mmext.utils import UserError
 from tests.datasets.label_files import (
@@ -25,7 +26,7 @@ from tests.datasets.label_files import (
     write,
 )
 
-DATA = Path(os.environ.get("MMEXT_DATA") or Path(__file__).resolve().parents[3] / "shared/data")
+DATA = Path(os.environ.get("MMEXT_DATA") or Path(__file__).resolve().parents[4] / "shared/data")
 BOX = "10 20 50 20 50 30 10 30"
 TURNED = tags(robndbox=tags(cx=30, cy=25, w=40, h=10, angle=0))
 XML = ("rolabelimg", "dior", "hrsc")
@@ -274,11 +275,11 @@ def test_the_other_limits(read, monkeypatch):
     assert "after 1,000 errors" in read("dota", "1 2\n" * 5000).errors[-1].message
     assert "limit of 2,000,000 lines" in only_error(read("dota", "\n" * 2_000_001))
     many = "".join(f"{BOX} c{n}x\n" for n in range(4))
-    monkeypatch.setattr(naming, "MAX_CLASSES", 3)
+    monkeypatch.setattr(class_mapping, "MAX_CLASSES", 3)
     assert "limit of 3 classes" in only_error(read("dota", many))
-    monkeypatch.setattr(xml_tree, "MAX_ELEMENTS", 10)
+    monkeypatch.setattr(xml_elements, "MAX_ELEMENTS", 10)
     assert "limit of 10 XML elements" in only_error(read("dior", format="dior"))
-    monkeypatch.setattr(labels_module, "MAX_LABEL_BYTES", 50)
+    monkeypatch.setattr(text_module, "MAX_LABEL_BYTES", 50)
     monkeypatch.setattr(json_lists, "MAX_JSON_BYTES", 50)
     for kind in SUFFIXES:
         assert "larger than the limit" in only_error(read(kind, format=kind))
@@ -294,7 +295,7 @@ def test_yaml_aliases_are_limited_and_never_copied_out(read):
 
 
 def test_the_limit_on_yaml_values(read, monkeypatch):
-    monkeypatch.setattr(yaml_keys, "MAX_VALUES", 5)
+    monkeypatch.setattr(data_yaml, "MAX_VALUES", 5)
     assert read("yolo", beside={"data.yaml": "names: [a, b]"}).classes == ("a", "b")
     assert "limit of 5 YAML" in only_error(read("yolo", beside={"data.yaml": "names: [a, b, c]"}))
 

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from mmext.datasets import OrientedDataset, Split, find_splits, oriented, read_split
-from mmext.datasets.leftovers import unread_labels
+from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.utils import UserError
 from tests.datasets.label_files import CLASSES, OBJECTS, coco, label_text, write
 

@@ -10,10 +10,11 @@ import yaml
 
 from mmext.utils import UserError
 
-from .folders import CLASS_LIST, list_folder
-from .formats.objects import WHOLE_NUMBER, BadObject, check_name
-from .formats.yaml_keys import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
-from .labels import plain_name, read_text
+from ..formats.base import WHOLE_NUMBER, BadObject, check_name
+from ..io.folders import CLASS_LIST, list_folder
+from ..io.text import read_text
+from ..labels import class_key
+from .data_yaml import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
 from .layouts import declared_splits
 from .splits import Split, is_inner_folder
 
@@ -70,7 +71,7 @@ def _declares(folder: Path, labels: Path) -> bool:
 
 
 def _plain(found: ClassList) -> dict[int, str]:
-    return {index: plain_name(name) for index, name in found.names.items()}
+    return {index: class_key(name) for index, name in found.names.items()}
 
 
 def _read(path: Path) -> ClassList | None:

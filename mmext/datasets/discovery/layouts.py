@@ -8,8 +8,9 @@ from pathlib import Path
 
 from mmext.utils import UserError
 
-from .folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, some, stem_of
-from .formats.yaml_keys import describes_data, keys_of, read_yaml
+from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
+from ..messages import format_names
+from .data_yaml import describes_data, keys_of, read_yaml
 from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed_names, split_word
 
 _WORDS = {"train": ("train", "trainval"), "val": ("val",), "test": ("test",)}
@@ -63,8 +64,9 @@ def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
     if not splits:
         names = [path.name for path in list_folder(root, "data")]
         raise UserError(
-            f"Found no images in {root.absolute()}, which holds {some(names) or 'nothing'}. Give "
-            "the folder that has the images and labels, or the train and val folders."
+            f"Found no images in {root.absolute()}, which holds "
+            f"{format_names(names) or 'nothing'}. Give the folder that has the images and labels, "
+            "or the train and val folders."
         )
     return splits
 

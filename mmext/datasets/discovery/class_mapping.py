@@ -10,17 +10,18 @@ from collections.abc import Iterable
 
 from mmext.utils import UserError
 
+from ..formats import coco, dota, hrsc
+from ..formats.base import BadObject, Tag, check_name
+from ..formats.yolo import MAX_CLASSES
+from ..labels import ClassIndex, class_key
+from ..messages import quote
+from ..problems import Problem
 from .class_lists import ClassList, find_class_list
-from .formats import coco, dota, hrsc
-from .formats.objects import BadObject, Tag, check_name
-from .formats.yolo import MAX_CLASSES
-from .labels import ClassIndex, plain_name, quote
 from .pairing import Pairing
-from .problems import Problem
 from .splits import Split
 
 
-class Naming:
+class ClassMapping:
     """The classes of a split that has been read.
 
     Attributes:
@@ -139,8 +140,8 @@ class Naming:
             except BadObject as error:
                 self._refused[tag] = str(error)
                 continue
-            spellings[plain_name(name)][name] += count
-            ordinary |= set() if difficult else {plain_name(name)}
+            spellings[class_key(name)][name] += count
+            ordinary |= set() if difficult else {class_key(name)}
         names = {
             key: min(seen, key=lambda name: (-seen[name], name)) for key, seen in spellings.items()
         }
@@ -158,7 +159,7 @@ class Naming:
         return [names[key] for key in sorted(names)]
 
 
-def joined_lists(splits: Iterable[Split]) -> list[str] | None:
+def merge_class_lists(splits: Iterable[Split]) -> list[str] | None:
     """Return the names in all the splits' lists of classes, if each has one and they differ."""
     # The reader reports a broken list.
     with contextlib.suppress(UserError):
@@ -172,7 +173,7 @@ def joined_lists(splits: Iterable[Split]) -> list[str] | None:
 def _distinct(names: Iterable[str]) -> list[str]:
     first: dict[str, str] = {}
     for name in names:
-        first.setdefault(plain_name(name), name)
+        first.setdefault(class_key(name), name)
     return list(first.values())
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmext.datasets import image_size, images, read_image
+from mmext.datasets import image_size, read_image
+from mmext.datasets.io import images
 from mmext.utils import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)

@@ -1,14 +1,13 @@
 """Finding the images and the label files in a folder, by the name that pairs them."""
 
-import logging
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from mmengine.logging import print_log
-
 from mmext.utils import UserError
+
+from ..messages import format_names, warn
 
 IMAGE_SUFFIXES = frozenset(
     f".{name}"
@@ -34,11 +33,6 @@ WHERE_DATA_IS = (
     "Set the environment variable MMEXT_DATA to the folder that holds your data sets, or correct "
     "data_root, ann_file and data_prefix in the config"
 )
-
-
-def warn(message: str) -> None:
-    """Write a warning to the run's log."""
-    print_log(message, logger="current", level=logging.WARNING)
 
 
 def stem_of(path: Path) -> str:
@@ -99,37 +93,11 @@ def find_files(
         elif not (path.suffix.lower() in usual or is_companion(path.name) or path in expected):
             left_out.append(path.name)
     if not found:
-        holds = f"only {some([path.name for path in entries])}" if entries else "nothing"
+        holds = f"only {format_names([path.name for path in entries])}" if entries else "nothing"
         raise UserError(
             f"The data set is empty: {folder.absolute()} has no {kind} files "
             f"({' '.join(sorted(suffixes))}); it holds {holds}. {WHERE_DATA_IS}."
         )
     if left_out:
-        report(f"{folder}: not read, as they are not {kind} files: {some(left_out)}.")
+        report(f"{folder}: not read, as they are not {kind} files: {format_names(left_out)}.")
     return found
-
-
-def pair_files(image_folder: Path, label_folder: Path) -> list[tuple[Path, Path | None]]:
-    """Return each image with its ``.txt`` label file, or with None (and a warning) if it has none.
-
-    This is a released function. ``read_split`` pairs the files of every format.
-
-    Raises:
-        UserError: As :func:`find_files`, or a label file has no image.
-    """
-    images = find_files(image_folder, IMAGE_SUFFIXES, "image")
-    labels = find_files(label_folder, {".txt"}, "label")
-    if orphans := [path.name for stem, path in labels.items() if stem not in images]:
-        raise UserError(
-            f"{label_folder}: {len(orphans)} label file(s) have no image of the same name in "
-            f"{image_folder}: {some(orphans)}. Add the images, or move these files away."
-        )
-    if bare := [path.name for stem, path in images.items() if stem not in labels]:
-        warn(f"{image_folder}: {len(bare)} image(s) have no label file: {some(bare)}.")
-    return [(path, labels.get(stem)) for stem, path in images.items()]
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    """List the first few names, and count the rest."""
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,1 @@
+"""Finding a data set's splits, the label file of each image, and its classes."""

@@ -1,0 +1,1 @@
+"""Reading from disk: text files, images, and the entries of a folder."""
