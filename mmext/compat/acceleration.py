@@ -15,8 +15,14 @@ from .compiled_mmcv import (
     remove_cover,
 )
 
-# Composed of torch's operators: on a GPU, where MMCV has a kernel, they would only slow it down.
-_CPU_ONLY = ("diff_iou_rotated_2d",)
+# Where MMCV's CUDA kernels are expected to be the faster, from reading both sides. Those of
+# box_iou_quadri, nms_quadri and chamfer_distance may be too, but their answers can be wrong.
+_SLOWER_ON_CUDA = (
+    "active_rotated_filter",  # One small launch on either side, and ours adds a copy.
+    "diff_iou_rotated_2d",  # Our sort of the corners is composed of torch's operators.
+    "points_in_polygons",  # Ours is in float64.
+    "roi_pool",  # The same loop, and ours adds copies of the result and its indices.
+)
 
 _in_force: list["Acceleration"] = []
 
@@ -26,10 +32,17 @@ class Acceleration:
 
     Attributes:
         operators: The names of the operators that it routes.
+        left_on_cuda: Those of them that stay with MMCV on CUDA, where its kernels suit the call.
     """
 
-    def __init__(self, routes: dict[str, Function], devices: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        routes: dict[str, Function],
+        devices: tuple[str, ...],
+        left_on_cuda: Iterable[str] = (),
+    ) -> None:
         self.operators = sorted({operator_of(name) for name in routes})
+        self.left_on_cuda = sorted(set(left_on_cuda) & set(self.operators))
         self._routes, self._devices = routes, devices
         # The same function each time, so that a compiled model does not see a change.
         self._cover = functools.cache(self._routed)
@@ -50,15 +63,28 @@ class Acceleration:
         ours = self._routes.get(name)
         if ours is None:
             return theirs
-        devices = ("cpu",) if operator_of(name) in _CPU_ONLY else self._devices
+        devices, left = self._devices, operator_of(name) in self.left_on_cuda
 
         @functools.wraps(theirs)
         def routed(*args: Any, **keywords: Any) -> Any:
             # mmcv.ops passes tensors first, and by position.
             mine = bool(args) and args[0].device.type in devices
+            if mine and left and args[0].is_cuda:
+                mine = not _suits_mmcv(args)
             return (ours if mine else theirs)(*args, **keywords)
 
         return routed
+
+
+def _suits_mmcv(args: tuple[Any, ...]) -> bool:
+    """MMCV's CUDA kernels ignore strides, lack bfloat16, and may sum in any order."""
+    import torch
+
+    return not torch.are_deterministic_algorithms_enabled() and all(
+        arg.is_contiguous() and arg.dtype != torch.bfloat16
+        for arg in args
+        if isinstance(arg, torch.Tensor)
+    )
 
 
 def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
@@ -69,7 +95,8 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     device for which mmext has no kernels stay with MMCV. With mmcv-lite there is nothing to do.
 
     Args:
-        operators: Names such as ``'roi_align'``. By default, all that mmext has.
+        operators: Names such as ``'roi_align'``. By default, all that mmext has, except that on
+            CUDA those stay with MMCV whose kernels there are expected to be the faster.
 
     Returns:
         A handle, whose ``undo()`` or ``with`` block ends this. :func:`undo_accelerate` does too.
@@ -95,17 +122,22 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
         if name in names and operator_of(name) in chosen
     }
     devices = ("cpu", "cuda") if kernels().has_cuda_kernels() else ("cpu",)
-    acceleration = Acceleration(routes, devices)
+    left = _SLOWER_ON_CUDA if operators is None and "cuda" in devices else ()
+    acceleration = Acceleration(routes, devices, left)
     add_cover(acceleration._cover, on_top=True)
     _in_force.append(acceleration)
-    listed = (
-        f"{name} (cpu only)" if name in _CPU_ONLY else name for name in acceleration.operators
-    )
     print_log(
         f"mmext now runs these of MMCV's operators on {' and '.join(devices)} tensors: "
-        f"{', '.join(listed) or 'none'}. On other devices they stay with MMCV.",
+        f"{', '.join(acceleration.operators) or 'none'}. On other devices they stay with MMCV.",
         "current",
     )
+    if acceleration.left_on_cuda:
+        print_log(
+            "On cuda these stay with MMCV, whose kernels are expected to be faster, in every call "
+            f"that those suit: {', '.join(acceleration.left_on_cuda)}. Name one in `operators` to "
+            "run it on mmext's.",
+            "current",
+        )
     return acceleration
 
 

@@ -17,7 +17,7 @@ class AccelerateHook(Hook):
     that goes on from there.
 
     Args:
-        operators: Names such as ``'roi_align'``. By default, all that mmext has.
+        operators: Names such as ``'roi_align'``. By default, those that ``accelerate`` chooses.
     """
 
     priority = "HIGHEST"

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from mmext.compat import accelerate, undo_accelerate
-from mmext.compat.compiled_mmcv import compiled_extension
+from mmext.compat.compiled_mmcv import compiled_extension, operator_of
 from mmext.compat.mmcv_ext import supply
 from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.utils import UserError
@@ -73,16 +74,57 @@ def test_a_device_without_mmexts_kernels_stays_with_mmcv(extension):
         assert extension.nms(torch.empty(0, 4, device="meta")) == "MMCV's"
 
 
-def test_on_a_gpu_a_function_that_mmext_only_composes_stays_with_mmcv(extension, monkeypatch):
-    names = ("nms", "diff_iou_rotated_sort_vertices_forward")
-    for name in names:
-        setattr(extension, name, lambda _: "MMCV's")
-        monkeypatch.setitem(supply.FUNCTIONS, name, lambda _: "mmext's")
+LEFT = ["active_rotated_filter", "diff_iou_rotated_2d", "points_in_polygons", "roi_pool"]
+
+
+def on_gpu(**options):
+    """A tensor that has no values, which takes no GPU."""
+    with FakeTensorMode():
+        return torch.empty(2, 3, 4, 5, device="cuda", **options)
+
+
+@pytest.fixture
+def left_with_mmcv(extension, monkeypatch):
+    """Gives the operators that MMCV runs for some arguments, where mmext has CUDA kernels."""
+    functions = [name for name in supply.FUNCTIONS if name not in supply.NOT_ROUTED]
+    for name in functions:
+        setattr(extension, name, lambda *_: True)
+        monkeypatch.setitem(supply.FUNCTIONS, name, lambda *_: False)
     monkeypatch.setattr(supply, "kernels", lambda: SimpleNamespace(has_cuda_kernels=lambda: True))
-    on_gpu = SimpleNamespace(device=torch.device("cuda"))
+
+    def left(*args):
+        answers = {(operator_of(name), getattr(extension, name)(*args)) for name in functions}
+        assert len(dict(answers)) == len(answers), "an operator's passes were parted"
+        return sorted(name for name, is_mmcvs in answers if is_mmcvs)
+
+    return left
+
+
+def test_on_cuda_the_slower_operators_stay_with_mmcv_and_are_logged(left_with_mmcv, log):
+    with accelerate() as handle:
+        assert left_with_mmcv(on_gpu(), 7) == handle.left_on_cuda == LEFT
+        assert left_with_mmcv(torch.empty(0)) == []
+    assert f"{', '.join(LEFT)}. Name one" in log[1]
+
+
+def test_on_cuda_an_operator_that_is_named_is_routed(left_with_mmcv, log):
+    with accelerate(LEFT):
+        assert not set(left_with_mmcv(on_gpu())) & set(LEFT)
+    assert len(log) == 1
+    for first, second in ((None, ["roi_pool"]), (["roi_pool"], None)):
+        with accelerate(first), accelerate(second):
+            assert left_with_mmcv(on_gpu()) == LEFT[:-1]
+
+
+def test_on_cuda_a_call_that_mmcvs_kernels_do_not_suit_is_routed(left_with_mmcv):
     with accelerate():
-        assert [getattr(extension, name)(on_gpu) for name in names] == ["mmext's", "MMCV's"]
-        assert getattr(extension, names[1])(torch.empty(0)) == "mmext's"
+        assert left_with_mmcv(on_gpu(), on_gpu(memory_format=torch.channels_last)) == []
+        assert left_with_mmcv(on_gpu(dtype=torch.bfloat16)) == []
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert left_with_mmcv(on_gpu()) == []
+        finally:
+            torch.use_deterministic_algorithms(False)
 
 
 def test_with_mmcv_lite_it_says_that_there_is_nothing_to_do(log):
