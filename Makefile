@@ -1,9 +1,9 @@
 # Targets make the environment that they need.
 # Name another torch as in: make test TORCH=2.9.1
 TORCH ?= 2.13.0
-CUDA_TORCH ?= 2.14.1
 PYTHON ?= python3
-# The benchmark's peers. torchvision must be the release for CUDA_TORCH, whose environment it shares.
+# The benchmark's peers. torchvision must be the release for CUDA_TORCH.
+CUDA_TORCH ?= 2.14.1
 TORCHVISION ?= 0.29.1
 PADDLE ?= 3.3.1
 MMCV ?= 2.2.0
@@ -18,7 +18,6 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check --quiet
 INSTALL = $(PIP) install --no-compile
 RUNTIME := .venv/.runtime-torch-$(TORCH)
 DEV := .venv/.dev
-CUDA_ENV := .venv-cuda/.torch-$(CUDA_TORCH)
 ECOSYSTEM_ENV := .venv-ecosystem/.torch-$(TORCH)
 TORCHVISION_ENV := .venv-cuda/.torchvision-$(TORCHVISION)
 PADDLE_ENV := .venv-paddle/.paddle-$(PADDLE)
@@ -103,9 +102,9 @@ check-install: $(CHECK_INSTALL_ENV)
 check-ecosystem: $(ECOSYSTEM_ENV)
 	set -f; .venv-ecosystem/bin/python -m tests.ecosystem.check $(FAMILIES)
 
-# Needs nvcc, but no GPU. CUDA_TORCH must be a release for that toolkit's major version.
-check-cuda: $(CUDA_ENV)
-	.venv-cuda/bin/python -m pytest -v tests/cuda/check_build.py
+# Needs nvcc, but no GPU.
+check-cuda: $(DEV)
+	$(BIN)/python -m pytest -v tests/cuda/check_build.py
 
 # Runs in $(PYTHON) as it is, and installs nothing. Name some parts, as in PARTS='training demo'.
 # DEVICE=cpu rehearses without a GPU.
@@ -151,12 +150,8 @@ $(NEWEST_ENV): requirements-newest.txt pyproject.toml setup.py mmext-autoload.pt
 	$(use-headless-opencv)
 	@touch $@
 
-$(CUDA_ENV):
+$(TORCHVISION_ENV):
 	$(PYTHON) -m venv --clear .venv-cuda
-	.venv-cuda/bin/python -m pip --quiet install --no-compile 'torch==$(CUDA_TORCH)' pytest
-	@touch $@
-
-$(TORCHVISION_ENV): $(CUDA_ENV)
 	.venv-cuda/bin/python -m pip --quiet install --no-compile 'torch==$(CUDA_TORCH)' 'torchvision==$(TORCHVISION)'
 	@touch $@
 
