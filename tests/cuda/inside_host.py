@@ -96,6 +96,16 @@ def test_empty_input_launches_nothing():
         )
 
 
+@pytest.mark.parametrize(("layer", "expected"), [(ops.RoIAlign(2), 2), (ops.RoIPool(2), 1)])
+def test_all_levels_of_a_planar_pyramid_are_read_in_place_by_one_kernel(layer, expected):
+    """RoIAlign has a launch before it, to place the RoIs."""
+    inputs, rois = [torch.ones(1, 3, 40, 40)] * 4, torch.tensor([[0.0, 0, 0, 4, 4]] * 4)
+    with first_use.put_off(), torch.profiler.profile(profile_memory=True) as profile:
+        count = launches(ops.multilevel_roi_extract, inputs, rois, torch.arange(4), [layer] * 4)
+    assert count == expected
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < inputs[0].nbytes
+
+
 def test_an_index_table_is_read_once_for_each_version():
     filters, table = torch.ones(1, 1, 1, 3, 3), ops.rotation_indices(1, 2)
     assert ops.active_rotated_filter(filters, table).sum() == 18

@@ -32,7 +32,7 @@ def test_launches_index_tables_and_the_first_use(host):
         host.library, "tests/cuda/inside_host.py", MMEXT_NO_SELFCHECK=""
     )
     assert status == 0, output[-6000:]
-    assert passed >= 8
+    assert passed >= 11
 
 
 def test_a_removed_barrier_is_caught(host):

@@ -56,6 +56,12 @@ def test_results_gradients_and_statistics_are_mmdetections(options, unfolded, no
     torch.testing.assert_close(results[1], results[2])
 
 
+def test_nothing_is_folded_off_the_cpu(norm_calls):
+    ours, _, x = pair()
+    ours.to("meta")(x.to("meta"))
+    assert len(norm_calls) == sum(isinstance(m, nn.BatchNorm2d) for m in ours.modules()) == 10
+
+
 def test_weights_that_change_behind_autograds_back_are_seen():
     ours, theirs, x = pair()
     with torch.no_grad():

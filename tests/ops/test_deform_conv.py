@@ -126,6 +126,14 @@ def test_deterministic_gradients_are_right_and_repeat(dtype, with_threads):
     torch.testing.assert_close(with_threads(1, both_passes), first, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("channels", [1, 3, 12, 37, 136, 1028])
+def test_gradients_are_right_for_any_number_of_channels(channels, with_threads):
+    """On a GPU they decide how many lanes share a point, and how many points a block takes."""
+    _, both_passes = modulated_case(1, channels, 2, 2)
+    assert len(checked_calls(both_passes)) == 2
+    with_threads(1, lambda: checked_calls(both_passes))
+
+
 def test_only_needed_gradients_are_computed():
     leaves, _ = modulated_case(1, 4, 5, 4)
     for index in range(5):

@@ -33,6 +33,14 @@ def rois_for(pooler, rows, dtype=torch.float32):
     return torch.cat([rois[:, :1], centres, sides, torch.full_like(rois[:, :1], 0.4)], 1)
 
 
+def scattered_rows(count, width, height):
+    """For two images. Some cross the map's border."""
+    size = torch.tensor([width, height])
+    corners = (torch.rand(count, 2) - 0.2) * size
+    sides = torch.rand(count, 2) * size * 0.7
+    return torch.cat([torch.arange(count)[:, None] % 2, corners, corners + sides], 1)
+
+
 def both_passes(pooler, input, rois):
     input = input.detach().requires_grad_()
     output = pooler(input, rois)
@@ -82,6 +90,43 @@ def test_many_channels_are_right_on_any_thread_count(pooler, layout, with_thread
     assert_checks_pass(run)
     one = with_threads(1, lambda: assert_checks_pass(run, whole=False))
     torch.testing.assert_close(with_threads(3, run), one, rtol=0, atol=0)
+
+
+@every_pooler
+@pytest.mark.parametrize("channels", [1, 7, 15, 16])
+def test_few_channels_give_the_same_in_both_layouts(pooler, channels):
+    """On a GPU, the layout and the channels decide which threads share a bin."""
+    input, rois = torch.randn(2, channels, 9, 18), rois_for(pooler, scattered_rows(7, 18, 9))
+    planar = assert_checks_pass(lambda: both_passes(pooler, input, rois))
+    input = input.contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(both_passes(pooler, input, rois), planar)
+
+
+@pytest.mark.parametrize(
+    "pooler",
+    [*POOLERS.values(), ops.RoIAlignRotated((2, 3), 1.0, 2, aligned=False, clockwise=True)],
+    ids=[*POOLERS, "rotated-fixed"],
+)
+def test_the_deterministic_gradient_misses_no_roi_and_repeats(pooler, with_threads):
+    """A GPU shares the map out in patches, and each skips the RoIs that seem not to reach it."""
+    awkward = [
+        [0, 8, 4, 8, 4],  # no size, on the corner of a patch
+        [1, 7.5, 1, 7.5, 12],
+        [0, 20, 12, 3, 2],  # reversed
+        [1, -1.4, -1.4, -0.1, -0.1],  # off the map, but near enough to count
+        [0, 21.1, 13.1, 21.9, 13.9],
+        [1, -1e9, 3, 1e9, 5],
+        [0, 0, 0, 1e3, 1e3],
+        [0, 2, math.nan, 4, 4],
+    ]
+    rois = rois_for(pooler, torch.cat([scattered_rows(32, 21, 13), torch.tensor(awkward)]))
+    if rois.shape[1] == 6:
+        rois[:32, 5] = torch.arange(32) * math.pi / 12
+    input = torch.randn(2, 2, 13, 21, dtype=torch.float64)
+    run = functools.partial(both_passes, pooler, input, rois)
+    first = with_threads(1, lambda: assert_checks_pass(run))
+    torch.testing.assert_close(first, run(), rtol=1e-12, atol=1e-12)
+    torch.testing.assert_close(with_threads(1, run), first, rtol=0, atol=0)
 
 
 @every_pooler
