@@ -31,8 +31,8 @@ def operators(box):
 
 def _test(box):
     box.require("pytest")
-    back_end = "baseline" if box.rehearsal else "cuda"
-    output = box.python("-m", "pytest", "tests/ops", "-q", "--color=no", "-k", back_end)
+    chosen = "cuda or baseline" if box.rehearsal else "cuda"
+    output = box.python("-m", "pytest", "tests/ops", "-q", "--color=no", "-k", chosen)
     return last_match(r"^\d+ passed(?:, \d+ skipped)?", output)
 
 

@@ -22,7 +22,7 @@ def warmed_up(spec, device="cuda"):
 def test_a_graph_on_another_stream_replays_it(spec):
     """A capture fails on a synchronise, and leaves out what runs on another stream."""
     args, outputs = warmed_up(spec)
-    if not outputs[0].is_floating_point():
+    if "nms" in spec.name:
         pytest.skip("the size of the result needs a synchronise")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
