@@ -23,6 +23,7 @@ HOOKS = [
     {"type": "mmext.OpAccuracyHook", "on_failure": "raise", "report": False},
     {"type": "mmext.ModelAccuracyHook", "images": 2, "report": False},
 ]
+UNGUARDED = [HOOKS[0], {**HOOKS[1], "check_finite": False}, HOOKS[2]]
 UNSAMPLED = (2, 3)
 SETTINGS = ("alone", "scaled", "rank 0", "rank 1")
 
@@ -66,11 +67,11 @@ def train(base, folder, hooks, scaled):
     return [counter.of_step(step) for step in UNSAMPLED], weights
 
 
-def compare(base, folder, scaled=False):
+def compare(base, folder, scaled=False, hooks=HOOKS):
     """The waits that the hooks add to each unsampled step, and whether they changed a weight."""
     with running_on(torch.device(standin.NAME)):
         alone, weights = train(base, folder / "off", [], scaled)
-        watched, watched_weights = train(base, folder / "on", HOOKS, scaled)
+        watched, watched_weights = train(base, folder / "on", hooks, scaled)
     added = [[*(on - off).elements()] for on, off in zip(watched, alone, strict=True)]
     return {"added": added, "same weights": torch.equal(weights, watched_weights)}
 
@@ -95,6 +96,7 @@ def try_settings(base, folder):
     found = {f"rank {n}": json.loads((folder / f"{n}.json").read_text()) for n in range(2)}
     found["alone"] = compare(base, folder / "alone")
     found["scaled"] = compare(base, folder / "scaled", scaled=True)
+    found["unguarded"] = compare(base, folder / "unguarded", hooks=UNGUARDED)
     return found
 
 
@@ -108,6 +110,10 @@ def test_the_hooks_add_one_wait(found, setting):
     """It is the look at the loss and the gradients."""
     added = found[setting]["added"]
     assert [len(waits) for waits in added] == [1] * len(UNSAMPLED), added
+
+
+def test_without_that_look_they_add_none(found):
+    assert found["unguarded"]["added"] == [[]] * len(UNSAMPLED)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

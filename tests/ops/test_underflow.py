@@ -52,7 +52,10 @@ def test_a_fault_in_any_gradient_is_caught(name, factor, spoil):
     spec = SPECS[name]
     args = next(scaled_samples(spec, factor))
     outputs = as_tuple(spec.kernel(*args))
-    for index, output in enumerate(outputs):
+    # A pyramid has an empty gradient for each level that it lacks.
+    filled = [(index, output) for index, output in enumerate(outputs) if output.numel()]
+    assert filled
+    for index, output in filled:
         spoilt = (*outputs[:index], spoil(output), *outputs[index + 1 :])
         assert not check(spec, args, spoilt).passed, index
 
