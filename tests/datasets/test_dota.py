@@ -42,10 +42,10 @@ def load(root, **kwargs):
 
 @pytest.fixture
 def logged(monkeypatch):
-    messages = []
+    lines = []
     for module in (messages, oriented):
-        monkeypatch.setattr(module, "print_log", lambda text, **_: messages.append(text))
-    return messages
+        monkeypatch.setattr(module, "print_log", lambda text, **_: lines.append(text))
+    return lines
 
 
 def test_any_image_type_and_either_winding(tmp_path):
