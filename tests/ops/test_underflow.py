@@ -1,5 +1,7 @@
 """Checks in float16 of values so small that they are subnormal."""
 
+import re
+
 import pytest
 import torch
 
@@ -13,14 +15,17 @@ pytestmark = pytest.mark.usefixtures("device")
 SPECS = {f"{s.name}-{s.direction}": s for s in ops.registered_ops() if hasattr(s.kernel, "_schema")}
 BACKWARD = [name for name in SPECS if name.endswith("-backward")]
 CONVOLUTIONS = [name for name in SPECS if "deform_conv2d" in name]
+SAMPLERS = [name for name in SPECS if re.search(r"(roi|feature)_\w+-forward", name)]
 
 
 def scaled_samples(spec, factor):
-    """Samples with their gradients scaled, or in a forward pass their first tensor."""
+    """Samples with their gradients scaled, or in a forward pass their first tensor or pyramid."""
     names = [argument.name for argument in spec.kernel._schema.arguments]
     for args in spec.samples(torch.float16, torch.empty(0).device):
         yield tuple(
-            arg * factor if place == 0 or name.startswith("grad_") else arg
+            arg * factor
+            if torch.is_tensor(arg) and (place == 0 or re.match(r"grad_|input\d", name))
+            else arg
             for place, (name, arg) in enumerate(zip(names, args, strict=True))
         )
 
@@ -29,8 +34,11 @@ def flushed(output):
     return output.masked_fill(output.abs() < torch.finfo(torch.float16).tiny, 0)
 
 
-@pytest.mark.parametrize("factor", [1e-5, 1e-6, 1e-7])
-@pytest.mark.parametrize("name", sorted({*BACKWARD, *CONVOLUTIONS}))
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [(name, 1e-6) for name in SPECS]
+    + [(name, factor) for name in sorted({*BACKWARD, *CONVOLUTIONS}) for factor in (1e-5, 1e-7)],
+)
 def test_a_sound_kernel_passes(name, factor):
     spec = SPECS[name]
     for args in scaled_samples(spec, factor):
@@ -58,6 +66,22 @@ def test_a_fault_in_any_gradient_is_caught(name, factor, spoil):
     for index, output in filled:
         spoilt = (*outputs[:index], spoil(output), *outputs[index + 1 :])
         assert not check(spec, args, spoilt).passed, index
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_subnormal_features_that_are_flushed_are_caught(name):
+    spec = SPECS[name]
+    args = next(scaled_samples(spec, 1e-6))
+    output, *rest = as_tuple(spec.kernel(*args))
+    assert not check(spec, args, (flushed(output), *rest)).passed
+
+
+def test_assignment_by_half_precision_ious_is_caught():
+    spec = SPECS["max_iou_assign-forward"]
+    args = next(scaled_samples(spec, 1))
+    match, best = spec.kernel(*args)
+    assert check(spec, args, (match, best)).passed
+    assert not check(spec, args, (match, best.half().float())).passed
 
 
 def test_a_pyramid_level_without_positives_in_a_wide_deformable_convolution():
