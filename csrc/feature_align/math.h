@@ -36,7 +36,7 @@ MMEXT_INLINE void link_row(const Grid& g, const Boxes& boxes, int64_t row, const
   const double w = box[2] * boxes.scale / 2, h = box[3] * boxes.scale / 2;
   const double cos = boxes.points > 1 ? ::cos(box[4]) : 1;
   const double sin = boxes.points > 1 ? ::sin(box[4]) : 0;
-  const roi::Shape map = {1, 1, g.height, g.width, 0, 0, 0, 0, false};
+  const roi::Shape map = roi::on_level({}, {nullptr, g.height, g.width, boxes.scale});
   const int64_t image_start = row - row % g.cells;
 
   int64_t at = row * boxes.links;
