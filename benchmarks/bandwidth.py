@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from mmext.apis.benchmarking.selection import LAYOUTS, select
+from mmext.benchmark.selection import LAYOUTS, select
 from mmext.ops.observers import OpCall, Timer, observing
 from mmext.ops.selfcheck import describe_device
 from mmext.utils import format_table, write_whole

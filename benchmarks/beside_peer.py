@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from mmext.apis.cli import main
+from mmext.cli.main import main
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

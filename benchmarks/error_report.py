@@ -10,10 +10,10 @@ import numpy as np
 from long_report import peak_megabytes
 from whole_model import CLASSES, detected_scenes
 
-from mmext.apis.error_report.writing import write_error_report
 from mmext.datasets import LoadImage
 from mmext.evaluation import DOTAMetric
 from mmext.evaluation.dota_metric import ImageResult
+from mmext.evaluation.error_report.writing import write_error_report
 
 
 def main() -> None:

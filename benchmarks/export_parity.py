@@ -15,8 +15,9 @@ import torch
 from mmengine.evaluator import Evaluator
 from mmengine.structures import InstanceData
 
-from mmext.apis import export, flags, load_config
-from mmext.apis.runner import open_runner
+from mmext.apis import export, load_config
+from mmext.cli import flags
+from mmext.engine.runner import open_runner
 from mmext.utils import format_table
 
 GOAL = 0.002

@@ -25,8 +25,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.apis import load_config
-from mmext.apis.config import parse_cfg_options
-from mmext.apis.runner import open_runner
+from mmext.engine.config import parse_cfg_options
+from mmext.engine.runner import open_runner
 from mmext.hooks import ModelAccuracyHook, OpAccuracyHook, OpProfilerHook
 from mmext.hooks.own_time import own_seconds
 from mmext.utils import format_table

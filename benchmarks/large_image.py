@@ -20,8 +20,8 @@ def write_mosaic(folder: Path, side: int, path: Path) -> None:
     import cv2
     import numpy as np
 
-    from mmext.apis.image_files import find_images, write_image
     from mmext.datasets import read_image
+    from mmext.datasets.io.image_files import find_images, write_image
 
     files = find_images([folder])[0]
     height, width = read_image(files[0]).shape[:2]

@@ -23,7 +23,7 @@ TOLERANCE = 1e-6
 def detect(config: str, checkpoint: str, work_dir: str) -> tuple[list[Any], int]:
     """Return each image's detections and objects, and the number of classes."""
     from mmext.apis import load_config
-    from mmext.apis.runner import open_runner
+    from mmext.engine.runner import open_runner
     from mmext.evaluation import GroundTruth
 
     options = {"load_from": checkpoint, "custom_hooks": [], "log_level": "WARNING"}

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from mmext.apis import load_config
-from mmext.apis.detector import Detector
-from mmext.apis.trained_model import scope_of
 from mmext.datasets.tiling import tile_name, tile_windows
 from mmext.datasets.transforms.loading import instance_boxes
 from mmext.evaluation import Detections, GroundTruth, merge_patches, score_detections
+from mmext.inference.detector import Detector
+from mmext.inference.trained_model import scope_of
 from mmext.ops import box_iou_rotated
 from mmext.registry import DATASETS
 from mmext.utils import format_table

@@ -6,7 +6,7 @@ import pytest
 
 # The tests of the operators also run where there is only torch.
 if importlib.util.find_spec("yapf"):
-    import tests.formatting  # noqa: F401
+    import tests.support.formatting  # noqa: F401
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,3 +32,10 @@ def _no_default_scope():
     """A runner sets the scope for its whole process, where the next file's tests would find it."""
     if scopes := sys.modules.get("mmengine.registry.default_scope"):
         scopes.DefaultScope._instance_dict.clear()
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tmp_path_factory):
+    from tests.support.tiny import write_tiny_config
+
+    return write_tiny_config(tmp_path_factory.mktemp("tiny"))

@@ -2,7 +2,7 @@
 
 import sys
 
-from mmext.apis.cli import main
+from mmext.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["detect", *sys.argv[1:]]))

@@ -1,23 +1,25 @@
 """The commands, as Python functions."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from mmext.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .benchmarking import BenchmarkResult, benchmark
-    from .config import find_config, load_config
-    from .data_checking import DataReport, check_data
-    from .demonstration import DemoResult, demo
-    from .detecting import DetectResult, detect
-    from .detector import Detector
-    from .exporting import ExportResult, export
-    from .hook_order import show_hooks
+    from mmext.benchmark import BenchmarkResult, benchmark
+    from mmext.data_tools.check.checker import DataReport, check_data
+    from mmext.data_tools.split.splitter import SplitResult, split
+    from mmext.engine.config import find_config, load_config
+    from mmext.export.exporter import ExportResult, export
+    from mmext.inference.detect import DetectResult, detect
+    from mmext.inference.detector import Detector
+    from mmext.workflows.demo import DemoResult, demo
+    from mmext.workflows.show_hooks import show_hooks
+    from mmext.workflows.test import test
+    from mmext.workflows.train import train
+
     from .replaying import ReplayResult, replay
     from .reporting import report
     from .selfchecking import SelfCheckResult, selfcheck
-    from .splitting import SplitResult, split
-    from .testing import test
-    from .training import train
 
 __all__ = [
     "BenchmarkResult",
@@ -46,34 +48,31 @@ __all__ = [
 ]
 
 # Imported at first use, so that `mmext --help` does not wait for torch.
-_MODULES = {
-    "BenchmarkResult": "benchmarking",
-    "DataReport": "data_checking",
-    "DemoResult": "demonstration",
-    "DetectResult": "detecting",
-    "Detector": "detector",
-    "ExportResult": "exporting",
-    "ReplayResult": "replaying",
-    "SelfCheckResult": "selfchecking",
-    "SplitResult": "splitting",
-    "benchmark": "benchmarking",
-    "check_data": "data_checking",
-    "demo": "demonstration",
-    "detect": "detecting",
-    "export": "exporting",
-    "find_config": "config",
-    "load_config": "config",
-    "replay": "replaying",
-    "report": "reporting",
-    "selfcheck": "selfchecking",
-    "show_hooks": "hook_order",
-    "split": "splitting",
-    "test": "testing",
-    "train": "training",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "BenchmarkResult": "mmext.benchmark",
+        "DataReport": "mmext.data_tools.check.checker",
+        "DemoResult": "mmext.workflows.demo",
+        "DetectResult": "mmext.inference.detect",
+        "Detector": "mmext.inference.detector",
+        "ExportResult": "mmext.export.exporter",
+        "ReplayResult": ".replaying",
+        "SelfCheckResult": ".selfchecking",
+        "SplitResult": "mmext.data_tools.split.splitter",
+        "benchmark": "mmext.benchmark",
+        "check_data": "mmext.data_tools.check.checker",
+        "demo": "mmext.workflows.demo",
+        "detect": "mmext.inference.detect",
+        "export": "mmext.export.exporter",
+        "find_config": "mmext.engine.config",
+        "load_config": "mmext.engine.config",
+        "replay": ".replaying",
+        "report": ".reporting",
+        "selfcheck": ".selfchecking",
+        "show_hooks": "mmext.workflows.show_hooks",
+        "split": "mmext.data_tools.split.splitter",
+        "test": "mmext.workflows.test",
+        "train": "mmext.workflows.train",
+    },
+)

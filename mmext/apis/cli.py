@@ -1,50 +1,10 @@
-"""The ``mmext`` command. Nothing heavy is imported until the arguments have been read."""
+"""``python -m mmext.apis.cli``, for launchers such as torchrun. See :mod:`mmext.cli`."""
 
-import argparse
-import pkgutil
 import sys
-from collections.abc import Sequence
-from importlib import import_module
 
-from mmext import __version__
-from mmext.apis import commands
-from mmext.apis.failures import user_message
+from mmext.cli.main import main
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
-    args = _parser().parse_args(argv)
-    try:
-        args.run(args)
-    except KeyboardInterrupt:
-        print(f"mmext {args.command}: interrupted", file=sys.stderr)
-        return 130
-    except Exception as error:
-        message = user_message(error)
-        if message is None:
-            raise
-        print(f"mmext {args.command}: error: {message}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="mmext", description="Oriented detection on fast, checked operators."
-    )
-    parser.add_argument("--version", action="version", version=f"mmext {__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = import_module(f"{commands.__name__}.{found.name}")
-        command = subparsers.add_parser(
-            found.name.replace("_", "-"),
-            help=module.SUMMARY,
-            description=f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.",
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    return parser
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,13 +12,12 @@ from mmext.compat.mmcv_watch import mmcv_specs
 from mmext.hooks.saved_calls import SavedCall
 from mmext.ops.accuracy import allowance, beside_reference, measure, severity
 from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.user_operators import import_operators
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair, registered_ops
 from mmext.utils import UserError, format_table
 
-from .user_operators import import_operators
-
 if TYPE_CHECKING:
-    from .config import PathLike
+    from mmext.utils.files import PathLike
 
 _SHOWN = 8
 # The references of larger calls could exhaust the memory, so the sample that failed is compared.

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from .io.text import normalize_unicode
-from .messages import format_names, quote
+from .messages import quote
 
 MAX_NAME = 200
 """The most characters in the name of a class that is found from the files."""

@@ -1,7 +1,6 @@
 """Helpers for the warnings and errors about a user's data."""
 
 import logging
-from collections.abc import Sequence
 
 from mmengine.logging import print_log
 
@@ -9,12 +8,6 @@ from mmengine.logging import print_log
 def warn(message: str) -> None:
     """Write a warning to the run's log."""
     print_log(message, logger="current", level=logging.WARNING)
-
-
-def format_names(names: Sequence[str], limit: int = 5) -> str:
-    """List the first few names, and count the rest."""
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
 
 
 def quote(text: str) -> str:

@@ -11,11 +11,12 @@ from mmengine.logging import print_log
 from mmext.registry import DATASETS
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from .discovery.splits import Split
 from .io.folders import WHERE_DATA_IS
 from .labels import Labels
-from .messages import format_names, warn
+from .messages import warn
 from .reading import LabelledImage, SplitLabels, read_split
 from .transforms.loading import instance_boxes
 

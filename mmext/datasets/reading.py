@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from .discovery.class_mapping import ClassMapping
 from .discovery.pairing import FORMATS, Pairing
@@ -13,7 +14,6 @@ from .formats import yolo
 from .formats.base import LabelFile
 from .io.images import image_size
 from .labels import ClassIndex, Labels
-from .messages import format_names
 from .problems import Problem, errors_in, raise_errors, warnings_in
 
 _NORMALISED = {"yolo-pixels": False, "yolo-normalised": True, "yolo-normalized": True}

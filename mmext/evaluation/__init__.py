@@ -9,8 +9,8 @@ from .analysis import ErrorAnalysis, analyse_errors
 from .average_precision import ClassScore, score_detections
 from .dota_metric import DOTAMetric
 from .instances import Detections, GroundTruth
-from .patches import merge_patches
 from .submission import write_submission
+from .tiles import merge_patches
 
 __all__ = [
     "ClassScore",

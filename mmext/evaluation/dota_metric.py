@@ -18,8 +18,8 @@ from mmext.utils import UserError
 
 from .average_precision import ClassScore, check_settings, iou_thresholds, mean_ap, score_detections
 from .instances import Detections, GroundTruth
-from .patches import merge_patches, parse_patch_name
 from .submission import submission_names, write_submission
+from .tiles import merge_patches, parse_patch_name
 
 
 @dataclass(frozen=True)

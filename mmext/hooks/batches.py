@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .any_boxes import BOX_COLUMNS, box_tensor
+from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor
 
 
 class BadLabel(NamedTuple):

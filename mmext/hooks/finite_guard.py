@@ -9,6 +9,9 @@ import torch
 from mmengine.dist import all_gather_object
 from torch import Tensor
 
+from mmext.engine.dist import largest_of_ranks
+from mmext.engine.random_state import RandomState
+
 from .batches import image_files
 from .journal import Journal
 from .nan_origin import Replayer
@@ -16,8 +19,6 @@ from .nan_tracer import Origin
 from .optimizers import each_wrapper, scales_loss, surround
 from .overflows import OverflowJudge
 from .own_time import own_work
-from .random_state import RandomState
-from .ranks import largest_of_ranks
 
 # Gradients that are still not finite at so small a scale did not overflow because of the scaler.
 _HARMLESS_SCALE = 2.0**-10

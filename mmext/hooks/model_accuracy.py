@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from mmengine.hooks import Hook, IterTimerHook
 from mmengine.runner import Runner
 
+from mmext.engine.dist import first_message
+from mmext.engine.eval_context import random_state_kept
 from mmext.registry import HOOKS
 from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
-from .arguments import Arguments
 from .ending import report_at_end, report_before_stopping
 from .journal import Journal
 from .order import warn_if_misplaced
-from .ranks import first_message
-from .undisturbed import random_state_kept
 
 if TYPE_CHECKING:
     from .model_checks import Finding, ModelChecks
@@ -72,12 +72,12 @@ class ModelAccuracyHook(Hook):
         report: bool = True,
     ) -> None:
         valid = Arguments(self)
-        self.interval = valid.whole_number("interval", interval)
-        self.images = valid.whole_number("images", images)
-        self.patience = None if patience is None else valid.whole_number("patience", patience)
-        self.max_unmatched = valid.share("max_unmatched", max_unmatched)
+        self.interval = valid.integer("interval", interval)
+        self.images = valid.integer("images", images)
+        self.patience = None if patience is None else valid.integer("patience", patience)
+        self.max_unmatched = valid.number("max_unmatched", max_unmatched, 0, 1)
         self.on_failure = valid.choice("on_failure", on_failure, "warn", "raise")
-        self.draws_report = valid.switch("report", report)
+        self.draws_report = valid.boolean("report", report)
         self._first_look = _FIRST_LOOK
 
     def before_train(self, runner: Runner) -> None:

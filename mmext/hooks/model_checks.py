@@ -12,13 +12,13 @@ import torch
 from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
+from mmext.engine.dist import first_message, unwrapped
+
 from . import accuracy_causes as causes
 from .accuracy_trend import Trend, is_zero
 from .positives import PositiveCounter, Tally
-from .ranks import first_message
 from .sample_images import SampleImage, load_sample, sample_source
 from .sample_scores import Outcome, Score, no_score_threshold, predict, score
-from .watched_step import unwrapped
 
 # Fewer than these say too little about an assigner, or about the labels.
 _LEAST_OBJECTS, _LEAST_IMAGES = 50, 100

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from mmext.compat.mmcv_watch import watch_mmcv
+from mmext.engine.random_state import RandomState
 from mmext.ops.observers import Observer, OpCall, observing_alone
 
 from .batches import bad_labels, without
 from .nan_tracer import NaNTracer, Origin, all_finite
-from .random_state import RandomState
 from .records import Site
 from .rehearsal import rehearsing
 

@@ -7,12 +7,13 @@ from mmengine.dist import barrier
 from mmengine.runner import Runner
 
 from mmext.compat.mmcv_watch import mmcv_specs
+from mmext.engine.dist import first_message, on_any_rank, unwrapped
 from mmext.ops.observers import OpCall
 from mmext.ops.spec import registered_ops
 from mmext.registry import HOOKS
 from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
-from .arguments import Arguments
 from .call_checks import CallChecks
 from .ending import report_before_stopping
 from .failed_calls import FailedCalls
@@ -22,11 +23,10 @@ from .nan_origin import Replayer
 from .nan_tracer import all_finite
 from .optimizers import each_wrapper, scales_loss
 from .own_time import own_work
-from .ranks import first_message, on_any_rank
 from .records import Site
 from .rotation import Rotation
 from .sampling_hook import SamplingHook
-from .watched_step import WatchedStep, unwrapped
+from .watched_step import WatchedStep
 
 
 class OpAccuracyError(UserError):
@@ -69,7 +69,7 @@ class OpAccuracyHook(SamplingHook):
     ) -> None:
         super().__init__(interval, 0, report)
         valid = Arguments(self)
-        self.max_calls = valid.whole_number("max_calls", max_calls)
+        self.max_calls = valid.integer("max_calls", max_calls)
         self.on_failure = valid.choice("on_failure", on_failure, "fallback", "warn", "raise")
         if not isinstance(thresholds, Mapping | None):
             raise UserError(
@@ -77,11 +77,11 @@ class OpAccuracyHook(SamplingHook):
                 f"dict(deform_conv2d=1e-4), but got {thresholds!r}."
             )
         self.thresholds = {
-            name: valid.amount(f"the threshold of {name}", value)
+            name: valid.number(f"the threshold of {name}", value)
             for name, value in (thresholds or {}).items()
         }
-        self.check_finite = valid.switch("check_finite", check_finite)
-        self.max_saved_mb = valid.amount("max_saved_mb", max_saved_mb)
+        self.check_finite = valid.boolean("check_finite", check_finite)
+        self.max_saved_mb = valid.number("max_saved_mb", max_saved_mb)
         self._rotations: dict[str, Rotation] = {}
         self._rotation = Rotation(self.max_calls)
         self._checks: CallChecks

@@ -15,8 +15,8 @@ from mmext.ops.spec import Cost
 from mmext.ops.timer import Timer
 from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
+from mmext.utils.arguments import Arguments
 
-from .arguments import Arguments
 from .breakdown import DATA, OPERATORS, Breakdown
 from .own_time import own_work
 from .records import Site
@@ -72,8 +72,8 @@ class OpProfilerHook(SamplingHook):
     ) -> None:
         super().__init__(interval, warmup, report)
         valid = Arguments(self)
-        self.torch_interval = valid.whole_number("torch_interval", torch_interval, least=0)
-        self.trace = valid.switch("trace", trace)
+        self.torch_interval = valid.integer("torch_interval", torch_interval, least=0)
+        self.trace = valid.boolean("trace", trace)
         if trace and not torch_interval:
             raise UserError(
                 "OpProfilerHook: a trace comes from torch.profiler, which torch_interval=0 turns "

@@ -8,7 +8,7 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from .any_boxes import BOX_COLUMNS, box_tensor, rotated
+from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor, rotated
 
 # The most objects without positives that are kept as evidence, for each assigner.
 _EXAMPLES = 200

@@ -10,9 +10,9 @@ from torch.nn import Parameter
 
 from mmext.compat.patching import replaced
 from mmext.compat.torch_versions import force_eager
+from mmext.engine.eval_context import random_state_kept
 
 from .optimizers import each_wrapper
-from .undisturbed import random_state_kept
 
 
 @contextmanager

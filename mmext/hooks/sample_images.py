@@ -14,9 +14,8 @@ from mmengine.dataset import Compose
 from mmengine.runner import Runner
 from torch import Tensor
 
+from mmext.engine.any_boxes import box_tensor
 from mmext.utils import UserError
-
-from .any_boxes import box_tensor
 
 Step = Callable[[Any], Any]
 

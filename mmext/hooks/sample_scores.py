@@ -10,12 +10,12 @@ import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseModel
 
+from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor, rotated
+from mmext.engine.eval_context import inference
 from mmext.evaluation import Detections, GroundTruth, score_detections
 from mmext.utils import UserError
 
-from .any_boxes import BOX_COLUMNS, box_tensor, rotated
 from .sample_images import SampleImage
-from .undisturbed import inference
 
 
 class Outcome(NamedTuple):

@@ -9,8 +9,8 @@ from mmengine.runner import Runner
 
 from mmext.ops.observers import OpCall
 from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
-from .arguments import Arguments
 from .ending import report_at_end
 from .journal import Journal
 from .order import warn_if_misplaced
@@ -27,9 +27,9 @@ class SamplingHook(Hook, ABC):
 
     def __init__(self, interval: int, warmup: int, report: bool) -> None:
         valid = Arguments(self)
-        self.interval = valid.whole_number("interval", interval)
-        self.warmup = valid.whole_number("warmup", warmup, least=0)
-        self.draws_report = valid.switch("report", report)
+        self.interval = valid.integer("interval", interval)
+        self.warmup = valid.integer("warmup", warmup, least=0)
+        self.draws_report = valid.boolean("report", report)
         self._seen: Counter[str] = Counter()
         self._journal: Journal
         self._runner: Runner | None = None

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, cast
+from typing import Any
 
 import torch
-from mmengine.model import is_model_wrapper
 
 from mmext.compat.mmcv_watch import watch_mmcv
+from mmext.engine.dist import unwrapped
 from mmext.ops.observers import OpCall, observing
 
 from .layers import LayerFinder
@@ -16,11 +16,6 @@ from .own_time import own_seconds, own_work, wait_for_gpu
 from .records import Site
 
 Watcher = Callable[[OpCall, Site], None]
-
-
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """The model inside a wrapper such as DDP."""
-    return cast(torch.nn.Module, model.module) if is_model_wrapper(model) else model
 
 
 class WatchedStep:

@@ -1,14 +1,16 @@
 """Layers, task modules, backbones, heads and detectors. Importing the package registers them."""
 
 # ruff: noqa: E402
+from typing import TYPE_CHECKING
+
 from mmext.compat.mending import import_mmdet
+from mmext.utils.lazy import lazy_exports
 
 # mmdet.models imports mmcv.ops, which needs the extension.
 import_mmdet()
 
 from .backbones import ResNet
 from .detectors import OrientedRCNN, S2ANet
-from .exportable import ExportableS2ANet
 from .heads import (
     OrientedRPNHead,
     RotatedBBoxHead,
@@ -39,6 +41,9 @@ from .task_modules import (
     RBboxOverlaps2D,
     RotatedAnchorGenerator,
 )
+
+if TYPE_CHECKING:
+    from mmext.export.s2anet import ExportableS2ANet
 
 __all__ = [
     "AlignConv",
@@ -71,3 +76,6 @@ __all__ = [
     "SSDHead",
     "StandardRoIHead",
 ]
+
+
+__getattr__ = lazy_exports(__name__, {"ExportableS2ANet": "mmext.export.s2anet"})

@@ -1,14 +1,19 @@
-"""Writing a file so that a reader, or a killed run, never leaves half of it."""
+"""Writing files atomically, and making the folders that commands write in."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .errors import UserError
+
+PathLike = str | os.PathLike[str]
+
 
 @contextmanager
-def write_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
+def write_whole(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path beside ``path``, and rename it to ``path`` if the block succeeds.
 
     The hidden path keeps the suffix, for writers that choose a format by it.
@@ -21,3 +26,20 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_work_dir(path: PathLike) -> None:
+    """Make the folder, or raise :class:`UserError`."""
+    make_writable_folder(path, "the work folder", "--work-dir")
+
+
+def make_writable_folder(path: PathLike, what: str, flag: str) -> None:
+    """Make the folder that ``flag`` names and try a file in it, or raise :class:`UserError`."""
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot make {what} {path}, or write in it: {error.strerror}. "
+            f"Name another with {flag}."
+        ) from error

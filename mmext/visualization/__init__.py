@@ -1,10 +1,13 @@
-"""Pictures of rotated boxes."""
+"""Pictures of rotated boxes, and the parts that HTML pages share."""
 
-# ruff: noqa: E402
-from mmext.compat.mending import import_mmdet
+from typing import TYPE_CHECKING
 
-import_mmdet()
+from mmext.utils.lazy import lazy_exports
 
-from .visualizer import RotatedVisualizer
+if TYPE_CHECKING:
+    from .visualizer import RotatedVisualizer
 
 __all__ = ["RotatedVisualizer"]
+
+# It needs MMDetection, which the pages do without.
+__getattr__ = lazy_exports(__name__, {"RotatedVisualizer": ".visualizer"})

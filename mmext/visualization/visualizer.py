@@ -1,5 +1,10 @@
 """The visualizer that MMDetection's hook and ``--show-dir`` draw with."""
 
+# ruff: noqa: E402
+from mmext.compat.mending import import_mmdet
+
+import_mmdet()
+
 import math
 from pathlib import Path
 from typing import Any

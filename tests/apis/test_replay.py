@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from mmext import ops
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.hooks.saved_calls import SavedCall
 from mmext.ops.accuracy import FLOAT16_STEP, check
 from mmext.ops.deform_conv_spec import PLAIN_BACKWARD

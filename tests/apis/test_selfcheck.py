@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.ops.runtime.dispatch import ROUTES
 
 
 def test_it_passes_with_no_openmmlab_package():
     code = (
         "import sys; sys.modules.update(mmcv=None, mmdet=None, mmengine=None)\n"
-        "from mmext.apis.cli import main; sys.exit(main(['selfcheck']))"
+        "from mmext.cli.main import main; sys.exit(main(['selfcheck']))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     checks = 4 * len(ops.registered_ops())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mmext.ops.build import compiler as build
 from mmext.ops.build.processes import run_together
-from tests.forking import ForkServer
+from tests.support.forking import ForkServer
 
 ROOT = Path(__file__).parents[2]
 SHIM = Path(__file__).with_name("shim")

@@ -8,7 +8,7 @@ from mmengine import Config
 
 from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, oriented
 from mmext.utils import UserError
-from tests.forked import forked
+from tests.support.forked import forked
 
 # isort: split
 # MMDetection imports only after mmext has supplied mmcv._ext.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.device import standin
-from tests.forked import forked
+from tests.support.forked import forked
 
 _CALL = """
 import importlib, json, pathlib, sys

@@ -8,7 +8,7 @@ from mmengine.device import get_device
 from mmengine.device import utils as device_utils
 
 from mmext import apis
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.compat.cpu_distributed import require_launcher_device
 from mmext.utils import UserError
 

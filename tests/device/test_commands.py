@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.ops.observers import device_of, observing
 from tests.device import standin
 from tests.device.processes import in_own_process

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mmext.apis import find_config
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.datasets import generate_scenes
 from mmext.ops.observers import device_of, observing
 from tests.device import standin

@@ -12,10 +12,10 @@ from mmext import apis
 from mmext.datasets import SCENE_CLASSES, generate_scenes
 from mmext.registry import MODELS
 from mmext.structures import corners_to_boxes
-from tests.apis.conftest import tiny_config_text
 from tests.docs.pages import ROOT
 from tests.ecosystem.data import SIDE
 from tests.hooks.faults import planted, slightly_off
+from tests.support.tiny import tiny_config_text
 
 _DOTA_CLASSES = ("ship", "large-vehicle", "storage-tank")
 _TILE = "P{:04d}__1024__0___0"

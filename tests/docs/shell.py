@@ -15,11 +15,11 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from mmext.apis import cli
+from mmext.cli import main as cli
 from mmext.compat.patching import environment, replaced
 from tests.docs.pages import ROOT
 
-# These take minutes, and tests/apis runs them on less.
+# These take minutes, and their own tests run them on less.
 _SLOW = ("benchmark", "demo", "selfcheck")
 
 

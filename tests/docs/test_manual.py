@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from mmext.apis import cli
+from mmext.cli import main as cli
 from tests.docs.pages import PAGES, ROOT, Page
 from tests.docs.reader import find_types
 from tests.docs.shell import help_of

@@ -11,14 +11,14 @@ import torch
 from mmengine.config import Config
 
 from mmext import apis
-from mmext.apis.failures import user_message
-from mmext.apis.settings import require_scope_package
+from mmext.engine.config_checks import require_scope_package
+from mmext.engine.errors import user_message
 from mmext.utils import UserError
 from tests.ecosystem.check import Outcome, write_table
 from tests.ecosystem.data import fit_to_data, write_data
 from tests.ecosystem.families import BY_NAME
 from tests.ecosystem.trial import HOOKS, DoesNotCount, Witness, try_family
-from tests.forked import forked
+from tests.support.forked import forked
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("mmrotate") is None, reason="MMRotate is not installed"

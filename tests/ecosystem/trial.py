@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmext.apis import load_config
-from mmext.apis.runner import open_runner
+from mmext.engine.runner import open_runner
 from mmext.ops import observers
 
 from .data import fit_to_data

@@ -5,9 +5,9 @@ import math
 import statistics
 from functools import cache, partial
 
-from tests.apis.processes import free_port
 from tests.gpu.box import ROOT, last_match
 from tests.gpu.report import Failure
+from tests.support.processes import free_port
 
 OPENMMLAB = ("mmengine", "mmcv", "mmdet", "cv2", "matplotlib", "pycocotools", "scipy", "shapely")
 LEAST_MAP = 0.7

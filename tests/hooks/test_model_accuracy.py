@@ -15,18 +15,18 @@ from mmext import apis
 from mmext.compat.checkpoints import safe_checkpoints
 from mmext.compat.cpu_amp import BFloat16OptimWrapper
 from mmext.datasets import SCENE_CLASSES, generate_scenes
+from mmext.engine.eval_context import inference
 from mmext.evaluation import Detections, GroundTruth
 from mmext.hooks import ModelAccuracyError, ModelAccuracyHook, accuracy_causes, model_accuracy
 from mmext.hooks.accuracy_trend import Trend
 from mmext.hooks.positives import AnchorRange, Tally
 from mmext.hooks.sample_scores import Outcome, Score
-from mmext.hooks.undisturbed import inference
 from mmext.ops import box_iou_rotated
 from mmext.ops.observers import observing
 from mmext.utils import UserError
-from tests.forked import forked
 from tests.hooks.scripted import FLIP, HALVE, LABELS, LOAD, PACK, Scripted, dataset, make_runner
 from tests.hooks.toy import read_log, read_records
+from tests.support.forked import forked
 
 QUIET = {"default_hooks": {"logger": None, "checkpoint": None}}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.ops import spec
 from tests.hooks.toy import Toy, make_runner, read_records
 

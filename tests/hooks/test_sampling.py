@@ -85,7 +85,7 @@ def test_a_step_that_was_replaced_on_the_instance_is_kept(tmp_path):
 @pytest.mark.parametrize(
     ("hook", "settings", "message"),
     [
-        (OpProfilerHook, {"interval": 0}, "OpProfilerHook: interval .* 1 or more, but got 0"),
+        (OpProfilerHook, {"interval": 0}, "OpProfilerHook: interval .* 1 or more, got 0"),
         (OpProfilerHook, {"interval": 2.5}, "whole number"),
         (OpProfilerHook, {"warmup": -1}, "warmup .* 0 or more"),
         (OpProfilerHook, {"trace": "a.json"}, "trace must be True or False"),
@@ -93,7 +93,7 @@ def test_a_step_that_was_replaced_on_the_instance_is_kept(tmp_path):
         (OpAccuracyHook, {"max_saved_mb": -1}, "max_saved_mb must be a finite number"),
         (OpAccuracyHook, {"interval": True}, "OpAccuracyHook: interval"),
         (OpAccuracyHook, {"max_calls": 0}, "max_calls"),
-        (OpAccuracyHook, {"on_failure": "stop"}, "'warn' or 'raise', but got 'stop'"),
+        (OpAccuracyHook, {"on_failure": "stop"}, "'warn' or 'raise', got 'stop'"),
         (OpAccuracyHook, {"thresholds": 1e-3}, "must map operator names"),
         (OpAccuracyHook, {"thresholds": {"nms": float("nan")}}, "threshold of nms"),
         (OpAccuracyHook, {"thresholds": {"nms": "1e-3"}}, "threshold of nms"),

@@ -29,7 +29,7 @@ def seconds_to_first_iteration():
         os._exit(0)  # The hooks would answer an exception by writing their report.
 
     register_optimizer_step_post_hook(stop)
-    from mmext.apis.cli import main
+    from mmext.cli.main import main
 
     main(["demo", "--work-dir", "timed"])
     raise AssertionError("The demo ended without an optimiser's step.")
@@ -37,7 +37,7 @@ def seconds_to_first_iteration():
 
 def train(*arguments):
     """Run ``mmext train``, and return the instruction set that the kernels were on."""
-    from mmext.apis.cli import main
+    from mmext.cli.main import main
 
     assert main(["train", *arguments]) == 0
     from mmext.ops import instruction_set

@@ -12,10 +12,10 @@ from mmengine.config import Config
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from mmext.apis.cli import main
-from mmext.apis.failures import user_message
-from mmext.apis.settings import require_scope_package
+from mmext.cli.main import main
 from mmext.compat.releases import LITE, check_version
+from mmext.engine.config_checks import require_scope_package
+from mmext.engine.errors import user_message
 from mmext.utils import UserError
 from tests.install.environment import NEWEST_TORCH, OLDEST_TORCH
 

@@ -5,13 +5,13 @@ import json
 import pytest
 
 from mmext.datasets import generate_scenes
-from tests.apis.test_cli import latest_log_dir
-from tests.forked import forked
+from tests.cli.test_cli import latest_log_dir
 from tests.hooks.toy import read_records
+from tests.support.forked import forked
 
 BUILD = """
 import sys, torch
-from mmext.apis.config import load_config
+from mmext.engine.config import load_config
 config = load_config(sys.argv[1])
 from mmengine import init_default_scope
 from mmdet.registry import MODELS

@@ -10,7 +10,7 @@ from mmext.ops import DeformConv2d
 from mmext.registry import MODELS
 from mmext.structures import CONVENTIONS, RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
-from tests.forked import forked
+from tests.support.forked import forked
 
 # isort: split
 from mmdet.structures import DetDataSample

@@ -9,7 +9,8 @@ import torch
 
 import mmext.ops  # noqa: F401
 from mmext import registry
-from mmext.apis import cli, find_config
+from mmext.apis import find_config
+from mmext.cli import main as cli
 
 from .signatures import arguments, breaks
 

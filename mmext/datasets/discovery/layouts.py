@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
-from ..messages import format_names
 from .data_yaml import describes_data, keys_of, read_yaml
 from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed_names, split_word
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from ..formats import coco, dota, hrsc, voc, yolo
 from ..formats.base import LabelFile
@@ -20,7 +21,6 @@ from ..io.folders import (
     list_folder,
     stem_of,
 )
-from ..messages import format_names
 from ..problems import Problem, errors_in
 from .splits import Split, held_out, listed_names, sibling_labels
 

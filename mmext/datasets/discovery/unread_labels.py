@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
-from ..messages import format_names
 from ..problems import Problem
 from .layouts import is_coco
 from .splits import Split, listed_names

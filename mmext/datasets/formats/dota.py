@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from mmext.utils import write_whole
+from mmext.utils.text import format_names
 
 from ..labels import ClassIndex, Labels, class_key
-from ..messages import format_names, quote
+from ..messages import quote
 from ..problems import raise_errors
 from .base import NUMBER, BadObject, LabelFile, RawObject, Tag
 from .text_rows import corner_fields, read_rows, unquote

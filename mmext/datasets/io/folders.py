@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
-from ..messages import format_names, warn
+from ..messages import warn
 
 IMAGE_SUFFIXES = frozenset(
     f".{name}"

@@ -7,8 +7,8 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 
 from mmext.registry import TRANSFORMS
+from mmext.utils.arguments import Arguments, are_numbers
 
-from .arguments import angle_interval, are_numbers, fraction, interval, refuse
 from .warp import rotated_boxes, rotation, warp_sample
 
 
@@ -50,27 +50,28 @@ class RandomRotatedCrop(BaseTransform):
         border_value: float = 0,
         upright_below: float = 0.0,
     ) -> None:
+        valid = Arguments(self)
         size = tuple(crop_size) if isinstance(crop_size, Sequence) else (crop_size, crop_size)
         if len(size) != 2 or not all(isinstance(side, int) and side > 0 for side in size):
-            raise refuse(self, "crop_size", "a positive integer or (width, height)", crop_size)
+            raise valid.error("crop_size", "a positive integer or (width, height)", crop_size)
         self.crop_size = (size[0], size[1])
-        self.scale_range = interval(self, "scale_range", scale_range)
+        self.scale_range = valid.interval("scale_range", scale_range)
         if self.scale_range[0] <= 0:
-            raise refuse(self, "scale_range", "above 0", scale_range)
+            raise valid.error("scale_range", "above 0", scale_range)
         if class_weights is not None and not (
             are_numbers(class_weights) and min(class_weights) >= 0 and max(class_weights) > 0
         ):
-            raise refuse(
-                self, "class_weights", "a list of weights of 0 or more, not all 0", class_weights
+            raise valid.error(
+                "class_weights", "a list of weights of 0 or more, not all 0", class_weights
             )
         self.class_weights = None if class_weights is None else tuple(class_weights)
-        self.rotate_prob = fraction(self, "rotate_prob", rotate_prob)
-        self.angle_range = angle_interval(self, angle_range)
-        self.flip_prob = fraction(self, "flip_prob", flip_prob)
-        self.object_prob = fraction(self, "object_prob", object_prob)
-        self.min_visible = fraction(self, "min_visible", min_visible)
+        self.rotate_prob = valid.fraction("rotate_prob", rotate_prob)
+        self.angle_range = valid.angle_interval("angle_range", angle_range)
+        self.flip_prob = valid.fraction("flip_prob", flip_prob)
+        self.object_prob = valid.fraction("object_prob", object_prob)
+        self.min_visible = valid.fraction("min_visible", min_visible)
         self.border_value = border_value
-        self.upright_below = fraction(self, "upright_below", upright_below)
+        self.upright_below = valid.fraction("upright_below", upright_below)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Replace the sample by one window of it."""
@@ -103,7 +104,7 @@ class RandomRotatedCrop(BaseTransform):
         if self.class_weights is not None and len(present):
             if present[-1] >= len(self.class_weights):
                 expected = f"one weight per class, and the data has a class of index {present[-1]}"
-                raise refuse(self, "class_weights", expected, self.class_weights)
+                raise Arguments(self).error("class_weights", expected, self.class_weights)
             weights = np.array(self.class_weights)[present]
         if not weights.any():
             return None

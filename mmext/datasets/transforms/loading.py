@@ -11,9 +11,9 @@ from mmdet.structures.bbox import HorizontalBoxes
 from mmext.registry import TRANSFORMS
 from mmext.structures import RotatedBoxes, corners_to_boxes
 from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
 from ..io.images import read_image
-from .arguments import interval, refuse
 
 
 @TRANSFORMS.register_module()
@@ -33,9 +33,9 @@ class LoadImage(BaseTransform):
         self.value_range: tuple[float, float] | None = None
         self.per_image = value_range == "image"
         if value_range is not None and not self.per_image:
-            self.value_range = interval(self, "value_range (unless 'image')", value_range)
+            self.value_range = Arguments(self).interval("value_range (unless 'image')", value_range)
             if self.value_range[0] == self.value_range[1]:
-                raise refuse(self, "value_range", "wider than one value", value_range)
+                raise Arguments(self).error("value_range", "wider than one value", value_range)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the image."""
@@ -62,7 +62,7 @@ class LoadRotatedAnnotations(BaseTransform):
 
     def __init__(self, box_type: str = "mmext_rbox") -> None:
         if box_type not in ("mmext_rbox", "hbox"):
-            raise refuse(self, "box_type", "'mmext_rbox' or 'hbox'", box_type)
+            raise Arguments(self).error("box_type", "'mmext_rbox' or 'hbox'", box_type)
         self.box_type = box_type
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 
 from mmext.registry import TRANSFORMS
+from mmext.utils.arguments import Arguments, are_numbers
 
-from .arguments import angle_interval, are_numbers, fraction, refuse
 from .warp import rotation, warp_sample
 
 
@@ -34,12 +34,13 @@ class RandomRotate(BaseTransform):
         angles: Sequence[float] | None = None,
         border_value: float = 0,
     ) -> None:
+        valid = Arguments(self)
         if angles is not None and not are_numbers(angles):
-            raise refuse(self, "angles", "a list of degrees, such as [90, 180, 270]", angles)
+            raise valid.error("angles", "a list of degrees, such as [90, 180, 270]", angles)
         if angle_range is None:
             angle_range = 180 if angles is None else 0
-        self.prob = fraction(self, "prob", prob)
-        self.angle_range = angle_interval(self, angle_range)
+        self.prob = valid.fraction("prob", prob)
+        self.angle_range = valid.angle_interval("angle_range", angle_range)
         self.angles = (0.0,) if angles is None else tuple(angles)
         self.border_value = border_value
 

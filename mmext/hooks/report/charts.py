@@ -7,14 +7,15 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from mmext.visualization.html.canvas import HALF, canvas
+from mmext.visualization.html.colours import ALARM
+
 from ..breakdown import DATA, REST
 from . import colours
 from .bins import Bin, Bins
-from .canvas import canvas
 from .timing import STEP, Timing
 
 Size = tuple[float, float]  # In inches.
-HALF = (5.9, 2.9)
 
 
 def beside_table(rows: int) -> Size:
@@ -76,10 +77,10 @@ def errors(bins: Bins, palette: Mapping[str, str], axis: str) -> Markup:
 
     with canvas(*HALF) as chart:
         axes = _over_iterations(chart.figure.add_subplot(), axis)
-        axes.axhspan(0, top, color=colours.ALARM, alpha=0.06, linewidth=0)
-        axes.axhline(0, color=colours.ALARM, linewidth=1, linestyle=(0, (4, 3)))
+        axes.axhspan(0, top, color=ALARM, alpha=0.06, linewidth=0)
+        axes.axhline(0, color=ALARM, linewidth=1, linestyle=(0, (4, 3)))
         axes.text(
-            0.01, 0.08 * stride, "threshold", color=colours.ALARM, va="bottom",
+            0.01, 0.08 * stride, "threshold", color=ALARM, va="bottom",
             transform=axes.get_yaxis_transform(),
         )  # fmt: skip
         for op, found in series.items():
@@ -88,7 +89,7 @@ def errors(bins: Bins, palette: Mapping[str, str], axis: str) -> Markup:
             (line,) = axes.plot(x, y, color=palette[op], linewidth=1.2, marker=marker, markersize=3)
             chart.tip(line, op)
             if failed := [point for point in zip(x, y, strict=True) if point[1] > 0]:
-                (marks,) = axes.plot(*zip(*failed, strict=True), "x", color=colours.ALARM)
+                (marks,) = axes.plot(*zip(*failed, strict=True), "x", color=ALARM)
                 chart.tip(marks, f"{op} failed")
         axes.set_yticks(list(ticks), list(ticks.values()))
         axes.set(ylim=(floor - 0.4 * stride, top), ylabel="error / threshold")

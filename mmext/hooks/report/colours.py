@@ -6,8 +6,6 @@ from itertools import cycle
 from ..breakdown import DATA, OPTIMISER, PYTHON, REST
 from .run import Run
 
-INK, MUTED, GRID, ALARM = "#1c2433", "#5d687c", "#e8ebf0", "#c62f3e"
-RUNS = ("#8793a8", "#2563eb")
 PARTS = {DATA: "#e4d5b7", REST: "#c5cddb", OPTIMISER: "#c9dbcb", PYTHON: "#e3e6ec"}
 # No red, which is kept for failures, and no grey, which is kept for what is not an operator.
 _OPERATORS = (

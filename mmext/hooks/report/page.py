@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmext.visualization.html import cells
+from mmext.visualization.html.colours import RUNS
+from mmext.visualization.html.document import render_document
+
 from ..breakdown import DATA, REST
-from . import cells, charts, colours, summary, tables
-from .document import render_document
+from . import charts, colours, summary, tables
 from .roofline import roofline
 from .run import Run
 from .timing import STEP
@@ -26,7 +29,7 @@ def render(runs: Sequence[Run]) -> str:
     return render_document(
         __package__,
         "page.html",
-        runs=list(zip(_labels(runs), runs, colours.RUNS[-len(runs) :], strict=True)),
+        runs=list(zip(_labels(runs), runs, RUNS[-len(runs) :], strict=True)),
         headline=re.split(r"(?<=\.) (?=[A-Z])", summary.headline(runs), maxsplit=1),
         tiles=summary.tiles(runs),
         notes=notes_of(runs),
@@ -70,9 +73,9 @@ def _phase(runs: Sequence[Run], phase: str, palette: Mapping[str, str]) -> dict[
         legend = [(op, palette[op]) for op in timings[0].operators()]
         legend += [(name, colours.PARTS[name]) for name in ([REST, DATA] if with_data else [REST])]
     else:
-        series = [(t.bins.series(STEP), c) for t, c in zip(timings, colours.RUNS, strict=True)]
+        series = [(t.bins.series(STEP), c) for t, c in zip(timings, RUNS, strict=True)]
         chart = charts.curves(series, _axis(runs), size, "ms per step")
-        legend = list(zip(("run A", "run B"), colours.RUNS, strict=True))
+        legend = list(zip(("run A", "run B"), RUNS, strict=True))
     return {
         "name": summary.PHASES.get(phase, phase),
         "timings": present,
@@ -113,7 +116,7 @@ def _metrics(runs: Sequence[Run]) -> list[dict[str, Any]]:
     result = []
     for index, name in enumerate(names):
         bins = [run.scores.bins.series(name) for run in runs]
-        series = list(zip(bins, colours.RUNS[-len(runs) :], strict=True))
+        series = list(zip(bins, RUNS[-len(runs) :], strict=True))
         drawn = index < MOST_METRIC_CHARTS and any(bins)
         result.append(
             {

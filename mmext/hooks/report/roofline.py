@@ -8,10 +8,11 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from . import colours
-from .canvas import Canvas, canvas
-from .cells import figure, layer_name
-from .charts import HALF, power_of_ten
+from mmext.visualization.html.canvas import HALF, Canvas, canvas
+from mmext.visualization.html.cells import figure, layer_name
+from mmext.visualization.html.colours import INK, RUNS
+
+from .charts import power_of_ten
 from .timing import Place, Work
 
 MOST_MARKS = 100
@@ -87,8 +88,8 @@ def _draw_roof(axes: Axes, points: list[Point]) -> None:
     bottom, top = min(least_y, peak - 1) - 0.3, max(most_y, peak) + 0.4
     x = np.sort([left, *ridges, right])
     roof, lowest = np.minimum(x + rate, peak), np.minimum(x + low_rate, low_peak)
-    axes.fill_between(x, lowest, roof, color=colours.RUNS[0], alpha=0.18, linewidth=0)
-    axes.plot(x, roof, color=colours.INK, linewidth=1.2)
+    axes.fill_between(x, lowest, roof, color=RUNS[0], alpha=0.18, linewidth=0)
+    axes.plot(x, roof, color=INK, linewidth=1.2)
     axes.text(right, peak + 0.04, f"{figure(10**peak)} GFLOP/s", ha="right", va="bottom")
     axes.text(ridges[0] - 0.3, peak - 0.15, f"{figure(10**rate)} GB/s", ha="right", va="bottom")
     for axis, low, high in ((axes.xaxis, left, right), (axes.yaxis, bottom, top)):
@@ -98,7 +99,7 @@ def _draw_roof(axes: Axes, points: list[Point]) -> None:
 
 
 def _draw_strip(axes: Axes, highest: float) -> None:
-    axes.axhline(1, color=colours.INK, linewidth=1.2)
+    axes.axhline(1, color=INK, linewidth=1.2)
     axes.set(
         xlim=(0, 1), ylim=(0, max(highest, 1) * 1.14), xlabel="no arithmetic:\nshare of a copy"
     )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .cells import ABSENT, TIMES, figure, number, share
+from mmext.visualization.html.cells import ABSENT, TIMES, figure, number, share
+
 from .run import Run
 
 PHASES = {"train": "training", "val": "validation", "test": "test"}

@@ -3,8 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from mmext.visualization.html.cells import (
+    ABSENT,
+    Cell,
+    Table,
+    count,
+    error,
+    layer_name,
+    number,
+    share,
+    time_ratio,
+)
+
 from . import colours
-from .cells import ABSENT, Cell, Table, count, error, layer_name, number, share, time_ratio
 from .checks import Checks, Tally
 from .timing import Place, Timing, Work
 

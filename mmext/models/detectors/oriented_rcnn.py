@@ -9,12 +9,12 @@ from torch import Tensor
 
 from mmext.registry import MODELS
 from mmext.utils import UserError
+from mmext.utils.arguments import check_keys
 
 from ..heads.ground_truth import checked_ground_truth
 from ..heads.oriented_rpn_head import check_proposal_settings
 from ..heads.postprocess import Postprocess
 from ..host_copies import keep_host_labels
-from ..settings import check_keys
 
 
 @MODELS.register_module()

@@ -12,14 +12,14 @@ from mmengine.model import ModuleList
 from torch import Tensor
 
 from mmext.compat.checkpoint_fit import require_related_tensors
-from mmext.compat.s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 from mmext.registry import MODELS
 from mmext.utils import UserError
+from mmext.utils.arguments import check_keys
 
 from ..host_copies import keep_host_labels
 from ..layers.conv3x3 import speed_up
 from ..layers.winograd import suits_this_machine
-from ..settings import check_keys
+from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
 _SETTINGS_0X = {_ANCHOR_ANGLE: None, (1, "frm_cfg.share_weights"): False}

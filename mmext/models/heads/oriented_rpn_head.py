@@ -14,8 +14,8 @@ from mmext import ops
 from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
+from mmext.utils.arguments import check_keys
 
-from ..settings import check_keys
 from ..task_modules.precision import precise
 from ..task_modules.sampling import draw_samples, is_random_sampler
 from .anchors import AnchorCache, flatten_levels, match_anchors, unpadded_anchors

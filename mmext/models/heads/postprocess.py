@@ -13,8 +13,7 @@ from torch import Tensor
 from mmext import ops
 from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
-
-from ..settings import check_keys
+from mmext.utils.arguments import check_keys
 
 
 @dataclass(frozen=True)

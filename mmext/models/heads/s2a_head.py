@@ -12,9 +12,9 @@ from torch import Tensor
 from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
+from mmext.utils.arguments import check_keys
 
 from ..layers.conv3x3 import speed_up
-from ..settings import check_keys
 from .anchors import AnchorCache, flatten_levels, match_anchors, object_rows, unpadded_anchors
 from .ground_truth import checked_ground_truth
 from .losses import is_l1

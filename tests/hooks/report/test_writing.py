@@ -9,7 +9,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 
-from mmext.apis.cli import main
+from mmext.cli.main import main
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.hooks.report import write_report
 from mmext.utils import UserError

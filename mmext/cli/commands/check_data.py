@@ -1,0 +1,59 @@
+"""``mmext check-data``."""
+
+import argparse
+import shlex
+
+from mmext.utils import UserError
+
+from .. import flags
+
+SUMMARY = "check images and labels, draw samples, and write a config that trains on them"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="CONFIG_OR_FOLDER", help="a config file, or a folder of images and labels"
+    )
+    parser.add_argument(
+        "--write-config", metavar="FILE", help="write a short config that trains on the folder"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="let --write-config replace FILE")
+    parser.add_argument(
+        "--sheet",
+        metavar="FILE",
+        help="the picture of samples (default: work_dirs/check-data/<name>.jpg)",
+    )
+    parser.add_argument(
+        "--format", help="the format of the folder's labels (default: found from the files)"
+    )
+    parser.add_argument(
+        "--headers-only",
+        action="store_true",
+        help="do not decode every image: faster, but a damaged one may pass",
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="list every problem, not only ten of each kind"
+    )
+    flags.add_cfg_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mmext.data_tools.check.checker import check_data
+
+    report = check_data(
+        args.source,
+        sheet=args.sheet,
+        write_config=args.write_config,
+        overwrite=args.overwrite,
+        format=args.format,
+        decode=not args.headers_only,
+        cfg_options=flags.cfg_options(args),
+    )
+    print(report.text(all_problems=args.all), flush=True)
+    if not report.passed:
+        raise UserError(f"The data has {len(report.errors)} error(s), which are listed above.")
+    if report.config is not None:
+        config, folder = shlex.quote(str(report.config)), shlex.quote(args.source)
+        pointer = shlex.quote(f"work_dirs/{report.config.stem}/last_checkpoint")
+        print(f"Next:\n  mmext train {config}")
+        print(f'  mmext detect {config} "$(cat {pointer})" {folder} --out found')

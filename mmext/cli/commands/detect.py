@@ -1,0 +1,67 @@
+"""``mmext detect``."""
+
+import argparse
+
+from mmext.utils import UserError
+
+from .. import flags
+
+SUMMARY = "find objects in images of any size"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="config file")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument("images", nargs="+", metavar="IMAGES", help="image files and folders")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="folder for pictures, DOTA text and JSON"
+    )
+    parser.add_argument(
+        "--score-thr",
+        type=float,
+        default=0.3,
+        metavar="SCORE",
+        help="leave out detections with a lower score (default: %(default)s)",
+    )
+    for flag, kind, name, meaning in [
+        ("--scale", float, "FACTOR", "resize images by this (default: as the config implies)"),
+        ("--tile-size", int, "PIXELS", "side of a tile in the image (default: as it implies)"),
+        ("--overlap", int, "PIXELS", "what neighbouring tiles share (default: 200 / scale)"),
+    ]:
+        parser.add_argument(flag, type=kind, metavar=name, help=meaning)
+    parser.add_argument(
+        "--whole", action="store_true", help="cut no tiles; resize each image as `mmext test` does"
+    )
+    parser.add_argument(
+        "--picture-size",
+        type=int,
+        default=8192,
+        metavar="PIXELS",
+        help="longest side of a picture, or 0 for no pictures (default: %(default)s)",
+    )
+    flags.add_device(parser)
+    flags.add_cfg_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mmext.inference.detect import detect
+
+    result = detect(
+        args.config,
+        args.checkpoint,
+        args.images,
+        out=args.out,
+        score_thr=args.score_thr,
+        scale=args.scale,
+        tile_size=args.tile_size,
+        overlap=args.overlap,
+        whole=args.whole,
+        picture_size=args.picture_size,
+        device=args.device,
+        cfg_options=flags.cfg_options(args),
+    )
+    print(result)
+    if result.skipped:
+        from mmext.utils.progress import skipped_message
+
+        raise UserError(skipped_message(result.skipped))

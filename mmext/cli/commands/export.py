@@ -1,0 +1,39 @@
+"""``mmext export``."""
+
+import argparse
+
+from .. import flags
+
+SUMMARY = "write a trained S2ANet in standard ONNX operators, and check the file"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="config file")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument(
+        "--out",
+        default="model.onnx",
+        metavar="FILE",
+        help="an .onnx file, or a .pt2 file for torch.export (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--size",
+        type=_size,
+        metavar="WIDTHxHEIGHT",
+        help="of the input images; one number for a square (default: as the test pipeline gives)",
+    )
+    flags.add_cfg_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mmext.export.exporter import export
+
+    options = flags.cfg_options(args)
+    print(export(args.config, args.checkpoint, args.out, size=args.size, cfg_options=options))
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = text.lower().replace(",", "x").split("x")
+    if len(sides) > 2 or not all(side.strip().isdecimal() for side in sides):
+        raise argparse.ArgumentTypeError(f"write it as 640x512 or 1024, not {text!r}")
+    return int(sides[0]), int(sides[-1])

@@ -1,0 +1,62 @@
+"""``mmext test``."""
+
+import argparse
+
+from mmext import apis
+
+from .. import flags
+
+SUMMARY = "score a checkpoint on a config's test set, and show where it goes wrong"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_run_arguments(parser)
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument(
+        "--out",
+        metavar="PATH",
+        help="folder for DOTA's Task1_<class>.txt files, or a .pkl file for the raw predictions",
+    )
+    parser.add_argument(
+        "--show-dir",
+        metavar="DIR",
+        help="save pictures of the detections; a relative path starts at the run's log folder",
+    )
+    parser.add_argument("--show", action="store_true", help="show the pictures in a window")
+    parser.add_argument(
+        "--wait-time",
+        type=float,
+        default=2.0,
+        metavar="SECONDS",
+        help="how long each picture is shown (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--errors-dir",
+        metavar="DIR",
+        help="folder for the report on where the model goes wrong (default: errors, in the run's "
+        "log folder)",
+    )
+    parser.add_argument(
+        "--errors-score-thr",
+        type=float,
+        metavar="SCORE",
+        help="the least score at which that report counts a detection (default: the best F1's)",
+    )
+    parser.add_argument(
+        "--no-errors", dest="errors", action="store_false", help="write no such report"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    apis.test(
+        args.config,
+        args.checkpoint,
+        out=args.out,
+        show=args.show,
+        show_dir=args.show_dir,
+        wait_time=args.wait_time,
+        errors=args.errors,
+        errors_dir=args.errors_dir,
+        errors_score_thr=args.errors_score_thr,
+        **flags.run_settings(args),
+    )

@@ -1,0 +1,48 @@
+"""``mmext train``."""
+
+import argparse
+
+from mmext import apis
+from mmext.engine.launcher import end_with_torchrun
+
+from .. import flags
+
+SUMMARY = "train the model that a config describes"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_run_arguments(parser)
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        const="auto",
+        metavar="CHECKPOINT",
+        help="go on from this checkpoint, or from the work folder's latest",
+    )
+    parser.add_argument(
+        "--amp", action="store_true", help="mixed precision: float16 on CUDA, bfloat16 on a CPU"
+    )
+    parser.add_argument(
+        "--auto-scale-lr",
+        action="store_true",
+        help="scale the learning rate by the total batch size over auto_scale_lr.base_batch_size",
+    )
+    parser.add_argument(
+        "--show-hooks",
+        action="store_true",
+        help="list each stage's hooks in order, with their priorities, and exit",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.show_hooks:
+        print(apis.show_hooks(args.config, cfg_options=flags.cfg_options(args)))
+        return
+    end_with_torchrun()  # Before the seconds that importing torch takes.
+    apis.train(
+        args.config,
+        resume=True if args.resume == "auto" else args.resume or False,
+        amp=args.amp,
+        auto_scale_lr=args.auto_scale_lr,
+        **flags.run_settings(args),
+    )

@@ -1,0 +1,83 @@
+"""Flags that several commands share."""
+
+import argparse
+import os
+from typing import Any
+
+
+def add_device(
+    parser: argparse.ArgumentParser, default: str | None = "cpu", meaning: str = "%(default)s"
+) -> None:
+    parser.add_argument(
+        "--device",
+        default=default,
+        help=f"cpu, cuda, cuda:N, mps, xpu or another of torch's devices (default: {meaning})",
+    )
+
+
+def add_run_device(parser: argparse.ArgumentParser) -> None:
+    add_device(parser, None, "MMEngine's choice, which is a GPU if it finds one")
+
+
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that registers an operator of your own",
+    )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="config file")
+    parser.add_argument(
+        "--work-dir",
+        metavar="DIR",
+        help="folder for logs and checkpoints (default: the config's, or work_dirs/<its name>)",
+    )
+    add_cfg_options(parser)
+    add_run_device(parser)
+    parser.add_argument(
+        "--launcher",
+        choices=["none", "pytorch", "slurm", "mpi"],
+        default="none",
+        help="what started the processes; on CPUs, pytorch (torchrun) uses gloo",
+    )
+    parser.add_argument(
+        "--local-rank",
+        "--local_rank",
+        type=int,
+        default=0,
+        metavar="N",
+        help="set by torch.distributed.launch",
+    )
+
+
+def run_settings(args: argparse.Namespace) -> dict[str, Any]:
+    if args.launcher != "none":
+        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    return {
+        "work_dir": args.work_dir,
+        "cfg_options": cfg_options(args),
+        "launcher": args.launcher,
+        "device": args.device,
+    }
+
+
+def add_cfg_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help='override settings, as in train_cfg.max_iters=100 or key="[(1,2),(3,4)]"',
+    )
+
+
+def cfg_options(args: argparse.Namespace) -> dict[str, Any]:
+    from mmext.engine.config import parse_cfg_options
+
+    return parse_cfg_options(args.cfg_options)

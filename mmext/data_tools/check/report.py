@@ -1,0 +1,225 @@
+"""The result of ``mmext check-data``, and its text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mmext.datasets import Problem, SplitLabels
+from mmext.datasets.problems import errors_in, warnings_in
+from mmext.utils import format_table
+from mmext.utils.text import printable
+
+from .anchors import Matches
+from .survey import Survey
+
+ANGLES = (0, 30, 60, 90, 120, 150)
+"""The middles of the ranges in which angles are counted, in degrees."""
+
+_SHOWN = 10
+Spread = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    """One class in one split.
+
+    Attributes:
+        name: The class.
+        objects: All its objects.
+        images: The images that have one.
+        long_side: The 5th, 50th and 95th percentile in pixels; None if no object has an area.
+        short_side: Likewise.
+        angles: The objects whose long side is nearest to each of ``ANGLES``, clockwise from level.
+        difficult: The objects marked as difficult, or as crowds.
+        no_area: Those whose corners lie on a line.
+        off_image: Those whose centre lies outside the image.
+        no_anchor: Those that get no positive anchor; None if anchors were not tried.
+        weak_anchor: Those that get one only as the best of anchors below ``pos_iou_thr``.
+        best_iou: The median IoU of an object with its nearest anchor.
+    """
+
+    name: str
+    objects: int
+    images: int
+    long_side: Spread | None
+    short_side: Spread | None
+    angles: tuple[int, ...]
+    difficult: int
+    no_area: int
+    off_image: int
+    no_anchor: int | None = None
+    weak_anchor: int | None = None
+    best_iou: float | None = None
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    """One split.
+
+    Attributes:
+        format: The label format, or the name of another package's data set.
+        images: The number of images.
+        empty_images: Those with no object.
+        image_sizes: The number of images of each ``(width, height)``, the commonest first.
+        images_without_labels: None if another package's data set does not tell.
+        labels_without_images: Likewise.
+        classes: A summary of each class, by name.
+    """
+
+    format: str | None
+    images: int
+    empty_images: int
+    image_sizes: dict[tuple[int, int], int]
+    images_without_labels: list[Path] | None
+    labels_without_images: list[Path] | None
+    classes: dict[str, ClassSummary]
+
+
+@dataclass
+class DataReport:
+    """What :func:`check_data` found. ``str()`` gives the report, with the first few problems.
+
+    Attributes:
+        splits: By name: ``'train'``, or ``'train 1'`` and so on for the parts of a joined set.
+        problems: All errors and warnings.
+        notes: How the checks were made, and what they left out.
+        sheet: The picture of samples, if any image could be read.
+        config: The config that was written.
+    """
+
+    splits: dict[str, SplitSummary]
+    problems: list[Problem]
+    notes: list[str] = field(default_factory=list)
+    sheet: Path | None = None
+    config: Path | None = None
+
+    @property
+    def errors(self) -> list[Problem]:
+        return errors_in(self.problems)
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return warnings_in(self.problems)
+
+    @property
+    def passed(self) -> bool:
+        """Whether there is no error."""
+        return not self.errors
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def text(self, *, all_problems: bool = False) -> str:
+        """Return the report, with up to ten problems of each kind or with all of them."""
+        blocks = [block for item in self.splits.items() for block in _split_blocks(*item)]
+        if any(one.objects for split in self.splits.values() for one in split.classes.values()):
+            blocks.append(
+                "Sides are in pixels: the median (5th-95th percentile). Angles are the long "
+                "side's, in degrees clockwise."
+            )
+        blocks.append("\n".join(self.notes))
+        for problems in (self.warnings, self.errors):
+            blocks.append("\n".join(_problem_lines(problems, None if all_problems else _SHOWN)))
+        ending = [f"{len(self.errors)} error(s), {len(self.warnings)} warning(s)."]
+        ending += [f"Samples: {self.sheet}"] * (self.sheet is not None)
+        ending += [f"Config: {self.config}"] * (self.config is not None)
+        text = "\n\n".join(filter(None, [*blocks, "\n".join(ending)]))
+        return "\n".join(map(printable, text.split("\n")))
+
+
+def summarise(survey: Survey, found: SplitLabels | None, matches: Matches | None) -> SplitSummary:
+    """Count a split."""
+    sizes = Counter((int(w), int(h)) for w, h in survey.sizes[np.isfinite(survey.sizes[:, 0])])
+    names = dict(enumerate(survey.classes))
+    for label in np.unique(survey.labels).tolist():
+        names.setdefault(label, f"label {label}")
+    return SplitSummary(
+        format=survey.format,
+        images=len(survey.images),
+        empty_images=len(survey.images) - len(np.unique(survey.image)),
+        image_sizes=dict(sizes.most_common()),
+        images_without_labels=None if found is None else found.images_without_labels,
+        labels_without_images=None if found is None else found.labels_without_images,
+        classes={name: _of_class(survey, label, name, matches) for label, name in names.items()},
+    )
+
+
+def _of_class(survey: Survey, label: int, name: str, matches: Matches | None) -> ClassSummary:
+    rows = np.flatnonzero(survey.labels == label)
+    boxes = survey.boxes[rows[~survey.flat[rows]]]
+    bins = (np.degrees(boxes[:, 4]) / ANGLES[1]).round().astype(int) % len(ANGLES)
+    fit = {}
+    if matches is not None and np.isfinite(matches.best_iou[rows]).any():
+        fit = {
+            "no_anchor": int(matches.unmatched[rows].sum()),
+            "weak_anchor": int(matches.weak[rows].sum()),
+            "best_iou": float(np.nanmedian(matches.best_iou[rows])),
+        }
+    return ClassSummary(
+        name=name,
+        objects=len(rows),
+        images=len(np.unique(survey.image[rows])),
+        long_side=_spread(boxes[:, 2]),
+        short_side=_spread(boxes[:, 3]),
+        angles=tuple(np.bincount(bins, minlength=len(ANGLES)).tolist()),
+        difficult=int(survey.difficult[rows].sum()),
+        no_area=int(survey.flat[rows].sum()),
+        off_image=int(survey.off[rows].sum()),
+        **fit,  # type: ignore[arg-type]
+    )
+
+
+def _spread(sides: np.ndarray) -> Spread | None:
+    return tuple(np.percentile(sides, (5, 50, 95)).tolist()) if len(sides) else None
+
+
+def _split_blocks(name: str, split: SplitSummary) -> Iterator[str]:
+    sizes = sorted(split.image_sizes, key=np.prod)
+    ends = " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in sizes[:1] + sizes[-1:]))
+    objects = sum(one.objects for one in split.classes.values())
+    title = f"{name}: {split.images} image(s){f' of {ends}' if ends else ''}"
+    if split.format is None and not objects:
+        yield f"{title}, no labels"
+        return
+    counts = [f"{split.empty_images} image(s) without objects"]
+    if split.images_without_labels is not None and split.labels_without_images is not None:
+        counts.append(f"{len(split.images_without_labels)} without a label file")
+        counts.append(f"{len(split.labels_without_images)} label file(s) without an image")
+    yield f"{title}, {objects} object(s), read as {split.format}\n{', '.join(counts)}"
+    if not objects:
+        return
+    shapes, faults = [], []
+    for one in split.classes.values():
+        total = max(sum(one.angles), 1)
+        sides = [_sides(one.long_side), _sides(one.short_side)]
+        shares = [f"{count / total:.0%}" if count else "-" for count in one.angles]
+        shapes.append([printable(one.name), str(one.objects), str(one.images), *sides, *shares])
+        numbers = [one.difficult, one.no_area, one.off_image, one.no_anchor, one.weak_anchor]
+        cells = ["-" if number is None else str(number) for number in numbers]
+        if one.objects:
+            iou = "-" if one.best_iou is None else f"{one.best_iou:.2f}"
+            faults.append([printable(one.name), *cells, iou])
+    header = ["class", "objects", "images", "long side", "short side"]
+    yield format_table([*header, *(f"{angle} deg" for angle in ANGLES)], shapes, labels=1)
+    header = ["class", "difficult", "no area", "off image", "no anchor", "weak anchor", "best IoU"]
+    width = 7 if any(one.best_iou is not None for one in split.classes.values()) else 4
+    yield format_table(header[:width], [row[:width] for row in faults], labels=1)
+
+
+def _sides(spread: Spread | None) -> str:
+    if spread is None:
+        return "-"
+    low, middle, high = (f"{side:.0f}" if side >= 10 else f"{side:.2g}" for side in spread)
+    return f"{middle} ({low}-{high})"
+
+
+def _problem_lines(problems: Sequence[Problem], limit: int | None) -> Iterator[str]:
+    for kind in dict.fromkeys(problem.kind for problem in problems):
+        alike = [problem for problem in problems if problem.kind == kind]
+        for problem in alike[:limit]:
+            yield f"{problem.severity}: {problem.message}"
+        if limit is not None and len(alike) > limit:
+            yield f"... and {len(alike) - limit} more like these, which --all lists."

@@ -1,0 +1,40 @@
+"""Cutting very large images into tiles, for a written config to train on."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from mmext.datasets import Split
+from mmext.utils import UserError
+
+from ..split.splitter import split
+from .starter import Starter
+
+
+def cut_tiles(starter: Starter, config: Path) -> Starter:
+    """Cut each split into a new folder beside ``config``, and return the starter that reads it."""
+    assert starter.recipe.tiles is not None
+    side, overlap = starter.recipe.tiles
+    # An earlier config may still read the tiles that were cut for it.
+    endings = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+    names = (config.absolute().with_name(f"{config.stem}_tiles{ending}") for ending in endings)
+    root = next(name for name in names if not name.exists())
+    tiled: dict[Split, Split] = {}
+    for role, source in starter.splits.items():
+        if source in tiled:
+            continue
+        result = split(
+            source,
+            root / role,
+            tile_size=side,
+            overlap=overlap,
+            padding=None,
+            format=starter.format,
+            classes=starter.classes,
+            value_range="image",
+        )
+        if result.skipped:
+            raise UserError(f"{config} is not written. {next(iter(result.skipped.values()))}")
+        tiled[source] = Split(root / role / "images", root / role / "labelTxt")
+    splits = {role: tiled[source] for role, source in starter.splits.items()}
+    return replace(starter, root=root, splits=splits, format="dota", skip_empty=True)

@@ -1,0 +1,1 @@
+"""``mmext split``: cutting large images and their labels into tiles."""

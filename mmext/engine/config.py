@@ -1,0 +1,96 @@
+"""Finding and reading configs."""
+
+import argparse
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, DictAction
+
+import mmext.registry  # noqa: F401
+from mmext.compat.mending import install_mends
+from mmext.compat.package_configs import PREFIX, find_config
+from mmext.utils import UserError
+from mmext.utils.files import PathLike
+
+from .errors import user_message
+
+
+def named_path(path: PathLike) -> Path:
+    """Return the path that a user means, who may begin it with ``~`` or ``mmext::``."""
+    name = os.fspath(path)
+    shipped = name.startswith(PREFIX)
+    return find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
+
+
+def load_config(
+    path: PathLike,
+    *,
+    work_dir: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Config:
+    """Read a config file and apply overrides to it.
+
+    Args:
+        path: The config file, or one of mmext's as ``'mmext::s2anet/s2anet_r50_dota.py'``.
+        work_dir: The folder for logs and checkpoints. The default is the config's own
+            ``work_dir``, or else ``work_dirs/<name of the file>``.
+        cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
+    """
+    file = named_path(path)
+    if not file.is_file():
+        raise UserError(
+            f"There is no config file at {path}. "
+            "Give the path of one, or name one of mmext's, as in mmext::s2anet/s2anet_r50_dota.py."
+        )
+    # The config's `custom_imports` may import mmdet.models or MMRotate.
+    install_mends()
+    try:
+        cfg = Config.fromfile(file)
+    except Exception as error:  # A config is a program, and can fail in any way.
+        raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
+    for key, value in (cfg_options or {}).items():
+        try:
+            # A copy, since MMEngine takes `_delete_` out of the caller's dicts.
+            cfg.merge_from_dict({key: copy.deepcopy(value)})
+        except (KeyError, TypeError) as error:
+            raise UserError(f"Cannot set {key} in {path}: {_explain(error)}") from error
+    if work_dir is not None:
+        cfg.work_dir = os.fspath(work_dir)
+    elif cfg.get("work_dir") is None:
+        cfg.work_dir = os.path.join("work_dirs", file.stem)
+    return cfg
+
+
+def parse_cfg_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """Turn the words after ``--cfg-options`` into values, by MMEngine's rules."""
+    parsed = argparse.Namespace(options={})
+    action = DictAction([], "options")
+    for pair in pairs:
+        try:
+            action(argparse.ArgumentParser(), parsed, [pair])
+        except (ValueError, AssertionError) as error:
+            raise UserError(
+                f"Cannot read {pair!r} in --cfg-options. Write KEY=VALUE, with no spaces and "
+                "with every bracket closed, and put CONFIG and CHECKPOINT before --cfg-options."
+            ) from error
+    return dict(parsed.options)
+
+
+def _explain(error: Exception) -> str:
+    """The error in one line, with the line of the config that raised it, if one did."""
+    place = ""
+    trace = error.__traceback__
+    while trace is not None:
+        # MMEngine runs each config file with `_base_` among its globals.
+        if "_base_" in trace.tb_frame.f_globals:
+            place = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})"
+        trace = trace.tb_next
+    # MMEngine wraps what `custom_imports` raises, which hides a missing library.
+    first: BaseException = error
+    while isinstance(first, ImportError) and isinstance(first.__context__, ImportError):
+        first = first.__context__
+    advice = user_message(first)
+    return f"{advice or f'{type(error).__name__}: {error}'}{place}"

@@ -1,0 +1,1 @@
+"""The report of ``mmext test`` on where a model goes wrong."""

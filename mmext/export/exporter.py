@@ -1,0 +1,163 @@
+"""``mmext export``."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from mmext import __version__
+from mmext.datasets.io.image_files import writing_to
+from mmext.engine.config import load_config
+from mmext.engine.config_checks import require_settings
+from mmext.inference.trained_model import load_model, scope_of
+from mmext.models import ExportableS2ANet, S2ANet
+from mmext.models.heads.postprocess import Postprocess
+from mmext.registry import MODELS
+from mmext.utils import UserError, write_whole
+from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.text import printable
+
+from .check import BATCH_SIZES, TOLERANCE, check_export
+from .formats import Run, format_of, trace
+from .preprocessing import checked_size, export_input
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """A file that has passed its check.
+
+    Attributes:
+        path: The file.
+        metadata: What it holds under the key ``mmext``, as JSON.
+        runtime: What ran it in the check.
+        box_error: How far a corner was from the torch model's at most, as a share of the size of
+            its box or its anchor.
+        score_error: The same for a score, as a share of that score.
+        notes: What was chosen for the user, and what the file leaves to them.
+    """
+
+    path: Path
+    metadata: dict[str, Any]
+    runtime: str
+    box_error: float
+    score_error: float
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        info = self.metadata
+        cells = sum(info["level_sizes"])
+        lines = [
+            f"Wrote {self.path} ({self.path.stat().st_size / 1e6:.1f} MB)",
+            f"  images  [batch, {info['channels']}, {info['height']}, {info['width']}]  "
+            "float32, BGR, 0 to 255",
+            f"  boxes   [batch, {cells}, 5]  cx, cy, w, h, angle ({info['angle_version']})",
+            f"  scores  [batch, {cells}, {len(info['classes'])}]  {', '.join(info['classes'])}",
+            f"Checked in {self.runtime} against the model, at batches of "
+            f"{' and '.join(map(str, BATCH_SIZES))}: boxes are within {self.box_error:.1e} and "
+            f"scores within {self.score_error:.1e} (relative; {TOLERANCE:.0e} is allowed).",
+        ]
+        return "\n".join(map(printable, [*lines, *self.notes]))
+
+
+def export(
+    config: PathLike,
+    checkpoint: PathLike,
+    out: PathLike = "model.onnx",
+    *,
+    size: int | Sequence[int] | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> ExportResult:
+    """Write an S2ANet in standard operators, from pixels to decoded boxes, for any batch size.
+
+    The file is run and compared with the model first. If they differ, this raises
+    :class:`UserError` and leaves ``out`` as it was.
+
+    Args:
+        config: The config file.
+        checkpoint: A path, or any address that MMEngine has a loader for.
+        out: An ``.onnx`` file, or a ``.pt2`` file for ``torch.export.load``.
+        size: ``(width, height)`` of the input, or a square's side. The default is what the test
+            pipeline gives.
+        cfg_options: Values by dotted key, which override the config's.
+    """
+    path = Path(out).expanduser()
+    form = format_of(path)
+    sides = None if size is None else checked_size(size)
+    cfg = load_config(config, cfg_options=cfg_options)
+    require_settings(cfg, "exporting", "model", "test_dataloader")
+    _require_free(path, config, checkpoint)
+    _require_s2anet(cfg)
+    model, classes = load_model(cfg, checkpoint, torch.device("cpu"))
+    images = export_input(cfg, sides)
+    make_writable_folder(path.parent, "the output folder", "--out")
+
+    network = ExportableS2ANet(model)
+    channels = next(p for p in model.backbone.parameters() if p.dim() == 4).size(1)
+    width, height = images.size
+    shape = (channels, height, width)
+    head = model.bbox_head_refine[-1]
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "mmext_version": __version__,
+        "classes": list(classes[: head.num_classes]),
+        "angle_version": head.bbox_coder.angle_version,
+        "width": width,
+        "height": height,
+        "channels": channels,
+        "scale_factor": images.scale_factor,
+        "pad_colour": network.pad_colour(channels),
+        "level_sizes": _level_sizes(model, shape),
+        "test_cfg": dataclasses.asdict(Postprocess.from_config(head.test_cfg)),
+    }
+
+    def with_anchors() -> Run:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+            file = Path(folder, path.name)
+            form.write(trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file)
+            return form.open(file)
+
+    with writing_to(path.parent), write_whole(path) as partial:
+        form.write(trace(network, shape), metadata, partial)
+        errors = check_export(model, shape, form.open(partial), with_anchors)
+    return ExportResult(path, metadata, form.runtime, *errors, images.notes)
+
+
+def _require_free(out: Path, *inputs: PathLike) -> None:
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file.")
+    for given in inputs:
+        source = os.path.expanduser(given)
+        if out.exists() and os.path.exists(source) and out.samefile(source):
+            raise UserError(f"--out {out} is the input {given}. Name another file.")
+
+
+def _require_s2anet(cfg: Config) -> None:
+    kind = cfg.model.get("type")
+    # By name first: building another package's detector needs that package.
+    name = getattr(kind, "__name__", str(kind))
+    if name.endswith("RefineSingleStageDetector"):
+        raise UserError(
+            f"Only mmext.S2ANet can be exported, and {cfg.filename} has MMRotate's {name}. If that "
+            "is an S2ANet, its checkpoint fits mmext's configs, such as s2anet/s2anet_r50_dota.py."
+        )
+    with scope_of(cfg):
+        found = MODELS.get(kind) if isinstance(kind, str) else kind
+    if not (isinstance(found, type) and issubclass(found, S2ANet)):
+        raise UserError(
+            f"Only mmext.S2ANet can be exported, and the model in {cfg.filename} is {name}. "
+            "Train an S2ANet, or run this one in torch."
+        )
+
+
+@torch.no_grad()
+def _level_sizes(model: S2ANet, shape: Sequence[int]) -> list[int]:
+    inputs = model.data_preprocessor({"inputs": [torch.zeros(*shape)]})["inputs"]
+    return [level.shape[2:].numel() for level in model.extract_feat(inputs)]

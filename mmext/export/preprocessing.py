@@ -1,0 +1,93 @@
+"""What a config's test pipeline says about the images that an exported file takes."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine.config import Config
+
+from mmext.inference.trained_model import scope_of, tested_dataset
+from mmext.registry import DATASETS
+from mmext.utils import UserError
+
+MAX_SIDE = 8192
+# DOTA's tiles. An image with a side above twice this is one that is cut into tiles.
+_TILE = 1024
+_LEAVE_PIXELS = (
+    "LoadImage",
+    "LoadImageFromFile",
+    "LoadAnnotations",
+    "LoadRotatedAnnotations",
+    "PackDetInputs",
+)
+
+
+@dataclass(frozen=True)
+class ExportInput:
+    """The images that a file takes.
+
+    Attributes:
+        size: ``(width, height)``.
+        scale_factor: By how much the pipeline scales an image, or ``None`` if to a fixed size.
+        notes: Where the size came from, and what else the caller must do to an image.
+    """
+
+    size: tuple[int, int]
+    scale_factor: float | None
+    notes: tuple[str, ...]
+
+
+def checked_size(size: int | Sequence[int]) -> tuple[int, int]:
+    """Give ``(width, height)`` for a pair or for a square's side, or raise :class:`UserError`."""
+    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    if len(sides) != 2 or not all(
+        isinstance(side, numbers.Integral) and 1 <= side <= MAX_SIDE for side in sides
+    ):
+        raise UserError(
+            f"The input size must be a width and a height from 1 to {MAX_SIDE} pixels, got "
+            f"{size!r}. Set another with --size, and cut larger images into tiles."
+        )
+    return int(sides[0]), int(sides[1])
+
+
+def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
+    """Read the test pipeline. Without ``size``, choose the size that it gives."""
+    dataset = tested_dataset(cfg)
+    factor: float | None = 1.0
+    fixed, others = None, []
+    for step in dataset.get("pipeline") or ():
+        kind = getattr(step["type"], "__name__", step["type"]).rpartition(".")[2]
+        if kind == "Resize" and step.get("scale") is not None:
+            fixed, factor = step["scale"], None
+            if not step.get("keep_ratio"):
+                others.append("Resize without keep_ratio")
+        elif kind == "Resize" and isinstance(step.get("scale_factor"), float):
+            factor = factor and factor * step["scale_factor"]
+        elif kind not in _LEAVE_PIXELS:
+            others.append(kind)
+            if kind == "Pad" and step.get("size") is not None:
+                fixed = step["size"]
+
+    notes = []
+    if size is None:
+        if fixed is not None:
+            size, origin = checked_size(fixed), "the test pipeline's"
+        else:
+            with scope_of(cfg):
+                size, origin = _size_from_data(dataset)
+        notes.append(f"The input size is {origin}. Set another with --size.")
+    if others:
+        notes.append(f"Apply these steps of the test pipeline yourself: {', '.join(others)}.")
+    return ExportInput(size, factor, tuple(notes))
+
+
+def _size_from_data(dataset: Mapping[str, Any]) -> tuple[tuple[int, int], str]:
+    try:
+        height, width = DATASETS.build(dataset)[0]["inputs"].shape[-2:]
+    except Exception as error:  # A data set is not needed, and each kind has its own errors.
+        reason = str(error).partition(". ")[0] if dataset else "The config has no test set"
+        return (_TILE, _TILE), f"a DOTA tile's, as no test image could be read ({reason})"
+    if max(width, height) > 2 * _TILE:
+        return (_TILE, _TILE), f"a DOTA tile's, as the first test image is {width}x{height}"
+    return (width, height), "that of the first test image, after the test pipeline"

@@ -1,0 +1,1 @@
+"""A trained model on images of any size: tiles, their seams, and the files of results."""

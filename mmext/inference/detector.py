@@ -1,0 +1,227 @@
+"""A trained model that takes an image of any size."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
+
+from mmext.compat.devices import indexing_on
+from mmext.datasets.messages import warn
+from mmext.datasets.tiling import LEAST_TILE_SIDE, OVERLAP, TILE_SIZE, tile_windows
+from mmext.engine.any_boxes import box_tensor, rotated
+from mmext.engine.config import load_config
+from mmext.engine.config_checks import require_settings
+from mmext.evaluation import Detections
+from mmext.structures import regularize_boxes
+from mmext.utils import UserError
+from mmext.utils.arguments import Arguments, check_keys
+from mmext.utils.devices import usable_device
+from mmext.utils.files import PathLike
+
+from .pipeline import ImagePipeline
+from .seams import join_tiles
+from .trained_model import dicts_in, load_model, scope_of, tested_dataset
+
+# In the network's pixels: a fragment's box may stop short of the tile's edge by a cell of features.
+_SEAM_MARGIN = 8
+# The least that `nms_pre` and `max_per_img` allow in a tile. An object gives many candidates.
+_TILE_LIMIT = 20000
+_LONGEST_INPUT_SIDE = 16384
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How images are cut: the network's pixels to one of the image, and sizes in the image's."""
+
+    scale: float
+    tile: tuple[int, int]
+    overlap: int
+
+
+class Detector:
+    """Finds objects in images of any size. It needs no data set and no backbone's weights.
+
+    ``scale``, ``tile_size``, ``overlap`` and ``whole`` default to the config's ``detect_cfg``, and
+    then to what its test pipeline implies.
+
+    Args:
+        config: The config file.
+        checkpoint: A path, or any address that MMEngine has a loader for.
+        score_thr: Detections with a lower score are left out. With 0, the config's ``nms_pre``
+            and ``max_per_img`` bound a tile's detections instead.
+        scale: The factor by which an image is resized for the network.
+        tile_size: The side of a tile, in the image's pixels.
+        overlap: The image's pixels that neighbouring tiles share.
+        whole: Cut no image, and resize each as ``mmext test`` does.
+        device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
+        cfg_options: Values by dotted key, which override the config's.
+
+    Attributes:
+        classes: The class names, by label.
+        tiling: How images are cut, or None if they are not.
+        best_score: The highest score so far, whether or not it reached ``score_thr``.
+    """
+
+    def __init__(
+        self,
+        config: PathLike,
+        checkpoint: PathLike,
+        *,
+        score_thr: float = 0.3,
+        scale: float | None = None,
+        tile_size: int | None = None,
+        overlap: int | None = None,
+        whole: bool = False,
+        device: str | torch.device = "cpu",
+        cfg_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        Arguments().number("--score-thr", score_thr, 0, 1)
+        self._device = usable_device(device)
+        self._cfg = cfg = load_config(config, cfg_options=cfg_options)
+        require_settings(cfg, "detection", "model", "test_dataloader")
+        given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
+        settings = _settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
+        if settings is not None and score_thr > 0:
+            _raise_limits(cfg)
+        self.model, self.classes = load_model(cfg, checkpoint, self._device)
+        self.pipeline = ImagePipeline(cfg)
+        self.tiling = None if settings is None else _tiling(self.pipeline, **settings)
+        # A pipeline of one size does not say whether the model learnt from tiles or whole images.
+        self._guessing = bool(self.pipeline.size) and not {"scale", "tile_size"} & {
+            *(settings or ())
+        }
+        self._told_of_guess = False
+        self.score_thr = score_thr
+        self.best_score = 0.0
+        self._upright = False
+
+    def windows(self, size: tuple[int, int]) -> np.ndarray | None:
+        """Return the ``[T, 4]`` tiles of a ``(width, height)``, or None if it is not cut."""
+        if self.tiling is None or (self._guessing and self._fits(size)):
+            return None
+        return tile_windows(size, self.tiling.tile, self.tiling.overlap)
+
+    def __call__(
+        self, image: np.ndarray | PathLike, on_tile: Callable[[int, int], None] | None = None
+    ) -> Detections:
+        """Return the objects of a file or a uint8 BGR array, the best first.
+
+        The boxes are ``(cx, cy, w, h, angle)`` in the image's pixels, in the ``le90`` convention.
+        ``on_tile`` is called with the number of tiles that are done, and the number of all.
+        """
+        if not isinstance(image, np.ndarray):
+            image = self.pipeline.read(image)
+        self.pipeline.require_usable(image)
+        size = (image.shape[1], image.shape[0])
+        windows = self.windows(size)
+        if windows is None or self.tiling is None:
+            windows, margin = np.array([[0, 0, *size]]), 0.0
+            tiles = [self._predict(self.pipeline.pack(image))]
+        else:
+            self._tell_of_guess()
+            margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
+            tiles = []
+            for window in windows:
+                tiles.append(self._in_tile(image, window, self.tiling))
+                if on_tile is not None:
+                    on_tile(len(tiles), len(windows))
+        found = join_tiles(windows, tiles, margin=margin, upright=self._upright)
+        boxes = regularize_boxes(torch.from_numpy(found.boxes), "le90").numpy()
+        return Detections(boxes, found.labels, found.scores)
+
+    def _in_tile(self, image: np.ndarray, window: np.ndarray, tiling: Tiling) -> Detections:
+        left, top, right, bottom = window
+        part = image[top:bottom, left:right]
+        found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
+        shown = np.array(part.shape[1::-1])
+        padded = (shown < tiling.tile) & (self.pipeline.size is not None)
+        real = ~(padded & (found.boxes[:, :2] > shown)).any(axis=1)
+        found.boxes[:, :2] += (left, top)
+        return Detections(found.boxes[real], found.labels[real], found.scores[real])
+
+    def _predict(self, packed: dict[str, Any]) -> Detections:
+        with torch.no_grad(), scope_of(self._cfg), indexing_on(self._device.type):
+            found = self.model.test_step(pseudo_collate([packed]))[0].get("pred_instances", {})
+        raw = box_tensor(found.get("bboxes"))
+        if raw is None:
+            raise UserError(f"The model of {self._cfg.filename} gives no boxes. Use a detector.")
+        self._upright = raw.size(1) == 4
+        boxes, scores = rotated(raw).numpy(), found.scores.float().cpu().numpy()
+        finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
+        if not finite.all():
+            warn(
+                f"{(~finite).sum()} detection(s) with a NaN or an infinity are left out. The model "
+                "has probably diverged; check its training loss."
+            )
+        self.best_score = float(scores[finite].max(initial=self.best_score))
+        kept = finite & (scores >= self.score_thr)
+        return Detections(boxes[kept], found.labels.cpu().numpy()[kept], scores[kept])
+
+    def _fits(self, size: tuple[int, int]) -> bool:
+        """Whether the pipeline shrinks neither side of such an image."""
+        # No usual size is four times as long as it is wide, and a trial on a huge image is dear.
+        if self.pipeline.size is None or max(size) > 4 * max(self.pipeline.size):
+            return False
+        return min(size) > 1 and bool((np.array(self.pipeline.resized(size)) >= size).all())
+
+    def _tell_of_guess(self) -> None:
+        if self._guessing and not self._told_of_guess:
+            self._told_of_guess = True
+            warn(
+                "Images that the test pipeline would shrink are cut into tiles at their own "
+                "resolution. If the model was trained on shrunken images, pass --whole or --scale."
+            )
+
+
+def _settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any] | None:
+    """The arguments over the config's ``detect_cfg``, or None if images are not to be cut."""
+    settings = cfg.get("detect_cfg") or {}
+    if not isinstance(settings, Mapping):
+        raise UserError(f"detect_cfg must be a dict, as in dict(scale=0.5), got {settings!r}.")
+    settings = dict(settings)
+    check_keys(settings, ("scale", "tile_size", "overlap", "whole"), "detect_cfg")
+    if whole and given:
+        raise UserError("--whole cuts no tiles. Leave out --scale, --tile-size and --overlap.")
+    if whole or (settings.pop("whole", False) and not given):
+        return None
+    # MMRotate's DOTA data sets are tiles that were cut and padded, and never resized.
+    if str(tested_dataset(cfg).get("type")).removeprefix("mmrotate.").startswith("DOTA"):
+        settings.setdefault("scale", None)
+    return settings | given
+
+
+def _raise_limits(cfg: Config) -> None:
+    """The config's limits suit its own images. A tile may show far more, and lose the rest."""
+    for stage in dicts_in(cfg.model.get("test_cfg")):
+        # An RPN has no threshold, and each further proposal would cost a pass of the second stage.
+        if "score_thr" in stage:
+            for key in ("nms_pre", "max_per_img"):
+                if 0 < (stage.get(key) or 0) < _TILE_LIMIT:
+                    stage[key] = _TILE_LIMIT
+
+
+def _tiling(
+    pipeline: ImagePipeline,
+    scale: float | None = None,
+    tile_size: int | None = None,
+    overlap: int | None = None,
+) -> Tiling:
+    scale = pipeline.scale if scale is None else scale
+    Arguments().number("--scale", scale, 0.001, 16)
+    if tile_size is None:
+        width, height = (round(side / scale) for side in pipeline.size or (TILE_SIZE, TILE_SIZE))
+    else:
+        # A model that is used to one size gets each tile padded to the full.
+        most = _LONGEST_INPUT_SIDE // scale if pipeline.size else math.inf
+        least = math.ceil(LEAST_TILE_SIDE / scale)
+        Arguments().integer("--tile-size", tile_size, least, most)
+        width = height = tile_size
+    if overlap is None:
+        overlap = min(round(OVERLAP / scale), min(width, height) // 3)
+    Arguments().integer("--overlap", overlap, 0, min(width, height) - 1)
+    return Tiling(float(scale), (int(width), int(height)), int(overlap))

@@ -1,0 +1,43 @@
+"""A picture of an image's detections, in little more memory than the image."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from mmext.evaluation import Detections
+from mmext.structures import boxes_to_corners
+from mmext.visualization.drawing import MAX_COORDINATE, Outline, class_colour, paint_outlines
+
+_LEAST_SIDE = 512
+
+
+def detection_picture(
+    image: np.ndarray, found: Detections, classes: Sequence[str], longest_side: int
+) -> np.ndarray:
+    """Return a BGR picture of a BGR image with its detections. This may draw on ``image`` itself.
+
+    An image that is longer than ``longest_side`` is shrunk, and a very small one is enlarged.
+    """
+    size = np.array(image.shape[1::-1])
+    zoom = min(math.ceil(_LEAST_SIDE / size.max()), longest_side / size.max())
+    shown = np.maximum((size * zoom).round().astype(int), 1)
+    if zoom != 1:
+        method = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
+        image = cv2.resize(image, shown.tolist(), interpolation=method)
+    # A pipeline's own loading step may give any depth and any number of channels.
+    if image.dtype != np.uint8:
+        image = cv2.normalize(image, np.empty(0), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
+    if image.shape[2:] != (3,):
+        image = cv2.merge([np.atleast_3d(image)[..., 0]] * 3)
+    corners = boxes_to_corners(torch.from_numpy(found.boxes)).numpy() * (shown / size)
+    outlines = [
+        Outline(points, class_colour(label)[::-1], f"{classes[label]} {score:.2f}")
+        for points, label, score in zip(corners, found.labels.tolist(), found.scores, strict=True)
+        if np.abs(points).max() < MAX_COORDINATE
+    ]
+    # A thick line would hide the objects of a shrunken image.
+    paint_outlines(image, outlines, 1 if zoom < 1 else 2, 12)
+    return image

@@ -1,0 +1,121 @@
+"""A config's test pipeline, taken apart so that it can run on an image's tiles."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import LoadImageFromFile
+from mmengine.config import Config
+from mmengine.dataset import Compose
+
+from mmext.datasets import LoadImage
+from mmext.datasets.tiling import PADDING
+from mmext.utils import UserError
+from mmext.utils.files import PathLike
+
+from .trained_model import scope_of, tested_dataset
+
+Step = Callable[[dict[str, Any]], Any]
+
+_FOR_LABELS = re.compile(r"Annotations|Convert\w*BoxType")
+_PROBE = 1000
+
+
+class ImagePipeline:
+    """The steps that read an image and make it a model's input, without those for labels.
+
+    Attributes:
+        size: The ``(width, height)`` to which the steps bring every square image, or None if they
+            resize by a factor or not at all.
+        scale: That factor, or 1.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        settings = tested_dataset(cfg).get("pipeline") or ()
+        with scope_of(cfg):
+            wanted = [step for step in settings if not _FOR_LABELS.search(str(step.get("type")))]
+            steps = Compose(wanted).transforms
+        if len(steps) < 2 or "Load" not in type(steps[0]).__name__:
+            raise UserError(
+                f"The pipeline of test_dataloader in {cfg.filename} must begin with a step that "
+                "loads the image, such as mmext.LoadImage, and end with PackDetInputs."
+            )
+        self._load, *self._steps = steps
+        if type(self._load) is LoadImageFromFile and self._load.color_type == "color":
+            if self._load.to_float32:
+                self._steps.insert(0, _to_float32)
+            # The same pixels, in less memory and with the cause of a failure.
+            self._load = LoadImage()
+        self._resizing = [step for step in self._steps if "Resize" in type(step).__name__]
+        small, large = self.resized((_PROBE, _PROBE)), self.resized((2 * _PROBE, 2 * _PROBE))
+        self.size = small if small == large else None
+        self.scale = 1.0 if self.size else large[0] / (2 * _PROBE)
+
+    def read(self, path: PathLike) -> np.ndarray:
+        """Return the image as the first step loads it, or raise :class:`UserError`."""
+        try:
+            return self._load({"img_path": str(path)})["img"]
+        except UserError:
+            raise
+        except Exception as error:  # Another package's step can fail with any type.
+            raise UserError(f"{path}: cannot be read ({error!r}). Replace or remove it.") from error
+
+    def require_usable(self, image: np.ndarray) -> None:
+        """Raise :class:`UserError` for an array that is not as :meth:`read` would give it."""
+        if type(self._load) is LoadImage:
+            usable = image.dtype == np.uint8 and image.shape[2:] == (3,)
+        else:  # Another package's step may give any depth and any number of channels.
+            usable = image.ndim in (2, 3)
+        if not (usable and image.size):
+            raise UserError(
+                f"An image must be uint8 BGR of [height, width, 3], got {image.dtype} of "
+                f"{list(image.shape)}. Convert it, or give its file's path."
+            )
+
+    def resized(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return the ``(width, height)`` to which the steps resize an image of ``size``."""
+        height, width = _run(self._resizing, np.zeros((*size[::-1], 3), np.uint8))["img"].shape[:2]
+        return width, height
+
+    def pack(self, image: np.ndarray) -> dict[str, Any]:
+        """Return the model's input, as ``mmext test`` makes it."""
+        height, width = image.shape[:2]
+        scale = min(self.size) / max(height, width) if self.size else self.scale
+        # OpenCV fails where a side would shrink to no pixel. Such a sliver gets a margin.
+        least = math.ceil(1 / scale)
+        if min(height, width) < least:
+            margins = [(0, max(least - side, 0)) for side in (height, width)]
+            image = np.pad(image, margins + [(0, 0)] * (image.ndim - 2))
+        return _run(self._steps, image)
+
+    def pack_tile(self, image: np.ndarray, scale: float, tile: tuple[int, int]) -> dict[str, Any]:
+        """Return the model's input at ``scale``, for the image's part in a window of size ``tile``.
+
+        A model that is used to one size gets a full window, padded as ``mmext split`` pads it.
+        """
+        from mmdet.datasets.transforms import Pad, Resize  # These need mmcv._ext.
+
+        if self.size is None and scale == self.scale and min(image.shape[:2]) * scale >= 1:
+            return self.pack(image)
+        steps = [Resize(scale=_scaled(image.shape[1::-1], scale))]
+        if self.size is not None:
+            colour = PADDING if image.shape[2:] == (3,) else 0
+            steps.append(Pad(size=_scaled(tile, scale), pad_val={"img": colour}))
+        return _run([*steps, *(step for step in self._steps if step not in self._resizing)], image)
+
+
+def _to_float32(results: dict[str, Any]) -> dict[str, Any]:
+    return {**results, "img": results["img"].astype(np.float32)}
+
+
+def _scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:
+    return tuple(max(round(side * scale), 1) for side in size)
+
+
+def _run(steps: Sequence[Step], image: np.ndarray) -> dict[str, Any]:
+    shape = image.shape[:2]
+    # MMDetection's heads need a scale factor, which a pipeline that does not resize leaves out.
+    results = {"img": image, "img_shape": shape, "ori_shape": shape, "scale_factor": (1.0, 1.0)}
+    return Compose(steps)({**results, "img_id": 0, "img_path": None})

@@ -1,0 +1,200 @@
+"""What ``mmext detect`` finds, and the folder that it writes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmext import __version__
+from mmext.datasets.formats.dota import write_dota_labels
+from mmext.datasets.io.image_files import write_image, writing_to
+from mmext.evaluation import Detections, write_submission
+from mmext.structures import boxes_to_corners
+from mmext.utils import UserError, write_whole
+from mmext.utils.files import make_writable_folder
+from mmext.utils.text import format_names, printable
+
+from .picture import detection_picture
+
+FORMAT_VERSION = 1
+_FORMAT = "mmext-detections"
+# A line for each label file and picture that was written. The number is the format's version.
+_CHECKSUMS = ".checksums-1"
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    """One image's detections. ``name`` is that of its files, and ``size`` is (width, height)."""
+
+    path: Path
+    name: str
+    size: tuple[int, int]
+    tiles: int
+    detections: Detections
+
+    @property
+    def corners(self) -> np.ndarray:
+        """The boxes as float64 ``[N, 4, 2]`` corners."""
+        return boxes_to_corners(torch.from_numpy(self.detections.boxes).double()).numpy()
+
+
+@dataclass
+class DetectResult:
+    """The images that were read, and the message for each file or folder that was not."""
+
+    classes: tuple[str, ...]
+    images: list[ImageResult] = field(default_factory=list)
+    skipped: dict[Path, str] = field(default_factory=dict)
+    out: Path | None = None
+
+    def __str__(self) -> str:
+        labels = [label for image in self.images for label in image.detections.labels.tolist()]
+        counts = np.bincount(np.array(labels, int), minlength=len(self.classes))
+        kinds = ", ".join(f"{n} {name}" for name, n in zip(self.classes, counts, strict=True) if n)
+        text = f"{len(labels)} object(s) in {len(self.images)} image(s){kinds and ': '}{kinds}."
+        return printable(text if self.out is None else f"{text} The results are in {self.out}")
+
+
+class DetectionFolder:
+    """The output folder. It replaces the files of an earlier run, and no others."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._pictures, self._labels = path / "pictures", path / "dota"
+        self._tasks = path / "Task1"
+        self._index = path / "detections.json"
+
+    def require_free(self, inputs: Iterable[Path], names: Iterable[str]) -> None:
+        """Raise :class:`UserError` if results of these names could replace a file of the user's."""
+        folders = (self._pictures, self._labels, self._tasks)
+        for file in inputs:
+            # Replacing a link loses the link, and replacing its target loses the image.
+            for parent in (file.parent, Path(os.path.realpath(file)).parent):
+                if any(_same(parent, folder) for folder in folders):
+                    raise UserError(
+                        f"{file} is in a folder that the results would be written to. "
+                        "Name another with --out."
+                    )
+        taken = [place for place in (self._index, *folders) if os.path.lexists(place)]
+        if taken and not _holds_results(self.path):
+            raise UserError(
+                f"{taken[0]} is in the way, and mmext detect did not write it. "
+                "Name another folder with --out."
+            )
+        with writing_to(self.path):
+            record = self.path / _CHECKSUMS
+            ours = set(record.read_bytes().split()) if record.exists() else set()
+            present = [file for name in names for file in self._files(name) if file.exists()]
+            changed = [printable(str(f)) for f in present if _checksum(f.name, f) not in ours]
+        if changed:
+            raise UserError(
+                f"{len(changed)} file(s) were edited or added since mmext detect wrote here, and "
+                f"would be replaced: {format_names(changed)}. Move them, or name another folder "
+                "with --out."
+            )
+
+    def claim(self, result: DetectResult, settings: dict[str, Any]) -> None:
+        """Make the folder, and mark it so that a run that is killed can be repeated."""
+        make_writable_folder(self.path, "the output folder", "--out")
+        if not self._index.exists():
+            with writing_to(self.path):
+                self._write_index(result, {**settings, "complete": False})
+
+    def add(
+        self, result: ImageResult, image: np.ndarray, classes: Sequence[str], picture_size: int
+    ) -> None:
+        """Write one image's DOTA labels and, unless its size is 0, its picture."""
+        names = [classes[label] for label in result.detections.labels]
+        labels_file, picture_file = self._files(result.name)
+        with writing_to(self.path):
+            with self._recording(labels_file) as partial:
+                write_dota_labels(partial, result.corners, names, [0] * len(names), classes)
+            if picture_size:
+                picture = detection_picture(image, result.detections, classes, picture_size)
+                with self._recording(picture_file) as partial:
+                    write_image(partial, picture)
+
+    def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
+        """Write the files that cover all images."""
+        with writing_to(self.path):
+            self._write_index(result, {**settings, "complete": complete})
+        named = [(image.name, image.detections) for image in result.images]
+        write_submission(self._tasks, named, result.classes)
+
+    def _files(self, name: str) -> tuple[Path, Path]:
+        return self._labels / f"{name}.txt", self._pictures / f"{name}.jpg"
+
+    @contextmanager
+    def _recording(self, file: Path) -> Iterator[Path]:
+        """Note a file's checksum before it gets its name, so that a kill leaves none unknown."""
+        with write_whole(file) as partial:
+            yield partial
+            with (self.path / _CHECKSUMS).open("ab") as record:
+                record.write(b"\n" + _checksum(file.name, partial))
+
+    def _write_index(self, result: DetectResult, settings: dict[str, Any]) -> None:
+        head = {
+            "format": _FORMAT,
+            "version": FORMAT_VERSION,
+            "mmext": __version__,
+            **settings,
+            "classes": result.classes,
+            "skipped": [{"path": str(p), "error": error} for p, error in result.skipped.items()],
+        }
+        # A line at a time: a million objects would take a gigabyte as Python's dicts.
+        with write_whole(self._index) as partial, partial.open("w", encoding="ascii") as file:
+            file.write(f'{json.dumps(head)[:-1]}, "images": [')
+            for number, image in enumerate(result.images):
+                about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}
+                about.update(width=image.size[0], height=image.size[1])
+                file.write(f'{"," * bool(number)}\n {json.dumps(about)[:-1]}, "objects": [')
+                for count, one in enumerate(_objects(image, result.classes)):
+                    file.write(f"{',' * bool(count)}\n  {json.dumps(one)}")
+                file.write("]}")
+            file.write("]}\n")
+
+
+def _holds_results(folder: Path) -> bool:
+    """Whether ``mmext detect`` has written to this folder."""
+    try:
+        with (folder / "detections.json").open("rb") as file:
+            return f'"{_FORMAT}"'.encode() in file.read(64)
+    except OSError:
+        return False
+
+
+def is_drawn(folder: Path) -> bool:
+    """Whether a folder holds the pictures of some run, which are no input for another."""
+    return folder.name == "pictures" and _holds_results(folder.parent)
+
+
+def _checksum(name: str, file: Path) -> bytes:
+    return hashlib.sha256(os.fsencode(f"{name}/") + file.read_bytes()).hexdigest().encode()
+
+
+def _objects(image: ImageResult, classes: Sequence[str]) -> Iterator[dict[str, Any]]:
+    found = image.detections
+    rows = zip(found.labels.tolist(), found.scores, found.boxes, image.corners, strict=True)
+    for label, score, box, corners in rows:
+        *sizes, angle = box.tolist()
+        yield {
+            "class": classes[label],
+            "label": label,
+            "score": round(float(score), 6),
+            "box": [*(round(value, 2) for value in sizes), round(angle, 6)],
+            "corners": corners.round(2).tolist(),
+        }
+
+
+def _same(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""The commands that run a config from start to end: train, test and demo."""

@@ -1,0 +1,127 @@
+"""``mmext demo``."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mmcv
+import torch
+from mmengine.runner import Runner
+
+from mmext.compat.devices import running_on
+from mmext.compat.patching import environment
+from mmext.datasets import generate_scenes
+from mmext.engine.config import find_config
+from mmext.evaluation import DOTAMetric
+from mmext.hooks import OpAccuracyHook, OpProfilerHook
+from mmext.structures import RotatedBoxes, boxes_to_corners
+from mmext.utils.devices import usable_device
+from mmext.utils.files import PathLike, make_work_dir
+
+from .train import train
+
+_CONFIG = "s2anet/s2anet_tiny_scenes.py"
+_SCENES = {"train": 600, "val": 100}
+_PICTURES = 12
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    """What the demo found. As a string, it is the summary that the command prints.
+
+    Attributes:
+        map50: The mAP at IoU 0.5 on the held-out scenes.
+        axis_aligned_map50: The same, for the upright rectangles around the same detections.
+        tables: The tables of the operator hooks that were on.
+        pictures: The folder with pictures of detections.
+        log_dir: The folder with the log and the hooks' records.
+    """
+
+    map50: float
+    axis_aligned_map50: float
+    tables: tuple[str, ...]
+    pictures: Path
+    log_dir: Path
+
+    def __str__(self) -> str:
+        summary = (
+            f"mAP50 on held-out scenes: {self.map50:.3f} "
+            f"(the same detections made axis-aligned: {self.axis_aligned_map50:.3f})\n"
+            f"Pictures of detections:   {self.pictures}\n"
+            f"Log and hook records:     {self.log_dir}"
+        )
+        return "\n\n".join([*self.tables, summary])
+
+
+def demo(
+    work_dir: PathLike = "work_dirs/demo",
+    *,
+    cfg_options: Mapping[str, Any] | None = None,
+    device: str | torch.device | None = None,
+) -> DemoResult:
+    """Generate scenes, train a small S2ANet on them, and score and draw it on others.
+
+    Args:
+        work_dir: The folder for the scenes, logs, checkpoints and pictures.
+        cfg_options: Values by dotted key, which override those of the demo's config.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
+    """
+    place = None if device is None else usable_device(device)
+    config = find_config(_CONFIG)
+    folder = Path(work_dir).absolute()
+    make_work_dir(folder)
+    for seed, (split, count) in enumerate(_SCENES.items()):
+        scenes = folder / "data" / "scenes" / split
+        print(f"Generating {count} scenes in {scenes}", flush=True)
+        generate_scenes(scenes, count, seed=seed)
+    with environment(MMEXT_DATA=str(folder / "data")):
+        runner = train(config, work_dir=folder, cfg_options=cfg_options, device=place)
+    with running_on(place):
+        return _score_and_draw(runner, folder)
+
+
+def _score_and_draw(runner: Runner, folder: Path) -> DemoResult:
+    runner.model.eval()
+    with torch.no_grad():
+        samples = [s for batch in runner.val_dataloader for s in runner.model.val_step(batch)]
+    _draw(runner, samples[:_PICTURES], folder / "pictures")
+    plain = [sample.to_dict() for sample in samples]
+    runner.logger.info("Scoring the detections as they are, and then made axis-aligned")
+    return DemoResult(
+        map50=_map50(runner, plain),
+        axis_aligned_map50=_map50(runner, [_axis_aligned(sample) for sample in plain]),
+        tables=tuple(
+            hook.table()
+            for hook in runner.hooks
+            if isinstance(hook, OpAccuracyHook | OpProfilerHook)
+        ),
+        pictures=folder / "pictures",
+        log_dir=Path(runner.log_dir),
+    )
+
+
+def _draw(runner: Runner, samples: Sequence[Any], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for sample in samples:
+        name = Path(sample.img_path).name
+        image = mmcv.imread(sample.img_path, channel_order="rgb")
+        runner.visualizer.add_datasample(name, image, sample, out_file=str(folder / name))
+
+
+def _map50(runner: Runner, samples: Sequence[Mapping[str, Any]]) -> float:
+    metric = DOTAMetric()
+    metric.dataset_meta = runner.val_dataloader.dataset.metainfo
+    metric.process(None, samples)
+    return float(metric.evaluate(len(samples))["dota/AP50"])
+
+
+def _axis_aligned(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """The sample with each detection replaced by the upright rectangle around it."""
+    found = sample["pred_instances"]
+    boxes = found["bboxes"]
+    corners = boxes_to_corners(boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes)
+    low, high = corners.amin(dim=1), corners.amax(dim=1)
+    upright = torch.cat([(low + high) / 2, high - low, torch.zeros_like(low[:, :1])], dim=1)
+    return {**sample, "pred_instances": {**found, "bboxes": upright}}

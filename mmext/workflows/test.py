@@ -1,0 +1,144 @@
+"""``mmext test``."""
+
+# ruff: noqa: PT028 (ruff takes the function for a pytest test)
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from mmext.compat.checkpoints import is_local, require_checkpoint_file
+from mmext.engine.config import load_config
+from mmext.engine.config_checks import require_settings
+from mmext.engine.runner import open_runner
+from mmext.evaluation import DOTAMetric
+from mmext.utils import UserError
+from mmext.utils.devices import usable_device
+from mmext.utils.files import PathLike, make_writable_folder
+
+from .error_report import check_error_settings, reporting_errors
+
+
+def test(
+    config: PathLike,
+    checkpoint: PathLike,
+    *,
+    work_dir: PathLike | None = None,
+    out: PathLike | None = None,
+    show: bool = False,
+    show_dir: PathLike | None = None,
+    wait_time: float = 2.0,
+    cfg_options: Mapping[str, Any] | None = None,
+    launcher: str = "none",
+    errors: bool = True,
+    errors_dir: PathLike | None = None,
+    errors_score_thr: float | None = None,
+    device: str | torch.device | None = None,
+) -> dict[str, Any]:
+    """Score a checkpoint on a config's test set, and return the metrics.
+
+    Args:
+        config: The config file.
+        checkpoint: A path, or any address that MMEngine has a loader for.
+        work_dir: The folder for logs; see :func:`load_config`.
+        out: A folder for DOTA's ``Task1_<class>.txt`` files, or a ``.pkl`` file for
+            MMDetection's dump of the predictions.
+        show: Show each image with its detections in a window.
+        show_dir: Save those pictures. As in MMDetection, a relative path starts at the run's log
+            folder.
+        wait_time: Seconds for which each picture is shown.
+        cfg_options: Values by dotted key, which override the config's.
+        launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
+        errors: Also report where the model goes wrong. That needs labels and ``DOTAMetric``, and
+            changes no metric.
+        errors_dir: The folder for that report. The default is ``errors`` in the run's log folder.
+        errors_score_thr: The least score at which the report counts a detection. The default is
+            the one with the best F1.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
+    """
+    place = None if device is None else usable_device(device)
+    cfg = load_config(
+        config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
+    )
+    require_settings(cfg, "testing", "model", "test_dataloader", "test_cfg", "test_evaluator")
+    cfg.load_from = os.fspath(checkpoint)
+    # A config that was saved by a resumed run says True, which would build the training loop.
+    cfg.resume = False
+    if is_local(cfg.load_from):
+        require_checkpoint_file(cfg.load_from)
+    if show or show_dir is not None:
+        _enable_drawing(cfg, show, show_dir, wait_time)
+    wants_pickle = out is not None and Path(out).suffix in (".pkl", ".pickle")
+    if out is not None and not wants_pickle:
+        _enable_dota_files(cfg, out)
+    elif out is not None:
+        _require_writable_file(out)
+    check_error_settings(errors, errors_dir, errors_score_thr)
+
+    with open_runner(cfg, device=place) as runner:
+        if out is not None and wants_pickle:
+            # Imported late, since it needs the mmcv._ext that load_config supplies.
+            from mmdet.evaluation import DumpDetResults
+
+            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=os.fspath(out)))
+        with reporting_errors(runner, errors_dir, errors_score_thr) if errors else nullcontext():
+            metrics: dict[str, Any] = runner.test()
+        if show_dir is not None:
+            runner.logger.info(f"The pictures are in {Path(runner.log_dir, show_dir)}")
+    return metrics
+
+
+# pytest would otherwise collect this function in any test file that imports it.
+test.__test__ = False  # type: ignore[attr-defined]
+
+
+def _enable_drawing(cfg: Config, show: bool, show_dir: PathLike | None, wait_time: float) -> None:
+    hook = (cfg.get("default_hooks") or {}).get("visualization")
+    if hook is None:
+        raise UserError(
+            "--show and --show-dir need a hook that draws. Add "
+            f"`visualization=dict(type='DetVisualizationHook')` to default_hooks in {cfg.filename}."
+        )
+    hook.draw = True
+    if show:
+        if sys.platform == "linux" and not (os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")):
+            raise UserError("--show needs a display, and there is none. Use --show-dir DIR.")
+        hook.update(show=True, wait_time=wait_time)
+    if show_dir is not None:
+        if Path(show_dir).is_absolute():
+            make_writable_folder(show_dir, "the picture folder", "--show-dir")
+        hook.test_out_dir = os.fspath(show_dir)
+
+
+def _enable_dota_files(cfg: Config, out: PathLike) -> None:
+    # MMEngine takes one metric, a list of them, or an evaluator with either under `metrics`.
+    metrics = cfg.test_evaluator
+    if isinstance(metrics, dict):
+        metrics = metrics.get("metrics", metrics)
+    writers = [
+        metric
+        for metric in ([metrics] if isinstance(metrics, dict) else metrics)
+        if metric.get("type") in ("mmext.DOTAMetric", DOTAMetric)
+    ]
+    if not writers:
+        raise UserError(
+            f"--out {out} asks for a folder of DOTA files, but test_evaluator has no "
+            "mmext.DOTAMetric to write them. Add that metric, or name a .pkl file."
+        )
+    if Path(out).is_file():
+        raise UserError(f"--out {out} is a file. Name a folder, or a file that ends in .pkl.")
+    make_writable_folder(out, "the output folder", "--out")
+    writers[0]["out_dir"] = os.fspath(out)
+
+
+def _require_writable_file(out: PathLike) -> None:
+    file = Path(out)
+    make_writable_folder(file.parent, "the output folder", "--out")
+    if file.is_dir() or (file.exists() and not os.access(file, os.W_OK)):
+        raise UserError(f"--out {out} is a folder or a read-only file. Name another.")

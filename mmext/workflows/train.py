@@ -1,0 +1,80 @@
+"""``mmext train``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+from mmext.compat.checkpoints import is_local, require_checkpoint_file
+from mmext.compat.cpu_amp import warn_of_slow_bfloat16
+from mmext.engine.checkpoint.resume import choose_start
+from mmext.engine.config import load_config
+from mmext.engine.config_checks import require_settings
+from mmext.engine.runner import open_runner
+from mmext.utils import UserError
+from mmext.utils.devices import usable_device
+from mmext.utils.files import PathLike
+
+
+def train(
+    config: PathLike,
+    *,
+    work_dir: PathLike | None = None,
+    resume: bool | PathLike = False,
+    amp: bool = False,
+    auto_scale_lr: bool = False,
+    cfg_options: Mapping[str, Any] | None = None,
+    launcher: str = "none",
+    device: str | torch.device | None = None,
+) -> Runner:
+    """Train the model that a config describes, and return the finished runner.
+
+    The quick part of :func:`check_data` runs first, unless the config has ``check_data = False``.
+
+    Args:
+        config: The config file.
+        work_dir: The folder for logs and checkpoints; see :func:`load_config`.
+        resume: A checkpoint to go on from, or ``True`` for the work folder's latest. If the
+            folder has none, training starts from the beginning.
+        amp: Train in mixed precision: float16 with loss scaling on CUDA, bfloat16 on a CPU.
+        auto_scale_lr: Scale the learning rate by the total batch size over the config's
+            ``auto_scale_lr.base_batch_size``.
+        cfg_options: Values by dotted key, which override the config's.
+        launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
+        device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
+            is MMEngine's choice.
+    """
+    place = None if device is None else usable_device(device)
+    cfg = load_config(
+        config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
+    )
+    require_settings(cfg, "training", "model", "train_dataloader", "train_cfg", "optim_wrapper")
+    if amp:
+        cfg.optim_wrapper.type = "AmpOptimWrapper"
+        cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
+    if auto_scale_lr:
+        _enable_lr_scaling(cfg)
+    fresh_start = choose_start(cfg, resume)
+    if cfg.get("load_from") and is_local(cfg.load_from):
+        require_checkpoint_file(cfg.load_from)
+    with open_runner(cfg, fine_tuning=not cfg.get("resume"), device=place) as runner:
+        if fresh_start:
+            runner.logger.info(fresh_start)
+        warn_of_slow_bfloat16(cfg, runner.logger)
+        if cfg.get("check_data", True):
+            from mmext.data_tools.check.quick import check_before_training  # This needs mmcv._ext.
+
+            check_before_training(runner)
+        runner.train()
+    return runner
+
+
+def _enable_lr_scaling(cfg: Config) -> None:
+    if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
+        raise UserError(
+            "--auto-scale-lr needs the batch size that the learning rate was chosen for. "
+            f"Add `auto_scale_lr = dict(base_batch_size=N)` to {cfg.filename}."
+        )
+    cfg.auto_scale_lr.enable = True

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.apis.runs.toy import write_config
-
-
-@pytest.fixture(scope="session")
-def toy_config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("toy"))

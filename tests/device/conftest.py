@@ -1,1 +1,0 @@
-from tests.apis.conftest import tiny_config  # noqa: F401
