@@ -18,7 +18,7 @@ import torch
 from mmext.benchmark.selection import LAYOUTS, select
 from mmext.ops.observers import OpCall, Timer, observing
 from mmext.ops.selfcheck import describe_device
-from mmext.utils import format_table, write_whole
+from mmext.utils import atomic_write, format_table
 
 ROUNDS = 9
 CALLS_PER_GRAPH = 20
@@ -75,7 +75,7 @@ def main() -> None:
     styles = ["", "", "", "", ".1f", ".1f", ".0%"]
     print(format_table(header, [list(map(format, row.values(), styles)) for row in rows], labels=4))
     if arguments.out:
-        with write_whole(arguments.out) as partial:
+        with atomic_write(arguments.out) as partial:
             partial.write_text(json.dumps(rows))
 
 

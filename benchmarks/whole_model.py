@@ -27,7 +27,7 @@ from map_parity import mmrotate_arguments
 from s2anet_trial import Kinks, Record, assignments, prepare, samples_of
 
 from mmext.compat import mend
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.devices import usable_device
 
 GOALS = {
@@ -295,7 +295,7 @@ def main() -> None:
     goals = GOALS[args.device.type]
     if args.out:
         named = {n: {"mmrotate": a, "mmext": b, "goal": goals.get(n)} for n, (a, b) in rows.items()}
-        with write_whole(args.out) as partial:
+        with atomic_write(args.out) as partial:
             partial.write_text(json.dumps({"operators": operators, "rows": named}))
 
     print("\n| | MMRotate, s | mmext, s | Ratio | Goal |\n| --- |" + " ---: |" * 4)

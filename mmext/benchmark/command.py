@@ -18,7 +18,7 @@ import torch
 from mmext import __version__
 from mmext.ops.runtime.user_operators import import_operators
 from mmext.ops.selfcheck import describe_device
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.devices import usable_device
 
 from .measuring import Bench
@@ -122,7 +122,7 @@ def benchmark(
             _say(f" | ms: {', '.join(shown)}")
             _save(data, machine, bench, complete=count == len(cases))
 
-    with write_whole(text) as partial:
+    with atomic_write(text) as partial:
         partial.write_text(render(machine, bench.rows, markdown=True) + "\n", encoding="utf-8")
     drawn = _draw(bench.rows, machine["device"], chart)
     return BenchmarkResult(machine, bench.rows, [data, text, chart] if drawn else [data, text])
@@ -159,7 +159,7 @@ def _save(path: Path, machine: dict[str, Any], bench: Bench, *, complete: bool) 
         "rows": bench.rows,
     }
     try:
-        with write_whole(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_text(json.dumps(document, default=vars) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write {path} ({error.strerror}). Choose another --out.") from None
@@ -175,6 +175,6 @@ def _draw(rows: list[Row], device: str, path: Path) -> bool:
     except ImportError as error:
         _say(f"There is no chart: it needs Matplotlib ({error}). Run `pip install matplotlib`.")
         return False
-    with write_whole(path) as partial:
+    with atomic_write(path) as partial:
         draw(timed, device, partial)
     return True

@@ -24,7 +24,7 @@ from mmengine.runner import checkpoint as _checkpoint
 from mmengine.runner import runner as _runner
 
 from mmext import __version__
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from .checkpoint_fit import fit_checked
 from .legacy_format import legacy_files_repacked
@@ -92,7 +92,7 @@ def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -
     if not is_local(filename) or any(backend.values()):
         _checkpoint.save_checkpoint(stored, filename, **backend)
         return
-    with write_whole(filename) as path, path.open("wb") as file:
+    with atomic_write(filename) as path, path.open("wb") as file:
         torch.save(stored, file)
         file.flush()
         # Without this, a power cut can leave the new name on a file with no contents.

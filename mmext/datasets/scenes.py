@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 SCENE_CLASSES = ("ship", "truck", "container")
 
@@ -59,9 +59,9 @@ def generate_scenes(
             path.unlink()
     for index in range(count):
         image, lines = _scene(np.random.default_rng([seed, index]), size)
-        with write_whole(images / f"scene_{index:05d}.png") as path:
+        with atomic_write(images / f"scene_{index:05d}.png") as path:
             path.write_bytes(cv2.imencode(".png", image)[1].tobytes())
-        with write_whole(labels / f"scene_{index:05d}.txt") as path:
+        with atomic_write(labels / f"scene_{index:05d}.txt") as path:
             path.write_text("".join(lines), encoding="utf-8")
 
 

@@ -14,7 +14,7 @@ import torch
 from mmengine.logging import print_log
 
 from mmext.structures import boxes_to_corners
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from .instances import Detections
 
@@ -81,11 +81,11 @@ def write_submission(
 
     try:
         for name, text in zip(names, lines, strict=True):
-            with write_whole(Path(out_dir, name)) as path:
+            with atomic_write(Path(out_dir, name)) as path:
                 path.write_text("".join(text), encoding="utf-8", errors="surrogateescape")
         if archive:
             with (
-                write_whole(Path(out_dir, "Task1.zip")) as path,
+                atomic_write(Path(out_dir, "Task1.zip")) as path,
                 zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed,
             ):
                 for name in names:

@@ -19,7 +19,7 @@ from mmext.inference.trained_model import load_model, scope_of
 from mmext.models import ExportableS2ANet, S2ANet
 from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.text import printable
 
@@ -124,7 +124,7 @@ def export(
             form.write(trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file)
             return form.open(file)
 
-    with writing_to(path.parent), write_whole(path) as partial:
+    with writing_to(path.parent), atomic_write(path) as partial:
         form.write(trace(network, shape), metadata, partial)
         errors = check_export(model, shape, form.open(partial), with_anchors)
     return ExportResult(path, metadata, form.runtime, *errors, images.notes)

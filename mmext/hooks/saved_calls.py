@@ -19,7 +19,7 @@ from torch import Tensor
 from mmext.ops.spec import Args, Outputs
 from mmext.utils import UserError
 from mmext.utils.devices import usable_device
-from mmext.utils.files import write_whole
+from mmext.utils.files import atomic_write
 
 CALL_VERSION = 1
 _KEY = "mmext_call"
@@ -56,7 +56,7 @@ class SavedCall:
     def save(self, path: Path) -> None:
         header, tensors = self._encode()
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        with write_whole(path) as partial:
+        with atomic_write(path) as partial:
             save_file(copies, partial, metadata={_KEY: header})
 
     @classmethod

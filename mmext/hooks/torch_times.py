@@ -13,7 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from mmext.ops.observers import KERNEL_RANGE
-from mmext.utils.files import write_whole
+from mmext.utils.files import atomic_write
 
 from .own_time import OWN_RANGE
 from .records import Site
@@ -65,7 +65,7 @@ class TorchTimes:
 
     def save_trace(self, path: Path, sites: Sequence[Site]) -> None:
         """Write the step as a Chrome trace. ``sites`` are its observed calls, in order."""
-        with write_whole(path) as partial:
+        with atomic_write(path) as partial:
             self._profile.export_chrome_trace(str(partial))
             trace = json.loads(partial.read_text("utf-8", "replace"))
             kernels = [e for e in trace["traceEvents"] if e.get("name") == KERNEL_RANGE]

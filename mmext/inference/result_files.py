@@ -17,7 +17,7 @@ from mmext.datasets.formats.dota import write_dota_labels
 from mmext.datasets.io.image_files import write_image, writing_to
 from mmext.evaluation import Detections, write_submission
 from mmext.structures import boxes_to_corners
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.files import make_writable_folder
 from mmext.utils.text import format_names, printable
 
@@ -134,7 +134,7 @@ class DetectionFolder:
     @contextmanager
     def _recording(self, file: Path) -> Iterator[Path]:
         """Note a file's checksum before it gets its name, so that a kill leaves none unknown."""
-        with write_whole(file) as partial:
+        with atomic_write(file) as partial:
             yield partial
             with (self.path / _CHECKSUMS).open("ab") as record:
                 record.write(b"\n" + _checksum(file.name, partial))
@@ -149,7 +149,7 @@ class DetectionFolder:
             "skipped": [{"path": str(p), "error": error} for p, error in result.skipped.items()],
         }
         # A line at a time: a million objects would take a gigabyte as Python's dicts.
-        with write_whole(self._index) as partial, partial.open("w", encoding="ascii") as file:
+        with atomic_write(self._index) as partial, partial.open("w", encoding="ascii") as file:
             file.write(f'{json.dumps(head)[:-1]}, "images": [')
             for number, image in enumerate(result.images):
                 about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}

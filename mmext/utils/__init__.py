@@ -8,11 +8,15 @@ from .conv_arithmetic import (
     deconv_output_length,
 )
 from .errors import UserError
-from .files import write_whole
+from .files import atomic_write
 from .tables import format_table
+
+write_whole = atomic_write
+"""Another name for :func:`atomic_write`."""
 
 __all__ = [
     "UserError",
+    "atomic_write",
     "conv_input_length",
     "conv_input_length_range",
     "conv_output_length",

@@ -13,7 +13,7 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def write_whole(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path beside ``path``, and rename it to ``path`` if the block succeeds.
 
     The hidden path keeps the suffix, for writers that choose a format by it.

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmext.compat import mend
-from mmext.utils import write_whole
+from mmext.utils import atomic_write
 
 from .families import BY_NAME
 
@@ -116,7 +116,7 @@ def write_table(page, outcomes):
     text, found = _TABLE.subn(lambda marks: f"{marks[1]}{table}\n{marks[2]}", page.read_text())
     if not found:
         sys.exit(f"{page} has lost the marks of its table: {_TABLE.pattern}")
-    with write_whole(page) as path:
+    with atomic_write(page) as path:
         path.write_text(text)
 
 

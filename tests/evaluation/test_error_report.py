@@ -174,7 +174,7 @@ def test_it_is_written_by_default_and_changes_no_metric(files, tmp_path, monkeyp
     def full_disk(path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing, "write_whole", full_disk)
+    monkeypatch.setattr(writing, "atomic_write", full_disk)
     monkeypatch.setattr(writing, "render", lambda *_, **__: "")
     assert apis.test(*files, work_dir=tmp_path / "full", **options) == metrics
     assert "No space left on device. The metrics stand." in log_of(tmp_path / "full")

@@ -5,7 +5,7 @@ import time
 import traceback
 from dataclasses import asdict, dataclass, field
 
-from mmext.utils import write_whole
+from mmext.utils import atomic_write
 
 PASSED, FAILED, NOT_RUN, NOT_APPLICABLE = "passed", "FAILED", "NOT RUN", "not applicable"
 # A part has the first of these that any of its checks has.
@@ -82,9 +82,9 @@ class Report:
         return result
 
     def _save(self, result):
-        with write_whole(self.folder / f"{result.part}.json") as partial:
+        with atomic_write(self.folder / f"{result.part}.json") as partial:
             partial.write_text(json.dumps(asdict(result)))
-        with write_whole(self.folder / REPORT) as partial:
+        with atomic_write(self.folder / REPORT) as partial:
             partial.write_text(f"{self}\n", encoding="utf-8")
 
     def _load(self, part):

@@ -14,7 +14,7 @@ from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.engine.config import load_config, named_path
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.text import format_names
 
@@ -134,7 +134,7 @@ def _write_config(starter: Starter, target: Path, report: DataReport) -> None:
     report.notes.append(starter.scoring)
     if starter.skip_empty:
         report.notes.append("Training leaves out the images without objects (filter_empty_gt).")
-    with write_whole(target) as partial:
+    with atomic_write(target) as partial:
         partial.write_text(starter.text(), encoding="utf-8")
     report.config = target
 

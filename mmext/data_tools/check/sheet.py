@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mmext.datasets import read_image
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.text import printable
 from mmext.visualization.drawing import Outline, class_colour, draw_caption, draw_outlines
 
@@ -44,7 +44,7 @@ def draw_sheet(surveys: Sequence[tuple[Survey, Faults]], path: Path) -> bool:
     legend = [(_short(name), class_colour(i)) for i, name in enumerate(names) if name in shown]
     sheet = np.vstack([draw_caption(legend, rows[0].shape[1], _FONT + 3), *rows])
     try:
-        with write_whole(path) as partial:
+        with atomic_write(path) as partial:
             Image.fromarray(sheet).save(partial, quality=92)
     except OSError as failure:
         raise UserError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmext.utils import write_whole
+from mmext.utils import atomic_write
 from mmext.utils.text import format_names
 
 from ..labels import ClassIndex, Labels, class_key
@@ -121,7 +121,7 @@ def write_dota_labels(
     """
     taken = set(map(class_key, classes))
     rows = zip(corners.reshape(-1, 8).tolist(), names, difficulty, strict=True)
-    with write_whole(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+    with atomic_write(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
         for numbers, name, level in rows:
             mark = "0" * (class_key(f"{name} {level}") in taken) + str(level)
             print(*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark, file=file)

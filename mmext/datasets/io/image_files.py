@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 from mmext.utils.files import PathLike
 from mmext.utils.text import format_names, printable
 
@@ -111,7 +111,7 @@ def write_image(path: Path, image: np.ndarray) -> None:
     encoded, data = cv2.imencode(path.suffix, image)
     if not encoded:
         raise UserError(f"OpenCV cannot encode {path}. Choose a smaller size or another format.")
-    with write_whole(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(data.data)
 
 

@@ -18,11 +18,11 @@ from mmengine.runner import runner as _runner
 
 from mmext.compat.checkpoints import is_local
 from mmext.compat.patching import replaced
-from mmext.utils import write_whole
+from mmext.utils import atomic_write
 
 from ..train_loops import ResumableLoop
 
-# What write_whole names a checkpoint, the config and last_checkpoint until they are complete.
+# What atomic_write names a checkpoint, the config and last_checkpoint until they are complete.
 _UNFINISHED = [f".partial-{'[0-9a-f]' * 32}{suffix}" for suffix in (".pth", ".py", "")]
 
 
@@ -113,7 +113,7 @@ def _save(
         )
     if not is_main_process():
         return
-    with write_whole(Path(runner.work_dir, "last_checkpoint")) as pointer:
+    with atomic_write(Path(runner.work_dir, "last_checkpoint")) as pointer:
         pointer.write_text(str(location))
     for old in pruned:
         path = backend.join_path(hook.out_dir, hook.filename_tmpl.format(old))
@@ -136,5 +136,5 @@ def _dump_config(runner: Runner) -> None:
     target = Path(runner.work_dir, Path(source or f"{runner.timestamp}.py").name)
     # A config in the work folder is the user's input, which the next --resume reads again.
     if is_main_process() and not (source and target.resolve() == Path(source).resolve()):
-        with write_whole(target) as path:
+        with atomic_write(target) as path:
             runner.cfg.dump(os.fspath(path))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmext.datasets import LoadImage
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from .. import DOTAMetric, analyse_errors
 from ..dota_metric import ImageResult
@@ -60,7 +60,7 @@ def write_error_report(
         "errors.html": page.encode(errors="backslashreplace"),
     }
     for name, content in files.items():
-        with write_whole(folder / name) as partial:
+        with atomic_write(folder / name) as partial:
             partial.write_bytes(content)
     # An earlier report's pictures would pass for this one's.
     for name in set(map(_picture_name, range(WORST_IMAGES))) - set(pictures):

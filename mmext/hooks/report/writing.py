@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from .run import read_run
 
@@ -53,7 +53,7 @@ def make_report(folders: Sequence[Path], out: Path | None = None) -> ReportResul
     path = runs[-1].folder / name if out is None else Path(out)
     page = render(runs)
     try:
-        with write_whole(path) as partial:
+        with atomic_write(path) as partial:
             # A file name that is not UTF-8 reaches Python with surrogates in it.
             partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:

@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from .processes import Job, run_together
 from .toolkit import Toolkit
@@ -121,7 +121,7 @@ def compile_job(
 def link(objects: list[Path], target: Path, toolkit: Toolkit | None = None) -> None:
     """``target`` appears whole or not at all."""
     flags = shlex.split(os.environ.get("LDFLAGS", ""))
-    with write_whole(target) as partial:
+    with atomic_write(target) as partial:
         rest = ["-shared", *map(str, objects), "-o", str(partial)]
         if toolkit is None:
             job = Job([*find_compiler(), *rest, *flags], _REMEDY)

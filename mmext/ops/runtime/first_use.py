@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from mmext.utils import UserError, write_whole
+from mmext.utils import UserError, atomic_write
 
 from ..build.cache import cache_folder
 from ..selfcheck import Finding, check_kernel, describe_device
@@ -55,7 +55,7 @@ def remember(findings: list[Finding], device: torch.device) -> None:
     record = _record_of(findings[0].spec, device)
     try:
         if all(finding.worst.passed for finding in findings):
-            with write_whole(record) as partial:
+            with atomic_write(record) as partial:
                 partial.write_text(f"{describe_device(device)}\n")
         else:
             record.unlink(missing_ok=True)
