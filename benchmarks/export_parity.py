@@ -1,4 +1,4 @@
-"""Score a checkpoint in torch, and as an ONNX file through the very lines in docs/export.md.
+"""Score a checkpoint in torch, and as an ONNX file through the very lines in docs/how_to/export.md.
 
 It exits with 1 if any class's AP differs by more than 0.002 with mmext's NMS.
 """
@@ -21,7 +21,7 @@ from mmext.engine.runner import open_runner
 from mmext.utils import format_table
 
 GOAL = 0.002
-PAGE = Path(__file__).parents[1] / "docs" / "export.md"
+PAGE = Path(__file__).parents[1] / "docs" / "how_to" / "export.md"
 NMS_NAMES = ("mmext's NMS", "OpenCV's NMS")
 
 

@@ -10,7 +10,7 @@ driver=${drivers%%.*}
 case $driver in "" | *[!0-9]*) exit 1 ;; esac
 if [ "$driver" -lt "$least_driver" ]; then
   echo "The NVIDIA driver is $driver, and CUDA 13 needs $least_driver. PyPI's nvcc and its torch" \
-    "from 2.11 on are for CUDA 13. To use this GPU, see \"With a GPU\" in docs/install.md." >&2
+    "from 2.11 on are for CUDA 13. To use this GPU, see \"With a GPU\" in docs/getting_started/install.md." >&2
   exit 1
 fi
 [ -z "${CUDA_HOME:-}" ] || exit 1

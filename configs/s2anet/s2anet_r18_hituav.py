@@ -1,4 +1,4 @@
-# Thermal drone images (HIT-UAV), on a CPU. docs/data.md shows the folders.
+# Thermal drone images (HIT-UAV), on a CPU. docs/reference/data.md shows the folders.
 
 _base_ = [
     "../_base_/models/s2anet_small_fpn.py",

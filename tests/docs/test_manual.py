@@ -98,15 +98,15 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_and_flag_is_described(command):
-    assert f"`mmext {command}" in (ROOT / "docs/commands.md").read_text()
+    assert f"`mmext {command}" in (ROOT / "docs/reference/commands.md").read_text()
     flags = {a.option_strings[0] for a in COMMANDS[command]._actions if a.option_strings}
     described = {flag for page in PAGES for flag in re.findall(r"--[a-z-]+", page.text)}
     assert flags - described - {"-h", "--local-rank"} == set()
 
 
 def test_the_drawing_of_the_angles_is_current():
-    drawing = runpy.run_path(str(ROOT / "docs/draw_angles.py"))["drawing"]()
-    assert (ROOT / "docs/angles.svg").read_text(encoding="utf-8") == drawing
+    drawing = runpy.run_path(str(ROOT / "docs/reference/draw_angles.py"))["drawing"]()
+    assert (ROOT / "docs/reference/angles.svg").read_text(encoding="utf-8") == drawing
 
 
 def page_of(text):

@@ -21,7 +21,7 @@ from mmext.utils import atomic_write
 from .families import BY_NAME
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "ecosystem.md"
+PAGE = ROOT / "docs" / "reference" / "ecosystem.md"
 _TABLE = re.compile(r"(<!-- table -->\n).*(<!-- end of table -->)", re.DOTALL)
 _PACKAGES = {"mmdet": "MMDetection", "mmrotate": "MMRotate"}
 

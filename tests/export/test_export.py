@@ -109,7 +109,7 @@ def checkpoint(config, model):
 
 @pytest.fixture(scope="module")
 def page(config, checkpoint):
-    """Follow docs/export.md, with every 3x3 convolution that may take Winograd's method taking it.
+    """Follow docs/how_to/export.md, with Winograd's method in every 3x3 convolution that allows it.
 
     Exports take seconds each, so these are the only ones, and the two files share a trace.
     """
@@ -142,7 +142,7 @@ def page(config, checkpoint):
         patch.setattr(exporting, "trace", trace_once)
         (config.parent / "images").mkdir()
         cv2.imwrite("images/0001.png", IMAGE)
-        for block in Page(ROOT / "docs/export.md").blocks():
+        for block in Page(ROOT / "docs/how_to/export.md").blocks():
             if ".pt2" in block.code:
                 patch.setitem(sys.modules, "onnxruntime", None)
             reader.follow(replace(block, note="") if block.note.startswith("run by") else block)

@@ -1,4 +1,4 @@
-"""A user's operator, as docs/adding_an_operator.md shows it."""
+"""A user's operator, as docs/how_to/adding_an_operator.md shows it."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from mmext.cli.main import main
 from mmext.ops import spec
 from tests.hooks.toy import Toy, make_runner, read_records
 
-MANUAL = Path(__file__).parents[2] / "docs" / "adding_an_operator.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "how_to" / "adding_an_operator.md"
 
 
 @pytest.fixture

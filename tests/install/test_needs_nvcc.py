@@ -50,4 +50,4 @@ def test_a_driver_too_old_for_it_is_named_with_the_remedy(tmp_path):
     done = ask(tmp_path, "echo 575.57.08")
     assert done.returncode == 1
     assert "driver is 575, and CUDA 13 needs 580" in done.stderr
-    assert "\n## With a GPU\n" in (ROOT / "docs/install.md").read_text()
+    assert "\n## With a GPU\n" in (ROOT / "docs/getting_started/install.md").read_text()

@@ -1,4 +1,5 @@
-# Thermal drone images (HIT-UAV), in windows that suit a CPU. docs/data.md shows the folders.
+# Thermal drone images (HIT-UAV), in windows that suit a CPU.
+# docs/reference/data.md shows the folders.
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
 metainfo = dict(classes=("car", "bicycle", "person", "other-vehicle"))

@@ -1,4 +1,4 @@
-# The scenes that mmext.datasets.generate_scenes writes. docs/data.md shows how to make them.
+# The scenes that mmext.datasets.generate_scenes writes. docs/reference/data.md has the call.
 
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/scenes"
 metainfo = dict(classes=("ship", "truck", "container"))

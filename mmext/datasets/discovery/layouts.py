@@ -38,7 +38,7 @@ class _Contents:
 def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
     """Return a folder's splits, under those of ``'train'``, ``'val'`` and ``'test'`` that it has.
 
-    Files that no path assigns to a split are ``'train'``. ``docs/data.md`` shows the layouts.
+    Files that no path assigns to a split are ``'train'``. See ``docs/reference/data.md``.
 
     Raises:
         UserError: There are no images, or two folders could equally be one split's.

@@ -1,4 +1,4 @@
-"""Draws docs/angles.svg from mmext's own conversions: ``python docs/draw_angles.py``."""
+"""Run this file to draw angles.svg beside it, from mmext's own conversions."""
 
 import math
 from pathlib import Path
