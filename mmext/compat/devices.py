@@ -11,7 +11,7 @@ from mmengine.device import utils as device_utils
 from mmengine.runner import Runner
 from mmengine.structures import instance_data
 
-from .patching import replaced
+from .patching import patch
 
 #: The accelerators for which MMEngine has mixed precision, launchers and index types.
 MMENGINE_ACCELERATORS = ("cuda", "npu", "mlu", "musa")
@@ -32,14 +32,14 @@ def running_on(device: torch.device | None) -> Iterator[str]:
     changes = []
     with ExitStack() as patches:
         if kind != default:
-            patches.enter_context(replaced(device_utils, "DEVICE", kind))
+            patches.enter_context(patch("device", device_utils, DEVICE=kind))
             changes.append(f"MMEngine's device is {kind} in place of {default}")
             # The logger, the optimisers and the samplers ask these, and not get_device().
             flag = f"IS_{default.upper()}_AVAILABLE"
             if hasattr(device_utils, flag):
-                patches.enter_context(replaced(device_utils, flag, False))
+                patches.enter_context(patch("device", device_utils, **{flag: False}))
         if kind != "cuda" and torch.cuda.is_available():
-            patches.enter_context(replaced(torch.cuda, "is_available", lambda: False))
+            patches.enter_context(patch("device", torch.cuda, is_available=lambda: False))
             changes.append("torch.cuda.is_available() is False")
         if device is not None and device.index is not None:
             module = torch.get_device_module(device)
@@ -50,7 +50,7 @@ def running_on(device: torch.device | None) -> Iterator[str]:
         if kind not in ("cpu", "cuda"):
             # A checkpoint's history of losses is in float64, which the device may lack.
             resume = partialmethod(Runner.resume, map_location="cpu")
-            patches.enter_context(replaced(Runner, "resume", resume))
+            patches.enter_context(patch("resume_on_cpu", Runner, resume=resume))
             changes.append("Runner.resume reads to the CPU")
         meanwhile = f" Until it ends, {'; '.join(changes)}." if changes else ""
         yield f"The run is on {device or default}.{meanwhile}"
@@ -65,10 +65,9 @@ def indexing_on(kind: str) -> Iterator[bool]:
     if kind == "cpu" or kind in MMENGINE_ACCELERATORS:
         yield False
         return
-    with (
-        replaced(instance_data, "IndexType", instance_data.IndexType | _LongTensor | _BoolTensor),
-        replaced(instance_data, "BoolTypeTensor", instance_data.BoolTypeTensor | _BoolTensor),
-    ):
+    index = instance_data.IndexType | _LongTensor | _BoolTensor
+    mask = instance_data.BoolTypeTensor | _BoolTensor
+    with patch("index_types", instance_data, IndexType=index, BoolTypeTensor=mask):
         yield True
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import torch
 
-from .patching import replaced
+from .patching import patch
 
 _MAGIC = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)
 _ITEM_SIZES = {
@@ -49,7 +49,7 @@ def legacy_files_repacked() -> Iterator[None]:
             f.seek(start)
         return torch_load(repacked or f, *args, **kwargs)
 
-    with replaced(torch, "load", load):
+    with patch("legacy_format", torch, load=load):
         yield
 
 

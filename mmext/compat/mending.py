@@ -1,4 +1,4 @@
-"""Cures the :mod:`~mmext.compat.faults` of other packages in memory, as Python imports them.
+"""Cures the faults of other packages in memory, as Python imports them.
 
 No file changes, no bytecode is stored, and every package reports its true version. Python's
 start-up imports this module under ``MMEXT_MEND=1``, so it imports nothing heavy.
@@ -16,12 +16,15 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .autoload import MEND_VARIABLE, install_mmcv_ext
-from .faults import FAULTS, Fault, mmcv_is_lite
+from .patch_table import PATCHES, SourcePatch
+from .patching import log_patch
+from .releases import mmcv_is_lite
 
-_IN_MMDET = [fault.module for fault in FAULTS if fault.module.split(".")[0] == "mmdet"]
+FAULTS = {row: key for key, row in PATCHES.items() if isinstance(row, SourcePatch)}
+_IN_MMDET = [fault.targets for fault in FAULTS if fault.targets.split(".")[0] == "mmdet"]
 # The modules to mend when they are imported.
 _watched: set[str] = set()
-_cured: set[Fault] = set()
+_cured: set[SourcePatch] = set()
 _told: set[str] = set()
 
 
@@ -38,14 +41,14 @@ def mend() -> list[str]:
 
     os.environ[MEND_VARIABLE] = "quiet"
     install_mends()
-    present = [fault for fault in FAULTS if _is_in(fault, _installed_source(fault.module))]
-    late = [fault for fault in present if fault.module in sys.modules and fault not in _cured]
-    mended = [fault.summary for fault in present if fault not in late] + close_gaps()
+    present = [fault for fault in FAULTS if _is_in(fault, _installed_source(fault.targets))]
+    late = [fault for fault in present if fault.targets in sys.modules and fault not in _cured]
+    mended = [fault.why for fault in present if fault not in late] + close_gaps()
     _tell(describe(mended), logging.INFO)
     if late:
         _tell(
-            f"mmext cannot mend {'; '.join(fault.summary for fault in late)}. Call "
-            f"mmext.compat.mend() before {late[0].module} is imported.",
+            f"mmext cannot mend {'; '.join(fault.why for fault in late)}. Call "
+            f"mmext.compat.mend() before {late[0].targets} is imported.",
             logging.WARNING,
         )
     return mended
@@ -65,7 +68,7 @@ def unmend() -> None:
 
 def install_mends() -> None:
     """Mend each module when it is imported. This reads and logs nothing; see :func:`cured`."""
-    if _watch(fault.module for fault in FAULTS):
+    if _watch(fault.targets for fault in FAULTS):
         # For spawned workers, which start from a new interpreter.
         if os.environ.get(MEND_VARIABLE) != "1":
             os.environ[MEND_VARIABLE] = "quiet"
@@ -94,7 +97,7 @@ def find_mmdet_over_mmcv_lite() -> ModuleSpec | None:
 
 def cured() -> list[str]:
     """What has been mended in the modules imported so far."""
-    return [fault.summary for fault in FAULTS if fault in _cured]
+    return [fault.why for fault in FAULTS if fault in _cured]
 
 
 def describe(mended: Iterable[str]) -> str:
@@ -120,8 +123,8 @@ def _tell(line: str, level: int) -> None:
         print_log(line, "current", level)
 
 
-def _is_in(fault: Fault, source: str) -> bool:
-    return re.search(fault.pattern, source) is not None and fault.matters()
+def _is_in(fault: SourcePatch, source: str) -> bool:
+    return re.search(fault.pattern, source) is not None and fault.needed()
 
 
 def _installed_source(module: str) -> str:
@@ -141,9 +144,10 @@ class _MendingLoader(SourceFileLoader):
         # The base class would read and write bytecode, which unmended programs share.
         source = importlib.util.decode_source(self.get_data(self.path))
         for fault in FAULTS:
-            if fault.module == fullname and _is_in(fault, source):
-                source = re.sub(fault.pattern, fault.cure, source)
+            if fault.targets == fullname and _is_in(fault, source):
+                source = re.sub(fault.pattern, fault.replacement, source)
                 _cured.add(fault)
+                log_patch(FAULTS[fault])
         return compile(source, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -5,7 +5,10 @@ only what is missing, or the distribution that is already there. ``mmext --help`
 module, so the slow imports wait until they are needed.
 """
 
+import re
 import shlex
+from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from mmext.utils import UserError
@@ -21,6 +24,18 @@ LITE = {
 _ONEDL = {"mmcv": "onedl-mmcv", "mmengine": "onedl-mmengine", "mmdet": "onedl-mmdetection"}
 # OneDL's MMDetection carries the numbers on from 3.4.
 _VERSIONS = {"mmengine": ">=0.10.7,<0.11", "mmdet": ">=3.3,<4"}
+
+
+def mmcv_is_lite() -> bool:
+    """Whether MMCV is installed without its compiled extension. This does not import it."""
+    spec = find_spec("mmcv")
+    folders = spec.submodule_search_locations if spec else None
+    return bool(folders) and PathFinder.find_spec("mmcv._ext", folders) is None
+
+
+def mmcv_is_2_2() -> bool:
+    """Whether the installed MMCV is a release of 2.2."""
+    return re.findall(r"\d+", import_module("mmcv").__version__)[:2] == ["2", "2"]
 
 
 def has_onedl_fork() -> bool:

@@ -14,7 +14,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as _checkpoint
 from torch import serialization
 
-from .patching import environment, replaced
+from .patching import environment, log_patch, patch
 from .torch_versions import torch_before
 
 # MMEngine's, and that of MMCV 1.x.
@@ -34,6 +34,7 @@ def mmengine_classes_allowed() -> Iterator[None]:
     # torch's own context is new in 2.5, and forgets even an entry that was there before it.
     added = [item for item in _needed() if item not in serialization.get_safe_globals()]
     serialization.add_safe_globals(added)
+    log_patch("safe_globals")
     try:
         yield
     finally:
@@ -45,18 +46,19 @@ def mmengine_classes_allowed() -> Iterator[None]:
 @contextmanager
 def weights_only_forced() -> Iterator[None]:
     """Make every ``torch.load`` in this block use ``weights_only``, whatever its caller says."""
+    log_patch("weights_only")
     with ExitStack() as stack:
         stack.enter_context(
             environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=None)
         )
         if hasattr(_checkpoint, "_safe_torch_load"):
             # OneDL's fork reads through this, which allows the real `getattr` in place of ours.
-            stack.enter_context(replaced(_checkpoint, "_safe_torch_load", torch.load))
+            stack.enter_context(patch("weights_only", _checkpoint, _safe_torch_load=torch.load))
         if torch_before("2.6"):
             # These tests lead to the readers of TorchScript and tar archives, which can run code
             # in spite of weights_only (CVE-2025-32434). Later releases refuse such files.
             for test in ("_is_torchscript_zip", "_should_read_directly"):
-                stack.enter_context(replaced(serialization, test, lambda file: False))
+                stack.enter_context(patch("weights_only", serialization, **{test: lambda _: False}))
         yield
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from .patching import replaced
+from .patching import patch
 
 
 def torch_before(release: str) -> bool:
@@ -28,4 +28,4 @@ def force_eager() -> AbstractContextManager[Any]:
     # A compiled function hands Python's frames to the compiler by this call.
     name = "set_eval_frame" if torch_before("2.5") else "_maybe_set_eval_frame"
     set_callback = getattr(eval_frame, name)
-    return replaced(eval_frame, name, lambda callback: set_callback(None))
+    return patch("force_eager", eval_frame, **{name: lambda callback: set_callback(None)})

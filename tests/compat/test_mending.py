@@ -19,7 +19,7 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from mmengine.utils.dl_utils import mmcv_full_available
 
 from mmext.compat import install_mmcv_ext, mend, mending, unmend
-from mmext.compat.faults import FAULTS
+from mmext.compat.mending import FAULTS
 from mmext.compat.torch_versions import torch_before
 
 needs_mmrotate = pytest.mark.skipif(
@@ -123,7 +123,7 @@ def test_no_file_is_written_and_no_bytecode_is_trusted(log, tmp_path, monkeypatc
 
 
 def test_cures_keep_the_line_numbers():
-    assert not any("\n" in fault.cure or r"\n" in fault.pattern for fault in FAULTS)
+    assert not any("\n" in fault.replacement or r"\n" in fault.pattern for fault in FAULTS)
 
 
 def test_only_mmengines_loader_reads_more_and_it_still_runs_no_code(log, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import _mmext_autoload
-from mmext.compat.faults import FAULTS
+from mmext.compat.mending import FAULTS
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +34,7 @@ def test_the_pth_file_imports_one_small_module_and_no_other():
 
 
 def test_the_start_up_waits_for_every_package_that_is_mended():
-    assert {fault.module.split(".")[0] for fault in FAULTS} <= set(_mmext_autoload.PACKAGES)
+    assert {fault.targets.split(".")[0] for fault in FAULTS} <= set(_mmext_autoload.PACKAGES)
 
 
 def _checkout(folder):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 from importlib.util import find_spec
 
-from mmext.compat.faults import mmcv_is_lite
+from mmext.compat.releases import mmcv_is_lite
 from tests.gpu.report import CannotRun, Failure, NotApplicable
 from tests.gpu.runs import OPENMMLAB
 

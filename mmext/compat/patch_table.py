@@ -1,0 +1,190 @@
+"""Everything that mmext alters in another package. ``docs/reference/patches.md`` shows this table.
+
+:mod:`.patching` applies a row, and :mod:`.mending` a :class:`SourcePatch`. Programs import this
+module before MMEngine, so it needs only the standard library.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+from .releases import mmcv_is_2_2, mmcv_is_lite
+
+
+class Scope(Enum):
+    """When a patch is applied, and what undoes it."""
+
+    AUTOLOAD = "The first import of an OpenMMLab package", "`uninstall_mmcv_ext()`"
+    REGISTRY = "`import mmext.registry`", "`undo_patch(name)`"
+    MEND = "`mend()`", "`unmend()`"
+    SOURCE = "The module's import, after `mend()`", "`unmend()`, for later imports"
+    CONFIG = "Reading a config's base", "The end of the read"
+    CHECKPOINT = "Reading a checkpoint", "The end of the read"
+    RUN = "A command's run", "The end of the run"
+    ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
+    HOOK_RUN = "A run with mmext's hooks", "The end of the run"
+    HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A row of the table. ``targets`` has dotted names, with spaces between them."""
+
+    scope: Scope
+    targets: str
+    why: str
+
+
+@dataclass(frozen=True)
+class SourcePatch(Patch):
+    """A regular expression in the source of the module ``targets``, and its replacement.
+
+    A release or fork that lacks the text is left as it is. The replacement keeps the number of
+    lines, so that tracebacks still point at the right place. :func:`mend` reports ``why``.
+    """
+
+    pattern: str
+    replacement: str
+    needed: Callable[[], bool] = lambda: True
+
+
+PATCHES: dict[str, Patch] = {
+    "import_hooks": Patch(
+        Scope.AUTOLOAD, "sys.meta_path", "Supplies a missing `mmcv._ext`, and patches sources"
+    ),
+    "mmext_bases": Patch(
+        Scope.REGISTRY,
+        "mmengine.Config._get_cfg_path",
+        "MMEngine takes `package::` bases from a fixed list of packages",
+    ),
+    "package_bases": Patch(
+        Scope.CONFIG,
+        "mmengine.config.config.is_installed mmengine.config.config.get_installed_path",
+        "MMEngine's need of pkg_resources for `package::` configs",
+    ),
+    "find_loader": Patch(
+        Scope.MEND,
+        "mmengine.utils.dl_utils.misc.pkgutil mmcv.utils.ext_loader.pkgutil",
+        "MMEngine's and MMCV's calls of pkgutil.find_loader",
+    ),
+    "checkpoint_classes": Patch(
+        Scope.MEND,
+        "mmengine.runner.CheckpointLoader.load_checkpoint",
+        "MMEngine's reading of its own checkpoints",
+    ),
+    # The version limits move only as far as the releases that mmext is tested with.
+    "mmdet_mmcv_limit": SourcePatch(
+        Scope.SOURCE,
+        "mmdet",
+        "MMDetection's refusal of MMCV 2.2",
+        r"(?<=mmcv_maximum_version = )'2\.2\.0'",
+        "'2.3.0'",
+        mmcv_is_2_2,
+    ),
+    "ssd_prediction": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.models.dense_heads.base_dense_head",
+        "MMDetection's SSD prediction",
+        r"getattr\(self\.loss_cls, (?='custom_cls_channels')",
+        "getattr(getattr(self, 'loss_cls', None), ",
+    ),
+    "mmrotate_mmcv_limit": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate",
+        "MMRotate's refusal of MMCV 2.2",
+        r"(?<=mmcv_maximum_version = )'2\.[12]\.0'",
+        "'2.2.99'",
+        mmcv_is_2_2,
+    ),
+    "mmrotate_mmdet_limit": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate",
+        "MMRotate's refusal of MMDetection 3.3",
+        r"(?<=mmdet_maximum_version = )'3\.[12]\.0'",
+        "'3.3.99'",
+    ),
+    "sequence_import": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate.models.detectors.refine_single_stage",
+        "MMRotate's import of collections.Sequence",
+        r"from collections import Sequence",
+        "from collections.abc import Sequence",
+    ),
+    # A spawned worker imports torch and MMRotate anew at each evaluation. If it cannot, the pool
+    # starts another without end.
+    "map_threads": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate.evaluation.functional.mean_ap",
+        "MMRotate's mAP workers (now threads)",
+        r"get_context\('spawn'\)\.Pool\(",
+        "__import__('multiprocessing.pool').pool.ThreadPool(",
+    ),
+    "convex_giou_device": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate.models.losses.convex_giou_loss",
+        "the .cuda() in MMRotate's BCConvexGIoULoss",
+        r"(?<=_loss\.reshape\(-1, 1\))\.cuda\(\)",
+        "",
+    ),
+    # MMCV computes this in Python, so mmcv._ext cannot bring it to mmext's kernel and hooks.
+    "rotated_iou_loss": SourcePatch(
+        Scope.SOURCE,
+        "mmrotate.models.losses.rotated_iou_loss",
+        "MMRotate's RotatedIoULoss (now on mmext's kernel)",
+        r"(?<=ious = )diff_iou_rotated_2d\(",
+        "__import__('mmext.ops').ops.diff_iou_rotated_2d(",
+        mmcv_is_lite,
+    ),
+    # MMRotate's ConvNeXt backbone is this package's.
+    "mmcls_mmcv_limit": SourcePatch(
+        Scope.SOURCE,
+        "mmcls",
+        "MMClassification's refusal of MMCV 2.1 and 2.2",
+        r"(?<=mmcv_maximum_version = )'2\.1\.0'",
+        "'2.3.0'",
+    ),
+    "safe_globals": Patch(
+        Scope.CHECKPOINT,
+        "torch.serialization.get_safe_globals()",
+        "`weights_only` refuses log histories, configs and NumPy's numbers",
+    ),
+    "legacy_format": Patch(
+        Scope.CHECKPOINT, "torch.load", "torch 2.16 cannot safely read files from before 1.6"
+    ),
+    "weights_only": Patch(
+        Scope.CHECKPOINT,
+        "TORCH_FORCE_*WEIGHTS_ONLY_LOAD mmengine.runner.checkpoint._safe_torch_load "
+        "torch.serialization._is_torchscript_zip torch.serialization._should_read_directly",
+        "MMEngine's loaders, and torch before 2.6, can run a file's code",
+    ),
+    "device": Patch(
+        Scope.RUN,
+        "mmengine.device.utils.DEVICE mmengine.device.utils.IS_*_AVAILABLE torch.cuda.is_available",
+        "`--device`: MMEngine chooses its device at import",
+    ),
+    "resume_on_cpu": Patch(
+        Scope.RUN, "mmengine.runner.Runner.resume", "A device may lack float64 for the log history"
+    ),
+    "index_types": Patch(
+        Scope.RUN,
+        "mmengine.structures.instance_data.IndexType "
+        "mmengine.structures.instance_data.BoolTypeTensor",
+        "`InstanceData` refuses indices on MPS and XPU",
+    ),
+    "mmcv_operators": Patch(
+        Scope.ACCELERATE, "mmcv._ext.*", "Runs a compiled MMCV's operators on mmext's kernels"
+    ),
+    "mmcv_watch": Patch(
+        Scope.HOOK_STEP, "mmcv._ext.*", "Shows a compiled MMCV's calls to the observers"
+    ),
+    "single_process": Patch(
+        Scope.HOOK_STEP,
+        "torch.distributed.is_initialized",
+        "One rank repeats a step alone, to trace a NaN",
+    ),
+    "force_eager": Patch(
+        Scope.HOOK_STEP,
+        "torch._dynamo.eval_frame.*set_eval_frame",
+        "torch before 2.6 has no `set_stance`",
+    ),
+}
