@@ -27,6 +27,7 @@ class Labels:
         difficulty: int64 ``[N]``; 0 is an ordinary object.
         lines: int64 ``[N]``, each object's line in its file, counted from 1, for messages.
         crowd: bool ``[N]``: a region that stands for many objects, and is always ignored.
+        unit: What ``lines`` counts: ``'line'``, or ``'annotation'`` in a COCO file.
     """
 
     corners: np.ndarray
@@ -34,6 +35,7 @@ class Labels:
     difficulty: np.ndarray
     lines: np.ndarray
     crowd: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    unit: str = "line"
 
     def __post_init__(self) -> None:
         if not len(self.crowd):

@@ -144,7 +144,8 @@ def _to_pixels(pairing: Pairing, normalised: bool | None) -> None:
 
 def _without_area(images: list[LabelledImage], name_images: bool) -> list[str]:
     return [
-        f"{image.label_file.name} line {line}" + (f" (in {image.path.name})" if name_images else "")
+        f"{image.label_file.name} {image.labels.unit} {line}"
+        + (f" (in {image.path.name})" if name_images else "")
         for image in images
         if image.label_file
         for line in image.labels.lines[~image.labels.has_area()]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mmengine import Config
 
-from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, oriented
+from mmext.datasets import DOTADataset, LoadImage, LoadRotatedAnnotations, messages, oriented
 from mmext.utils import UserError
 from tests.support.forked import forked
 

@@ -82,7 +82,7 @@ class Survey:
         image, number = self.images[self.image[row]], row - self._starts[self.image[row]]
         if image.label_file is None:
             return f"object {number + 1} of {image.path}"
-        return f"{image.label_file} line {image.labels.lines[number]}"
+        return f"{image.label_file} {image.labels.unit} {image.labels.lines[number]}"
 
 
 def spread(total: int, most: int) -> list[int]:

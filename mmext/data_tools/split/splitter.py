@@ -235,8 +235,8 @@ class _Losses:
         name = printable(image.path.name)
         # The reader has told of the objects without area.
         unplaced = ~placed & ~labels.crowd & labels.has_area()
-        self._unplaced += [f"{name} (label line {line})" for line in labels.lines[unplaced]]
-        self._crowds += [f"{name} (label line {line})" for line in labels.lines[labels.crowd]]
+        self._unplaced += [f"{name} (label {labels.unit} {n})" for n in labels.lines[unplaced]]
+        self._crowds += [f"{name} (label {labels.unit} {n})" for n in labels.lines[labels.crowd]]
         if (stated := image.stated_size) and stated != size:
             self._resized.append(f"{name} ({size[0]} x {size[1]}, not {stated[0]} x {stated[1]})")
 

@@ -6,7 +6,6 @@ import yaml
 
 from mmext.utils import UserError
 
-from ..formats.base import MAX_DEPTH, too_deep
 from ..io.text import read_text
 
 MAX_LIST_BYTES = 2**20
@@ -16,38 +15,35 @@ MAX_VALUES = 25_000
 """The most keys and values: enough for the most classes, each with its index."""
 
 
+class _LimitedLoader(yaml.BaseLoader):
+    """Counts nodes and aliases, on which PyYAML has no limit."""
+
+    values = aliases = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self.values += 1
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.values > MAX_VALUES or self.aliases > MAX_ALIASES:
+            limits = f"past the limit of {MAX_VALUES:,} keys and values, or {MAX_ALIASES} aliases"
+            raise yaml.MarkedYAMLError(problem=limits, problem_mark=self.get_mark())
+        return super().compose_node(parent, index)
+
+
 def read_yaml(path: Path) -> yaml.Node | None:
     """Return a file's root node. Values stay text, so a class ``no`` or ``007`` keeps its name.
 
-    Nothing is built from tags, and an alias is a reference that is never copied out.
+    Nothing is built from tags, and an alias is a reference that is never expanded.
 
     Raises:
         UserError: The file is broken or past a limit.
     """
     # YAML forbids tabs as indentation, but editors put them there, and web pages no-break spaces.
     text = read_text(path, MAX_LIST_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
-    depth = aliases = values = 0
     try:
-        for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            aliases += isinstance(event, yaml.AliasEvent)
-            values += isinstance(event, yaml.NodeEvent)
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            if depth > MAX_DEPTH:
-                raise too_deep(path, line)
-            if values > MAX_VALUES:
-                raise UserError(
-                    f"{path}, line {line}: more than the limit of {MAX_VALUES:,} YAML keys and "
-                    "values. Keep only the folders and the class names in it."
-                )
-            if aliases > MAX_ALIASES:
-                raise UserError(
-                    f"{path}, line {line}: more than the limit of "
-                    f"{MAX_ALIASES} YAML aliases. Write the values themselves."
-                )
-        return yaml.compose(text, yaml.BaseLoader)
-    # An escape past the last Unicode character gets through PyYAML as one of the other two.
+        return yaml.compose(text, _LimitedLoader)
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply. Check that it is the right file.") from None
+    # PyYAML raises one of the last two for an escape that is beyond Unicode.
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))

@@ -18,8 +18,6 @@ from ..problems import Problem
 
 MAX_COORDINATE = 1e6
 """The largest coordinate, in pixels. Boxes are float32, which is good to 1/16 px there."""
-MAX_DEPTH = 32
-"""The deepest nesting in XML, JSON or YAML. Real label files have about six levels."""
 MAX_ERRORS = 1000
 """The errors listed for one file, after which it is given up."""
 
@@ -30,7 +28,7 @@ WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(?:\.0*)?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Tag = tuple[str, ...]
-"""An object's class in its format's own terms: words, a number, or a line of ancestors."""
+"""An object's class in its format's own terms: words, an index, or names from narrow to wide."""
 FindClass = Callable[[Tag], tuple[int, int]]
 """Gives a tag's class id and the difficulty that it includes, or raises :class:`BadObject`."""
 
@@ -51,32 +49,39 @@ class RawObject(NamedTuple):
 
 @dataclass
 class LabelFile:
-    """The objects that one file gives for one image, and what is wrong with the rest."""
+    """The objects that one file gives for one image, and what is wrong with the rest.
+
+    Attributes:
+        stated_size: The image's ``(width, height)``, if the file gives it.
+        unit: What an object's ``line`` counts, as in :class:`Labels`.
+    """
 
     path: Path
     objects: list[RawObject] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     stated_size: tuple[int, int] | None = None
+    unit: str = "line"
 
-    def report(self, line: int, cause: str, severity: str = "error") -> None:
-        """Record a problem on a line."""
-        self.problems.append(Problem(severity, f"{self.path}, line {line}: {cause}."))
+    def report(self, place: int | str, cause: str, severity: str = "error") -> None:
+        """Record a problem at a line, or at a place such as ``'image 3'``."""
+        place = place if isinstance(place, str) else f"{self.unit} {place}"
+        self.problems.append(Problem(severity, f"{self.path}, {place}: {cause}."))
 
     @contextmanager
-    def at(self, line: int, part: str = "") -> Iterator[None]:
+    def at(self, place: int | str) -> Iterator[None]:
         """Record a :class:`BadObject` from the block; past ``MAX_ERRORS``, give the file up."""
         try:
             yield
         except BadObject as error:
-            self.report(line, f"{part}{error}")
+            self.report(place, str(error))
             if len(self.problems) >= MAX_ERRORS:
                 raise UserError(
-                    f"{self.path}: not read past line {line}, after {MAX_ERRORS:,} errors. Check "
-                    "that it is a label file of this format."
+                    f"{self.path}: not read further, after {MAX_ERRORS:,} errors. Check that it "
+                    "is a label file of this format."
                 ) from None
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
+    def recording_errors(self) -> Iterator[None]:
         """Record a ``UserError`` from the block, which ends the reading of the file."""
         try:
             yield
@@ -90,24 +95,20 @@ class LabelFile:
     def labels(self, find_class: FindClass, in_pixels: bool = False) -> Labels:
         """Return the objects whose class is known, and record a problem for each other one.
 
-        Unless ``in_pixels`` vouches for them, coordinates that look like fractions are refused.
+        Coordinates that look like fractions are refused, unless they are known to be ``in_pixels``.
         """
         kept, rows = [], []
-        with self.whole():
+        with self.recording_errors():
             for position, one in enumerate(self.objects):
                 with self.at(one.line):
                     class_id, difficulty = find_class(one.tag)
                     rows.append((class_id, difficulty or one.difficulty, one.line, one.crowd))
                     kept.append(position)
         class_ids, difficulties, lines, crowd = np.array(rows, np.int64).reshape(-1, 4).T
-        labels = Labels(self.corners()[kept], class_ids, difficulties, lines, crowd.astype(bool))
+        corners = self.corners()[kept]
+        labels = Labels(corners, class_ids, difficulties, lines, crowd.astype(bool), self.unit)
         # Fractions overshoot 1 a little where an object is cut by the border.
-        if (
-            not in_pixels
-            and kept
-            and np.abs(labels.corners).max() < 1.5
-            and labels.has_area().any()
-        ):
+        if not in_pixels and kept and np.abs(corners).max() < 1.5 and labels.has_area().any():
             self.report(
                 lines[0],
                 "the coordinates look like fractions of the image, but this format's are in "
@@ -116,7 +117,7 @@ class LabelFile:
         return labels
 
 
-def coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
+def parse_coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
     """Return the number in ``text``, which messages call ``name``."""
     try:
         value = float(text)
@@ -144,7 +145,7 @@ def check_name(name: str) -> None:
         raise BadObject(f"the class {quote(name)} is not plain text. Type the name again")
 
 
-def flag(text: str, name: str) -> int:
+def parse_flag(text: str, name: str) -> int:
     """Return the value of a field such as ``difficult``; an empty one is 0."""
     text = {"": "0", "false": "0", "true": "1"}.get(text.lower(), text)
     whole = WHOLE_NUMBER.fullmatch(text)
@@ -170,11 +171,3 @@ def stated_size(width: object, height: object) -> tuple[int, int] | None:
     sides = [WHOLE_NUMBER.fullmatch(str(side)) for side in (width, height)]
     values = [int(side[1]) if side else 0 for side in sides]
     return (values[0], values[1]) if all(values) else None
-
-
-def too_deep(path: Path, line: int) -> UserError:
-    """Return the error for nesting past ``MAX_DEPTH``."""
-    return UserError(
-        f"{path}, line {line}: nested deeper than the limit of {MAX_DEPTH} levels. Check that it "
-        "is the right file."
-    )

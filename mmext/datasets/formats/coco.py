@@ -1,17 +1,20 @@
 """COCO: one JSON file with the images, the categories and the annotations of a split."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mmext.utils import UserError
 
+from ..io.text import read_text
 from ..messages import quote
-from .base import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, flag, stated_size
+from ..problems import Problem
+from .base import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, parse_flag, stated_size
 from .coco_shapes import annotation_corners
-from .json_lists import read_lists
 
-Entries = list[tuple[int, Any]]
+MAX_JSON_BYTES = 2**31
+"""The largest COCO file; that of COCO's own training split is under a quarter of it."""
 
 
 @dataclass
@@ -32,18 +35,42 @@ class CocoFile(LabelFile):
 def read(path: Path) -> CocoFile:
     """Read a split's file."""
     file = CocoFile(path)
-    with file.whole():
-        lists = read_lists(path)
-        if missing := [key for key in ("images", "categories") if key not in lists]:
-            raise UserError(
-                f"{path}: not a COCO file, as it has no list of {' or '.join(missing)}. Export the "
-                "labels as COCO JSON."
-            )
-        if "annotations" not in lists:
-            file.report(1, "there is no list of annotations, so no image has objects", "warning")
-        _read_categories(file, lists["categories"])
-        _read_annotations(file, lists.get("annotations", []), _read_images(file, lists["images"]))
+    with file.recording_errors():
+        try:
+            lists = _load_lists(path)
+            if "annotations" not in lists:
+                message = f"{path}: there is no list of annotations, so no image has objects."
+                file.problems.append(Problem("warning", message))
+            _read_categories(file, lists["categories"])
+            images = _read_images(file, lists["images"])
+            _read_annotations(file, lists.get("annotations", []), images)
+        except RecursionError:
+            raise UserError(f"{path}: nested too deeply. Check that it is a COCO file.") from None
     return file
+
+
+def _load_lists(path: Path) -> dict[str, list[Any]]:
+    """Return the lists in the file's outermost object, by key."""
+    try:
+        content = json.loads(read_text(path, MAX_JSON_BYTES), object_pairs_hook=_checked_dict)
+    except ValueError as error:
+        raise UserError(f"{path}: broken JSON ({error}). Correct it, or export it again.") from None
+    items = content.items() if isinstance(content, dict) else ()
+    lists = {key: value for key, value in items if isinstance(value, list)}
+    if missing := [key for key in ("images", "categories") if key not in lists]:
+        raise UserError(
+            f"{path}: not a COCO file, as it has no list of {' or '.join(missing)}. Export the "
+            "labels as COCO JSON."
+        )
+    return lists
+
+
+def _checked_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # Of two lists of annotations, json would keep the last and say nothing.
+    result = dict(pairs)
+    if len(result) < len(pairs) and "images" in result:
+        raise ValueError("a key of the outermost object is there twice")
+    return result
 
 
 def _field(entry: Any, key: str) -> str:
@@ -56,9 +83,9 @@ def _field(entry: Any, key: str) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else text
 
 
-def _read_categories(file: CocoFile, entries: Entries) -> None:
-    for position, (line, entry) in enumerate(entries, start=1):
-        with file.at(line, f"category {position}: "):
+def _read_categories(file: CocoFile, entries: list[Any]) -> None:
+    for position, entry in enumerate(entries, start=1):
+        with file.at(f"category {position}"):
             key, name = _field(entry, "id"), " ".join(_field(entry, "name").split())
             check_name(name)
             if file.categories.setdefault(key, name) != name:
@@ -67,10 +94,10 @@ def _read_categories(file: CocoFile, entries: Entries) -> None:
                 file.groups.add(group)
 
 
-def _read_images(file: CocoFile, entries: Entries) -> dict[str, LabelFile]:
+def _read_images(file: CocoFile, entries: list[Any]) -> dict[str, LabelFile]:
     by_id: dict[str, LabelFile] = {}
-    for position, (line, entry) in enumerate(entries, start=1):
-        with file.at(line, f"image {position}: "):
+    for position, entry in enumerate(entries, start=1):
+        with file.at(f"image {position}"):
             key, name = _field(entry, "id"), _field(entry, "file_name")
             if key in by_id or name in file.images:
                 raise BadObject(
@@ -78,17 +105,18 @@ def _read_images(file: CocoFile, entries: Entries) -> dict[str, LabelFile]:
                     "image once, with an id of its own"
                 )
             size = stated_size(entry.get("width"), entry.get("height"))
-            by_id[key] = file.images[name] = LabelFile(file.path, stated_size=size)
+            by_id[key] = file.images[name] = LabelFile(
+                file.path, stated_size=size, unit="annotation"
+            )
     return by_id
 
 
-def _read_annotations(file: CocoFile, entries: Entries, images: dict[str, LabelFile]) -> None:
+def _read_annotations(file: CocoFile, entries: list[Any], images: dict[str, LabelFile]) -> None:
     upright = []
-    for position, (line, entry) in enumerate(entries, start=1):
-        # Most files are one long line.
+    for position, entry in enumerate(entries, start=1):
         key = entry.get("id") if isinstance(entry, dict) else None
-        part = f"annotation {position}" + (f" (id {key})" if type(key) is int else "")
-        with file.at(line, f"{part}: "):
+        place = f"annotation {position}" + (f" (id {key})" if type(key) is int else "")
+        with file.at(place):
             image, category = _field(entry, "image_id"), _field(entry, "category_id")
             if image not in images:
                 raise BadObject(f"no image has the id {quote(image)}. Add it, or correct image_id")
@@ -98,19 +126,20 @@ def _read_annotations(file: CocoFile, entries: Entries, images: dict[str, LabelF
                 )
             corners, has_angle = annotation_corners(entry)
             crowd, ignore, difficulty = (
-                flag(str(entry.get(name) or 0), name) for name in ("iscrowd", "ignore", "difficult")
+                parse_flag(str(entry.get(name) or 0), name)
+                for name in ("iscrowd", "ignore", "difficult")
             )
             tag = (file.categories[category],)
             images[image].objects.append(
-                RawObject(corners, tag, line, difficulty, crowd + ignore > 0)
+                RawObject(corners, tag, position, difficulty, crowd + ignore > 0)
             )
             if not has_angle:
-                upright.append((line, part))
+                upright.append(place)
     if upright:
         file.report(
-            upright[0][0],
-            f"{len(upright)} annotation(s) have only a bbox and count as upright, the first being "
-            f"{upright[0][1]}. Give each turned object a polygon in segmentation",
+            upright[0],
+            f"{len(upright)} annotation(s) have only a bbox and count as upright, starting with "
+            "this one. Give each turned object a polygon in segmentation",
             "warning",
         )
 
@@ -121,11 +150,11 @@ def class_names(files: list[CocoFile]) -> list[str]:
     A category that only groups others and has no objects, as Roboflow adds one, is no class.
     """
     used = {one.tag[0] for file in files for image in file.images.values() for one in image.objects}
-    idle = {name for file in files for name in file.groups} - used
+    only_groups = {name for file in files for name in file.groups} - used
     found = {
         (int(key) if WHOLE_NUMBER.fullmatch(key) and key.isdecimal() else float("inf"), name)
         for file in files
         for key, name in file.categories.items()
-        if name not in idle
+        if name not in only_groups
     }
     return [name for _, name in sorted(found)]

@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
-from .base import LabelFile, RawObject, Tag, flag, stated_size
-from .xml_elements import read_objects
+from .base import LabelFile, RawObject, Tag, parse_flag, stated_size
+from .xml_elements import (
+    child_text,
+    read_objects,
+    rotated_box_corners,
+)
 
 ROOT_CLASS = "ship"
 
@@ -56,15 +60,19 @@ _NAMES: dict[str, Tag] = {
 def read(path: Path) -> LabelFile:
     """Read one image's file. A tag is the ``Class_ID``, then its names from narrow to wide."""
     file = LabelFile(path)
-    with file.whole():
-        root, objects = read_objects(path, "HRSC_Image", "HRSC_Object", {"mbox_cx"})
-        with file.at(root.line):
-            file.stated_size = stated_size(root.text("img_sizewidth"), root.text("img_sizeheight"))
+    with file.recording_errors():
+        root, objects = read_objects(path, "HRSC_Image", "HRSC_Object", "mbox_cx")
+        with file.at(root.sourceline):
+            file.stated_size = stated_size(
+                child_text(root, "img_sizewidth"), child_text(root, "img_sizeheight")
+            )
         for one in objects:
-            with file.at(one.line):
-                corners = one.turned_box("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang")
-                number = one.text("class_id")
+            with file.at(one.sourceline):
+                corners = rotated_box_corners(
+                    one, "mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"
+                )
+                number = child_text(one, "class_id")
                 tag = (number, *_NAMES.get(number, ()), ROOT_CLASS)
-                difficulty = flag(one.text("difficult"), "<difficult>")
-                file.objects.append(RawObject(corners, tag, one.line, difficulty))
+                difficulty = parse_flag(child_text(one, "difficult"), "<difficult>")
+                file.objects.append(RawObject(corners, tag, one.sourceline, difficulty))
     return file

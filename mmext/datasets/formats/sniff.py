@@ -40,9 +40,11 @@ def sniff_format(paths: Sequence[Path]) -> str | None:
 
 def _xml_votes(path: Path) -> list[str]:
     root = read_xml(path)
-    if root is None or root.tag == "hrsc_image":
-        return ["hrsc"] if root else []
-    tags = {element.tag for element in root.walk()}
+    if root is None:
+        return []
+    if root.tag == "hrsc_image":
+        return ["hrsc"]
+    tags = {element.tag for element in root.iter()}
     return ["dior"] if "x_left_top" in tags else ["rolabelimg"] if "object" in tags else []
 
 

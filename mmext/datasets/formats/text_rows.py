@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..io.text import normalize_unicode, read_lines
 from ..messages import quote
-from .base import NUMBER, BadObject, LabelFile, RawObject, coordinate
+from .base import NUMBER, BadObject, LabelFile, RawObject, parse_coordinate
 
 MAX_LINE = 100_000
 """The most characters on one line."""
@@ -23,7 +23,7 @@ def read_rows(path: Path, parse: Callable[[list[str], str, int], RawObject]) -> 
     """Read a file, with ``parse(fields, line, line_number)`` for each line that is an object."""
     file = LabelFile(path)
     titles: list[tuple[int, str]] = []
-    with file.whole():
+    with file.recording_errors():
         for number, line in object_lines(path):
             if not (file.objects or file.problems) and len(titles) < 5 and _is_title(line):
                 titles.append((number, line))
@@ -83,4 +83,6 @@ def unquote(field: str) -> str:
 def corner_fields(fields: list[str], layout: str) -> list[float]:
     """Return the coordinates in ``fields``, of a line that should read as ``layout``."""
     remedy = f"Write the line as '{layout}', or begin it with '# ' if it is not an object"
-    return [coordinate(field, name, remedy) for field, name in zip(fields, _NAMES, strict=True)]
+    return [
+        parse_coordinate(field, name, remedy) for field, name in zip(fields, _NAMES, strict=True)
+    ]

@@ -56,7 +56,7 @@ def drop_other_units(file: LabelFile, normalised: bool) -> None:
     """Turn each object that is not in the split's units into an error."""
     units = ["pixels", "fractions of the image"]
     kept = []
-    with file.whole():
+    with file.recording_errors():
         for one in file.objects:
             with file.at(one.line):
                 if any(one.corners) and are_fractions(one.corners) != normalised:

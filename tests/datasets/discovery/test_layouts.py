@@ -220,7 +220,7 @@ def test_coco_images_and_categories(tmp_path):
 def test_an_empty_coco_export_is_not_taken_for_a_split_without_labels(tmp_path):
     write(tmp_path, LAYOUTS["coco"] | {"annotations/instances_val2017.json": ""})
     found = read_split(find_splits(tmp_path)["val"])
-    assert "instances_val2017.json, line 1: not COCO's JSON" in found.errors[0].message
+    assert "instances_val2017.json: broken JSON" in found.errors[0].message
 
 
 def test_two_kinds_of_label_file_need_a_choice(tmp_path):

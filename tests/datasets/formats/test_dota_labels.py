@@ -1,5 +1,3 @@
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -123,10 +121,21 @@ def test_the_size_limit(read, monkeypatch):
         read(CLEAN + "\n")
 
 
-def test_damaged_bytes_give_finite_labels_or_a_message(read):
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_damaged_byte_gives_a_message_or_spares_the_other_objects(read, encoding):
+    clean, rng = read(CLEAN * 2), np.random.default_rng(0)
+    accepted, refused = 0, []
     for _ in range(300):
-        data = np.frombuffer(CLEAN.encode(rng.choice(["utf-8", "utf-16"])), np.uint8).copy()
-        data[rng.integers(len(data), size=2)] = rng.integers(256, size=2)
-        with contextlib.suppress(UserError):
-            assert np.isfinite(read(data[: rng.integers(len(data))].tobytes()).corners).all()
+        data = bytearray((CLEAN * 2).encode(encoding))
+        data[rng.integers(len(data))] = rng.integers(128 if rng.random() < 0.8 else 256)
+        try:
+            labels = read(bytes(data))
+        except UserError as error:
+            refused.append(str(error))
+            continue
+        accepted += 1
+        assert labels.class_ids.tolist() == clean.class_ids.tolist(), data
+        assert np.isfinite(labels.corners).all(), data
+        assert (labels.corners != clean.corners).sum() <= 1, data
+    assert all("P1.txt" in message for message in refused)
+    assert min(accepted, len(refused)) >= 5

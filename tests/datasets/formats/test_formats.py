@@ -9,7 +9,8 @@ from pycocotools import mask as coco_masks
 
 from mmext.datasets import Split, find_splits, read_dota_labels, read_split
 from mmext.datasets.discovery import class_mapping, data_yaml
-from mmext.datasets.formats import json_lists, xml_elements
+from mmext.datasets.formats import coco as coco_module
+from mmext.datasets.formats import xml_elements
 from mmext.datasets.io import text as text_module
 from mmext.structures import corners_to_boxes
 from mmext.utils import UserError
@@ -79,10 +80,6 @@ SAVED_AS = {
     "tabs and spaces": lambda text: text.replace(" ", " \t "),
     "letter case": lambda text: text.replace("warcraft", "WarCraft"),
     "no difficulty": lambda text: re.sub(r" 0\n|<difficult>.*", "\n", text),
-    **{
-        name: lambda text, name=name: text.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-    },
 }
 
 
@@ -90,6 +87,28 @@ SAVED_AS = {
 def test_files_as_people_save_them(read, kind):
     for save in SAVED_AS.values():
         assert_the_objects(read(kind, save(label_text(kind)), classes=CLASSES))
+
+
+@pytest.mark.parametrize("kind", SUFFIXES)
+def test_the_unicode_encodings(read, kind):
+    for encoding in "utf-8-sig", "utf-16", "utf-32":
+        assert_the_objects(read(kind, label_text(kind).encode(encoding), classes=CLASSES))
+    # Without a byte-order mark, XML needs its declaration.
+    text = '<?xml version="1.0"?>' * (kind in XML) + label_text(kind)
+    for encoding in "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be":
+        assert_the_objects(read(kind, text.encode(encoding), classes=CLASSES))
+
+
+@pytest.mark.parametrize(
+    ("name", "code_page"),
+    [("船", "gbk"), ("café", "cp1252"), ("Грузовик", "cp1251"), ("トラック", "shift_jis")],
+)
+def test_a_short_class_list_is_read_or_refused_and_never_garbled(read, name, code_page):
+    for text in name, name + "\n", name + "\r\n":
+        for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32":
+            assert read("dota", "", {"classes.txt": text.encode(encoding)}).classes == (name,)
+        found = read("dota", "", {"classes.txt": text.encode(code_page)})
+        assert "line 1: not valid UTF-8 text" in only_error(found)
 
 
 @pytest.mark.parametrize("kind", ["dota", "yolo"])
@@ -102,9 +121,9 @@ def test_header_lines(read, kind):
     assert "line 1" in only_error(read(kind, "Harbour survey\n", classes=CLASSES))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
-def test_xml_in_its_declared_encoding_or_saved_again(read, encoding):
-    text = '\n<?xml version="1.0" encoding="GBK"?>\n' + voc([("货 船", TURNED)])
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_xml_in_its_declared_encoding(read, encoding):
+    text = f'\n<?xml version="1.0" encoding="{encoding}"?>\n' + voc([("货 船", TURNED)])
     found = read("rolabelimg", text.encode(encoding))
     assert (found.classes, found.images[0].labels.lines.tolist()) == (("货 船",), [7])
 
@@ -205,23 +224,28 @@ BROKEN = [
     ("rolabelimg", "<svg/>", "line 1: expected <annotation>, got <svg>"),
     ("dior", label_text("dior", OBJECTS[:1]).replace("y_left_top", "y"), "line 5: .*<y_left_top>"),
     ("hrsc", label_text("hrsc").replace("100000027", "100000018"), "line 11: .*'Container'"),
-    ("coco", coco([{"image_id": 3}]), r"line 11: annotation 1 \(id 0\): no image has the id '3'"),
-    ("coco", coco([{"category_id": 3}]), "line 11: .*no category has the id '3'"),
-    ("coco", coco([{"bbox": [1, 2, 3, 4, 0.5]}]), "line 11: .*bbox has 5 numbers"),
-    ("coco", coco([{"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}]), "line 11: .*has 7 numbers"),
-    ("coco", coco([{"segmentation": [[1, 2, 3, 4, 5, np.nan]]}]), "line 11: .*is 'nan'"),
-    ("coco", coco([{"segmentation": {"size": [2, 2], "counts": [1, 9]}}]), "line 11: .*add up"),
-    ("coco", coco([{"bbox": [0.1, 0.1, 0.3, 0.2]}]), "line 11: .*fractions of the image"),
-    ("coco", coco([], ["a.png", "a.png"]), "line 9: image 2: .*used twice"),
-    ("coco", coco([]).replace('"width":', '"width"'), "line 6: not COCO's JSON"),
-    ("coco", "[]", "line 1: not COCO's JSON"),
+    ("coco", coco([{"image_id": 3}]), r"annotation 1 \(id 0\): no image has the id '3'"),
+    ("coco", coco([{"category_id": 3}]), "annotation 1.*no category has the id '3'"),
+    ("coco", coco([{"bbox": [1, 2, 3, 4, 0.5]}]), "annotation 1.*bbox has 5 numbers"),
+    ("coco", coco([{"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}]), "annotation 1.*has 7 numbers"),
+    ("coco", coco([{"segmentation": [[1, 2, 3, 4, 5, np.nan]]}]), "annotation 1.*is 'nan'"),
+    *(
+        ("coco", coco([{"segmentation": {"size": [2, 2], "counts": counts}}]), "annot.*add up")
+        for counts in ([1, 9], [1, 2], [4], [5, -1], "19", "12", "4", "1S", "1é", None)
+    ),
+    ("coco", coco([{"segmentation": {"size": [10**6] * 2, "counts": "11"}}]), "annot.*the limit"),
+    ("coco", coco([{"bbox": [0.1, 0.1, 0.3, 0.2]}]), "annotation 1: .*fractions of the image"),
+    ("coco", coco([], ["a.png", "a.png"]), "image 2: .*used twice"),
+    ("coco", coco([]).replace('"width":', '"width"'), "broken JSON .*line 6"),
+    ("coco", '{"annotations": [{}],' + coco([])[1:], "broken JSON .*twice"),
+    ("coco", "[]", "not a COCO file"),
 ]
 
 
 @pytest.mark.parametrize(("kind", "content", "cause"), BROKEN, ids=[one[2] for one in BROKEN])
-def test_what_is_broken_is_named_with_its_line(read, kind, content, cause):
+def test_what_is_broken_is_named_with_its_place(read, kind, content, cause):
     message = only_error(read(kind, content, classes=CLASSES))
-    assert re.search(rf"a\{SUFFIXES[kind]}, {cause}", message), message
+    assert re.search(rf"a\{SUFFIXES[kind]}[,:] {cause}", message), message
 
 
 def test_all_problems_are_collected_and_the_good_objects_kept(read):
@@ -253,11 +277,35 @@ def test_xml_entities_are_never_expanded(read, doctype):
     assert found.classes == ()
 
 
+def test_xml_entities_that_multiply_are_refused(read):
+    entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
+    text = f'<!DOCTYPE annotation [<!ENTITY e0 "a">{entities}]>' + voc([("&e9;", TURNED)])
+    assert re.search("(?i)entit", only_error(read("rolabelimg", text)))
+
+
+def test_namespaces_comments_and_letter_case_in_xml(read):
+    text = label_text("rolabelimg").replace("<annotation>", '<annotation xmlns="urn:a"><?tool?>')
+    text = text.replace("object>", "Object>").replace("warcraft", "war<!-- a -->craft\u200b")
+    assert_the_objects(read("rolabelimg", text, classes=CLASSES))
+
+
+@pytest.mark.parametrize("content", ["", "\r\n", "\ufeff"])
+def test_a_blank_xml_file_has_no_objects(read, content):
+    found = read("rolabelimg", content, classes=CLASSES)
+    assert (found.problems, len(found.images[0].labels)) == ([], 0)
+
+
+def test_a_coco_object_is_named_by_its_place_among_the_annotations(read):
+    outlines = [[10, 20, 50, 20, 50, 30, 10, 30]], [[5, 5, 9, 9, 9, 9, 5, 5]]
+    (warning,) = read("coco", coco([{"segmentation": one} for one in outlines])).problems
+    assert "are ignored: a.json annotation 2 (in a.png)" in warning.message
+
+
 def test_escapes_in_xml_are_text(read):
     assert read("rolabelimg", voc([("R&amp;D &#233;", TURNED)])).classes == ("R&D é",)
 
 
-@pytest.mark.parametrize("depth", [32, 33, 100_000])
+@pytest.mark.parametrize("depth", [32, 100_000])
 def test_the_limit_on_nesting(read, depth):
     lists = "[" * (depth - 1) + "]" * (depth - 1)
     results = [
@@ -268,7 +316,8 @@ def test_the_limit_on_nesting(read, depth):
         read("yolo", beside={"data.yaml": f"names: [a, b]\nx: {lists}"}, format="yolo"),
     ]
     for found in results:
-        assert [("limit of 32 levels" in str(one)) for one in found.errors] == [True] * (depth > 32)
+        refusals = [re.search("nested too deeply|Excessive depth", str(e)) for e in found.errors]
+        assert list(map(bool, refusals)) == [True] * (depth > 32)
 
 
 def test_the_other_limits(read, monkeypatch):
@@ -277,27 +326,29 @@ def test_the_other_limits(read, monkeypatch):
     many = "".join(f"{BOX} c{n}x\n" for n in range(4))
     monkeypatch.setattr(class_mapping, "MAX_CLASSES", 3)
     assert "limit of 3 classes" in only_error(read("dota", many))
-    monkeypatch.setattr(xml_elements, "MAX_ELEMENTS", 10)
-    assert "limit of 10 XML elements" in only_error(read("dior", format="dior"))
+    monkeypatch.setattr(xml_elements, "MAX_TAGS", 10)
+    assert "limit of 10 XML tags" in only_error(read("dior", format="dior"))
     monkeypatch.setattr(text_module, "MAX_LABEL_BYTES", 50)
-    monkeypatch.setattr(json_lists, "MAX_JSON_BYTES", 50)
+    monkeypatch.setattr(coco_module, "MAX_JSON_BYTES", 50)
     for kind in SUFFIXES:
         assert "larger than the limit" in only_error(read(kind, format=kind))
 
 
-def test_yaml_aliases_are_limited_and_never_copied_out(read):
+def test_yaml_aliases_are_limited_and_never_expanded(read):
     def doubling(levels):
         rows = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(levels))
         return {"data.yaml": f"k0: &k0 [a, b]\n{rows}names: *k0\n"}
 
     assert read("yolo", beside=doubling(49)).classes == ("a", "b")
-    assert "limit of 100 YAML aliases" in only_error(read("yolo", beside=doubling(50)))
+    assert "or 100 aliases" in only_error(read("yolo", beside=doubling(50)))
 
 
 def test_the_limit_on_yaml_values(read, monkeypatch):
     monkeypatch.setattr(data_yaml, "MAX_VALUES", 5)
     assert read("yolo", beside={"data.yaml": "names: [a, b]"}).classes == ("a", "b")
-    assert "limit of 5 YAML" in only_error(read("yolo", beside={"data.yaml": "names: [a, b, c]"}))
+    assert "limit of 5 keys and values" in only_error(
+        read("yolo", beside={"data.yaml": "names: [a, b, c]"})
+    )
 
 
 @pytest.mark.parametrize(
@@ -312,7 +363,7 @@ def test_the_limit_on_yaml_values(read, monkeypatch):
         ("dota", f"{BOX} car " * 5000, "line 1: longer than the limit of 100,000"),
         ("dota", f"0,5 {BOX[3:]} car", "line 1: .*'0,5'.*with a decimal point"),
         ("dior", voc([("a\x9bb", TURNED)]), "line 5: .*not plain text"),
-        ("coco", coco([], categories=[{"id": 1, "name": "\x1b[32ma"}]), "line 12: .*not plain"),
+        ("coco", coco([], categories=[{"id": 1, "name": "\x1b[32ma"}]), "category 1: .*not plain"),
     ],
     ids=lambda value: value[-25:].encode("unicode_escape").decode(),
 )

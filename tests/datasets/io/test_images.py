@@ -1,4 +1,3 @@
-import contextlib
 import io
 import struct
 
@@ -89,15 +88,18 @@ def test_a_cut_file_is_refused(tmp_path, format):
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP"])
 def test_fuzzed_headers_give_an_image_or_a_message(tmp_path, monkeypatch, format):
     monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10**6)
-    rng, read = np.random.default_rng(0), 0
+    rng, accepted, refused = np.random.default_rng(0), 0, []
     for _ in range(60):
         data = np.frombuffer(saved(format), np.uint8).copy()
-        data[rng.integers(200, size=2)] = rng.integers(256, size=2)
+        # A PNG file has checksums on all but its last four bytes, so the end is damaged too.
+        data[rng.integers(200, size=2) if rng.random() < 0.8 else -1] = rng.integers(256)
         data.tofile(tmp_path / "a")
-        with contextlib.suppress(UserError):
-            assert read_image(tmp_path / "a", "image").shape == (
-                *image_size(tmp_path / "a")[::-1],
-                3,
-            )
-            read += 1
-    assert read < 60
+        try:
+            image = read_image(tmp_path / "a", "image")
+        except UserError as error:
+            refused.append(str(error))
+            continue
+        accepted += 1
+        assert image.shape == (*image_size(tmp_path / "a")[::-1], 3)
+    assert all(message.startswith(str(tmp_path / "a")) for message in refused)
+    assert min(accepted, len(refused)) >= 3, (accepted, len(refused))
