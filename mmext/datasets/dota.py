@@ -11,7 +11,10 @@ from .oriented import OrientedDataset
 class DOTADataset(OrientedDataset):
     """An :class:`OrientedDataset` of DOTA text labels, with DOTA 1.0's classes by default.
 
-    ``metainfo=dict(classes=...)`` replaces the classes.
+    Args:
+        diff_thr: Objects of a higher difficulty are ignored, as in :class:`OrientedDataset`.
+        **kwargs: The other arguments of :class:`OrientedDataset`, except ``format``.
+            ``metainfo=dict(classes=...)`` replaces the classes.
     """
 
     METAINFO: ClassVar[dict[str, Any]] = {

@@ -45,7 +45,11 @@ class Labels:
         return len(self.class_ids)
 
     def has_area(self) -> np.ndarray:
-        """Return bool ``[N]``: false where all four corners lie on one line."""
+        """Find the objects that are more than a line or a point.
+
+        Returns:
+            bool ``[N]``, false where all four corners lie on one line.
+        """
         return have_area(self.corners)
 
 
@@ -101,5 +105,5 @@ class ClassIndex:
 
 
 def class_key(name: str) -> str:
-    """Return what all spellings of one class name have in common."""
+    """Return the key by which class names match: case-folded, with ``-`` and ``_`` as spaces."""
     return re.sub(r"[\s_-]+", " ", normalize_unicode(name).casefold())

@@ -42,6 +42,18 @@ class OrientedDataset(BaseDataset):
             the image folder, both under ``data_root``. Without ``metainfo=dict(classes=...)`` the
             classes are found as :func:`read_split` says, when the labels are loaded.
             ``filter_cfg=dict(filter_empty_gt=True)`` trains only on images with objects.
+
+    Example:
+        >>> from mmext.datasets import generate_scenes
+        >>> generate_scenes("scenes/train", 2, seed=0)
+        >>> dataset = OrientedDataset(
+        ...     data_root="scenes/train",
+        ...     ann_file="labelTxt",
+        ...     data_prefix=dict(img_path="images"),
+        ...     metainfo=dict(classes=("ship", "truck", "container")),
+        ... )
+        >>> len(dataset), len(dataset[0]["instances"][0]["bbox"])
+        (2, 8)
     """
 
     def __init__(
@@ -76,12 +88,23 @@ class OrientedDataset(BaseDataset):
         )
 
     def read(self) -> SplitLabels:
-        """Return the labels and all their problems; with ``lazy_init=True``, none is raised."""
+        """Read the labels without raising their errors, which is useful with ``lazy_init=True``.
+
+        Returns:
+            The labels and all their problems.
+        """
         classes = None if self._found_classes else self._metainfo.get("classes")
         return read_split(self.split, format=self.format, classes=classes)
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        """Pair the files and read all labels."""
+        """Pair the files and read all labels.
+
+        Returns:
+            An item per image, with the keys that the class describes.
+
+        Raises:
+            UserError: The labels have errors, or a training split has no labels.
+        """
         if not self.ann_file and not self.test_mode:
             raise UserError(
                 f"{type(self).__name__}: training needs labels, but ann_file is empty. Set it to "
@@ -125,7 +148,14 @@ class OrientedDataset(BaseDataset):
         ]
 
     def filter_data(self) -> list[dict[str, Any]]:
-        """Apply ``filter_cfg`` to a training split, and refuse one with nothing to learn."""
+        """Apply ``filter_cfg`` to a training split.
+
+        Returns:
+            The items to keep; in ``test_mode``, all.
+
+        Raises:
+            UserError: ``filter_cfg`` has an unknown key, or there is no object to train on.
+        """
         options = dict(self.filter_cfg or {})
         filter_empty = options.pop("filter_empty_gt", False)
         if options:
@@ -156,11 +186,28 @@ class OrientedDataset(BaseDataset):
         return filled
 
     def get_cat_ids(self, idx: int) -> list[int]:
-        """Return the class of each object of an image, for ``ClassBalancedDataset``."""
+        """List an image's classes, for ``ClassBalancedDataset``.
+
+        Args:
+            idx: The image's index.
+
+        Returns:
+            The class id of each of its objects.
+        """
         return [item["bbox_label"] for item in self.get_data_info(idx).get("instances", [])]
 
     def prepare_data(self, idx: int) -> Any:
-        """Run the pipeline; in ``test_mode``, make sure that it left the ground truth in place."""
+        """Run the pipeline on an image.
+
+        Args:
+            idx: The image's index.
+
+        Returns:
+            What the pipeline's last step gives.
+
+        Raises:
+            UserError: In ``test_mode``, the pipeline moved the ground truth.
+        """
         data = super().prepare_data(idx)
         if self.test_mode and isinstance(data, dict):
             boxes = getattr(data.get("data_samples"), "gt_instances", {}).get("bboxes")

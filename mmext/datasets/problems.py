@@ -12,7 +12,7 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class Problem:
-    """One fault.
+    """An error or a warning about a data set.
 
     Attributes:
         severity: ``'error'`` stops a run; ``'warning'`` is logged.

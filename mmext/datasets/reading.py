@@ -24,6 +24,7 @@ class LabelledImage:
     """An image and its objects.
 
     Attributes:
+        path: The image file.
         label_file: None if it has none.
         labels: The objects that could be read.
         stated_size: The ``(width, height)`` that an XML or COCO file gives for the image.
@@ -41,10 +42,11 @@ class SplitLabels:
 
     Attributes:
         format: One of ``FORMATS``; None without labels, or if it could not be told.
+        classes: The names that the labels' ``class_ids`` index.
         images: The split's images, sorted by name.
         images_without_labels: These count as having no objects; COCO leaves them out.
         labels_without_images: Label files, or the missing images that a COCO file names.
-        problems: All of them, with one for each of the two lists and for objects without area.
+        problems: Every error and warning. Each of the two lists above is summed up in one.
         unshared_classes: The classes come from this split's objects alone, as no other was found.
     """
 
@@ -67,7 +69,11 @@ class SplitLabels:
         return warnings_in(self.problems)
 
     def raise_errors(self) -> None:
-        """Raise the first few errors as one ``UserError``; if there is none, log the warnings."""
+        """Stop at errors; if there is none, log the warnings.
+
+        Raises:
+            UserError: With the first ten errors.
+        """
         raise_errors(self.problems)
 
 
@@ -84,8 +90,18 @@ def read_split(
         classes: None takes them from the data set's ``data.yaml``, ``classes.txt`` or COCO
             categories, or else from the objects of all its splits, sorted by name.
 
+    Returns:
+        The images with their objects (``[N, 4, 2]`` corners), the classes and the problems.
+
     Raises:
         UserError: ``format`` or ``classes`` is not valid.
+
+    Example:
+        >>> from mmext.datasets import find_splits, generate_scenes
+        >>> generate_scenes("scenes/train", 2, seed=0)
+        >>> found = read_split(find_splits("scenes")["train"])
+        >>> found.format, len(found.images), found.problems
+        ('dota', 2, [])
     """
     if format not in (None, *FORMATS, *_NORMALISED):
         raise UserError(
@@ -98,12 +114,12 @@ def read_split(
     try:
         pairing.read()
         kind = "classes"
-        naming = ClassMapping(pairing, named)
+        mapping = ClassMapping(pairing, named)
     except UserError as error:
         problems.append(Problem("error", str(error), kind))
         problems += [problem for _, file in pairing.pairs if file for problem in file.problems]
         known = named.classes if named else ()
-        return SplitLabels(pairing.format, known, [], pairing.bare, pairing.orphans, problems)
+        return SplitLabels(pairing.format, known, [], pairing.unlabelled, pairing.orphans, problems)
 
     is_yolo = pairing.format == "yolo"
     if is_yolo:
@@ -111,7 +127,7 @@ def read_split(
     images = []
     for path, file in pairing.pairs:
         source = file or LabelFile(path)
-        labels = source.labels(naming.find_class, in_pixels=is_yolo)
+        labels = source.labels(mapping.find_class, in_pixels=is_yolo)
         images.append(LabelledImage(path, file.path if file else None, labels, source.stated_size))
         problems += source.problems
     if flat := _without_area(images, name_images=pairing.format == "coco"):
@@ -122,7 +138,13 @@ def read_split(
         problems.append(Problem("warning", message, "no-area"))
     found = pairing.format if split.labels else None
     return SplitLabels(
-        found, naming.classes, images, pairing.bare, pairing.orphans, problems, naming.unshared
+        found,
+        mapping.classes,
+        images,
+        pairing.unlabelled,
+        pairing.orphans,
+        problems,
+        mapping.unshared,
     )
 
 

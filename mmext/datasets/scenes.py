@@ -46,6 +46,15 @@ def generate_scenes(
         count: The number of scenes.
         seed: 0 or more. Give each split its own.
         size: The side of the square images, in pixels.
+
+    Raises:
+        UserError: ``count`` is below 1, ``seed`` below 0, or ``size`` below 96.
+
+    Example:
+        >>> from pathlib import Path
+        >>> generate_scenes("scenes/train", 2, seed=0)
+        >>> sorted(path.name for path in Path("scenes/train/labelTxt").iterdir())
+        ['scene_00000.txt', 'scene_00001.txt']
     """
     if count < 1 or seed < 0 or size < _MIN_SIZE:
         raise UserError(

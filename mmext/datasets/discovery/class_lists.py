@@ -1,4 +1,4 @@
-"""The file that lists a data set's classes: ``data.yaml``, ``classes.txt`` and their kin."""
+"""The file that lists a data set's classes: ``data.yaml``, ``classes.txt`` or ``*.names``."""
 
 import contextlib
 import re
@@ -35,10 +35,10 @@ def find_class_list(split: Split) -> ClassList | None:
     Raises:
         UserError: The list is broken, or two in one folder disagree.
     """
-    for folder in _homes(split):
+    for folder in _folders_to_search(split):
         lists = [found for path in list_folder(folder, "data") if (found := _read(path))]
         for other in lists[1:]:
-            if _plain(other) != _plain(lists[0]):
+            if _class_keys(other) != _class_keys(lists[0]):
                 raise UserError(
                     f"{lists[0].path} and {other.path.name} list different classes. Correct or "
                     "remove one."
@@ -48,7 +48,7 @@ def find_class_list(split: Split) -> ClassList | None:
     return None
 
 
-def _homes(split: Split) -> Iterator[Path]:
+def _folders_to_search(split: Split) -> Iterator[Path]:
     """Yield the label folder, and the folders above it that belong to its data set."""
     assert split.labels is not None
     labels, images = split.labels.absolute(), split.images.absolute()
@@ -64,13 +64,13 @@ def _homes(split: Split) -> Iterator[Path]:
 
 
 def _declares(folder: Path, labels: Path) -> bool:
-    # The folder may be no part of the data set, and then neither are its faults.
+    # The folder may be unrelated to the data set, so its errors are not reported.
     with contextlib.suppress(UserError):
         return any(split.labels == labels for _, split in declared_splits(folder))
     return False
 
 
-def _plain(found: ClassList) -> dict[int, str]:
+def _class_keys(found: ClassList) -> dict[int, str]:
     return {index: class_key(name) for index, name in found.names.items()}
 
 

@@ -1,4 +1,4 @@
-"""A split's classes, named or found, and the way from each format's tags to their ids."""
+"""A split's classes, given or found, and the mapping from each format's tags to their ids."""
 
 import contextlib
 import difflib
@@ -62,7 +62,7 @@ class ClassMapping:
             )
             self._listed = None
         self._by_number = self._listed.names if self._listed else dict(enumerate(self.classes))
-        self._lookup = functools.cache(self._try)
+        self._lookup = functools.cache(self._resolve)
 
     def find_class(self, tag: Tag) -> tuple[int, int]:
         """Return a tag's class id and the difficulty that it includes, or raise ``BadObject``."""
@@ -71,7 +71,7 @@ class ClassMapping:
             raise BadObject(result)
         return result
 
-    def _try(self, tag: Tag) -> tuple[int, int] | str:
+    def _resolve(self, tag: Tag) -> tuple[int, int] | str:
         if tag in self._refused:
             return self._refused[tag]
         if self._index is None:
@@ -81,7 +81,7 @@ class ClassMapping:
                 return dota.find_class(tag, self._index)
             if self._pairing.format == "yolo":
                 tag = (self._numbered(int(tag[0])),)
-            # The narrowest name that is a class.
+            # An HRSC2016 tag has several names, from narrow to wide. The first known one wins.
             for name in tag:
                 if (class_id := self._index.find(name)) is not None:
                     return class_id, 0
@@ -141,7 +141,8 @@ class ClassMapping:
                 self._refused[tag] = str(error)
                 continue
             spellings[class_key(name)][name] += count
-            ordinary |= set() if difficult else {class_key(name)}
+            if not difficult:
+                ordinary.add(class_key(name))
         names = {
             key: min(seen, key=lambda name: (-seen[name], name)) for key, seen in spellings.items()
         }
@@ -151,7 +152,7 @@ class ClassMapping:
                 f"{where}: every {quote(names[key])} is followed by 1 or 2, which is read as its "
                 "difficulty. If the number is part of the name, name the classes in a classes.txt."
             )
-        for rare, common in _likely_slips({key: seen.total() for key, seen in spellings.items()}):
+        for rare, common in _likely_typos({key: seen.total() for key, seen in spellings.items()}):
             self._warn(
                 f"{where}: {spellings[rare].total()} object(s) of the data set have the class "
                 f"{quote(names[rare])}. If that is a slip for {quote(names[common])}, correct them."
@@ -181,10 +182,11 @@ def _letters(name: str) -> str:
     return name.strip(string.punctuation).replace(" ", "")
 
 
-def _likely_slips(counts: dict[str, int]) -> Iterable[tuple[str, str]]:
-    """Yield each name that looks like a slip for a commoner one.
+def _likely_typos(counts: dict[str, int]) -> Iterable[tuple[str, str]]:
+    """Yield each name that looks like a typo, with the commoner name that was probably meant.
 
-    That one is ten times as common and differs not just in digits, or differs just in punctuation.
+    The two differ only in punctuation, or else they are similar, differ in more than digits, and
+    the second is at least ten times as common.
     """
     common = sorted(counts, key=lambda name: (-counts[name], name))[:100]
     by_letters = {_letters(name): name for name in reversed(common)}

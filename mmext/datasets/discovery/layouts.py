@@ -9,7 +9,7 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
+from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_sidecar, list_folder, stem_of
 from .data_yaml import describes_data, keys_of, read_yaml
 from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed_names, split_word
 
@@ -20,8 +20,8 @@ _COCO_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.
 
 
 @dataclass
-class _Place:
-    """A folder, a COCO file or an image list, and the split that its path names."""
+class _Candidate:
+    """A folder, a COCO file or an image list, with the split that its path names, if any."""
 
     path: Path
     word: str | None
@@ -30,31 +30,42 @@ class _Place:
 
 @dataclass
 class _Contents:
-    images: list[_Place] = field(default_factory=list)
-    labels: list[_Place] = field(default_factory=list)
-    lists: list[_Place] = field(default_factory=list)
+    images: list[_Candidate] = field(default_factory=list)
+    labels: list[_Candidate] = field(default_factory=list)
+    lists: list[_Candidate] = field(default_factory=list)
 
 
 def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
-    """Return a folder's splits, under those of ``'train'``, ``'val'`` and ``'test'`` that it has.
+    """Find a data set's splits, in any layout that ``docs/reference/data.md`` shows.
 
-    Files that no path assigns to a split are ``'train'``. See ``docs/reference/data.md``.
+    Args:
+        folder: The data set's root.
+
+    Returns:
+        The splits, under those of ``'train'``, ``'val'`` and ``'test'`` that it has. Files that no
+        path assigns to a split are ``'train'``.
 
     Raises:
         UserError: There are no images, or two folders could equally be one split's.
+
+    Example:
+        >>> from mmext.datasets import generate_scenes
+        >>> generate_scenes("scenes/train", 2, seed=0)
+        >>> find_splits("scenes")["train"].labels.as_posix()
+        'scenes/train/labelTxt'
     """
     root = Path(folder)
     contents = _Contents()
-    _survey(root, None, 0, contents)
-    _take_back_labels(contents)
+    _scan_folder(root, None, 0, contents)
+    _drop_false_image_lists(contents)
     declared = dict(declared_splits(root))
     splits = {}
     for key, words in _WORDS.items():
-        found = (_named_split(contents, word) for word in words)
+        found = (_split_for_word(contents, word) for word in words)
         if split := declared.get(key) or next(filter(None, found), None):
             splits[key] = split
     if "train" not in splits:
-        rest = _pair(_of(contents.images, None), _of(contents.labels, None))
+        rest = _pair(_with_word(contents.images, None), _with_word(contents.labels, None))
         taken = {split.images for split in splits.values()}
         # A COCO file lists its images, so it may share their folder with another.
         if rest and (
@@ -71,18 +82,18 @@ def find_splits(folder: str | os.PathLike[str]) -> dict[str, Split]:
     return splits
 
 
-def _survey(folder: Path, word: str | None, depth: int, contents: _Contents) -> None:
-    images, labels = _Place(folder, word), _Place(folder, word)
+def _scan_folder(folder: Path, word: str | None, depth: int, contents: _Contents) -> None:
+    images, labels = _Candidate(folder, word), _Candidate(folder, word)
     for path in list_folder(folder, "data"):
         suffix = path.suffix.lower()
         if suffix in IMAGE_SUFFIXES:
             images.stems.add(stem_of(path))
         elif _IMAGE_LIST.fullmatch(path.name) and word is None:
-            contents.lists.append(_Place(path, split_word(path.name)))
-        elif suffix in LABEL_SUFFIXES and not is_companion(path.name):
+            contents.lists.append(_Candidate(path, split_word(path.name)))
+        elif suffix in LABEL_SUFFIXES and not is_sidecar(path.name):
             labels.stems.add(stem_of(path))
         elif suffix == ".json" and is_coco(path):
-            contents.labels.append(_Place(path, split_word(path.name) or word))
+            contents.labels.append(_Candidate(path, split_word(path.name) or word))
         elif (
             depth < 3
             and (depth == 0 or is_inner_folder(folder.name) or word)
@@ -90,12 +101,12 @@ def _survey(folder: Path, word: str | None, depth: int, contents: _Contents) -> 
             and os.path.isdir(path)
             and os.access(path, os.R_OK | os.X_OK)
         ):
-            _survey(path, split_word(path.name) or word, depth + 1, contents)
+            _scan_folder(path, split_word(path.name) or word, depth + 1, contents)
     contents.images += [images] if images.stems else []
     contents.labels += [labels] if labels.stems else []
 
 
-def _take_back_labels(contents: _Contents) -> None:
+def _drop_false_image_lists(contents: _Contents) -> None:
     """Among label files, ``test.txt`` is no image list if there is a ``test.jpg``."""
     for listed in list(contents.lists):
         owners = [place for place in contents.images if stem_of(listed.path) in place.stems]
@@ -116,21 +127,21 @@ def is_coco(path: Path) -> bool:
     return bool(_COCO_KEY.search(start) if start else _COCO_NAME.search(path.name))
 
 
-def _of(places: list[_Place], *words: str | None) -> list[_Place]:
-    """Return the places of the first of ``words`` that has any."""
+def _with_word(places: list[_Candidate], *words: str | None) -> list[_Candidate]:
+    """Return the candidates of the first of ``words`` that has any."""
     groups = ([place for place in places if place.word == word] for word in words)
     return next(filter(None, groups), [])
 
 
-def _named_split(contents: _Contents, word: str) -> Split | None:
-    images, labels = _of(contents.images, word), _of(contents.labels, word)
+def _split_for_word(contents: _Contents, word: str) -> Split | None:
+    images, labels = _with_word(contents.images, word), _with_word(contents.labels, word)
     # DIOR keeps the images of train and val in one folder, and HRSC2016 those of all splits.
-    shared = _of(contents.images, *(["trainval"] if word != "test" else []), None)
-    if lists := _of(contents.lists, word):
+    shared = _with_word(contents.images, *(["trainval"] if word != "test" else []), None)
+    if lists := _with_word(contents.lists, word):
         listed = min(
             lists, key=lambda place: (place.path.parent.name != "Main", len(place.path.parts))
         )
-        common = _of(contents.labels, None, "trainval")
+        common = _with_word(contents.labels, None, "trainval")
         # HRSC2016 also has a Train folder, with copies of the files of both train and val.
         if images and labels and common:
             names = listed_names(listed.path).keys()
@@ -148,7 +159,7 @@ def _named_split(contents: _Contents, word: str) -> Split | None:
                 f"Found the labels {labels[0].path} but no images for them. Put the images in a "
                 "folder named images, laid out like the labels."
             )
-    if images and not labels and (common := _of(contents.labels, None)):
+    if images and not labels and (common := _with_word(contents.labels, None)):
         split = _pair(images, common)
         if split and split.labels:
             raise UserError(
@@ -158,14 +169,14 @@ def _named_split(contents: _Contents, word: str) -> Split | None:
     return _pair(images, labels)
 
 
-def _pair(images: list[_Place], labels: list[_Place]) -> Split | None:
-    """Choose an image folder and its labels, by the usual names and by the files they share."""
+def _pair(images: list[_Candidate], labels: list[_Candidate]) -> Split | None:
+    """Choose an image folder and its labels, by the files they share, then the usual names."""
     options: list[tuple[tuple[int, ...], Path, Path | None]] = []
     for image in images:
-        image_rank = _rank(image.path, IMAGE_FOLDERS)
+        image_rank = _name_score(image.path, IMAGE_FOLDERS)
         options.append(((0, 0, image_rank), image.path, None))
         for label in labels:
-            rank, is_file = _rank(label.path, LABEL_FOLDERS), not label.stems
+            rank, is_file = _name_score(label.path, LABEL_FOLDERS), not label.stems
             if is_file:
                 rank = 1 + label.path.name.startswith("instances")
             if is_file or rank or image.stems & label.stems:
@@ -187,7 +198,7 @@ def _pair(images: list[_Place], labels: list[_Place]) -> Split | None:
     return Split(*best)
 
 
-def _rank(path: Path, usual: re.Pattern[str]) -> int:
+def _name_score(path: Path, usual: re.Pattern[str]) -> int:
     """Score a folder's name: ``images`` or ``images/train``, then ``images_2``, then others."""
     plain_split = re.fullmatch(r"[a-z]+\d*", path.name, re.I) and split_word(path.name)
     name = path.parent.name if plain_split else path.name
@@ -213,8 +224,8 @@ def declared_splits(root: Path) -> Iterator[tuple[str, Split]]:
                 continue
             # Roboflow writes ../train/images for a folder that lies beside the file.
             parts = value.replace("\\", "/").removeprefix("../").split("/")
-            twin = "/".join(parts)[::-1].replace("images"[::-1], "labels"[::-1], 1)[::-1]
-            images, labels = root.joinpath(*parts), root / twin
+            images = root.joinpath(*parts)
+            labels = root / "labels".join("/".join(parts).rsplit("images", 1))
             # Some exports give the training folder for every split.
             repeated = key != "train" and "train" in keys and keys["train"].value == value
             if "images" in parts and not repeated and all(map(os.path.isdir, (images, labels))):

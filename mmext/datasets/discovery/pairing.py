@@ -17,12 +17,12 @@ from ..io.folders import (
     IMAGE_SUFFIXES,
     LABEL_SUFFIXES,
     find_files,
-    is_companion,
+    is_sidecar,
     list_folder,
     stem_of,
 )
 from ..problems import Problem, errors_in
-from .splits import Split, held_out, listed_names, sibling_labels
+from .splits import Split, listed_names, sibling_labels, validation_stems
 
 _READERS = {
     "dota": (".txt", dota.read),
@@ -41,14 +41,14 @@ class Pairing:
     Attributes:
         format: One of ``FORMATS``, once it is known.
         pairs: Each image of the split, with its labels if it has any.
-        bare: The images without labels.
+        unlabelled: The images without labels.
         orphans: The label files without an image; for COCO, the images that are missing.
     """
 
     split: Split
     format: str | None
     pairs: list[tuple[Path, LabelFile | None]] = field(default_factory=list)
-    bare: list[Path] = field(default_factory=list)
+    unlabelled: list[Path] = field(default_factory=list)
     orphans: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     _unread: list[Path] = field(default_factory=list)
@@ -58,12 +58,12 @@ class Pairing:
         """Fill in the attributes.
 
         Raises:
-            UserError: A folder or the image list is of no use, or the format is ambiguous.
+            UserError: A folder or the image list is missing or empty, or the format is ambiguous.
         """
         labels = self.split.labels
         if labels is None:
             images = self._find(self.split.images, IMAGE_SUFFIXES, "image")
-            self.pairs = [(images[stem], None) for stem in self._choose(images)]
+            self.pairs = [(images[stem], None) for stem in self._select(images)]
         elif self.format == "coco" or (self.format is None and _is_json(labels)):
             self.format = "coco"
             self._read_coco(labels)
@@ -91,7 +91,7 @@ class Pairing:
         """The COCO files of every split of the data set."""
         return [self._coco, *map(coco.read, self.siblings)] if self._coco else []
 
-    def _note(self, severity: str, kind: str, message: str) -> None:
+    def _report(self, severity: str, kind: str, message: str) -> None:
         self.problems.append(Problem(severity, message, kind))
 
     def _find(self, folder: Path, suffixes: Collection[str], kind: str) -> dict[str, Path]:
@@ -99,20 +99,20 @@ class Pairing:
         expected = {*own, *(path.parent for path in own)}
 
         def report(text: str) -> None:
-            # A folder with both images and labels is told of once.
+            # A folder with both images and labels is scanned twice, but warned of once.
             if kind == "image" or folder != self.split.images:
-                self._note("warning", "folder", text)
+                self._report("warning", "folder", text)
 
         return find_files(folder, suffixes, kind, report, expected)
 
-    def _choose(self, stems: Collection[str]) -> list[str]:
+    def _select(self, stems: Collection[str]) -> list[str]:
         """Return the stems that the image list and the subset leave."""
         chosen = list(stems)
         if path := self.split.image_list:
             listed = listed_names(path)
             chosen = [stem for stem in stems if stem in listed]
             if missing := [f"{s[:80]} (line {n})" for s, n in listed.items() if s not in stems]:
-                self._note(
+                self._report(
                     "error",
                     "no-image",
                     f"{path}: {len(missing)} name(s) have no image in {self.split.images}: "
@@ -123,7 +123,7 @@ class Pairing:
                     f"The data set is empty: {path} names no image. List one on each line."
                 )
         if self.split.subset and chosen:
-            val = held_out(chosen)
+            val = validation_stems(chosen)
             chosen = [stem for stem in chosen if (stem in val) == (self.split.subset == "val")]
             if not chosen:
                 raise UserError(
@@ -137,34 +137,34 @@ class Pairing:
         labels = {
             stem: path
             for stem, path in self._find(folder, suffixes, "label").items()
-            if stem in images or not is_companion(path.name)
+            if stem in images or not is_sidecar(path.name)
         }
         if self.format is None:
             blank = "rolabelimg" if suffixes == {".xml"} else None
             self.format = sniff_format(list(labels.values())) or blank or self._sibling_format()
         read = _READERS[self.format][1]
-        chosen = self._choose(images)
+        chosen = self._select(images)
         self.pairs = [(images[s], read(labels[s]) if s in labels else None) for s in chosen]
         self._unread = [labels[stem] for stem in labels.keys() - set(chosen)]
-        self.bare = [image for image, file in self.pairs if file is None]
+        self.unlabelled = [image for image, file in self.pairs if file is None]
         # The two subsets of a folder would each report the same files.
         if not self.split.image_list and self.split.subset != "val":
             self.orphans = [path for stem, path in labels.items() if stem not in images]
         if self.orphans:
-            self._note(
+            self._report(
                 "error",
                 "no-image",
                 f"{folder}: {len(self.orphans)} label file(s) have no image of the same name in "
                 f"{self.split.images}: {_names(self.orphans)}. Add the images, or move these files "
                 "away.",
             )
-        if self.bare:
-            self._note(
+        if self.unlabelled:
+            self._report(
                 "warning",
                 "no-label",
-                f"{self.split.images}: {len(self.bare)} image(s) have no label file in {folder} "
-                f"and count as having no objects: {_names(self.bare)}. An empty label file says so "
-                "without a warning.",
+                f"{self.split.images}: {len(self.unlabelled)} image(s) have no label file in "
+                f"{folder} and count as having no objects: {_names(self.unlabelled)}. An empty "
+                "label file says so without a warning.",
             )
 
     def _sibling_format(self) -> str:
@@ -190,15 +190,15 @@ class Pairing:
             if image is None:
                 self.orphans.append(folder / name)
             elif (first := found.setdefault(stem_of(image), (image, labels)))[1] is not labels:
-                self._note(
+                self._report(
                     "error",
                     "image",
                     f"{path}: {first[0]} and {name} have the same name but for the folder or the "
                     "suffix, and results are kept by that name. Rename one.",
                 )
-        self.pairs = [found[stem] for stem in self._choose(sorted(found))]
+        self.pairs = [found[stem] for stem in self._select(sorted(found))]
         if self.orphans:
-            self._note(
+            self._report(
                 "error",
                 "no-image",
                 f"{path}: {len(self.orphans)} image(s) are not in {folder}: "
@@ -210,13 +210,13 @@ class Pairing:
         if unlisted and file.images:
             # The splits may share one image folder.
             others = (name for other in self.all_coco[1:] for name in other.images)
-            self.bare = sorted(unlisted - {_locate(name, folder, present) for name in others})
-        if self.bare:
-            self._note(
+            self.unlabelled = sorted(unlisted - {_locate(name, folder, present) for name in others})
+        if self.unlabelled:
+            self._report(
                 "warning",
                 "no-label",
-                f"{folder}: {len(self.bare)} image(s) are not listed in {path} and are left out: "
-                f"{_names(self.bare)}. List them to use them as images without objects.",
+                f"{folder}: {len(self.unlabelled)} image(s) are not listed in {path} and are left "
+                f"out: {_names(self.unlabelled)}. List them to use them as images without objects.",
             )
 
 
@@ -230,7 +230,7 @@ def _names(paths: list[Path]) -> str:
 
 def _label_files(folder: Path, suffix: str) -> list[Path]:
     paths = list_folder(folder, "label")
-    return [path for path in paths if path.suffix.lower() == suffix and not is_companion(path.name)]
+    return [path for path in paths if path.suffix.lower() == suffix and not is_sidecar(path.name)]
 
 
 def _suffixes(folder: Path, images: Collection[str]) -> Collection[str]:

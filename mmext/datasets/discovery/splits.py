@@ -33,7 +33,7 @@ _DERIVED = re.compile(r"__[\d.]+__\d+___\d+$|\.rf\.[0-9a-f]+$")
 class Split:
     """Where one split's files are.
 
-    Attributes:
+    Args:
         images: The image folder.
         labels: The label folder or a COCO file; None for a split without labels.
         image_list: A text file that names the images to use, one on a line; None for all.
@@ -51,7 +51,14 @@ class Split:
             raise UserError(f"subset must be 'train', 'val' or None, got {self.subset!r}.")
 
     def dataset_args(self, root: str | os.PathLike[str]) -> dict[str, Any]:
-        """Return the arguments of ``OrientedDataset``, with paths relative to ``root``."""
+        """Describe this split as a config would.
+
+        Args:
+            root: The ``data_root``. Paths inside it become relative to it.
+
+        Returns:
+            Keyword arguments for :class:`OrientedDataset`.
+        """
 
         def below(path: Path) -> str:
             inside = path.absolute().is_relative_to(Path(root).absolute())
@@ -118,8 +125,8 @@ def listed_names(image_list: Path) -> dict[str, int]:
     return names
 
 
-def held_out(stems: Collection[str]) -> set[str]:
-    """Return the stems of ``subset='val'``. Of two or more, it has some and leaves some."""
+def validation_stems(stems: Collection[str]) -> set[str]:
+    """Return the stems of ``subset='val'``. Given two or more, neither subset is empty."""
     sources = {stem: _DERIVED.sub("", stem) for stem in stems}
     if len(set(sources.values())) < 2:
         sources = {stem: stem for stem in stems}

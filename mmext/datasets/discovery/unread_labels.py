@@ -9,7 +9,7 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_companion, list_folder, stem_of
+from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_sidecar, list_folder, stem_of
 from ..problems import Problem
 from .layouts import is_coco
 from .splits import Split, listed_names
@@ -27,7 +27,7 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
     used = {split.labels.resolve() for split in splits if split.labels}
     folders: dict[Path, list[Path]] = {}
     for path in paths:
-        is_label = path.suffix.lower() in LABEL_SUFFIXES and not is_companion(path.name)
+        is_label = path.suffix.lower() in LABEL_SUFFIXES and not is_sidecar(path.name)
         if is_label and stem_of(path).casefold() in images:
             folders.setdefault(path.parent, []).append(path)
 
@@ -41,10 +41,12 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
         for path in paths
         if path.suffix.lower() == ".json" and path.resolve() not in used and is_coco(path)
     ]
-    messages = [
-        f"Labels that no split reads: {format_names(places)}. To use them, move them and their "
-        "images into a split's folders, under one name, or name them in a config with ann_file."
-    ] * bool(places)
+    messages = []
+    if places:
+        messages.append(
+            f"Labels that no split reads: {format_names(places)}. To use them, move them and their "
+            "images into a split's folders, under one name, or name them in a config with ann_file."
+        )
     for folder, files in folders.items():
         if unlisted := _unlisted(folder, files, splits):
             messages.append(

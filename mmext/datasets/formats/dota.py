@@ -89,15 +89,28 @@ def find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
 
 
 def read_dota_labels(path: str | os.PathLike[str], classes: Sequence[str] | ClassIndex) -> Labels:
-    """Read one image's label file.
+    """Read one image's DOTA label file.
 
-    Headers above the first object, blank lines and ``# comments`` are passed over.
-    Spaces, tabs, commas or semicolons separate the fields. A missing difficulty is 0. Class names
-    match as :class:`ClassIndex` says. An empty file has no objects.
+    Headers above the first object, blank lines and ``# comments`` are skipped. Spaces, tabs,
+    commas or semicolons separate the fields. A missing difficulty is 0.
+
+    Args:
+        path: A text file with a line of ``x1 y1 ... x4 y4 class [difficulty]`` per object.
+        classes: The class names. Letter case, ``-``, ``_`` and spaces do not count in them.
+
+    Returns:
+        The N objects, with ``corners`` as ``[N, 4, 2]``. An empty file has none.
 
     Raises:
         UserError: Any other line is not exactly one object of one of ``classes``, or the file
-            is refused by :func:`read_lines`.
+            cannot be read, is not Unicode text, or is past a limit.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("P1.txt").write_text("10 20 50 20 50 30 10 30 ship 0")
+        >>> labels = read_dota_labels("P1.txt", ("car", "ship"))
+        >>> labels.corners.shape, labels.class_ids.tolist()
+        ((1, 4, 2), [1])
     """
     index = classes if isinstance(classes, ClassIndex) else ClassIndex(classes)
     file = read(Path(path))
@@ -123,5 +136,5 @@ def write_dota_labels(
     rows = zip(corners.reshape(-1, 8).tolist(), names, difficulty, strict=True)
     with atomic_write(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
         for numbers, name, level in rows:
-            mark = "0" * (class_key(f"{name} {level}") in taken) + str(level)
+            mark = f"0{level}" if class_key(f"{name} {level}") in taken else str(level)
             print(*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark, file=file)

@@ -1,4 +1,4 @@
-"""Telling the format of label files from what they hold."""
+"""Sniffing the format of label files from their contents."""
 
 import contextlib
 import itertools

@@ -14,7 +14,7 @@ MAX_LINE = 100_000
 # As 'imagesource:GoogleEarth', 'gsd:0.146' and 'acquisition dates:2017-08-13'.
 _HEADER = re.compile(r"[^\W\d][\w -]{0,40}:")
 _COLUMNS = re.compile(r"\W+".join(f"{axis}_?{n}" for n in "1234" for axis in "xy"), re.I)
-# The space tells a comment from a spreadsheet's '#VALUE!' in place of the first coordinate.
+# A comment needs the space, so that a damaged first coordinate does not hide its object.
 _COMMENT = re.compile(r"#(?: |$)")
 _NAMES = [f"coordinate {n}" for n in range(1, 9)]
 

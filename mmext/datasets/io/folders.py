@@ -24,7 +24,7 @@ CLASS_LIST = re.compile(r"(?:_?classes|class_?names|labels)\.txt|.*\.names", re.
 """The names of files that list classes, one on a line."""
 
 # What labelling tools and downloads leave beside the data. None of it holds objects.
-_COMPANION = re.compile(
+_SIDECAR = re.compile(
     rf"{CLASS_LIST.pattern}|(?:readme|licen[cs]e)(?:\..*)?|predefined_classes\.txt|sysdata\.xml"
     r"|(?:autosplit_)?(?:train|val|valid|trainval|test)\.txt|.*\.(?:aux\.xml|ya?ml|cache)",
     re.I,
@@ -42,9 +42,9 @@ def stem_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)
 
 
-def is_companion(name: str) -> bool:
+def is_sidecar(name: str) -> bool:
     """Tell a class list, an image list or a README from a label file, by its name."""
-    return bool(_COMPANION.fullmatch(name))
+    return bool(_SIDECAR.fullmatch(name))
 
 
 def list_folder(folder: Path, kind: str) -> list[Path]:
@@ -91,7 +91,7 @@ def find_files(
                     f"{first} and {path.name} have the same name but for the suffix, and images "
                     "are paired with labels by that name. Remove or rename one."
                 )
-        elif not (path.suffix.lower() in usual or is_companion(path.name) or path in expected):
+        elif not (path.suffix.lower() in usual or is_sidecar(path.name) or path in expected):
             left_out.append(path.name)
     if not found:
         holds = f"only {format_names([path.name for path in entries])}" if entries else "nothing"

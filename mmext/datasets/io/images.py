@@ -31,77 +31,94 @@ FilePath = str | os.PathLike[str]
 
 
 def image_size(path: FilePath) -> tuple[int, int]:
-    """Return the ``(width, height)`` of what :func:`read_image` gives, from the file's header.
+    """Read an image's size from its header, without decoding it where the header suffices.
+
+    Args:
+        path: An image file.
+
+    Returns:
+        The ``(width, height)`` of what :func:`read_image` gives, so after any EXIF rotation.
 
     Raises:
         UserError: The file cannot be read, is no image, or is past the limits.
     """
-    size, certain = _checked_header(path)
-    if size is None or not certain:
+    size, is_exact = _read_header(path)
+    if size is None or not is_exact:
         height, width = _decode(path, size).shape[:2]
         return width, height
     return size
 
 
 def read_image(path: FilePath, value_range: Sequence[float] | str | None = None) -> np.ndarray:
-    """Return an image as uint8 BGR ``[H, W, 3]``, turned as its EXIF orientation says.
+    """Read an image of any depth as 8-bit colour, rotated as its EXIF orientation says.
 
     Args:
         path: A file that OpenCV decodes.
-        value_range: As in :class:`LoadImage`.
+        value_range: The values of a deeper image that become 0 and 255, as in :class:`LoadImage`.
+
+    Returns:
+        uint8 BGR ``[H, W, 3]``.
 
     Raises:
         UserError: As :func:`image_size`, or the pixels are damaged or need a ``value_range``.
+
+    Example:
+        >>> import cv2, numpy as np
+        >>> cv2.imwrite("thermal.png", np.array([[0, 819, 4095]], np.uint16))
+        True
+        >>> read_image("thermal.png", value_range=(0, 4095)).tolist()
+        [[[0, 0, 0], [51, 51, 51], [255, 255, 255]]]
     """
-    image = _decode(path, _checked_header(path)[0])
+    image = _decode(path, _read_header(path)[0])
     if image.dtype != np.uint8:
-        return _to_bytes(image, *_range(image, value_range, path))
+        return _to_uint8(image, *_resolve_range(image, value_range, path))
     return cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image
 
 
-def _checked_header(path: FilePath) -> tuple[tuple[int, int] | None, bool]:
-    """Return the size, or None if only decoding tells, and whether its sides are in order."""
+def _read_header(path: FilePath) -> tuple[tuple[int, int] | None, bool]:
+    """Return the size, or None if only decoding tells, and false if its sides may be swapped."""
     try:
         with open(path, "rb") as file:
-            size, certain = _header(file)
+            format, width, height, orientation = _parse_header(file)
     except OSError as error:
         raise _unreadable(path, error) from None
-    if size and (size[0] * size[1] > MAX_IMAGE_PIXELS or max(size) > MAX_IMAGE_SIDE):
+    if min(width, height) < 1:
+        return None, False
+    if is_transposed := orientation in _QUARTER_TURNS:
+        width, height = height, width
+    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
         raise UserError(
-            f"{path}: {size[0]:,} x {size[1]:,} pixels is past the limit of {MAX_IMAGE_PIXELS:,} "
+            f"{path}: {width:,} x {height:,} pixels is past the limit of {MAX_IMAGE_PIXELS:,} "
             f"pixels, or {MAX_IMAGE_SIDE:,} on a side. Cut it into parts, as gdal_retile does."
         )
-    return size, certain
+    # Whether OpenCV applies the orientation in other formats depends on its version.
+    return (width, height), format in ("JPEG", "TIFF") or not is_transposed
 
 
-def _header(file: BinaryIO) -> tuple[tuple[int, int] | None, bool]:
+def _parse_header(file: BinaryIO) -> tuple[str, int, int, object]:
+    """Return the format, the stored width and height (0 if unknown), and the EXIF orientation.
+
+    ``Image.open`` will not do: it refuses large images by a setting that is global to the process,
+    and has no mode for many TIFF rasters that OpenCV reads. Hence the direct calls to its parsers.
+    """
     start = file.read(16)
     file.seek(0)
-    # Pillow's parsers raise errors of many types. OpenCV then has the last word on the file.
+    # The parsers raise errors of many types. OpenCV then decides whether the file is an image.
     with contextlib.suppress(Exception):
         if start[:4] in TiffImagePlugin.PREFIXES:
-            # The tags alone, since Pillow has no mode for many of the rasters that OpenCV reads.
-            tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
+            is_big_tiff = start[2] == 43
+            tags = TiffImagePlugin.ImageFileDirectory_v2(start if is_big_tiff else start[:8])
             file.seek(tags.next)
             tags.load(file)
-            return _turned(int(tags[_WIDTH]), int(tags[_HEIGHT]), tags.get(_ORIENTATION)), True
+            return "TIFF", int(tags[_WIDTH]), int(tags[_HEIGHT]), tags.get(_ORIENTATION)
         Image.init()
-        # Not Image.open, which refuses large images by a setting that is global to the process.
         for name in filter(Image.OPEN.__contains__, _HEADER_FORMATS):
             parse, accepts = Image.OPEN[name]
             if accepts and accepts(start) is True:
                 image, exif = parse(file, ""), Image.Exif()
                 exif.load(image.info.get("exif", b""))
-                turn = exif.get(_ORIENTATION)
-                # Whether OpenCV turns the other formats depends on its version.
-                return _turned(*image.size, turn), name == "JPEG" or turn not in _QUARTER_TURNS
-    return None, False
-
-
-def _turned(width: int, height: int, orientation: object) -> tuple[int, int] | None:
-    if min(width, height) < 1:
-        return None
-    return (height, width) if orientation in _QUARTER_TURNS else (width, height)
+                return name, image.width, image.height, exif.get(_ORIENTATION)
+    return "", 0, 0, None
 
 
 def _unreadable(path: FilePath, error: Exception) -> UserError:
@@ -150,7 +167,7 @@ def _strips(image: np.ndarray) -> Iterator[slice]:
     return (slice(top, top + rows) for top in range(0, len(image), rows))
 
 
-def _range(
+def _resolve_range(
     image: np.ndarray, value_range: Sequence[float] | str | None, path: FilePath
 ) -> tuple[float, float]:
     """Return the values that become 0 and 255."""
@@ -175,8 +192,8 @@ def _range(
     return 0.0, 65535.0
 
 
-def _to_bytes(image: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Scale strip by strip. A colour image is overwritten, and gives its spare memory back."""
+def _to_uint8(image: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Scale strip by strip. To save memory, a colour image is overwritten and then shrunk."""
     shape = (*image.shape[:2], 3)
     count = shape[0] * shape[1] * 3
     in_place = image.nbytes >= count and image.flags.owndata and image.flags.c_contiguous

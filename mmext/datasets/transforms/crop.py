@@ -1,4 +1,4 @@
-"""A training window, cut at a random place, scale, angle and flip."""
+"""A training crop, cut at a random place, scale, angle and flip."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,27 +14,33 @@ from .warp import rotated_boxes, rotation, warp_sample
 
 @TRANSFORMS.register_module()
 class RandomRotatedCrop(BaseTransform):
-    """Cut a window of a fixed size in one resampling, in place of resize, flip, rotate and crop.
+    """Cut a crop of a fixed size in one resampling, in place of resize, flip, rotate and crop.
 
-    Small windows that mostly show objects make a training step cheap. The window stays on the
+    Small crops that mostly show objects make a training step cheap. The crop stays on the
     image as far as it can while showing its chosen object whole. It may hold no object at all.
 
     Args:
-        crop_size: The window's ``(width, height)`` in pixels, or one number for a square.
+        crop_size: The crop's ``(width, height)`` in pixels, or one number for a square.
         scale_range: The magnification is log-uniform in ``(low, high)``; 0.5 halves the objects.
             The image is averaged before it is shrunk, so fine patterns do not alias.
-        rotate_prob: The chance of an angle from ``angle_range``. Otherwise the window gets 0 to 3
+        rotate_prob: The chance of an angle from ``angle_range``. Otherwise the crop gets 0 to 3
             quarter turns.
         angle_range: ``(low, high)`` in degrees, clockwise; a number ``a`` means ``(-a, a)``.
         flip_prob: The chance of mirroring.
         object_prob: The chance of cutting round an object. Otherwise the place is uniform.
         class_weights: One weight per class. A class is drawn by these among those in the image
             (equally by default), and then one of its objects. Ignored objects are never drawn.
-        min_visible: An object with less than this share of its area in the window, or with its
+        min_visible: An object with less than this share of its area in the crop, or with its
             centre outside, becomes ignored. One wholly outside is dropped.
         border_value: The value of the pixels that come from outside the image.
-        upright_below: An object with less than this share in the window gets the upright box round
+        upright_below: An object with less than this share in the crop gets the upright box round
             that part, wherever its centre was. Use it if the labels treat the image's edge so.
+
+    Example:
+        >>> import numpy as np
+        >>> crop = RandomRotatedCrop(crop_size=(64, 32), scale_range=(0.5, 1.0))
+        >>> crop(dict(img=np.zeros((200, 300, 3), np.uint8)))["img"].shape
+        (32, 64, 3)
     """
 
     def __init__(
@@ -74,15 +80,24 @@ class RandomRotatedCrop(BaseTransform):
         self.upright_below = valid.fraction("upright_below", upright_below)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Replace the sample by one window of it."""
-        linear = self._draw_linear()
-        target = self._draw_object(results) if np.random.rand() < self.object_prob else None
-        centre = self._draw_centre(linear, np.array(results["img"].shape[1::-1]), target)
+        """Replace the sample by one crop of it.
+
+        Args:
+            results: The pipeline's dict, with ``img`` (``[H, W, C]``) and, if it is labelled,
+                ``gt_bboxes`` (``[N, 5]``) and ``gt_bboxes_labels`` (``[N]``).
+
+        Returns:
+            The same dict, with an ``img`` of ``crop_size``, the M <= N objects
+            that remain, their ``gt_ignore_flags``, and ``homography_matrix`` (``[3, 3]``).
+        """
+        linear = self._sample_matrix()
+        target = self._sample_object(results) if np.random.rand() < self.object_prob else None
+        centre = self._sample_centre(linear, np.array(results["img"].shape[1::-1]), target)
         shares = self.min_visible, self.upright_below
         warp_sample(results, linear, centre, self.crop_size, self.border_value, *shares)
         return results
 
-    def _draw_linear(self) -> np.ndarray:
+    def _sample_matrix(self) -> np.ndarray:
         low, high = self.scale_range
         scale = low * (high / low) ** np.random.rand()
         if np.random.rand() < self.rotate_prob:
@@ -92,7 +107,7 @@ class RandomRotatedCrop(BaseTransform):
         mirror = np.diag([-1 if np.random.rand() < self.flip_prob else 1, 1])
         return scale * rotation(degrees) @ mirror
 
-    def _draw_object(self, results: dict[str, Any]) -> np.ndarray | None:
+    def _sample_object(self, results: dict[str, Any]) -> np.ndarray | None:
         """Return an object's box, or None if there is none to choose."""
         boxes = rotated_boxes(results)
         if boxes is None:
@@ -111,22 +126,22 @@ class RandomRotatedCrop(BaseTransform):
         label = np.random.choice(present, p=weights / weights.sum())
         return boxes.tensor.numpy()[np.random.choice(np.flatnonzero(usable & (labels == label)))]
 
-    def _draw_centre(
+    def _sample_centre(
         self, linear: np.ndarray, extent: np.ndarray, target: np.ndarray | None
     ) -> np.ndarray:
-        """Return the point of an image of ``extent`` (width, height) in the window's middle."""
+        """Return the point of an image of ``extent`` (width, height) in the crop's middle."""
         inverse = np.linalg.inv(linear)
         half = np.array(self.crop_size) / 2
         reach = np.abs(inverse) @ half
-        # Between these the window lies on the image or, if it is the larger, covers the image.
+        # Between these the crop lies on the image or, if it is the larger, covers the image.
         low, high = np.minimum(reach, extent - reach), np.maximum(reach, extent - reach)
         if target is None:
             return np.random.uniform(low, high)
 
         sides = linear @ rotation(np.degrees(target[4])) * target[2:4]
-        # Half a pixel is spare, as the window may yet move that far onto the pixel grid.
+        # Leave half a pixel, as warp_sample may move the crop that far to align it with the grid.
         room = np.maximum(half - np.abs(sides).sum(axis=1) / 2 - 0.5, 0)
         centre = (target[:2] - inverse @ np.random.uniform(-room, room)).clip(low, high)
-        # Keeping a turned window on the image may have pushed the object out; the object wins.
+        # Showing the object whole takes priority over keeping the crop on the image.
         offset = (linear @ (target[:2] - centre)).clip(-room, room)
         return target[:2] - inverse @ offset

@@ -38,7 +38,15 @@ class LoadImage(BaseTransform):
                 raise Arguments(self).error("value_range", "wider than one value", value_range)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Load the image."""
+        """Load the image.
+
+        Args:
+            results: The pipeline's dict, with ``img_path``.
+
+        Returns:
+            The same dict, with ``img`` (uint8 ``[H, W, 3]``), and ``img_shape`` and ``ori_shape``
+            as ``(H, W)``.
+        """
         image = read_image(results["img_path"], "image" if self.per_image else self.value_range)
         results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
         return results
@@ -58,6 +66,11 @@ class LoadRotatedAnnotations(BaseTransform):
     Args:
         box_type: ``'hbox'`` gives ``HorizontalBoxes`` instead, the upright rectangle round each
             object's corners, for MMDetection's own detectors.
+
+    Example:
+        >>> car = dict(bbox=[10, 20, 50, 20, 50, 30, 10, 30], bbox_label=0, ignore_flag=0)
+        >>> LoadRotatedAnnotations()(dict(instances=[car]))["gt_bboxes"].tensor[:, :4].tolist()
+        [[30.0, 25.0, 40.0, 10.0]]
     """
 
     def __init__(self, box_type: str = "mmext_rbox") -> None:
@@ -66,7 +79,15 @@ class LoadRotatedAnnotations(BaseTransform):
         self.box_type = box_type
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Load the boxes."""
+        """Load the boxes.
+
+        Args:
+            results: The pipeline's dict, with N ``instances`` if the image is labelled.
+
+        Returns:
+            The same dict, with ``gt_bboxes`` (``[N, 5]``, or ``[N, 4]`` for ``'hbox'``),
+            ``gt_bboxes_labels`` (``[N]``) and ``gt_ignore_flags`` (``[N]``).
+        """
         if "instances" in results:
             instances = results["instances"]
             results.update(
