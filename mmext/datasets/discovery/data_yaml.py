@@ -1,6 +1,7 @@
 """The outer keys of a YAML file such as ``data.yaml``, as nodes, with limits."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -20,7 +21,7 @@ class _LimitedLoader(yaml.BaseLoader):
 
     values = aliases = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         self.values += 1
         self.aliases += self.check_event(yaml.AliasEvent)
         if self.values > MAX_VALUES or self.aliases > MAX_ALIASES:
