@@ -20,7 +20,7 @@ from tests.hooks.toy import read_records
 DETECTORS = {
     "s2anet": "deform_conv2d",
     "oriented_rcnn": "active_rotated_filter",
-    "faster_rcnn": "roi_pool",
+    "faster_rcnn": "multilevel_roi_extract",
     "ssd": "prior_box",
 }
 COMMANDS = ("train", "resume", "test", "detect")

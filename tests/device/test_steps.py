@@ -26,7 +26,7 @@ from mmengine.structures import InstanceData
 
 # The waits from the inputs' arrival to the end of the backward pass, in anybody's code. Oriented
 # R-CNN's are for two samplers, NMS, and each image's share of the proposals.
-BUDGETS = {"s2anet": 0, "oriented_rcnn": 6}
+BUDGETS = {"s2anet": 0, "oriented_rcnn": 4}
 OBJECTS = (20, 200)
 PACKAGE = Path(mmext.__file__).parent
 # Each spoils an image, whose objects have been made by `images`.

@@ -65,8 +65,11 @@ def test_oriented_rcnn_trains_as_on_mmdetections_heads(options, monkeypatch):
     torch.testing.assert_close(ours, losses_and_gradients(model), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("nms", ["nms", "nms_rotated"])
-def test_an_images_proposals_do_not_depend_on_its_batch(nms):
+@pytest.mark.parametrize(
+    ("nms", "most"),
+    [({}, 25), ({"type": "nms_rotated"}, 25), ({"max_num": 9}, 9), ({"class_agnostic": True}, 12)],
+)
+def test_an_images_proposals_do_not_depend_on_its_batch(nms, most):
     head = small_model().rpn_head
     torch.manual_seed(0)
     scores = [torch.randn(3, 3, n, n) for n in (8, 4)]
@@ -74,9 +77,10 @@ def test_an_images_proposals_do_not_depend_on_its_batch(nms):
     for level in deltas:
         level[1] = -9  # All of this image's boxes are too small.
     metas = [dict(img_shape=(64, side)) for side in (64, 64, 30)]
-    cfg = dict(min_bbox_size=12, nms=dict(type=nms, iou_threshold=0.3), max_per_img=25)
+    cfg = dict(min_bbox_size=12, nms=dict(iou_threshold=0.3, **nms))
+    cfg["max_per_img"] = 25 if "max_num" in nms else most
     together = head.predict_by_feat(scores, deltas, batch_img_metas=metas, cfg=cfg)
-    assert [len(found) for found in together] == [25, 0, 25]
+    assert [len(found) for found in together] == [most, 0, most]
     for image, found in enumerate(together):
         maps = ([level[image : image + 1] for level in part] for part in (scores, deltas))
         (alone,) = head.predict_by_feat(*maps, batch_img_metas=[metas[image]], cfg=cfg)

@@ -1,13 +1,22 @@
-"""The configs of SSD and the two-stage detectors, each in a fresh process."""
+"""The shipped configs. Those of SSD and the two-stage detectors each run in a fresh process."""
 
 import json
 
 import pytest
+import torch
 
+from mmext.apis import load_config
 from mmext.datasets import generate_scenes
+from mmext.ops.observers import observing
 from tests.cli.test_cli import latest_log_dir
 from tests.hooks.toy import read_records
+from tests.models.test_s2anet import CONFIGS
 from tests.support.forked import forked
+
+# isort: split
+from mmdet.registry import TASK_UTILS
+from mmengine import DefaultScope
+from mmengine.structures import InstanceData
 
 BUILD = """
 import sys, torch
@@ -27,6 +36,30 @@ for module in model.modules():
         if type(part).__module__.startswith("mmext."):
             print(type(part).__name__)
 """
+
+
+def assigners(settings):
+    if isinstance(settings, dict):
+        yield from [settings["assigner"]] if "assigner" in settings else ()
+        settings = list(settings.values())
+    if isinstance(settings, list):
+        for part in settings:
+            yield from assigners(part)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("[!_]*/*.py")), ids=lambda path: path.stem)
+def test_every_assigner_is_the_operator(path):
+    config = load_config(path)
+    found = list(assigners(config.model))
+    assert found
+    for settings in found:
+        with DefaultScope.overwrite_default_scope(config.default_scope):
+            assigner = TASK_UTILS.build(settings)
+        columns = 5 if type(assigner.iou_calculator).__name__ == "RBboxOverlaps2D" else 4
+        box, called = torch.tensor([[1.0, 1, 9, 9, 0]])[:, :columns], []
+        with observing(lambda call, called=called: called.append(call.spec.name)):
+            assigner.assign(InstanceData(priors=box), InstanceData(bboxes=box, labels=box[:, 0]))
+        assert called == ["max_iou_assign"]
 
 
 @pytest.mark.parametrize(

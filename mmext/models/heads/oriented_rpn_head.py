@@ -174,12 +174,16 @@ class OrientedRPNHead(RPNHead):
         owners = owners.where((boxes[:, 2:4] > cfg.get("min_bbox_size", 0)).all(dim=1), images)
         keep, most = torch.arange(len(boxes), device=boxes.device), -1
         if with_nms:
-            rivals = boxes
-            if cfg["nms"].get("type") != "nms_rotated":
+            rivals, nms = boxes, dict(cfg["nms"])
+            if nms.get("type") != "nms_rotated":
                 rivals = convert_box_type(rivals, src_type=RotatedBoxes, dst_type="hbox")
-            groups = owners * self.prior_generator.num_levels + levels
-            keep = ops.batched_nms(rivals, scores, groups, cfg["nms"])[1]
-            most = cfg.get("max_per_img", -1)
+            # NMS would apply these two settings to the whole batch, but they are an image's.
+            limits = nms.pop("max_num", -1), cfg.get("max_per_img", -1)
+            most = min((limit for limit in limits if limit > 0), default=-1)
+            groups = owners * self.prior_generator.num_levels
+            if not nms.pop("class_agnostic", False):
+                groups = groups + levels
+            keep = ops.batched_nms(rivals, scores, groups, nms)[1]
         owners, order = owners[keep].sort(stable=True)
         ends = torch.searchsorted(owners, torch.arange(1, images + 1, device=boxes.device))
         by_image = keep[order].tensor_split(ends.tolist())[:images]
