@@ -67,7 +67,7 @@ def test_oriented_rcnn_trains_as_on_mmdetections_heads(options, monkeypatch):
 
 @pytest.mark.parametrize(
     ("nms", "most"),
-    [({}, 25), ({"type": "nms_rotated"}, 25), ({"max_num": 9}, 9), ({"class_agnostic": True}, 12)],
+    [({}, 20), ({"type": "nms_rotated"}, 25), ({"max_num": 9}, 9), ({"class_agnostic": True}, 12)],
 )
 def test_an_images_proposals_do_not_depend_on_its_batch(nms, most):
     head = small_model().rpn_head

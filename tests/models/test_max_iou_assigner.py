@@ -142,6 +142,21 @@ def test_ties_fall_as_in_mmdetection_to_the_last_bit(variant, overlap, dtype):
             )
 
 
+@pytest.mark.parametrize("by_anchor", [True, False])
+@pytest.mark.parametrize("overlap", ["mmdet.BboxOverlaps2D", "mmext.RBbox2HBboxOverlaps2D"])
+def test_horizontal_anchors_are_ignored_as_in_mmdetection(overlap, by_anchor):
+    anchors = pyramid(horizontal=True)
+    anchors[0, 2] = anchors[0, 0]
+    boxes = crowd(60, 0)
+    if overlap.startswith("mmdet"):
+        boxes = RotatedBoxes(boxes).convert_to("hbox").tensor
+    objects = InstanceData(bboxes=boxes[:30], labels=torch.arange(30))
+    arguments = InstanceData(priors=anchors), objects, InstanceData(bboxes=boxes[30:])
+    settings = dict(iou_calculator=dict(type=overlap), ignore_wrt_candidates=by_anchor)
+    result = assert_same(arguments, ignore_iof_thr=0.4, min_pos_iou=0.01, **settings)
+    assert 0 < (result.max_overlaps == -1).sum() < len(anchors) / 2
+
+
 @pytest.mark.parametrize("calculator", [RBboxOverlaps2D, OwnCalculator])
 def test_a_batch_is_its_images_without_the_anchors_that_are_not_usable(calculator):
     settings = dict(min_pos_iou=0, ignore_iof_thr=0.1, iou_calculator=dict(type=calculator))

@@ -1,5 +1,6 @@
 """MMDetection's assignment by the greatest IoU, without the whole IoU matrix."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -169,15 +170,17 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
 
     def _is_covered(self, anchors: Boxes, regions: Boxes) -> Tensor:
         """Whether each anchor overlaps an ignored region too much."""
-        overlap = self.iou_calculator
+        iof = functools.partial(self.iou_calculator, mode="iof")
+        if (convert := self._conversion(anchors)) in (as_horizontal, _without_scores):
+            anchors, regions, iof = convert(anchors), convert(regions), _horizontal_iof
         covered = torch.zeros(len(anchors), dtype=torch.bool, device=anchors.device)
         if self.ignore_wrt_candidates:
             for rows in _blocks(anchors, regions):
-                shares = overlap(anchors[rows], regions, mode="iof")
+                shares = iof(anchors[rows], regions)
                 covered[rows] = shares.amax(dim=1) > self.ignore_iof_thr
         else:
             for rows in _blocks(regions, anchors):
-                shares = overlap(regions[rows], anchors, mode="iof")
+                shares = iof(regions[rows], anchors)
                 covered |= shares.amax(dim=0) > self.ignore_iof_thr
         return covered
 
@@ -187,6 +190,13 @@ def _without_scores(boxes: Boxes) -> Tensor:
     if not len(tensor):
         return tensor.new_empty(0, 4)
     return tensor[:, :4] if tensor.shape[1] == 5 else tensor
+
+
+def _horizontal_iof(first: Tensor, second: Tensor) -> Tensor:
+    """``bbox_overlaps(first, second, 'iof')``, which itself waits for a GPU to copy its epsilon."""
+    near, far = first[:, None, :2], first[:, None, 2:]
+    shared = (far.minimum(second[:, 2:]) - near.maximum(second[:, :2])).clamp(min=0)
+    return shared.prod(dim=2) / (far - near).prod(dim=2).clamp(min=1e-6)
 
 
 def _blocks(rows: Boxes, columns: Boxes) -> list[slice]:
