@@ -1,5 +1,6 @@
 """Finding the splits in a folder, in the layouts that data sets and labelling tools use."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed
 
 _WORDS = {"train": ("train", "trainval"), "val": ("val",), "test": ("test",)}
 _IMAGE_LIST = re.compile(r"(?:autosplit_)?(?:trainval|train|val|valid|test)\.txt", re.I)
-_COCO_KEY = re.compile(rb'"(?:images|annotations|categories|licenses)"\s*:\s*\[')
+_COCO_KEY = re.compile(r'"(?:images|annotations|categories|licenses)"\s*:\s*\[')
 _COCO_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.", re.I)
 
 
@@ -119,12 +120,12 @@ def is_coco(path: Path) -> bool:
     """Tell a COCO file from other JSON, by its beginning."""
     try:
         with path.open("rb") as file:
-            # Without the zero bytes, UTF-16 reads as ASCII.
-            start = file.read(2**16).replace(b"\0", b"")
+            start = file.read(2**16)
     except OSError:
         start = b""
-    # The reader then says what is wrong with an empty or unreadable export.
-    return bool(_COCO_KEY.search(start) if start else _COCO_NAME.search(path.name))
+    text = start.decode(json.detect_encoding(start), errors="ignore")
+    # An empty or unreadable export goes by its name, so that the reader says what is wrong with it.
+    return bool(_COCO_KEY.search(text) if text.strip("\0") else _COCO_NAME.search(path.name))
 
 
 def _with_word(places: list[_Candidate], *words: str | None) -> list[_Candidate]:

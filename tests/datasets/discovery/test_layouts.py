@@ -223,6 +223,12 @@ def test_an_empty_coco_export_is_not_taken_for_a_split_without_labels(tmp_path):
     assert "instances_val2017.json: broken JSON" in found.errors[0].message
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_coco_file_is_found_in_any_unicode_encoding(tmp_path, encoding):
+    write(tmp_path, {"images/a.png": None, "export.json": label_text("coco").encode(encoding)})
+    assert find_splits(tmp_path)["train"].labels == tmp_path / "export.json"
+
+
 def test_two_kinds_of_label_file_need_a_choice(tmp_path):
     files = {"a.png": None, "a.txt": label_text("dota"), "a.xml": label_text("dior")}
     assert "both .txt and .xml" in flat(tmp_path, files).errors[0].message
