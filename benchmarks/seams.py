@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mmext.apis import load_config
-from mmext.datasets.tiling import tile_name, tile_windows
+from mmext.datasets.tiling import tile_grid, tile_name
 from mmext.datasets.transforms.loading import instance_boxes
 from mmext.evaluation import Detections, GroundTruth, merge_patches, score_detections
 from mmext.inference.detector import Detector
@@ -69,7 +69,7 @@ def main() -> None:
             side, overlap = map(int, cut.split("/"))
             tiles = [
                 (tile_name("image", w), whole(image[w[1] : w[3], w[0] : w[2]]))
-                for w in tile_windows(image.shape[1::-1], (side, side), overlap)
+                for w in tile_grid(image.shape[1::-1], (side, side), overlap)
             ]
             found[f"{cut}, NMS at 0.1"] = merge_patches(tiles)[0][1]
         for name, detections in found.items():

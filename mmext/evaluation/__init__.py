@@ -10,7 +10,7 @@ from .average_precision import ClassScore, score_detections
 from .dota_metric import DOTAMetric
 from .instances import Detections, GroundTruth
 from .submission import write_submission
-from .tiles import merge_patches
+from .tiles import merge_patches, merge_tiles
 
 __all__ = [
     "ClassScore",
@@ -20,6 +20,7 @@ __all__ = [
     "GroundTruth",
     "analyse_errors",
     "merge_patches",
+    "merge_tiles",
     "score_detections",
     "write_submission",
 ]

@@ -19,7 +19,7 @@ from mmext.utils import UserError
 from .average_precision import ClassScore, check_settings, iou_thresholds, mean_ap, score_detections
 from .instances import Detections, GroundTruth
 from .submission import submission_names, write_submission
-from .tiles import merge_patches, parse_patch_name
+from .tiles import locate_tile, merge_patches
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class DOTAMetric(BaseMetric):
             raise UserError("DOTAMetric needs 'img_id'. Add it to PackDetInputs' meta_keys.")
         name = str(sample["img_id"])
         if self.merge_patches:
-            parse_patch_name(name)
+            locate_tile(name)
         return name
 
     def _truth(self, sample: Mapping[str, Any]) -> GroundTruth | None:

@@ -1,6 +1,5 @@
 """Joining the detections of an image's tiles."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -8,35 +7,52 @@ import numpy as np
 import torch
 
 from mmext import ops
-from mmext.datasets.tiling import LEAST_TILE_SIDE
+from mmext.datasets.tiling import parse_tile_name
 from mmext.utils import UserError
 
 from .instances import Detections
 
-# The devkit's splitter writes a resize rate in the second field (P0001__0.5__0___824), and
-# MMRotate's the side of the tile (P0001__1024__0___824).
-_PATCH_NAME = re.compile(r"(.+)__(\d+(?:\.\d+)?)__(\d+)___(\d+)")
 
-
-def parse_patch_name(name: str) -> tuple[str, float, int, int]:
-    """Return the whole image's name, the rate at which it was resized, and the tile's x and y."""
-    match = _PATCH_NAME.fullmatch(name)
-    if match is None or float(match[2]) == 0:
+def locate_tile(name: str) -> tuple[str, float, int, int]:
+    """Return what :func:`parse_tile_name` does, or raise :class:`UserError` for another name."""
+    if (parsed := parse_tile_name(name)) is None:
         raise UserError(
             f"merge_patches needs tiles named as IMAGE__SIZE__X___Y (P0001__1024__0___824), got "
             f"{name!r}. For images that are not tiles, set merge_patches=False."
         )
-    rate = float(match[2]) if float(match[2]) < LEAST_TILE_SIDE else 1.0
-    return match[1], rate, int(match[3]), int(match[4])
+    return parsed
 
 
 def merge_patches(
     patches: Iterable[tuple[str, Detections]], iou_thr: float = 0.1
 ) -> list[tuple[str, Detections]]:
-    """Move named tiles' detections into their whole images, and thin them by NMS within a class."""
+    """Move tiles' detections into their whole images, and remove duplicates by per-class NMS.
+
+    The name is MMRotate's, which calls a tile a patch. ``merge_tiles`` is the same function.
+
+    Args:
+        patches: Each tile's name, as ``IMAGE__SIDE__LEFT___TOP``, and its detections in the
+            tile's pixels. A ``SIDE`` below 32 is the DOTA devkit's resize rate.
+        iou_thr: The IoU threshold of the NMS.
+
+    Returns:
+        Each image's name and its detections, in the image's pixels and by falling score.
+
+    Raises:
+        UserError: A name is not a tile's.
+
+    Example:
+        >>> import numpy as np
+        >>> def ship(x, score):
+        ...     return Detections(np.array([[x, 50, 40, 10, 0]]), np.array([0]), np.array([score]))
+        >>> tiles = [("P1__1024__0___0", ship(900, 0.8)), ("P1__1024__824___0", ship(76, 0.9))]
+        >>> ((name, merged),) = merge_patches(tiles)
+        >>> name, merged.boxes.tolist(), merged.scores.tolist()
+        ('P1', [[900.0, 50.0, 40.0, 10.0, 0.0]], [0.9])
+    """
     groups: dict[str, list[Detections]] = defaultdict(list)
     for name, found in patches:
-        image, rate, x, y = parse_patch_name(name)
+        image, rate, x, y = locate_tile(name)
         boxes = found.boxes.astype(np.float32)
         boxes[:, :2] += (x, y)
         boxes[:, :4] /= rate
@@ -56,3 +72,7 @@ def merge_patches(
         keep = kept.numpy()
         merged.append((image, Detections(boxes[keep], labels[keep], scores[keep])))
     return merged
+
+
+merge_tiles = merge_patches
+"""Another name for :func:`merge_patches`."""

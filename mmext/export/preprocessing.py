@@ -7,13 +7,12 @@ from typing import Any
 
 from mmengine.config import Config
 
+from mmext.datasets.tiling import TILE_SIZE
 from mmext.inference.trained_model import scope_of, tested_dataset
 from mmext.registry import DATASETS
 from mmext.utils import UserError
 
 MAX_SIDE = 8192
-# DOTA's tiles. An image with a side above twice this is one that is cut into tiles.
-_TILE = 1024
 _LEAVE_PIXELS = (
     "LoadImage",
     "LoadImageFromFile",
@@ -83,11 +82,12 @@ def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
 
 
 def _size_from_data(dataset: Mapping[str, Any]) -> tuple[tuple[int, int], str]:
+    tile = (TILE_SIZE, TILE_SIZE)
     try:
         height, width = DATASETS.build(dataset)[0]["inputs"].shape[-2:]
     except Exception as error:  # A data set is not needed, and each kind has its own errors.
         reason = str(error).partition(". ")[0] if dataset else "The config has no test set"
-        return (_TILE, _TILE), f"a DOTA tile's, as no test image could be read ({reason})"
-    if max(width, height) > 2 * _TILE:
-        return (_TILE, _TILE), f"a DOTA tile's, as the first test image is {width}x{height}"
+        return tile, f"a DOTA tile's, as no test image could be read ({reason})"
+    if max(width, height) > 2 * TILE_SIZE:  # Such an image would be cut into tiles.
+        return tile, f"a DOTA tile's, as the first test image is {width}x{height}"
     return (width, height), "that of the first test image, after the test pipeline"

@@ -92,8 +92,8 @@ def detect(
             shown.finish(str(error), failed=True)
             return
         size = (image.shape[1], image.shape[0])
-        windows = detector.windows(size)
-        tiles = 1 if windows is None else len(windows)
+        grid = detector.tiles(size)
+        tiles = 1 if grid is None else len(grid)
         done = ImageResult(path, name, size, tiles, detector(image, shown.tiles))
         if folder:
             folder.add(done, image, detector.classes, picture_size)

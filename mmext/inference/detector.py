@@ -12,7 +12,7 @@ from mmengine.dataset import pseudo_collate
 
 from mmext.compat.devices import indexing_on
 from mmext.datasets.messages import warn
-from mmext.datasets.tiling import LEAST_TILE_SIDE, OVERLAP, TILE_SIZE, tile_windows
+from mmext.datasets.tiling import MIN_TILE_SIZE, OVERLAP, TILE_SIZE, tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_settings
@@ -95,16 +95,19 @@ class Detector:
         self._guessing = bool(self.pipeline.size) and not {"scale", "tile_size"} & {
             *(settings or ())
         }
-        self._told_of_guess = False
+        self._warned_of_guess = False
         self.score_thr = score_thr
         self.best_score = 0.0
         self._upright = False
 
-    def windows(self, size: tuple[int, int]) -> np.ndarray | None:
+    def tiles(self, size: tuple[int, int]) -> np.ndarray | None:
         """Return the ``[T, 4]`` tiles of a ``(width, height)``, or None if it is not cut."""
         if self.tiling is None or (self._guessing and self._fits(size)):
             return None
-        return tile_windows(size, self.tiling.tile, self.tiling.overlap)
+        return tile_grid(size, self.tiling.tile, self.tiling.overlap)
+
+    windows = tiles
+    """Another name for :meth:`tiles`."""
 
     def __call__(
         self, image: np.ndarray | PathLike, on_tile: Callable[[int, int], None] | None = None
@@ -118,24 +121,24 @@ class Detector:
             image = self.pipeline.read(image)
         self.pipeline.require_usable(image)
         size = (image.shape[1], image.shape[0])
-        windows = self.windows(size)
-        if windows is None or self.tiling is None:
-            windows, margin = np.array([[0, 0, *size]]), 0.0
-            tiles = [self._predict(self.pipeline.pack(image))]
+        tiles = self.tiles(size)
+        if tiles is None or self.tiling is None:
+            tiles, margin = np.array([[0, 0, *size]]), 0.0
+            per_tile = [self._predict(self.pipeline.pack(image))]
         else:
-            self._tell_of_guess()
+            self._warn_of_guess()
             margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
-            tiles = []
-            for window in windows:
-                tiles.append(self._in_tile(image, window, self.tiling))
+            per_tile = []
+            for tile in tiles:
+                per_tile.append(self._predict_tile(image, tile, self.tiling))
                 if on_tile is not None:
-                    on_tile(len(tiles), len(windows))
-        found = join_tiles(windows, tiles, margin=margin, upright=self._upright)
+                    on_tile(len(per_tile), len(tiles))
+        found = join_tiles(tiles, per_tile, margin=margin, upright=self._upright)
         boxes = regularize_boxes(torch.from_numpy(found.boxes), "le90").numpy()
         return Detections(boxes, found.labels, found.scores)
 
-    def _in_tile(self, image: np.ndarray, window: np.ndarray, tiling: Tiling) -> Detections:
-        left, top, right, bottom = window
+    def _predict_tile(self, image: np.ndarray, tile: np.ndarray, tiling: Tiling) -> Detections:
+        left, top, right, bottom = tile
         part = image[top:bottom, left:right]
         found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
         shown = np.array(part.shape[1::-1])
@@ -169,9 +172,9 @@ class Detector:
             return False
         return min(size) > 1 and bool((np.array(self.pipeline.resized(size)) >= size).all())
 
-    def _tell_of_guess(self) -> None:
-        if self._guessing and not self._told_of_guess:
-            self._told_of_guess = True
+    def _warn_of_guess(self) -> None:
+        if self._guessing and not self._warned_of_guess:
+            self._warned_of_guess = True
             warn(
                 "Images that the test pipeline would shrink are cut into tiles at their own "
                 "resolution. If the model was trained on shrunken images, pass --whole or --scale."
@@ -218,7 +221,7 @@ def _tiling(
     else:
         # A model that is used to one size gets each tile padded to the full.
         most = _LONGEST_INPUT_SIDE // scale if pipeline.size else math.inf
-        least = math.ceil(LEAST_TILE_SIDE / scale)
+        least = math.ceil(MIN_TILE_SIZE / scale)
         Arguments().integer("--tile-size", tile_size, least, most)
         width = height = tile_size
     if overlap is None:

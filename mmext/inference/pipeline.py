@@ -90,10 +90,12 @@ class ImagePipeline:
             image = np.pad(image, margins + [(0, 0)] * (image.ndim - 2))
         return _run(self._steps, image)
 
-    def pack_tile(self, image: np.ndarray, scale: float, tile: tuple[int, int]) -> dict[str, Any]:
-        """Return the model's input at ``scale``, for the image's part in a window of size ``tile``.
+    def pack_tile(
+        self, image: np.ndarray, scale: float, tile_size: tuple[int, int]
+    ) -> dict[str, Any]:
+        """Return the model's input for the part of an image that lies in a tile, at ``scale``.
 
-        A model that is used to one size gets a full window, padded as ``mmext split`` pads it.
+        A model with a fixed input size gets a full tile, padded as ``mmext split`` pads it.
         """
         from mmdet.datasets.transforms import Pad, Resize  # These need mmcv._ext.
 
@@ -102,7 +104,7 @@ class ImagePipeline:
         steps = [Resize(scale=_scaled(image.shape[1::-1], scale))]
         if self.size is not None:
             colour = PADDING if image.shape[2:] == (3,) else 0
-            steps.append(Pad(size=_scaled(tile, scale), pad_val={"img": colour}))
+            steps.append(Pad(size=_scaled(tile_size, scale), pad_val={"img": colour}))
         return _run([*steps, *(step for step in self._steps if step not in self._resizing)], image)
 
 

@@ -24,7 +24,7 @@ _LEAST_IOU_ACROSS_CLASSES = 0.5
 
 
 def join_tiles(
-    windows: np.ndarray, tiles: Sequence[Detections], *, margin: float, upright: bool = False
+    tiles: np.ndarray, per_tile: Sequence[Detections], *, margin: float, upright: bool = False
 ) -> Detections:
     """Return an image's detections, the best first, from those of its tiles.
 
@@ -32,23 +32,23 @@ def join_tiles(
     it, it gets the least rectangle round its parts.
 
     Args:
-        windows: ``[T, 4]``, each tile's ``(left, top, right, bottom)`` in the image.
-        tiles: Each tile's detections, in the image's pixels.
+        tiles: ``[T, 4]``, each tile's ``(left, top, right, bottom)`` in the image.
+        per_tile: Each tile's detections, in the image's pixels.
         margin: A box this near to a seam may be a fragment. It is dropped if another tile shows
             that place clear of its own seams and has no box to match.
         upright: The boxes are a horizontal detector's, and joined ones must be upright too.
     """
-    views = _open_at_borders(windows)
-    boxes = np.concatenate([tile.boxes for tile in tiles])
-    labels = np.concatenate([tile.labels for tile in tiles])
-    scores = np.concatenate([tile.scores for tile in tiles])
-    owners = np.repeat(np.arange(len(tiles)), [len(tile.boxes) for tile in tiles])
+    views = _open_at_borders(tiles)
+    boxes = np.concatenate([found.boxes for found in per_tile])
+    labels = np.concatenate([found.labels for found in per_tile])
+    scores = np.concatenate([found.scores for found in per_tile])
+    owners = np.repeat(np.arange(len(per_tile)), [len(found.boxes) for found in per_tile])
     corners = boxes_to_corners(torch.from_numpy(boxes)).numpy()
     extents = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     room = _room(extents, views[owners])
     kept = np.ones(len(boxes), bool)
 
-    for group in _groups(_pairs(views, tiles), owners):
+    for group in _groups(_pairs(views, per_tile), owners):
         extent = np.hstack([extents[group, :2].min(axis=0), extents[group, 2:].max(axis=0)])
         rooms = _room(extent, views[owners[group]])
         best = group[rooms.argmax()]
@@ -66,9 +66,9 @@ def join_tiles(
     return Detections(boxes[order], labels[order], scores[order])
 
 
-def _open_at_borders(windows: np.ndarray) -> np.ndarray:
+def _open_at_borders(tiles: np.ndarray) -> np.ndarray:
     """Move the sides that lie on the image's border far out, since they are no seams."""
-    low, high = windows[:, :2], windows[:, 2:]
+    low, high = tiles[:, :2], tiles[:, 2:]
     far = (high - low).max()
     return np.hstack([low - far * (low == low.min(0)), high + far * (high == high.max(0))])
 
@@ -78,16 +78,16 @@ def _room(extents: np.ndarray, views: np.ndarray) -> np.ndarray:
     return ((extents - views) * (1, 1, -1, -1)).min(axis=-1)
 
 
-def _pairs(views: np.ndarray, tiles: Sequence[Detections]) -> list[list[int]]:
+def _pairs(views: np.ndarray, per_tile: Sequence[Detections]) -> list[list[int]]:
     """The pairs of detections that may be one object, the likeliest first."""
-    starts = np.cumsum([0, *(len(tile.boxes) for tile in tiles)])
+    starts = np.cumsum([0, *(len(found.boxes) for found in per_tile)])
     pairs, ranks = [np.empty((0, 2), np.int64)], [np.empty(0)]
     for a, b, shared in _neighbours(views, np.flatnonzero(np.diff(starts))):
-        rows, columns, iou = _overlaps_within(shared, tiles[a].boxes, tiles[b].boxes)
-        alike = tiles[a].labels[rows] == tiles[b].labels[columns]
+        rows, columns, iou = _overlaps_within(shared, per_tile[a].boxes, per_tile[b].boxes)
+        alike = per_tile[a].labels[rows] == per_tile[b].labels[columns]
         likely = iou >= np.where(alike, _LEAST_IOU, _LEAST_IOU_ACROSS_CLASSES)
         # Scores have a small say, so that a faint second box does not take a strong one's partner.
-        weight = np.abs(tiles[a].scores[rows] * tiles[b].scores[columns]) ** 0.25
+        weight = np.abs(per_tile[a].scores[rows] * per_tile[b].scores[columns]) ** 0.25
         pairs.append(np.column_stack([starts[a] + rows, starts[b] + columns])[likely])
         ranks.append((iou * weight * np.where(alike, 1, 0.5))[likely])
     return np.concatenate(pairs)[np.argsort(-np.concatenate(ranks), kind="stable")].tolist()

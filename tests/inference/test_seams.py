@@ -5,14 +5,14 @@ import pytest
 import shapely
 import torch
 
-from mmext.datasets.tiling import tile_windows
+from mmext.datasets.tiling import tile_grid
 from mmext.evaluation import Detections
 from mmext.inference.seams import join_tiles
 from mmext.ops import box_iou_rotated
 from mmext.structures import boxes_to_corners
 
 # Tiles begin at 0, 200 and 400, so the seams' strips are 200 to 300 and 400 to 500.
-WINDOWS = tile_windows((700, 700), (300, 300), 100)
+TILES = tile_grid((700, 700), (300, 300), 100)
 
 
 def detections(boxes, labels=None, scores=None):
@@ -35,9 +35,9 @@ def seen_by_tiles(boxes, *, jitter=0.0, upright=False, seed=0):
     """Each tile boxes what it shows of each object, and is surest of the smallest fragments."""
     rng = np.random.default_rng(seed)
     tiles, objects = [], shapes(boxes)
-    for window in WINDOWS:
+    for tile in TILES:
         parts = [
-            part for part in shapely.intersection(objects, shapely.box(*window)) if part.area > 9
+            part for part in shapely.intersection(objects, shapely.box(*tile)) if part.area > 9
         ]
         found = np.array([box_round(part, upright) for part in parts]).reshape(-1, 5)
         found[:, :4] += rng.uniform(-jitter, jitter, (len(found), 4))
@@ -69,7 +69,7 @@ def assert_each_once(found, boxes, least_iou):
 def test_an_object_on_a_seam_is_found_once(box):
     tiles = seen_by_tiles([box])
     assert sum(len(tile.boxes) for tile in tiles) > 1
-    assert_each_once(join_tiles(WINDOWS, tiles, margin=8), [box], 0.8)
+    assert_each_once(join_tiles(TILES, tiles, margin=8), [box], 0.8)
 
 
 @pytest.mark.parametrize("upright", [False, True])
@@ -83,12 +83,12 @@ def test_a_full_car_park_keeps_every_car(seed, upright):
     boxes = [[*centre, 40, 20, angle] for centre in grid @ turn + rng.uniform(340, 360, 2)]
     tiles = seen_by_tiles(boxes, jitter=1, upright=upright, seed=seed)
     wanted = [box_round(shape, upright) for shape in shapes(boxes)]
-    assert_each_once(join_tiles(WINDOWS, tiles, margin=8, upright=upright), wanted, 0.7)
+    assert_each_once(join_tiles(TILES, tiles, margin=8, upright=upright), wanted, 0.7)
 
 
 def joined(*first_tiles, **options):
-    tiles = [*first_tiles, *[detections([])] * (len(WINDOWS) - len(first_tiles))]
-    return join_tiles(WINDOWS, tiles, margin=8, **options)
+    tiles = [*first_tiles, *[detections([])] * (len(TILES) - len(first_tiles))]
+    return join_tiles(TILES, tiles, margin=8, **options)
 
 
 def test_tiles_that_disagree_on_the_class_give_the_better_view():

@@ -19,12 +19,12 @@ from mmext.datasets.io.image_files import write_image, writing_to
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import (
     CUT_DIFFICULTY,
-    LEAST_TILE_SIDE,
+    MIN_TILE_SIZE,
     OVERLAP,
     PADDING,
     TILE_SIZE,
-    recipe_windows,
-    shares_inside,
+    dota_tiles,
+    iof_in_tile,
     tile_name,
 )
 from mmext.utils import UserError
@@ -38,7 +38,7 @@ from .sources import Source, read_sources
 __all__ = ["SplitResult", "split"]
 
 _IMAGE_FORMATS = ("png", "jpg", "tif", "bmp")
-_LONGEST_TILE_SIDE = 16384
+_MAX_TILE_SIZE = 16384
 
 
 @dataclass
@@ -106,7 +106,7 @@ def split(
         progress: Show progress on standard error.
     """
     recipe = _Recipe(
-        _cuts(tile_size, overlap, rates), iof_thr, image_rate_thr, padding, image_format
+        _grids(tile_size, overlap, rates), iof_thr, image_rate_thr, padding, image_format
     )
     load = LoadImage(value_range)
     target = Path(out).expanduser()
@@ -126,16 +126,16 @@ def split(
             shown.finish(str(error), failed=True)
             return
         size = (pixels.shape[1], pixels.shape[0])
-        windows = recipe_windows(size, recipe.cuts, recipe.image_rate_thr)
-        recipe.write_tiles(pixels, windows, source.name, folder / "images", shown)
-        placed = recipe.write_labels(source, windows, folder / "labelTxt", names)
+        tiles = dota_tiles(size, recipe.grids, recipe.image_rate_thr)
+        recipe.write_tiles(pixels, tiles, source.name, folder / "images", shown)
+        placed = recipe.write_labels(source, tiles, folder / "labelTxt", names)
         losses.note(source, size, placed)
         result.images += 1
-        result.tiles += len(windows)
+        result.tiles += len(tiles)
         result.objects += len(placed)
         result.left_out += int((~placed).sum())
         renamed = f", as {source.name}" * (source.name != path.stem)
-        shown.finish(f"{path}: {size[0]} x {size[1]}, {len(windows)} tile(s){renamed}")
+        shown.finish(f"{path}: {size[0]} x {size[1]}, {len(tiles)} tile(s){renamed}")
 
     count = sum(map(len, groups.values()))
     with _filled_at_the_end(target) as stage, ImageProgress(count, shown=progress) as shown:
@@ -156,7 +156,7 @@ def split(
 
 @dataclass(frozen=True)
 class _Recipe:
-    cuts: list[tuple[int, int]]
+    grids: list[tuple[int, int]]
     iof_thr: float
     image_rate_thr: float
     padding: Sequence[int] | None
@@ -178,29 +178,29 @@ class _Recipe:
                 Arguments().integer("--padding", value, 0, 255)
 
     def write_tiles(
-        self, pixels: np.ndarray, windows: np.ndarray, name: str, folder: Path, shown: ImageProgress
+        self, pixels: np.ndarray, tiles: np.ndarray, name: str, folder: Path, shown: ImageProgress
     ) -> None:
-        def write(window: np.ndarray) -> None:
-            left, top, right, bottom = window.tolist()
-            tile = pixels[top:bottom, left:right]
-            below, beside = bottom - top - tile.shape[0], right - left - tile.shape[1]
+        def write(tile: np.ndarray) -> None:
+            left, top, right, bottom = tile.tolist()
+            crop = pixels[top:bottom, left:right]
+            below, beside = bottom - top - crop.shape[0], right - left - crop.shape[1]
             if self.padding is not None and (below or beside):
                 colour = [*map(int, self.padding)]
-                tile = cv2.copyMakeBorder(
-                    tile, 0, below, 0, beside, cv2.BORDER_CONSTANT, value=colour
+                crop = cv2.copyMakeBorder(
+                    crop, 0, below, 0, beside, cv2.BORDER_CONSTANT, value=colour
                 )
-            write_image(folder / f"{tile_name(name, window)}.{self.image_format}", tile)
+            write_image(folder / f"{tile_name(name, tile)}.{self.image_format}", crop)
 
         # Encoding is most of the work, and OpenCV lets other threads run meanwhile.
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             try:
-                for done, _ in enumerate(pool.map(write, windows), 1):
-                    shown.tiles(done, len(windows))
+                for done, _ in enumerate(pool.map(write, tiles), 1):
+                    shown.tiles(done, len(tiles))
             finally:
                 pool.shutdown(cancel_futures=True)
 
     def write_labels(
-        self, source: Source, windows: np.ndarray, folder: Path, classes: Sequence[str]
+        self, source: Source, tiles: np.ndarray, folder: Path, classes: Sequence[str]
     ) -> np.ndarray:
         """Write each tile's labels, and return for each object whether a tile got it."""
         labels = source.image.labels
@@ -208,14 +208,14 @@ class _Recipe:
         if source.classes is None:
             return placed
         usable = labels.has_area() & ~labels.crowd
-        for window in windows:
-            shares = shares_inside(labels.corners, window)
-            kept = usable & (shares >= self.iof_thr)
+        for tile in tiles:
+            iof = iof_in_tile(labels.corners, tile)
+            kept = usable & (iof >= self.iof_thr)
             write_dota_labels(
-                folder / f"{tile_name(source.name, window)}.txt",
-                labels.corners[kept] - window[:2],
+                folder / f"{tile_name(source.name, tile)}.txt",
+                labels.corners[kept] - tile[:2],
                 [source.classes[index] for index in labels.class_ids[kept]],
-                np.where(shares < 1, CUT_DIFFICULTY, labels.difficulty)[kept],
+                np.where(iof < 1, CUT_DIFFICULTY, labels.difficulty)[kept],
                 classes,
             )
             placed |= kept
@@ -262,23 +262,21 @@ class _Losses:
                 warn(f"{len(found)} {what}: {format_names(found)}. {remedy}")
 
 
-def _cuts(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[int, int]]:
+def _grids(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[int, int]]:
     """Each rate's side and overlap, rounded down as in the recipe."""
-    Arguments().integer("--tile-size", tile_size, LEAST_TILE_SIDE, _LONGEST_TILE_SIDE)
+    Arguments().integer("--tile-size", tile_size, MIN_TILE_SIZE, _MAX_TILE_SIZE)
     Arguments().integer("--overlap", overlap, 0, tile_size - 1)
     if np.ndim(rates) != 1 or not len(rates):
         raise UserError(f"--rates must be a list of numbers, such as [0.5, 1], got {rates!r}.")
-    cuts: dict[int, int] = {}
+    grids: dict[int, int] = {}
     for rate in rates:
-        Arguments().number(
-            "--rates", rate, tile_size / _LONGEST_TILE_SIDE, tile_size / LEAST_TILE_SIDE
-        )
+        Arguments().number("--rates", rate, tile_size / _MAX_TILE_SIZE, tile_size / MIN_TILE_SIZE)
         side, shared = int(tile_size / rate), int(overlap / rate)
-        if side in cuts or side == shared:
-            fault = "as another rate does" if side in cuts else "that overlap entirely"
+        if side in grids or side == shared:
+            fault = "as another rate does" if side in grids else "that overlap entirely"
             raise UserError(f"--rates: {rate:g} gives tiles of {side} px {fault}. Leave it out.")
-        cuts[side] = shared
-    return list(cuts.items())
+        grids[side] = shared
+    return list(grids.items())
 
 
 def _require_empty(folder: Path) -> None:

@@ -12,6 +12,7 @@ from mmext.utils import UserError
 
 from ..io.folders import IMAGE_SUFFIXES, stem_of
 from ..io.text import read_lines
+from ..tiling import TILE_SUFFIX
 
 HELD_OUT = 0.2
 """The share of a folder's images in ``subset='val'``."""
@@ -26,7 +27,7 @@ _SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])", re.I
 )
 # Tiles of one image (P1__1024__0___824), and Roboflow's augmented copies of one.
-_DERIVED = re.compile(r"__[\d.]+__\d+___\d+$|\.rf\.[0-9a-f]+$")
+_DERIVED = re.compile(rf"{TILE_SUFFIX}$|\.rf\.[0-9a-f]+$")
 
 
 @dataclass(frozen=True)
