@@ -9,13 +9,13 @@ import mmengine
 from mmengine import registry as _root
 from mmengine.registry import Registry
 
-from mmext.compat.find_loader import supply_find_loader
-from mmext.compat.package_configs import allow_mmext_bases
+from mmext.compat.mmengine_patches.find_loader import patch_find_loader
+from mmext.compat.mmengine_patches.package_configs import allow_mmext_bases
 from mmext.compat.releases import check_version
 
 check_version("mmengine", mmengine.__version__)
 allow_mmext_bases()
-supply_find_loader()
+patch_find_loader()
 
 
 def _child(parent: Registry, *locations: str) -> Registry:

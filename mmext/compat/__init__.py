@@ -1,11 +1,14 @@
-"""All that adapts other packages. This is imported before they are, so it imports none of them."""
+"""All that alters another package. :mod:`.patch_table` lists it.
 
-from .autoload import install_mmcv_ext, uninstall_mmcv_ext
+This is imported before those packages are, so it imports none of them.
+"""
+
+from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .acceleration import accelerate, undo_accelerate
-    from .mending import mend, unmend
+    from .mending import install_mmcv_ext, mend, uninstall_mmcv_ext, unmend
 
 __all__ = [
     "accelerate",
@@ -16,18 +19,9 @@ __all__ = [
     "unmend",
 ]
 
-# Imported at first use.
-_MODULES = {
-    "accelerate": "acceleration",
-    "undo_accelerate": "acceleration",
-    "mend": "mending",
-    "unmend": "mending",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
-
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    module = ".acceleration" if name.endswith("accelerate") else ".mending"
+    return getattr(import_module(module, __name__), name)

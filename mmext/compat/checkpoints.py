@@ -27,9 +27,9 @@ from mmext import __version__
 from mmext.utils import UserError, atomic_write
 
 from .checkpoint_fit import fit_checked
-from .legacy_format import legacy_files_repacked
 from .patching import replaced
 from .safe_load import SavedConfig, mmengine_classes_allowed, weights_only_forced
+from .safe_load.legacy_format import legacy_files_repacked
 
 FORMAT_VERSION = 1
 

@@ -12,7 +12,7 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
 from mmext.utils import UserError
 
-from .devices import MMENGINE_ACCELERATORS
+from .mmengine_patches.devices import MMENGINE_ACCELERATORS
 
 
 class BFloat16OptimWrapper(OptimWrapper):

@@ -1,7 +1,7 @@
 """Everything that mmext alters in another package. ``docs/reference/patches.md`` shows this table.
 
-:mod:`.patching` applies a row, and :mod:`.mending` a :class:`SourcePatch`. Programs import this
-module before MMEngine, so it needs only the standard library.
+:mod:`.patching` applies a row, and :mod:`.import_hooks` a :class:`SourcePatch`. Programs import
+this module before MMEngine, so it needs only the standard library.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,10 @@ class Scope(Enum):
     AUTOLOAD = "The first import of an OpenMMLab package", "`uninstall_mmcv_ext()`"
     REGISTRY = "`import mmext.registry`", "`undo_patch(name)`"
     MEND = "`mend()`", "`unmend()`"
+    MEND_OR_REGISTRY = "`mend()` or `import mmext.registry`", "`unmend()`"
     SOURCE = "The module's import, after `mend()`", "`unmend()`, for later imports"
-    CONFIG = "Reading a config's base", "The end of the read"
-    CHECKPOINT = "Reading a checkpoint", "The end of the read"
+    CONFIG = "The read of a config's base", "The end of the read"
+    CHECKPOINT = "The read of a checkpoint", "The end of the read"
     RUN = "A command's run", "The end of the run"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
@@ -48,6 +49,8 @@ class SourcePatch(Patch):
     needed: Callable[[], bool] = lambda: True
 
 
+_PACKAGE_LOOKUPS = "mmengine.config.config.is_installed mmengine.config.config.get_installed_path"
+
 PATCHES: dict[str, Patch] = {
     "import_hooks": Patch(
         Scope.AUTOLOAD, "sys.meta_path", "Supplies a missing `mmcv._ext`, and patches sources"
@@ -58,12 +61,13 @@ PATCHES: dict[str, Patch] = {
         "MMEngine takes `package::` bases from a fixed list of packages",
     ),
     "package_bases": Patch(
-        Scope.CONFIG,
-        "mmengine.config.config.is_installed mmengine.config.config.get_installed_path",
-        "MMEngine's need of pkg_resources for `package::` configs",
+        Scope.CONFIG, _PACKAGE_LOOKUPS, "Finds a base's package without `pkg_resources`"
+    ),
+    "pkg_resources": Patch(
+        Scope.MEND, _PACKAGE_LOOKUPS, "MMEngine's need of pkg_resources for `package::` configs"
     ),
     "find_loader": Patch(
-        Scope.MEND,
+        Scope.MEND_OR_REGISTRY,
         "mmengine.utils.dl_utils.misc.pkgutil mmcv.utils.ext_loader.pkgutil",
         "MMEngine's and MMCV's calls of pkgutil.find_loader",
     ),

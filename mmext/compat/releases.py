@@ -1,8 +1,8 @@
 """The releases of OpenMMLab's packages that mmext runs on, which pip sees only with an extra.
 
 Several distributions own each of these folders, and pip writes one over another. So a remedy names
-only what is missing, or the distribution that is already there. ``mmext --help`` imports this
-module, so the slow imports wait until they are needed.
+only what is missing, or the distribution that is already there. ``mmext --help`` and the import
+hooks use this module, so its other imports wait until they are needed.
 """
 
 import re
@@ -10,8 +10,6 @@ import shlex
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-
-from mmext.utils import UserError
 
 _NAMES = {"mmcv": "MMCV", "mmengine": "MMEngine", "mmdet": "MMDetection"}
 # What the extra `lite` installs, by module.
@@ -71,6 +69,8 @@ def check_version(module: str, version: str) -> None:
 
     if not SpecifierSet(_VERSIONS[module]).contains(version, prereleases=True):
         from importlib.metadata import packages_distributions
+
+        from mmext.utils import UserError
 
         owner = packages_distributions().get(module, [module])[0]
         raise UserError(

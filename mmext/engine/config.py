@@ -11,7 +11,7 @@ from mmengine.config import Config, DictAction
 
 import mmext.registry  # noqa: F401
 from mmext.compat.mending import install_mends
-from mmext.compat.package_configs import PREFIX, find_config
+from mmext.compat.mmengine_patches.package_configs import PREFIX, find_config
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from mmengine.device import get_device
 
-from mmext.compat.devices import active_accelerator
+from mmext.compat.mmengine_patches.devices import active_accelerator
 
 
 class RandomState:

@@ -16,18 +16,18 @@ from mmengine.visualization import Visualizer
 from mmext.compat.checkpoint_fit import fitting_checkpoints
 from mmext.compat.checkpoints import safe_checkpoints
 from mmext.compat.cpu_amp import adapt_amp_to_cpu
-from mmext.compat.cpu_distributed import (
-    cpu_process_group,
-    require_launcher_device,
-    require_launcher_environment,
-)
-from mmext.compat.devices import running_on
-from mmext.compat.mending import cured, describe, install_mends
+from mmext.compat.mending import describe_source_patches, install_mends
+from mmext.compat.mmengine_patches.devices import running_on
 from mmext.utils.files import PathLike, make_work_dir
 
 from .checkpoint.hook import saving_in_safe_order
 from .checkpoint.resume import take_up
 from .config_checks import drop_worker_settings, require_scope_package, require_valid_hooks
+from .cpu_distributed import (
+    cpu_process_group,
+    require_launcher_device,
+    require_launcher_environment,
+)
 from .launcher import end_with_torchrun
 from .loop_factory import choose_loops
 from .train_loops import stop_workers
@@ -70,7 +70,7 @@ def open_runner(
             # MMEngine gives the data preprocessor no index, and the model outlasts the block.
             runner.model.to(device)
         choose_loops(runner, resumed)
-        for note in filter(None, [device_note, *notes, describe(cured())]):
+        for note in filter(None, [device_note, *notes, describe_source_patches()]):
             runner.logger.info(note)
         if cfg.get("channels_last"):
             model = runner.model.module if is_model_wrapper(runner.model) else runner.model

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mmext.compat.devices import active_accelerator
+from mmext.compat.mmengine_patches.devices import active_accelerator
 from mmext.ops.observers import opaque_range
 
 # The name under which torch.profiler shows that work.

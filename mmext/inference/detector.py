@@ -10,7 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 
-from mmext.compat.devices import indexing_on
+from mmext.compat.mmengine_patches.devices import indexing_on
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import MIN_TILE_SIZE, OVERLAP, TILE_SIZE, tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated

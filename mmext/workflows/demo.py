@@ -9,7 +9,7 @@ import mmcv
 import torch
 from mmengine.runner import Runner
 
-from mmext.compat.devices import running_on
+from mmext.compat.mmengine_patches.devices import running_on
 from mmext.compat.patching import environment
 from mmext.datasets import generate_scenes
 from mmext.engine.config import find_config

@@ -7,8 +7,8 @@ import torch
 from mmengine.runner import CheckpointLoader
 
 from mmext.compat.checkpoints import load_checkpoint
-from mmext.compat.legacy_format import legacy_files_repacked
-from mmext.compat.mmengine_gaps import close_gaps
+from mmext.compat.mmengine_patches.defaults import patch_mmengine
+from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.utils import UserError
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
@@ -40,7 +40,7 @@ def test_every_kind_of_tensor_comes_back(tmp_path, zip_only, by_mmext):
     # Enough for pickle's memo to need long indices.
     weights |= {f"layer{i}": torch.nn.Parameter(torch.tensor(i / 2)) for i in range(100)}
     save_old({"state_dict": weights, "meta": {"none": None}}, tmp_path / "a.pth")
-    close_gaps()
+    patch_mmengine()
     load = load_checkpoint if by_mmext else CheckpointLoader.load_checkpoint
 
     loaded = load(str(tmp_path / "a.pth"))

@@ -18,8 +18,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner.checkpoint import CheckpointLoader
 from mmengine.utils.dl_utils import mmcv_full_available
 
-from mmext.compat import install_mmcv_ext, mend, mending, unmend
-from mmext.compat.mending import FAULTS
+from mmext.compat import import_hooks, install_mmcv_ext, mend, mending, unmend
 from mmext.compat.torch_versions import torch_before
 
 needs_mmrotate = pytest.mark.skipif(
@@ -35,7 +34,7 @@ def log(monkeypatch):
 
     lines = []
     monkeypatch.setattr("mmengine.logging.print_log", lambda line, *_: lines.append(line))
-    monkeypatch.setattr(mending, "_cured", set(mending._cured))
+    monkeypatch.setattr(mending._sources, "applied", set(mending._sources.applied))
     unmend()
     yield lines
     mend()
@@ -54,7 +53,7 @@ def import_anew(name):
 @pytest.mark.parametrize("package", ["mmdet", pytest.param("mmrotate", marks=needs_mmrotate)])
 def test_mmcv_2_2_is_accepted_under_its_own_version_and_no_later_one(package, log, monkeypatch):
     monkeypatch.setattr(mmcv, "__version__", "2.2.0")
-    monkeypatch.setattr(mending, "mmcv_is_lite", lambda: False)
+    monkeypatch.setattr(import_hooks, "mmcv_is_lite", lambda: False)
     with pytest.raises(AssertionError, match="incompatible"):
         import_anew(package)
     mend()
@@ -67,7 +66,7 @@ def test_mmcv_2_2_is_accepted_under_its_own_version_and_no_later_one(package, lo
 
 def test_over_mmcv_lite_mmdetection_is_mended_unasked_and_says_so(log, monkeypatch):
     monkeypatch.setattr(mmcv, "__version__", "2.2.0")
-    monkeypatch.setattr(mending, "mmcv_is_lite", lambda: True)
+    monkeypatch.setattr(import_hooks, "mmcv_is_lite", lambda: True)
     import_anew("mmdet")
     (line,) = log
     assert "MMDetection's refusal of MMCV 2.2" in line
@@ -94,7 +93,7 @@ def test_one_line_names_the_mends_and_a_second_call_changes_nothing(log):
 
 
 def test_a_module_that_was_imported_unmended_is_reported(log):
-    mending._cured.clear()
+    mending._sources.applied.clear()
     assert "MMDetection's SSD prediction" not in mend()
     assert "cannot mend MMDetection's SSD prediction" in log[-1]
     assert "before mmdet.models.dense_heads.base_dense_head is imported" in log[-1]
@@ -122,8 +121,9 @@ def test_no_file_is_written_and_no_bytecode_is_trusted(log, tmp_path, monkeypatc
     assert b"'2.3.0'" in subprocess.check_output([sys.executable, "-c", code], env=env)
 
 
-def test_cures_keep_the_line_numbers():
-    assert not any("\n" in fault.replacement or r"\n" in fault.pattern for fault in FAULTS)
+def test_source_patches_keep_the_line_numbers():
+    rows = import_hooks.SOURCE_PATCHES.values()
+    assert not any("\n" in row.replacement or r"\n" in row.pattern for row in rows)
 
 
 def test_only_mmengines_loader_reads_more_and_it_still_runs_no_code(log, tmp_path, monkeypatch):

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from mmext.compat import patching
+from mmext.compat.patch_table import PATCHES
 from mmext.compat.patching import applied_patches, apply_patch, patch, undo_patch
+from tests.compat.patch_page import PAGE, current_page
 
 ROW = "legacy_format"  # It lists an attribute named `load`.
 
@@ -20,7 +22,7 @@ class Loader:
         return cls
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_overlapping_patches_end_in_any_order(order):
     owner = SimpleNamespace(load="own")
     handles = {value: patch(ROW, owner, load=value) for value in range(3)}
@@ -76,3 +78,9 @@ def test_a_patch_that_is_never_undone_does_not_keep_its_owner_alive():
     del loader
     gc.collect()
     assert alive() is None
+
+
+def test_the_manual_shows_the_table():
+    page = PAGE.read_text("utf-8")
+    assert page == current_page(), "Run `python -m tests.compat.patch_page`."
+    assert all(f"| `{key}` |" in page for key in PATCHES)

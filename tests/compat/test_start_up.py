@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import _mmext_autoload
-from mmext.compat.mending import FAULTS
+from mmext.compat.import_hooks import MODULES
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,11 +34,13 @@ def test_the_pth_file_imports_one_small_module_and_no_other():
 
 
 def test_the_start_up_waits_for_every_package_that_is_mended():
-    assert {fault.targets.split(".")[0] for fault in FAULTS} <= set(_mmext_autoload.PACKAGES)
+    assert {module.split(".")[0] for module in MODULES} <= set(_mmext_autoload.PACKAGES)
 
 
 def _checkout(folder):
-    for name in ("mmext/__init__.py", "mmext/compat/__init__.py", "mmext/compat/autoload.py"):
+    """All that the import hooks may import of mmext."""
+    modules = ("__init__", "import_hooks", "mending", "patch_table", "patching", "releases")
+    for name in ("mmext/__init__.py", *(f"mmext/compat/{module}.py" for module in modules)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
     return folder

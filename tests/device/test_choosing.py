@@ -9,7 +9,7 @@ from mmengine.device import utils as device_utils
 
 from mmext import apis
 from mmext.cli.main import main
-from mmext.compat.cpu_distributed import require_launcher_device
+from mmext.engine.cpu_distributed import require_launcher_device
 from mmext.utils import UserError
 
 COMMANDS = ["demo", "train no.py", "test no.py no.pth", "selfcheck", "benchmark"]

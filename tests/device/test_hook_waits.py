@@ -12,7 +12,7 @@ from mmengine import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.compat.devices import running_on
+from mmext.compat.mmengine_patches.devices import running_on
 from tests.device import standin
 from tests.device.processes import in_own_process
 from tests.hooks.test_nan_origin import scaled_wrapper

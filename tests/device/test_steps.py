@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mmext
-from mmext.compat.devices import indexing_on
+from mmext.compat.mmengine_patches.devices import indexing_on
 from mmext.compat.patching import replaced
 from mmext.hooks.positives import PositiveCounter
 from mmext.models import AlignConv

@@ -11,7 +11,7 @@ import torch
 from mmext import apis
 from mmext.compat import checkpoint_fit
 from mmext.compat.checkpoints import load_weights, safe_checkpoints
-from mmext.compat.legacy_format import legacy_files_repacked
+from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.datasets import generate_scenes
 from mmext.models import AlignConv
 from mmext.models.heads.postprocess import Postprocess

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import torch
 
-from .patching import patch
+from ..patching import patch
 
 _MAGIC = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)
 _ITEM_SIZES = {

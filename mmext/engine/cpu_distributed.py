@@ -10,9 +10,8 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from torch import distributed
 
+from mmext.compat.mmengine_patches.devices import MMENGINE_ACCELERATORS
 from mmext.utils import UserError
-
-from .devices import MMENGINE_ACCELERATORS
 
 
 @contextmanager

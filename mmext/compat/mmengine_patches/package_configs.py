@@ -6,8 +6,6 @@ setuptools no longer ships.
 
 import difflib
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from mmengine.config import Config
@@ -17,11 +15,11 @@ from mmengine.config.utils import MODULE2PACKAGE
 import mmext
 from mmext.utils import UserError
 
-from .patching import replaced
-from .releases import require_installed
+from ..patching import apply_patch, patch
+from ..releases import require_installed
 
 PREFIX = "mmext::"
-_mmengines_lookup = Config._get_cfg_path
+_get_cfg_path = Config._get_cfg_path
 
 
 def find_config(name: str) -> Path:
@@ -44,7 +42,7 @@ def find_config(name: str) -> Path:
 
 def allow_mmext_bases() -> None:
     """From now on, any config in this process may name a base as ``'mmext::...'``."""
-    Config._get_cfg_path = staticmethod(_find_base)
+    apply_patch("mmext_bases", Config, _get_cfg_path=staticmethod(_find_base))
 
 
 def _find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
@@ -54,18 +52,8 @@ def _find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
         return str(find_config(cfg_path.removeprefix(PREFIX))), None
     if cfg_path.startswith("mmdet::"):  # As in some of mmext's configs.
         require_installed("mmdet")
-    with package_configs():
-        return _mmengines_lookup(cfg_path, filename)
-
-
-@contextmanager
-def package_configs() -> Iterator[None]:
-    """Let the configs that are read in this block inherit from those of installed packages."""
-    with (
-        replaced(_config, "is_installed", _is_installed),
-        replaced(_config, "get_installed_path", _installed_path),
-    ):
-        yield
+    with patch("package_bases", _config, **PACKAGE_LOOKUPS):
+        return _get_cfg_path(cfg_path, filename)
 
 
 def _origin(package: str) -> str | None:
@@ -84,3 +72,6 @@ def _installed_path(package: str) -> str:
     if origin is None:
         raise ModuleNotFoundError(f"{package} is not installed", name=package)
     return str(Path(origin).parent)
+
+
+PACKAGE_LOOKUPS = {"is_installed": _is_installed, "get_installed_path": _installed_path}

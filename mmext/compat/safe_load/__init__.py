@@ -14,8 +14,8 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as _checkpoint
 from torch import serialization
 
-from .patching import environment, log_patch, patch
-from .torch_versions import torch_before
+from ..patching import environment, log_patch, patch
+from ..torch_versions import torch_before
 
 # MMEngine's, and that of MMCV 1.x.
 _CONFIG_MODULES = ("mmengine.config.config", "mmcv.utils.config")

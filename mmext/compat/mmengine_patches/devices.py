@@ -11,7 +11,7 @@ from mmengine.device import utils as device_utils
 from mmengine.runner import Runner
 from mmengine.structures import instance_data
 
-from .patching import patch
+from ..patching import patch
 
 #: The accelerators for which MMEngine has mixed precision, launchers and index types.
 MMENGINE_ACCELERATORS = ("cuda", "npu", "mlu", "musa")
