@@ -145,7 +145,7 @@ def _reference_backward(
 ) -> Outputs:
     name = "roi_pool" if "pool" in method else "roi_align"
     reference = spec_of(operator(f"{name}_backward")).reference
-    grads = []
+    grads: list[Tensor] = []
     each = zip(split_sizes(input_sizes), scales, _rows_by_level(levels, len(scales)), strict=True)
     for size, scale, rows in each:
         tensors = grad[rows], rois[rows], None if record is None else record[rows]
