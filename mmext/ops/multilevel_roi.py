@@ -53,7 +53,7 @@ def can_extract_at_once(layers: Iterable[nn.Module]) -> bool:
 
 
 def _settings(layer: Any) -> tuple[Any, str | None, int, bool, bool]:
-    """The bins, the method and its options. A subclass may compute anything, so it has no method."""
+    """The bins, the method and its options. A subclass may compute anything, and has no method."""
     if type(layer) is RoIPool:
         return layer.output_size, _POOL_METHODS.get(layer.convention), 0, False, False
     if type(layer) is RoIAlign:
