@@ -31,7 +31,7 @@ CPP = $(wildcard csrc/*/* tests/cuda/shim/*)
 # Without bytecode files, each of the many processes of the tests would compile torch's Python anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo nvcc test test-newest lint lint-workflows format install wheel benchmark peers \
+.PHONY: demo nvcc test test-newest lint lint-workflows docs format install wheel benchmark peers \
 	check-install check-ecosystem check-cuda check-gpu gpu-kit
 
 demo: nvcc
@@ -62,6 +62,10 @@ lint: $(DEV)
 
 lint-workflows: $(ACTIONLINT)
 	$(ACTIONLINT) -shellcheck $(dir $(ACTIONLINT))shellcheck .github/workflows/*.yml
+
+# Builds the manual into build/site. A broken link or an undescribed public name fails it.
+docs: $(DEV)
+	$(BIN)/mkdocs build
 
 format: $(DEV)
 	$(BIN)/ruff check --fix-only .
