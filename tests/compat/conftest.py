@@ -1,4 +1,4 @@
-"""A compiled MMCV: the installed one, or else a likeness of it."""
+"""A compiled MMCV: the installed one, or else an imitation of it."""
 
 import importlib
 import sys
@@ -13,7 +13,11 @@ from mmext.compat.compiled_mmcv import compiled_extension
 
 @pytest.fixture
 def extension(monkeypatch):
-    """``mmcv._ext`` as ``mmcv.ops`` sees it. The likeness computes with mmext's kernels."""
+    """``mmcv._ext`` as ``mmcv.ops`` sees it.
+
+    The imitation computes with mmext's kernels, so it shows where a call goes, and not whether
+    MMCV agrees. For that, compare with ``mmcv_answers``.
+    """
     install_mmcv_ext()
     importlib.import_module("mmcv.ops")
     module = compiled_extension(load=True)

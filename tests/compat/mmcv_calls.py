@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,19 +20,25 @@ theirs = pytest.importorskip("mmcv.ops")
 ROIS = torch.tensor([[0, 1.2, -1.1, 11.3, 2.4, 0.3], [1, 4.1, 3.3, 7.2, 19.1, -1]])
 UPRIGHT = ROIS[:, :5].contiguous()
 CONVOLUTION = ((2, 1), (1, 2), (1, 2), 2, 3)
+# The recorded answers rest on this stream, which NumPy keeps the same in every release.
+_random = np.random.RandomState(0)
 
 
 def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
+    return torch.from_numpy(_random.standard_normal(shape)).float().requires_grad_()
+
+
+def rand(*shape):
+    return torch.from_numpy(_random.random_sample(shape)).float()
 
 
 def boxes():
-    return torch.rand(40, 5) * 20 + 2
+    return rand(40, 5) * 20 + 2
 
 
 def corners():
-    near = torch.rand(40, 2) * 20
-    return torch.cat([near, near + torch.rand(40, 2) * 20], 1)
+    near = rand(40, 2) * 20
+    return torch.cat([near, near + rand(40, 2) * 20], 1)
 
 
 def rectangles(count):
@@ -49,9 +56,9 @@ CALLS = {
     "active_rotated_filter": lambda: (leaf(2, 3, 4, 3, 3), rotation_indices(4, 8)),
     "box_iou_rotated": lambda: (boxes(), boxes()[:7], "iof", False, False),
     "box_iou_rotated-aligned": lambda: (boxes(), boxes(), "iou", True),
-    "box_iou_rotated-scored": lambda: (torch.cat([boxes(), torch.rand(40, 1)], 1), boxes()),
-    "nms": lambda: (corners(), torch.rand(40), 0.3, 1),
-    "nms_rotated": lambda: (boxes(), torch.rand(40), 0.2),
+    "box_iou_rotated-scored": lambda: (torch.cat([boxes(), rand(40, 1)], 1), boxes()),
+    "nms": lambda: (corners(), rand(40), 0.3, 1),
+    "nms_rotated": lambda: (boxes(), rand(40), 0.2),
     "deform_conv2d": lambda: (leaf(2, 6, 7, 8), leaf(2, 36, 4, 8), leaf(4, 3, 2, 3), *CONVOLUTION),
     "modulated_deform_conv2d": lambda: modulated(bias=False),
     "modulated_deform_conv2d-bias": lambda: modulated(bias=True),
@@ -60,16 +67,16 @@ CALLS = {
     "roi_align-max": lambda: (leaf(2, 3, 8, 9), UPRIGHT, (2, 3), 0.5, 2, "max", True),
     "roi_align_rotated": lambda: (leaf(2, 3, 8, 9), ROIS, (2, 3), 0.5, 2, True, True),
     "box_iou_quadri": lambda: (rectangles(40), rectangles(7), "iof"),
-    "nms_quadri": lambda: (rectangles(40), torch.rand(40), 0.2),
-    "points_in_polygons": lambda: (torch.rand(30, 2) * 20, rectangles(9)),
+    "nms_quadri": lambda: (rectangles(40), rand(40), 0.2),
+    "points_in_polygons": lambda: (rand(30, 2) * 20, rectangles(9)),
     "min_area_polygons": lambda: (rectangles(9)[:, [*range(8), *range(8), 0, 1]],),
-    "convex_iou": lambda: (torch.rand(9, 18) * 20, rectangles(5)),
-    "convex_giou": lambda: (torch.rand(9, 18) * 20, rectangles(9)),
+    "convex_iou": lambda: (rand(9, 18) * 20, rectangles(5)),
+    "convex_giou": lambda: (rand(9, 18) * 20, rectangles(9)),
     "rotated_feature_align": lambda: (leaf(2, 3, 4, 5), boxes().view(2, 4, 5, 5), 0.25, 5),
     "riroi_align_rotated": lambda: (leaf(2, 8, 8, 9), ROIS, (2, 3), 0.5, 2, 4, True),
     "chamfer_distance": lambda: (leaf(2, 4, 2), leaf(2, 8, 2)),
-    "sigmoid_focal_loss": lambda: (leaf(6, 3), torch.arange(6) % 3, 1.5, 0.3, torch.rand(3)),
-    "soft_nms": lambda: (corners(), torch.rand(40), 0.3, 0.5, 0.1, "gaussian", 1),
+    "sigmoid_focal_loss": lambda: (leaf(6, 3), torch.arange(6) % 3, 1.5, 0.3, rand(3)),
+    "soft_nms": lambda: (corners(), rand(40), 0.3, 0.5, 0.1, "gaussian", 1),
 }
 
 
@@ -79,7 +86,7 @@ def operator(case):
 
 def run(case, between=lambda: None):
     """The outputs of a seeded call, then its gradients."""
-    torch.manual_seed(0)
+    _random.seed(0)
     args = CALLS[case]()
     try:
         output = getattr(theirs, operator(case))(*args)

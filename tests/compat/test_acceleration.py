@@ -1,4 +1,4 @@
-"""Running a compiled MMCV's operators on mmext's kernels."""
+"""Running a compiled MMCV's operators on mmext's kernels. ``test_mmcv_answers`` has values."""
 
 from types import SimpleNamespace
 
@@ -31,17 +31,9 @@ def seen(case):
 @pytest.mark.parametrize("case", CALLS)
 def test_each_call_is_mmexts_and_is_seen_once(extension, case):
     with accelerate():
-        ours, results = seen(case), run(case)
+        ours = seen(case)
     assert set(ours) == {operator(case)}
-    torch.testing.assert_close(results, run(case), rtol=1e-4, atol=1e-4)
     assert [f"mmcv.{name}" for name in ours] == seen(case)
-
-
-@pytest.mark.parametrize("case", CALLS)
-def test_it_may_begin_or_end_between_the_two_passes(extension, case):
-    plain = run(case)
-    for between in (accelerate, undo_accelerate):
-        torch.testing.assert_close(run(case, between), plain, rtol=1e-4, atol=1e-4)
 
 
 def test_a_maximum_that_mmcv_sampled_just_above_the_map_keeps_its_gradient(extension):
