@@ -28,7 +28,8 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
 
     Its memory does not grow as objects times anchors, and it never makes the host wait for a GPU.
     With mmext's IoU calculators and MMDetection's own, it is :func:`mmext.ops.max_iou_assign`.
-    Any other calculator is called for a block of objects at a time.
+    Any other calculator is called for a block of objects at a time. Only then is there anything
+    for ``gpu_assign_thr`` to move to the CPU.
     """
 
     def assign(
