@@ -1,7 +1,7 @@
 """MMDetection's assignment by the greatest IoU, without the whole IoU matrix."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -171,7 +171,7 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
 
     def _is_covered(self, anchors: Boxes, regions: Boxes) -> Tensor:
         """Whether each anchor overlaps an ignored region too much."""
-        iof = functools.partial(self.iou_calculator, mode="iof")
+        iof: Callable[..., Tensor] = functools.partial(self.iou_calculator, mode="iof")
         if (convert := self._conversion(anchors)) in (as_horizontal, _without_scores):
             anchors, regions, iof = convert(anchors), convert(regions), _horizontal_iof
         covered = torch.zeros(len(anchors), dtype=torch.bool, device=anchors.device)
