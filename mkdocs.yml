@@ -30,6 +30,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             extensions: [docs/api_reference.py]
             filters: public
             merge_init_into_class: true
@@ -44,6 +45,7 @@ nav:
       - getting_started/install.md
       - getting_started/own_data.md
   - How to:
+      - how_to/configs.md
       - how_to/runs.md
       - how_to/scoring.md
       - how_to/large_images.md
@@ -53,6 +55,10 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/data.md
+      - reference/data_check.md
+      - reference/tiling.md
+      - reference/metrics.md
+      - reference/exported_file.md
       - reference/models.md
       - reference/convolutions.md
       - reference/hooks.md
@@ -60,9 +66,11 @@ nav:
       - reference/report.md
       - reference/operators.md
       - reference/cuda.md
+      - reference/build.md
       - reference/ecosystem.md
       - reference/mmcv.md
       - reference/patches.md
+      - reference/parity.md
       - reference/benchmarks.md
       - reference/public.md
   - API:

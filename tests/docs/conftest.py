@@ -7,7 +7,8 @@ import pytest
 from mmext.compat import undo_accelerate
 from mmext.ops import spec
 from tests.docs.folder import furnish
-from tests.docs.reader import REGISTRIES, Reader
+from tests.docs.names import REGISTRIES
+from tests.docs.reader import Reader
 from tests.docs.shrinking import shrunk_configs
 
 

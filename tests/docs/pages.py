@@ -1,7 +1,6 @@
 """The pages of the manual, taken apart by a CommonMark parser."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +23,10 @@ class Block:
     def __str__(self):
         return f"{self.path.name}, line {self.line}"
 
+    def lines(self):
+        """As a shell reads them, without blank lines and comments."""
+        return re.findall(r"^[^#\n].*", self.code.replace("\\\n", " "), re.MULTILINE)
+
 
 class Page:
     def __init__(self, path):
@@ -37,9 +40,6 @@ class Page:
     def _tokens(self):
         return MarkdownIt().enable("table").parse(self.text)
 
-    def _inline(self, *kinds):
-        return [c for token in self._tokens for c in token.children or () if c.type in kinds]
-
     def blocks(self):
         """Fenced blocks, and indented ones, which have no language."""
         for before, token in zip([None, *self._tokens], self._tokens, strict=False):
@@ -52,20 +52,9 @@ class Page:
                 )
 
     def code_spans(self):
-        return [token.content for token in self._inline("code_inline")]
-
-    def links(self):
-        return [t.attrs.get("href", t.attrs.get("src")) for t in self._inline("link_open", "image")]
-
-    def anchors(self):
-        """As GitHub names them."""
-        seen = Counter()
-        for opening, title in zip(self._tokens, self._tokens[1:], strict=False):
-            if opening.type == "heading_open":
-                words = "".join(child.content for child in title.children).lower()
-                name = re.sub(r"[^\w -]", "", words).replace(" ", "-")
-                yield f"{name}-{seen[name]}" if seen[name] else name
-                seen[name] += 1
+        inline = (child for token in self._tokens for child in token.children or ())
+        return [child.content for child in inline if child.type == "code_inline"]
 
 
-PAGES = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
+README = Page(ROOT / "README.md")
+PAGES = [README, *map(Page, sorted(ROOT.glob("docs/**/*.md")))]

@@ -2,7 +2,7 @@
 
 | Block | What happens |
 | --- | --- |
-| ``sh`` | Each command is run or checked; see shell.py |
+| ``sh`` | Each ``mmext`` command runs, in this process. names.py checks the words of the others |
 | ``python`` | It runs in the page's namespace, and each ``dict(type=...)`` is held to its class |
 | ``python``, from a line ``# name.py`` | It is also saved as that file |
 | ``python`` that sets ``_base_`` | It is loaded as a config, and its own ``model`` is run |
@@ -12,26 +12,28 @@ A comment above a block excuses it: ``<!-- run by tests/x.py -->``, or
 ``<!-- not run: the reason -->``. It is then only parsed. Any other block fails.
 """
 
+import glob
 import importlib
-import inspect
+import os
 import re
+import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
-from mmdet import registry as mmdet_registries
+from mmdet.registry import MODELS
 from mmengine.config import Config
-from mmengine.registry import DefaultScope, Registry
+from mmengine.registry import DefaultScope
 
-from mmext import ops
 from mmext.apis import load_config
-from mmext.compat.patching import replaced
-from tests.docs import shell
+from mmext.cli import main as cli
+from tests.docs.names import check_types
 from tests.docs.pages import ROOT
-from tests.ecosystem.data import dicts_in
 
 _UNSHRUNK = Config.fromfile
-REGISTRIES = [r for r in vars(mmdet_registries).values() if isinstance(r, Registry)]
+# These take minutes, and their own tests run them on less.
+_SLOW = ("benchmark", "demo", "selfcheck")
 
 
 class Reader:
@@ -40,9 +42,9 @@ class Reader:
 
     def follow(self, block):
         run = not _is_excused(block)
-        if block.language in ("sh", "bash"):
-            for words in shell.commands(block.code):
-                shell.obey(words, run=run)
+        if block.language == "sh":
+            for line in block.lines():
+                _command(line, run)
         elif block.language == "python":
             self._python(block, run)
         else:
@@ -67,7 +69,7 @@ class Reader:
         if named and re.search(r"^(import|from) ", block.code, re.MULTILINE):
             # As a module, so that a later import does not register its classes again.
             importlib.invalidate_caches()
-            with replaced(sys, "path", [str(Path.cwd()), *sys.path]):
+            with _importing_from_here():
                 self.names |= vars(importlib.import_module(file.stem))
         else:
             exec(code, self.names)
@@ -81,47 +83,34 @@ def _is_excused(block):
     return bool(test or re.match(r"not run: \S", block.note))
 
 
+def _importing_from_here():
+    return mock.patch.object(sys, "path", [os.getcwd(), *sys.path])
+
+
+def _command(line, run):
+    command = line.removeprefix("PYTHONPATH=. ")
+    if not command.startswith("mmext "):
+        known = r"make |pip |torchrun |tools/|python (-m |benchmarks/)"
+        assert re.match(known, command), f"the reader cannot follow {line}"
+        return
+    args = cli._parser().parse_args(shlex.split(command, comments=True)[1:])
+    if not run or args.command in _SLOW or "--device cuda" in command:
+        return
+    command = re.sub(r"\$\(cat (\S+)\)", lambda file: Path(file[1]).read_text().strip(), command)
+    words = shlex.split(command, comments=True)[1:]
+    words = [path for word in words for path in sorted(glob.glob(word)) or [word]]
+    with _importing_from_here():
+        status = cli.main(words)
+    assert status == 0, f"{line} ends with status {status}"
+
+
 def _load_config(file, with_model):
-    with replaced(Config, "fromfile", _UNSHRUNK):
+    with mock.patch.object(Config, "fromfile", _UNSHRUNK):
         cfg = load_config(file)
     if with_model:
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope", "mmdet")):
-            model = mmdet_registries.MODELS.build(cfg.model).eval()
+            model = MODELS.build(cfg.model).eval()
         if not hasattr(model, "roi_head"):  # That would need the images' samples.
             with torch.no_grad():
                 model(torch.zeros(1, 3, 64, 64), mode="tensor")
     return cfg
-
-
-def find_types(name, scope="mmdet"):
-    """The classes that a config's ``type`` may mean."""
-    if "." not in name and scope != "mmdet":
-        name = f"{scope}.{name}"
-    for registry in REGISTRIES:
-        if found := registry.get(name):
-            yield found
-    if found := getattr(ops, name, None):
-        yield found
-
-
-def check_types(settings, scope):
-    """Each ``dict(type=...)`` must name a class, and only arguments that it or a base takes."""
-    for node in dicts_in(settings):
-        if isinstance(name := node.get("type"), str):
-            given = {*node} - {"type", "priority", "_delete_", "_scope_"}
-            found = next(find_types(name, scope), None)
-            assert found, f"no registry has {name}"
-            assert not (unknown := given - _arguments(found, given)), f"{name} takes no {unknown}"
-
-
-def _arguments(target, given):
-    known = set()
-    for owner in getattr(target, "__mro__", [target]):
-        function = vars(owner).get("__init__") if isinstance(owner, type) else owner
-        if inspect.isfunction(function):
-            parameters = inspect.signature(function).parameters.values()
-            known |= {parameter.name for parameter in parameters}
-            if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-                return known
-    # No base says where the further keywords go.
-    return known | given if known else known
