@@ -81,6 +81,7 @@ nav:
       - mmext.datasets: reference/api/datasets.md
       - mmext.evaluation: reference/api/evaluation.md
       - mmext.visualization: reference/api/visualization.md
+      - mmext.engine: reference/api/engine.md
       - mmext.hooks: reference/api/hooks.md
       - mmext.compat: reference/api/compat.md
       - mmext.benchmark: reference/api/benchmark.md

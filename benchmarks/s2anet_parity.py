@@ -24,8 +24,9 @@ from torch import Tensor
 
 from mmext import ops
 from mmext.apis import find_config, load_config
-from mmext.compat.checkpoints import load_weights, save_checkpoint
 from mmext.datasets import SCENE_CLASSES, generate_scenes
+from mmext.engine.checkpoint.files import save_checkpoint
+from mmext.engine.checkpoint.fit import load_weights
 from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes, boxes_to_corners, corners_to_boxes
 

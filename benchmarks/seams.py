@@ -13,9 +13,9 @@ import torch
 from mmext.apis import load_config
 from mmext.datasets.tiling import tile_grid, tile_name
 from mmext.datasets.transforms.loading import instance_boxes
+from mmext.engine.config import scope_of
 from mmext.evaluation import Detections, GroundTruth, merge_patches, score_detections
 from mmext.inference.detector import Detector
-from mmext.inference.trained_model import scope_of
 from mmext.ops import box_iou_rotated
 from mmext.registry import DATASETS
 from mmext.utils import format_table

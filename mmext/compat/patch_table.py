@@ -22,6 +22,7 @@ class Scope(Enum):
     CONFIG = "The read of a config's base", "The end of the read"
     CHECKPOINT = "The read of a checkpoint", "The end of the read"
     RUN = "A command's run", "The end of the run"
+    SAFE_CHECKPOINTS = "`safe_checkpoints()`", "The end of its block"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
     HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
@@ -161,6 +162,18 @@ PATCHES: dict[str, Patch] = {
         "torch.serialization._is_torchscript_zip torch.serialization._should_read_directly",
         "MMEngine's loaders, and torch before 2.6, can run a file's code",
     ),
+    "checkpoint_readers": Patch(
+        Scope.RUN,
+        "mmengine.runner.checkpoint._load_checkpoint "
+        "mmengine.runner.CheckpointLoader._get_checkpoint_loader",
+        "Reads pretrained weights with `weights_only`, also in `safe_checkpoints()`",
+    ),
+    "stock_runner": Patch(
+        Scope.SAFE_CHECKPOINTS,
+        "mmengine.runner.runner.save_checkpoint mmengine.runner.runner._load_checkpoint "
+        "mmengine.runner.runner.find_latest_checkpoint",
+        "Gives MMEngine's own `Runner` mmext's checkpoint files",
+    ),
     "device": Patch(
         Scope.RUN,
         "mmengine.device.utils.DEVICE mmengine.device.utils.IS_*_AVAILABLE torch.cuda.is_available",
@@ -174,6 +187,11 @@ PATCHES: dict[str, Patch] = {
         "mmengine.structures.instance_data.IndexType "
         "mmengine.structures.instance_data.BoolTypeTensor",
         "`InstanceData` refuses indices on MPS and XPU",
+    ),
+    "export": Patch(
+        Scope.RUN,
+        "torch.fx.config.do_not_emit_stack_traces torch.export.ExportedProgram._example_inputs",
+        "`mmext export` stores neither stack traces nor example images",
     ),
     "mmcv_operators": Patch(
         Scope.ACCELERATE, "mmcv._ext.*", "Runs a compiled MMCV's operators on mmext's kernels"

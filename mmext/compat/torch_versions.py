@@ -1,6 +1,6 @@
 """What the older of the supported releases of torch lack."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,3 +29,17 @@ def force_eager() -> AbstractContextManager[Any]:
     name = "set_eval_frame" if torch_before("2.5") else "_maybe_set_eval_frame"
     set_callback = getattr(eval_frame, name)
     return patch("force_eager", eval_frame, **{name: lambda callback: set_callback(None)})
+
+
+def without_stack_traces() -> AbstractContextManager[Any]:
+    """A context in which the tracer records no stack for each node, where torch has that switch."""
+    from torch.fx import config
+
+    if not hasattr(config, "do_not_emit_stack_traces"):
+        return nullcontext()
+    return patch("export", config, do_not_emit_stack_traces=True)
+
+
+def without_example_inputs(program: object) -> AbstractContextManager[Any]:
+    """A context in which an exported program has no example inputs. Older torch has no setter."""
+    return patch("export", program, _example_inputs=None)

@@ -1,13 +1,15 @@
-"""Finding and reading configs."""
+"""Finding and reading configs, and looking things up in them."""
 
 import argparse
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.registry import DefaultScope
 
 import mmext.registry  # noqa: F401
 from mmext.compat.mending import install_mends
@@ -38,6 +40,14 @@ def load_config(
         work_dir: The folder for logs and checkpoints. The default is the config's own
             ``work_dir``, or else ``work_dirs/<name of the file>``.
         cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
+
+    Returns:
+        MMEngine's ``Config``, with ``work_dir`` set.
+
+    Example:
+        >>> cfg = load_config("mmext::s2anet/s2anet_r50_dota.py", cfg_options={"resume": True})
+        >>> cfg.work_dir
+        'work_dirs/s2anet_r50_dota'
     """
     file = named_path(path)
     if not file.is_file():
@@ -77,6 +87,26 @@ def parse_cfg_options(pairs: Sequence[str]) -> dict[str, Any]:
                 "with every bracket closed, and put CONFIG and CHECKPOINT before --cfg-options."
             ) from error
     return dict(parsed.options)
+
+
+def scope_of(cfg: Config) -> AbstractContextManager[Any]:
+    """A block in which the registries look types up as the config's runner would."""
+    return DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet")
+
+
+def tested_dataset(cfg: Config) -> Mapping[str, Any]:
+    """The settings of the test set that has the pipeline, from inside any wrappers."""
+    return next((one for one in dicts_in(cfg.test_dataloader) if "pipeline" in one), {})
+
+
+def dicts_in(tree: Any) -> Iterator[dict[str, Any]]:
+    """Each dict in a config's part, at any depth, the outer ones first."""
+    if isinstance(tree, dict):
+        yield tree
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from dicts_in(branch)
 
 
 def _explain(error: Exception) -> str:

@@ -7,8 +7,6 @@ padded and what is found in it. Here each rank takes a run of the batches of a s
 import copy
 import itertools
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from mmengine.dataset import DefaultSampler
@@ -16,18 +14,20 @@ from mmengine.dist import collect_results, get_dist_info, get_world_size
 from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.runner import BaseLoop, TestLoop, ValLoop
 
-from mmext.compat.patching import replaced
+from mmext.registry import LOOPS
 
-from .data_order import set_batch_sampler
+from .data_loader import as_seekable
 
 
 class _WholeBatches(BaseLoop):
-    evaluator: Evaluator
+    dataloader: Any
+    evaluator: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._dealt: object = None  # The loader that was changed. A hook may put in another.
-        self._counted = 0  # How many of this rank's batches are not fillers.
+        self.dataloader = as_seekable(self.dataloader)
+        self._sharded: object = None  # The loader with this rank's batches. A hook may replace it.
+        self._counted = 0  # How many of those batches are not padding.
         rank, ranks = get_dist_info()
         batches: Any = copy.copy(self.dataloader.batch_sampler)
         sampler: Any = getattr(batches, "sampler", None)
@@ -43,42 +43,73 @@ class _WholeBatches(BaseLoop):
         every = list(batches)
         most = math.ceil(len(every) / ranks)
         own = every[rank * most : (rank + 1) * most]
-        self._dealt, self._counted = self.dataloader, len(own)
-        # As with MMEngine's sampler, the ranks then take as many steps, for hooks that need it.
-        fillers = every[-1:] * (most - len(own)) if sampler.round_up else []
-        set_batch_sampler(self.dataloader, own + fillers)
+        self._sharded, self._counted = self.dataloader, len(own)
+        # As MMEngine's sampler does, pad to one number of steps, for hooks that synchronise ranks.
+        padding = every[-1:] * (most - len(own)) if sampler.round_up else []
+        self.dataloader.set_batches(own + padding)
 
     def run(self) -> Any:
-        evaluate = self.evaluator.evaluate
-        with ExitStack() as stack:
-            if self._dealt is not None:
-                stack.enter_context(
-                    replaced(self.evaluator, "evaluate", lambda size: self._joined(evaluate, size))
-                )
+        if self._sharded is None:
             return super().run()
+        evaluator = self.evaluator
+        self.evaluator = _ShardEvaluator(evaluator, self)
+        try:
+            return super().run()
+        finally:
+            self.evaluator = evaluator
 
-    def run_iter(self, idx: int, data_batch: Any) -> None:
-        with ExitStack() as stack:
-            if self.dataloader is self._dealt and idx >= self._counted:
-                stack.enter_context(replaced(self.evaluator, "process", lambda **_: None))
-            super().run_iter(idx, data_batch)
 
-    def _joined(self, evaluate: Callable[[int], Any], size: int) -> Any:
+class _ShardEvaluator:
+    """Wraps an evaluator of any class for one run, to skip padding and join the ranks' results."""
+
+    def __init__(self, evaluator: Evaluator, loop: _WholeBatches) -> None:
+        self._evaluator, self._loop, self._batches = evaluator, loop, 0
+
+    def process(self, *args: Any, **kwargs: Any) -> None:
+        self._batches += 1
+        if self._loop.dataloader is not self._loop._sharded or self._batches <= self._loop._counted:
+            self._evaluator.process(*args, **kwargs)
+
+    def evaluate(self, size: int) -> Any:
         """Move all results to the first rank in order, where MMEngine would interleave them."""
-        if self.dataloader is not self._dealt:
-            return evaluate(size)
-        for metric in self.evaluator.metrics:
-            place = {"tmpdir": metric.collect_dir} if metric.collect_device == "cpu" else {}
-            parts = collect_results(
-                [metric.results], get_world_size(), metric.collect_device, **place
-            )
-            metric.results[:] = list(itertools.chain.from_iterable(parts or ()))
-        return evaluate(size)
+        if self._loop.dataloader is self._loop._sharded:
+            for metric in self._evaluator.metrics:
+                place = {"tmpdir": metric.collect_dir} if metric.collect_device == "cpu" else {}
+                parts = collect_results(
+                    [metric.results], get_world_size(), metric.collect_device, **place
+                )
+                metric.results[:] = list(itertools.chain.from_iterable(parts or ()))
+        return self._evaluator.evaluate(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._evaluator, name)
 
 
+@LOOPS.register_module()
 class WholeBatchValLoop(_WholeBatches, ValLoop):
-    """``ValLoop`` on the batches of a single process."""
+    """``ValLoop``, in which each rank takes whole batches of a single process.
+
+    With several processes and ``DefaultSampler``, the metrics are those of one process.
+
+    Args:
+        *args: As for MMEngine's loop.
+        **kwargs: Likewise.
+
+    Example:
+        >>> val_cfg = dict(type="mmext.WholeBatchValLoop")
+    """
 
 
+@LOOPS.register_module()
 class WholeBatchTestLoop(_WholeBatches, TestLoop):
-    """``TestLoop`` on the batches of a single process."""
+    """``TestLoop``, in which each rank takes whole batches of a single process.
+
+    With several processes and ``DefaultSampler``, the metrics are those of one process.
+
+    Args:
+        *args: As for MMEngine's loop.
+        **kwargs: Likewise.
+
+    Example:
+        >>> test_cfg = dict(type="mmext.WholeBatchTestLoop")
+    """

@@ -45,6 +45,9 @@ class RandomState:
     def from_state_dict(cls, saved: Mapping[str, Any]) -> "RandomState":
         """Undo :meth:`state_dict`. The state of another kind of device is dropped."""
         state = cls()
-        state._python, state._numpy, state._cpu = saved["python"], saved["numpy"], saved["cpu"]
-        state._gpu = saved["gpu"] if saved.get("device", "cuda") == state._device else None
+        # A runner maps a checkpoint's tensors to its device, and generators take CPU tensors.
+        state._python, state._numpy = saved["python"], saved["numpy"]
+        state._cpu, gpu = saved["cpu"].cpu(), saved["gpu"]
+        usable = gpu is not None and saved.get("device", "cuda") == state._device
+        state._gpu = gpu.cpu() if usable else None
         return state

@@ -1,45 +1,122 @@
-"""Building an MMEngine runner with mmext's adapters in place."""
+"""mmext's runner, and how the commands build the runner that a config names."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import mmengine.runner
 import torch
+from mmengine import registry
 from mmengine.config import Config
-from mmengine.logging import MessageHub, MMLogger
-from mmengine.model import is_model_wrapper
-from mmengine.registry import RUNNERS, DefaultScope
-from mmengine.runner import Runner
-from mmengine.visualization import Visualizer
+from mmengine.dist import master_only
+from mmengine.logging import MMLogger
+from mmengine.optim import BaseOptimWrapper
+from torch.utils.data import DataLoader
 
-from mmext.compat.checkpoint_fit import fitting_checkpoints
-from mmext.compat.checkpoints import safe_checkpoints
-from mmext.compat.cpu_amp import adapt_amp_to_cpu
 from mmext.compat.mending import describe_source_patches, install_mends
 from mmext.compat.mmengine_patches.devices import running_on
-from mmext.utils.files import PathLike, make_work_dir
+from mmext.registry import RUNNERS
+from mmext.utils import atomic_write
+from mmext.utils.files import make_work_dir
 
-from .checkpoint.hook import saving_in_safe_order
-from .checkpoint.resume import take_up
+from .amp import adapt_amp_to_cpu
+from .checkpoint.files import durable_write, encode, is_local, load_checkpoint
+from .checkpoint.fit import load_into_model
+from .checkpoint.mmengine_io import safe_checkpoint_readers
+from .checkpoint.resume import find_latest_checkpoint, use_checkpoint_seed
+from .components import has_whole_model, runner_class, use_mmext_hooks, use_mmext_loops
 from .config_checks import drop_worker_settings, require_scope_package, require_valid_hooks
 from .cpu_distributed import (
     cpu_process_group,
     require_launcher_device,
     require_launcher_environment,
 )
+from .data_loader import as_seekable
+from .dist import unwrapped
 from .launcher import end_with_torchrun
-from .loop_factory import choose_loops
+from .subclassing import combine_subclasses
 from .train_loops import stop_workers
 
 
-@contextmanager
-def open_runner(
-    cfg: Config, *, fine_tuning: bool = False, device: torch.device | None = None
-) -> Iterator[Runner]:
-    """Yield the runner that ``cfg`` describes. The adapters last until the block ends.
+@RUNNERS.register_module()
+class Runner(mmengine.runner.Runner):
+    """MMEngine's ``Runner`` with mmext's checkpoint files.
 
-    With ``fine_tuning``, the checkpoint that it loads may fit the model only in part. With no
+    It writes checkpoints and its config atomically, runs no code from a checkpoint, and refuses
+    one that does not fit the model. Exact resuming is the work of the loops and hooks.
+
+    Args:
+        *args: As for ``mmengine.runner.Runner``.
+        **kwargs: Likewise.
+
+    Example:
+        >>> Runner.from_cfg(load_config("my_config.py")).train()
+    """
+
+    @staticmethod
+    def build_dataloader(*args: Any, **kwargs: Any) -> DataLoader:
+        return as_seekable(mmengine.runner.Runner.build_dataloader(*args, **kwargs))
+
+    def load_or_resume(self) -> None:
+        if self._has_loaded or not self._resume or self._load_from is not None:
+            super().load_or_resume()
+            return
+        latest = find_latest_checkpoint(self.work_dir)
+        self.logger.info(f"Auto resumed from the latest checkpoint {latest}.")
+        if latest is not None:
+            self.resume(latest)
+
+    def load_checkpoint(
+        self,
+        filename: str,
+        map_location: Any = "cpu",
+        strict: bool = False,
+        revise_keys: Any = ((r"^module.", ""),),
+    ) -> dict[str, Any]:
+        checkpoint = load_checkpoint(os.fspath(filename), map_location, resuming=self._resume)
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
+        # Only training builds the optimizer, and it does so before it loads `load_from`.
+        fine_tuning = isinstance(self.optim_wrapper, BaseOptimWrapper) and not self._resume
+        load_into_model(
+            self.model, checkpoint, fine_tuning=fine_tuning, strict=strict, revise_keys=revise_keys
+        )
+        self._has_loaded = True
+        self.logger.info(f"Load checkpoint from {filename}")
+        return checkpoint
+
+    @master_only
+    def save_checkpoint(
+        self, out_dir: str, filename: str, file_client_args: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if file_client_args or kwargs.get("backend_args") or not is_local(str(out_dir)):
+            super().save_checkpoint(out_dir, filename, file_client_args, *args, **kwargs)
+            return
+        with durable_write(Path(out_dir, filename)) as path:
+            super().save_checkpoint(str(path.parent), path.name, None, *args, **kwargs)
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        super().call_hook(fn_name, **kwargs)
+        if fn_name == "before_save_checkpoint":  # The last step before MMEngine writes the dict.
+            kwargs["checkpoint"].update(encode(kwargs["checkpoint"]))
+
+    @master_only
+    def dump_config(self) -> None:
+        source = self.cfg.filename
+        target = Path(self.work_dir, Path(source or f"{self.timestamp}.py").name)
+        # A config in the work folder is the user's input, which the next --resume reads again.
+        if not (source and target.resolve() == Path(source).resolve()):
+            with atomic_write(target) as path:
+                self.cfg.dump(os.fspath(path))
+
+
+@contextmanager
+def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[Runner]:
+    """Yield the runner that ``cfg`` describes, after naming mmext's components in ``cfg``.
+
+    The device, the process group and the loaders' workers last until the block ends. With no
     ``device``, MMEngine chooses one.
     """
     end_with_torchrun()
@@ -53,42 +130,43 @@ def open_runner(
     require_scope_package(cfg)
     require_valid_hooks(cfg)
     make_work_dir(cfg.work_dir)
-    resumed, seed_note = take_up(cfg)
-    notes = [*drop_worker_settings(cfg), seed_note]
+    notes = drop_worker_settings(cfg)
+    if has_whole_model(cfg):
+        notes.append(use_checkpoint_seed(cfg) or "")
+        use_mmext_loops(cfg)
+    use_mmext_hooks(cfg)
     setup_cache_size_limit_of_dynamo()
-    with (
-        running_on(device) as device_note,
-        cpu_process_group(cfg),
-        safe_checkpoints(resuming=bool(cfg.get("resume"))),
-        fitting_checkpoints(fine_tuning=fine_tuning),
-        saving_in_safe_order(),
-    ):
+    with running_on(device) as device_note, cpu_process_group(cfg), safe_checkpoint_readers():
         adapt_amp_to_cpu(cfg)
-        _part_from_runs_of_this_second(cfg.work_dir)
-        runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
+        runner = _build_runner(cfg)
         if device is not None and device.index is not None:
             # MMEngine gives the data preprocessor no index, and the model outlasts the block.
             runner.model.to(device)
-        choose_loops(runner, resumed)
         for note in filter(None, [device_note, *notes, describe_source_patches()]):
             runner.logger.info(note)
-        if cfg.get("channels_last"):
-            model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-            if limit := feed_channels_last(model):
-                runner.logger.warning(limit)
+        if cfg.get("channels_last") and (limit := feed_channels_last(unwrapped(runner.model))):
+            runner.logger.warning(limit)
         try:
             yield runner
         finally:
             stop_workers(runner)
 
 
-def _part_from_runs_of_this_second(work_dir: PathLike) -> None:
-    """MMEngine names a run's folder, logger and visualizer by the second, and would reuse them."""
+def _build_runner(cfg: Config) -> Any:
+    kind = runner_class(cfg)
+    if kind is mmengine.runner.Runner:
+        cfg.runner_type = "mmext.Runner"
+    _ensure_unique_timestamp(cfg)
+    if issubclass(kind, mmengine.runner.Runner):
+        return combine_subclasses(kind, Runner).from_cfg(cfg)
+    return registry.RUNNERS.build(cfg)
+
+
+def _ensure_unique_timestamp(cfg: Config) -> None:
+    """Wait for the next second if a run has this one's log folder, or its logger and visualizer."""
     start = time.time()
     now = time.strftime("%Y%m%d_%H%M%S", time.localtime(start))
-    if Path(work_dir, now).exists():
+    name = cfg.get("experiment_name") or (cfg.filename and Path(cfg.filename).stem)
+    logger = f"{name}_{now}" if name else now
+    if Path(cfg.work_dir, now).exists() or MMLogger.check_instance_created(logger):
         time.sleep(1 - start % 1)
-    for kind in (MMLogger, MessageHub, DefaultScope, Visualizer):
-        for name in [name for name in kind._instance_dict if name.endswith(now)]:
-            # A visualizer is listed by its own class too.
-            type(kind._instance_dict.pop(name))._instance_dict.pop(name, None)

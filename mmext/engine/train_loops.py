@@ -1,34 +1,34 @@
-"""MMEngine's two training loops, made to go on exactly where a checkpoint was written."""
+"""MMEngine's two training loops, made to resume exactly where a checkpoint was written."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from mmengine.dist import all_gather_object
 from mmengine.hooks import EarlyStoppingHook
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
-from torch.utils.data import DataLoader
+from mmengine.runner.loops import _InfiniteDataloaderIterator
 
+from mmext.registry import LOOPS
 from mmext.utils import UserError
 
 from .checkpoint import state
-from .data_order import Feed, sampling
+from .data_loader import SeekableDataLoader, as_seekable
+from .data_order import BatchStream
 from .dist import on_any_rank
 from .eval_context import random_state_kept
 
-Save = Callable[[dict[str, Any]], None]
+Save = Callable[[], None]
 
 
 class ResumableLoop(BaseLoop):
     """What the two loops share. It goes before one of MMEngine's among a class's bases.
 
-    Args:
-        runner: The runner.
-        dataloader: The loader, or its config.
-        resumed: What ``take_up`` read from the checkpoint that the runner will resume, if any.
-        settings: The arguments of MMEngine's loop.
+    Attributes:
+        state_to_save: The ``mmext_run`` entry, while :meth:`save_with_state` is saving.
     """
 
+    dataloader: Any
     _epoch: int
     _iter: int
     stop_training: bool
@@ -36,43 +36,43 @@ class ResumableLoop(BaseLoop):
     val_interval: int
     _decide_current_val_interval: Callable[[], None]
 
-    def __init__(
-        self,
-        runner: Runner,
-        dataloader: Any,
-        resumed: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> None:
         BaseLoop.__init__(self, runner, dataloader)
-        self._last_feed = Feed(self.dataloader, runner.seed)
+        loader = as_seekable(self.dataloader)
         # The loop by iteration starts loading at once, before the checkpoint says from where.
-        with (
-            sampling(self.dataloader, ()) if isinstance(self, IterBasedTrainLoop) else nullcontext()
-        ):
-            super().__init__(runner, self.dataloader, **settings)
-        self._resumed = resumed
+        with loader.sampling(()) if isinstance(self, IterBasedTrainLoop) else nullcontext():
+            super().__init__(runner, loader, *args, **kwargs)
+        self._last_stream = BatchStream(loader, runner.seed)
+        self.state_to_save: dict[str, Any] | None = None
+        self._resumed: Mapping[str, Any] | None = None
         self._batch = 0  # How many of an unfinished epoch's batches have been trained on.
-        self._validated = True  # Whether no validation can be owed for the present weights.
+        self._validated = True  # False from a training step until validation has been considered.
         self._postponed: list[Save] | None = None
 
     @property
-    def _feed(self) -> Feed:
-        if self._last_feed.loader is not self.dataloader:  # A hook has put in another.
-            self._last_feed = Feed(self.dataloader, self.runner.seed)
-        return self._last_feed
+    def _stream(self) -> BatchStream:
+        if self._last_stream.loader is not self.dataloader:  # A hook has replaced the loader.
+            self.dataloader = as_seekable(self.dataloader)
+            self._last_stream = BatchStream(self.dataloader, self.runner.seed)
+        return self._last_stream
 
-    def with_state(self, save: Save) -> None:
-        """Call ``save`` with a checkpoint's further entries. Every rank must call this.
+    def save_with_state(self, save: Save) -> None:
+        """Gather :attr:`state_to_save` and call ``save``. Every rank must call this.
 
-        In a validation the call waits for the end, so that no hook's share of it is lost.
+        During a validation the call waits until all hooks have seen the metrics, so that the
+        checkpoint includes their updates, such as ``ReduceOnPlateauLR``'s.
         """
         if self._postponed is None:
-            save(self._entries())
+            self._save([save])
         else:
             self._postponed.append(save)
 
-    def _entries(self) -> dict[str, Any]:
-        run = {
+    def load_resume_state(self, saved: Mapping[str, Any]) -> None:
+        """Take a checkpoint's ``mmext_run`` entry, with the keys that the file ``lacks``."""
+        self._resumed = saved
+
+    def _save(self, saves: Sequence[Save]) -> None:
+        self.state_to_save = {
             "version": state.VERSION,
             "batch": self._batch,
             "validated": self._validated,
@@ -80,7 +80,11 @@ class ResumableLoop(BaseLoop):
             "patience": [(hook.wait_count, hook.best_score) for hook in self._early_stoppers()],
             "ranks": state.gather_ranks(self.runner),
         }
-        return {state.KEY: run}
+        try:
+            for save in saves:
+                save()
+        finally:
+            self.state_to_save = None
 
     def _early_stoppers(self) -> list[EarlyStoppingHook]:
         return [hook for hook in self.runner.hooks if isinstance(hook, EarlyStoppingHook)]
@@ -107,11 +111,13 @@ class ResumableLoop(BaseLoop):
                 state.warn_of_drift(self.runner, f"its checkpoint holds no {key}")
         elif self._iter:
             state.warn_of_drift(self.runner, "its checkpoint holds no random state")
-        if self._iter and not self._feed.seekable:
+        if self._iter and not self._stream.loader.seekable:
             state.warn_of_drift(self.runner, "its loader has no batches of indices")
+        if self._iter and self._stream.seed != (seed := self.runner.seed):
+            state.warn_of_drift(self.runner, f"its config lacks randomness.seed={seed}")
 
     def _restore(self) -> None:
-        """Put back the process's state, once the hooks that starting calls again have run."""
+        """Restore this rank's state. The hooks that a resumed run repeats must have run first."""
         if self._resumed is not None:
             state.restore_rank(self.runner, self._resumed["ranks"])
             self._resumed = None
@@ -133,9 +139,7 @@ class ResumableLoop(BaseLoop):
             self._postponed = None
         # The ranks can disagree on the best checkpoint, if it is chosen by their own losses.
         if on_any_rank(bool(saves)):
-            entries = self._entries()
-            for save in saves:
-                save(entries)
+            self._save(saves)
 
 
 def stop_workers(runner: Runner) -> None:
@@ -146,13 +150,26 @@ def stop_workers(runner: Runner) -> None:
     for name in ("_train_loop", "_val_loop", "_test_loop"):
         loop = getattr(runner, name, None)
         if isinstance(loop, ResumableIterLoop):
-            loop.drop_iterator()
-        if isinstance(loader := getattr(loop, "dataloader", None), DataLoader):
-            loader._iterator = None
+            loop.reset_iterator()
+        if isinstance(loader := getattr(loop, "dataloader", None), SeekableDataLoader):
+            loader.stop_workers()
 
 
+@LOOPS.register_module()
 class ResumableEpochLoop(ResumableLoop, EpochBasedTrainLoop):
-    """``EpochBasedTrainLoop``, which also resumes in the middle of an epoch."""
+    """``EpochBasedTrainLoop``, which resumes exactly, also in the middle of an epoch.
+
+    It needs ``mmext.ResumeStateHook`` and ``mmext.CheckpointHook``, which the commands add.
+
+    Args:
+        runner: The runner.
+        dataloader: The loader, or its config.
+        *args: The other arguments of MMEngine's loop.
+        **kwargs: Likewise.
+
+    Example:
+        >>> train_cfg = dict(type="mmext.ResumableEpochLoop", max_epochs=12, val_interval=1)
+    """
 
     def run(self) -> Any:
         self._begin()
@@ -170,7 +187,7 @@ class ResumableEpochLoop(ResumableLoop, EpochBasedTrainLoop):
         self.runner.model.train()
         self._restore()
         self._validated = False
-        for data_batch in self._feed.one_pass(self._epoch, skip=self._batch):
+        for data_batch in self._stream.one_pass(self._epoch, skip=self._batch):
             self._batch += 1
             self.run_iter(self._batch - 1, data_batch)
         self._batch = 0
@@ -178,22 +195,42 @@ class ResumableEpochLoop(ResumableLoop, EpochBasedTrainLoop):
         self._epoch += 1
 
 
+class _StreamIterator(_InfiniteDataloaderIterator):
+    """MMEngine's iterator over given batches. Hooks restart it, or build another of its type."""
+
+    def __init__(self, dataloader: Any, batches: Iterator[Any] | None = None) -> None:
+        self._dataloader, self._epoch = dataloader, 0
+        self._iterator = iter(dataloader) if batches is None else batches
+
+
+@LOOPS.register_module()
 class ResumableIterLoop(ResumableLoop, IterBasedTrainLoop):
-    """``IterBasedTrainLoop``, which does not load the batches that it has trained on again."""
+    """``IterBasedTrainLoop``, which resumes exactly and does not load the batches that it skips.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # MMEngine's wrapper stays, for the hooks that restart or replace it.
-        self.dataloader_iterator._iterator = self._own_batches = self._batches()
+    It needs ``mmext.ResumeStateHook`` and ``mmext.CheckpointHook``, which the commands add.
 
-    def drop_iterator(self) -> None:
+    Args:
+        runner: The runner.
+        dataloader: The loader, or its config.
+        *args: The other arguments of MMEngine's loop.
+        **kwargs: Likewise.
+
+    Example:
+        >>> train_cfg = dict(type="mmext.ResumableIterLoop", max_iters=1000, val_interval=500)
+    """
+
+    def __init__(self, runner: Runner, dataloader: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(runner, dataloader, *args, **kwargs)
+        self.reset_iterator()
+
+    def reset_iterator(self) -> None:
         """Let go of the loader's workers. Asking for another batch starts new ones."""
-        if hasattr(self.dataloader_iterator, "_iterator"):
-            self.dataloader_iterator._iterator = self._own_batches = self._batches()
+        self._own_batches = self._batches()
+        self.dataloader_iterator = _StreamIterator(self.dataloader, self._own_batches)
 
     def _batches(self) -> Iterator[Any]:
         """As a generator, this looks at the iteration only when the first batch is asked for."""
-        yield from self._feed.endless(skip=self._iter)
+        yield from self._stream.endless(skip=self._iter)
 
     def run(self) -> Any:
         self._begin()

@@ -13,9 +13,9 @@ from mmengine.config import Config
 
 from mmext import __version__
 from mmext.datasets.io.image_files import writing_to
-from mmext.engine.config import load_config
+from mmext.engine.checkpoint.trained_model import load_model
+from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_settings
-from mmext.inference.trained_model import load_model, scope_of
 from mmext.models import ExportableS2ANet, S2ANet
 from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS

@@ -6,7 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from mmext.compat.patching import replaced
-from mmext.compat.torch_versions import torch_before
+from mmext.compat.torch_versions import torch_before, without_example_inputs, without_stack_traces
 from mmext.utils import UserError
 
 METADATA_KEY = "mmext"
@@ -70,7 +69,7 @@ def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProg
     """Record the network for any number of ``[C, H, W]`` images."""
     # The tracer takes a size of 1 for a constant.
     images = torch.zeros(2, *shape)
-    with _refusing("torch.export cannot trace the model"), _without_stack_traces():
+    with _refusing("torch.export cannot trace the model"), without_stack_traces():
         program = torch.export.export(
             network,
             (images,),
@@ -100,7 +99,7 @@ def _write_onnx(
 ) -> None:
     import onnx
 
-    with _refusing("torch cannot write the model in ONNX"), _without_stack_traces():
+    with _refusing("torch cannot write the model in ONNX"), without_stack_traces():
         converted = torch.onnx.export(
             program,
             input_names=["images"],
@@ -145,23 +144,16 @@ def _open_onnx(path: Path) -> Run:
 def _write_pt2(
     program: torch.export.ExportedProgram, metadata: Mapping[str, Any], path: Path
 ) -> None:
-    # The example images would be stored, and can outweigh the weights.
-    program._example_inputs = None  # Older releases have no setter.
     # Through memory, since torch's writer hides the system's reason for a failure.
     file = io.BytesIO()
-    torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
+    with without_example_inputs(program):  # The images can outweigh the weights.
+        torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
     path.write_bytes(file.getbuffer())
 
 
 def _open_pt2(path: Path) -> Run:
     with path.open("rb") as file:
         return torch.export.load(file).module()
-
-
-def _without_stack_traces() -> AbstractContextManager[None]:
-    """Spare the tracer the stack of each node, where this release of torch can."""
-    switch = "do_not_emit_stack_traces"
-    return replaced(fx.config, switch, True) if hasattr(fx.config, switch) else nullcontext()
 
 
 def _require_standard(foreign: set[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from mmext.datasets.tiling import TILE_SIZE
-from mmext.inference.trained_model import scope_of, tested_dataset
+from mmext.engine.config import scope_of, tested_dataset
 from mmext.registry import DATASETS
 from mmext.utils import UserError
 

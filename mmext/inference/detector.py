@@ -14,7 +14,8 @@ from mmext.compat.mmengine_patches.devices import indexing_on
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import MIN_TILE_SIZE, OVERLAP, TILE_SIZE, tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated
-from mmext.engine.config import load_config
+from mmext.engine.checkpoint.trained_model import load_model
+from mmext.engine.config import dicts_in, load_config, scope_of, tested_dataset
 from mmext.engine.config_checks import require_settings
 from mmext.evaluation import Detections
 from mmext.structures import regularize_boxes
@@ -25,7 +26,6 @@ from mmext.utils.files import PathLike
 
 from .pipeline import ImagePipeline
 from .seams import join_tiles
-from .trained_model import dicts_in, load_model, scope_of, tested_dataset
 
 # In the network's pixels: a fragment's box may stop short of the tile's edge by a cell of features.
 _SEAM_MARGIN = 8

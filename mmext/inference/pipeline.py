@@ -12,10 +12,9 @@ from mmengine.dataset import Compose
 
 from mmext.datasets import LoadImage
 from mmext.datasets.tiling import PADDING
+from mmext.engine.config import scope_of, tested_dataset
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
-
-from .trained_model import scope_of, tested_dataset
 
 Step = Callable[[dict[str, Any]], Any]
 

@@ -36,6 +36,10 @@ class DemoResult:
         tables: The tables of the operator hooks that were on.
         pictures: The folder with pictures of detections.
         log_dir: The folder with the log and the hooks' records.
+
+    Example:
+        >>> result = demo()
+        >>> print(result.map50, sorted(result.pictures.iterdir()))
     """
 
     map50: float
@@ -67,6 +71,12 @@ def demo(
         cfg_options: Values by dotted key, which override those of the demo's config.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+
+    Returns:
+        The scores, the hooks' tables, and the folders of the pictures and the log.
+
+    Example:
+        >>> print(demo("work_dirs/demo"))
     """
     place = None if device is None else usable_device(device)
     config = find_config(_CONFIG)

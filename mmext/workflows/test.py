@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from mmext.compat.checkpoints import is_local, require_checkpoint_file
+from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
@@ -40,7 +40,7 @@ def test(
     errors_score_thr: float | None = None,
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
-    """Score a checkpoint on a config's test set, and return the metrics.
+    """Score a checkpoint on a config's test set.
 
     Args:
         config: The config file.
@@ -61,6 +61,13 @@ def test(
             the one with the best F1.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+
+    Returns:
+        The metrics by name.
+
+    Example:
+        >>> metrics = test("my_config.py", "work_dirs/my_config/epoch_12.pth")
+        >>> print(metrics["dota/mAP"])
     """
     place = None if device is None else usable_device(device)
     cfg = load_config(

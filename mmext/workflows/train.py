@@ -7,9 +7,9 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from mmext.compat.checkpoints import is_local, require_checkpoint_file
-from mmext.compat.cpu_amp import warn_of_slow_bfloat16
-from mmext.engine.checkpoint.resume import choose_start
+from mmext.engine.amp import warn_of_slow_bfloat16
+from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
+from mmext.engine.checkpoint.resume import apply_resume_flag
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
@@ -29,7 +29,7 @@ def train(
     launcher: str = "none",
     device: str | torch.device | None = None,
 ) -> Runner:
-    """Train the model that a config describes, and return the finished runner.
+    """Train the model that a config describes.
 
     The quick part of :func:`check_data` runs first, unless the config has ``check_data = False``.
 
@@ -45,6 +45,13 @@ def train(
         launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+
+    Returns:
+        The finished runner, whose ``model`` has the trained weights.
+
+    Example:
+        >>> runner = train("my_config.py", resume=True, cfg_options={"randomness.seed": 7})
+        >>> print(runner.log_dir)
     """
     place = None if device is None else usable_device(device)
     cfg = load_config(
@@ -56,10 +63,10 @@ def train(
         cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if auto_scale_lr:
         _enable_lr_scaling(cfg)
-    fresh_start = choose_start(cfg, resume)
+    fresh_start = apply_resume_flag(cfg, resume)
     if cfg.get("load_from") and is_local(cfg.load_from):
         require_checkpoint_file(cfg.load_from)
-    with open_runner(cfg, fine_tuning=not cfg.get("resume"), device=place) as runner:
+    with open_runner(cfg, device=place) as runner:
         if fresh_start:
             runner.logger.info(fresh_start)
         warn_of_slow_bfloat16(cfg, runner.logger)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from mmengine.runner import CheckpointLoader
 
-from mmext.compat.checkpoints import load_checkpoint
 from mmext.compat.mmengine_patches.defaults import patch_mmengine
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
+from mmext.engine.checkpoint.files import load_checkpoint
 from mmext.utils import UserError
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"

@@ -1,11 +1,11 @@
 """Makes any config of the manual run in a moment, with its structure and its types as they are."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from mmext.compat.patching import replaced
 from tests.ecosystem.data import SIDE, dicts_in
 
 _STAGES = [8, 16, 32, 64]
@@ -15,7 +15,7 @@ _WIDTH = 16
 @contextmanager
 def shrunk_configs():
     """Configs are narrowed as they are read, and schedules cut after ``--cfg-options``."""
-    read, build = Config.fromfile, Runner.from_cfg
+    read, build = Config.fromfile, Runner.from_cfg.__func__
 
     def fromfile(path, **options):
         # Laying a config out for the log takes longer than its training here.
@@ -24,11 +24,12 @@ def shrunk_configs():
         _feed_less(cfg)
         return cfg
 
-    def from_cfg(cfg):
+    @classmethod
+    def from_cfg(cls, cfg):
         _shorten(cfg)
-        return build(cfg)
+        return build(cls, cfg)
 
-    with replaced(Config, "fromfile", fromfile), replaced(Runner, "from_cfg", from_cfg):
+    with patch.object(Config, "fromfile", fromfile), patch.object(Runner, "from_cfg", from_cfg):
         yield
 
 

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from mmengine.hooks import CheckpointHook
 
 from tests.engine import toy
+from tests.engine.test_runner import OWN_RUNNER
 from tests.engine.toy import train, weights
 from tests.hooks import test_all_hooks as real
 
@@ -53,10 +55,16 @@ def outline(moment):
     )
 
 
-@pytest.mark.parametrize("best", [None, "toy/iter"])
-def test_a_kill_at_every_moment(toy_config, tmp_path, best):
-    hook = {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 1}
+class OwnSaver(CheckpointHook):
+    pass
+
+
+@pytest.mark.parametrize(("best", "own"), [(None, False), ("toy/iter", False), ("toy/iter", True)])
+def test_a_kill_at_every_moment(toy_config, tmp_path, best, own):
+    kind = f"{__name__}.OwnSaver" if own else "CheckpointHook"
+    hook = {"type": kind, "interval": 1, "max_keep_ckpts": 1}
     options = {
+        **(OWN_RUNNER if own else {}),
         "default_hooks.checkpoint": {**hook, "save_best": best, "rule": "greater"},
         "train_cfg.max_epochs": 2,
     }

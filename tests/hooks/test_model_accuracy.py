@@ -12,9 +12,9 @@ from mmengine.config import Config
 from mmengine.hooks import Hook, iter_timer_hook
 
 from mmext import apis
-from mmext.compat.checkpoints import safe_checkpoints
-from mmext.compat.cpu_amp import BFloat16OptimWrapper
 from mmext.datasets import SCENE_CLASSES, generate_scenes
+from mmext.engine import safe_checkpoints
+from mmext.engine.amp import BFloat16OptimWrapper
 from mmext.engine.eval_context import inference
 from mmext.evaluation import Detections, GroundTruth
 from mmext.hooks import ModelAccuracyError, ModelAccuracyHook, accuracy_causes, model_accuracy

@@ -13,8 +13,8 @@ from mmext.apis import Detector, detect, find_config, load_config
 from mmext.cli.main import main
 from mmext.datasets import read_dota_labels
 from mmext.datasets.io.image_files import distinct_names
+from mmext.engine.config import scope_of
 from mmext.inference.detector import Tiling
-from mmext.inference.trained_model import scope_of
 from mmext.ops import box_iou_rotated
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from mmext import apis
-from mmext.compat import checkpoint_fit
-from mmext.compat.checkpoints import load_weights, safe_checkpoints
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.datasets import generate_scenes
+from mmext.engine import safe_checkpoints
+from mmext.engine.checkpoint import fit as checkpoint_fit
+from mmext.engine.checkpoint.fit import load_weights
 from mmext.models import AlignConv
 from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS

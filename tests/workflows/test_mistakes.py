@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmext import apis
-from mmext.compat import cpu_amp
+from mmext.engine import amp as cpu_amp
 from mmext.utils import UserError
 from tests.hooks.toy import read_log
 from tests.workflows.test_train import run

@@ -40,8 +40,9 @@ def test_resuming_needs_training_state(tiny_config, tmp_path):
 
 
 def test_runs_of_one_second_keep_their_scalars_apart(tiny_config, tmp_path, monkeypatch):
-    now = time.localtime()
-    monkeypatch.setattr(time, "localtime", lambda *_: now)
+    now = [time.time()]  # A clock that moves only in a sleep.
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
     for name in ("first", "second"):
         with open_runner(load_config(tiny_config, work_dir=tmp_path / name)) as runner:
             runner.visualizer.add_scalar(name, 1)

@@ -23,9 +23,19 @@ _get_cfg_path = Config._get_cfg_path
 
 
 def find_config(name: str) -> Path:
-    """Return the path of a config that comes with mmext, such as ``'s2anet/s2anet_r50_dota.py'``.
+    """Find a config that comes with mmext.
 
     An installed package has them in ``mmext/.mim/configs``, and a checkout in ``configs``.
+
+    Args:
+        name: The config's path within that folder.
+
+    Returns:
+        The absolute path of the file.
+
+    Example:
+        >>> find_config("s2anet/s2anet_r50_dota.py").name
+        's2anet_r50_dota.py'
     """
     package = Path(mmext.__file__).resolve().parent
     folders = [package / ".mim" / "configs", package.parent / "configs"]

@@ -1,140 +1,181 @@
-"""The order in which a run writes and removes files, so that it can be killed between any two.
+"""The hooks that save checkpoints in a kill-safe order, and that carry the resume state."""
 
-MMEngine removes the checkpoint that a new one replaces before it writes the new one, and writes
-``last_checkpoint`` and the config in place.
-"""
-
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mmengine import hooks, registry
 from mmengine.dist import is_main_process
-from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
-from mmengine.runner import runner as _runner
 
-from mmext.compat.checkpoints import is_local
-from mmext.compat.patching import replaced
-from mmext.utils import atomic_write
+from mmext.registry import HOOKS
+from mmext.utils import UserError, atomic_write
 
+from ..subclassing import combine_subclasses, resolve_type
 from ..train_loops import ResumableLoop
+from . import state
+from .files import is_local
 
 # What atomic_write names a checkpoint, the config and last_checkpoint until they are complete.
 _UNFINISHED = [f".partial-{'[0-9a-f]' * 32}{suffix}" for suffix in (".pth", ".py", "")]
 
 
-@contextmanager
-def saving_in_safe_order() -> Iterator[None]:
-    """Patch ``CheckpointHook`` and the runner for this block."""
-    start, save_best = CheckpointHook.before_train, CheckpointHook._save_best_checkpoint
+@HOOKS.register_module()
+class CheckpointHook(hooks.CheckpointHook):
+    """MMEngine's ``CheckpointHook``, for a run that may be killed at any moment.
 
-    def before_train(hook: CheckpointHook, runner: Runner) -> None:
-        start(hook, runner)
+    MMEngine removes an old checkpoint before it writes the new one, and writes ``last_checkpoint``
+    in place. This hook writes the checkpoint, then replaces ``last_checkpoint``, and then removes.
+    At the start it deletes the half-written files of a killed run.
+
+    Args:
+        *args: As for ``mmengine.hooks.CheckpointHook``.
+        **kwargs: Likewise.
+
+    Example:
+        >>> default_hooks = dict(checkpoint=dict(type="mmext.CheckpointHook", interval=1))
+    """
+
+    file_backend: Any
+    _position: dict[str, int] | None = None  # The epoch and iteration that are being saved.
+
+    def before_train(self, runner: Runner) -> None:
+        super().before_train(runner)
         if is_main_process():
-            _remove_unfinished(runner.work_dir, os.fspath(hook.out_dir))
+            for path in _unfinished_files(runner.work_dir, str(self.out_dir)):
+                path.unlink(missing_ok=True)
 
-    def save_best_and_then_remove(hook: CheckpointHook, runner: Runner, metrics: Any) -> None:
-        backend = _WithoutRemoval(hook.file_backend)
-        with replaced(hook, "file_backend", backend):
-            save_best(hook, runner, metrics)
-        best = getattr(hook, "best_ckpt_path_dict", {}).values()
-        # A checkpoint from another run's folder names that run's best one, which must stay.
-        for path in backend.spared - {getattr(hook, "best_ckpt_path", None), *best}:
-            if not is_local(path) or Path(path).parent.resolve() == Path(hook.out_dir).resolve():
-                hook.file_backend.remove(path)
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        # FlexibleRunner overwrites these, and is one ahead when it saves after a validation.
+        checkpoint["meta"].update(self._position or {})
 
-    with (
-        replaced(CheckpointHook, "before_train", before_train),
-        replaced(CheckpointHook, "_save_checkpoint_with_step", _save_with_state),
-        replaced(CheckpointHook, "_save_best_checkpoint", save_best_and_then_remove),
-        replaced(Runner, "dump_config", _dump_config),
-    ):
-        yield
+    def _save_best_checkpoint(self, runner: Runner, metrics: Any) -> None:
+        backend = self.file_backend
+        deferred = self.file_backend = _DeferredRemoval(backend)
+        try:
+            super()._save_best_checkpoint(runner, metrics)
+        finally:
+            self.file_backend = backend
+        best = getattr(self, "best_ckpt_path_dict", {}).values()
+        for path in deferred.paths - {getattr(self, "best_ckpt_path", None), *best}:
+            # A checkpoint from another run's folder names that run's best one, which must stay.
+            if not is_local(path) or Path(path).parent.resolve() == Path(self.out_dir).resolve():
+                backend.remove(path)
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
+        save = partial(self._save_and_prune, runner, step, meta)
+        if isinstance(runner.train_loop, ResumableLoop):
+            runner.train_loop.save_with_state(save)
+        else:
+            save()
+
+    def _save_and_prune(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
+        backend = self.file_backend
+        pruned: list[int] = []
+        if self.max_keep_ckpts > 0:
+            steps = [*(kept for kept in self.keep_ckpt_ids if kept != step), step]
+            pruned = steps[: -self.max_keep_ckpts]
+            self.keep_ckpt_ids.clear()
+            self.keep_ckpt_ids.extend(steps)
+            # The pruned step is saved too, so a resumed run removes it if this one is killed first.
+            runner.message_hub.update_info("keep_ckpt_ids", steps)
+        name = self.filename_tmpl.format(step)
+        self.last_ckpt = backend.join_path(self.out_dir, name)
+        runner.message_hub.update_info("last_ckpt", self.last_ckpt)
+        self._position = {key: meta[key] for key in ("epoch", "iter") if key in meta}
+        runner.save_checkpoint(
+            self.out_dir,
+            name,
+            self.file_client_args,
+            save_optimizer=self.save_optimizer,
+            save_param_scheduler=self.save_param_scheduler,
+            meta=meta,
+            by_epoch=self.by_epoch,
+            backend_args=self.backend_args,
+            **self.args,
+        )
+        self._position = None
+        if not is_main_process():
+            return
+        with atomic_write(Path(runner.work_dir, "last_checkpoint")) as pointer:
+            pointer.write_text(str(self.last_ckpt))
+        for old in pruned:
+            path = backend.join_path(self.out_dir, self.filename_tmpl.format(old))
+            if backend.isfile(path):
+                backend.remove(path)
+            elif backend.isdir(path):  # DeepSpeed's checkpoints are folders.
+                backend.rmtree(path)
 
 
-class _WithoutRemoval:
+@HOOKS.register_module()
+def extend_checkpoint_hook(subclass: str, **settings: Any) -> Any:
+    """Build a user's subclass of MMEngine's ``CheckpointHook`` on top of :class:`CheckpointHook`.
+
+    Args:
+        subclass: The hook's type, as a config names it.
+        **settings: Its arguments.
+
+    Returns:
+        An instance of both classes, in which the methods of ``subclass`` come first.
+    """
+    kind = resolve_type(registry.HOOKS, subclass)
+    if not issubclass(kind, hooks.CheckpointHook):
+        raise UserError(
+            f"{subclass} is no subclass of CheckpointHook. Check its spelling and custom_imports."
+        )
+    return combine_subclasses(kind, CheckpointHook)(**settings)
+
+
+@HOOKS.register_module()
+class ResumeStateHook(hooks.Hook):
+    """Carries the state of mmext's training loops into a checkpoint's ``mmext_run``, and back.
+
+    It takes no arguments. With a loop of another kind, it warns that resuming is not exact.
+
+    Example:
+        >>> default_hooks = dict(resume_state=dict(type="mmext.ResumeStateHook"))
+    """
+
+    priority = "LOWEST"
+    _loaded: dict[str, Any] | None = None
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if isinstance(loop := runner.train_loop, ResumableLoop) and loop.state_to_save:
+            checkpoint[state.KEY] = loop.state_to_save
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if state.KEY in checkpoint:
+            needed = ["optimizer", *(["param_schedulers"] if runner.param_schedulers else [])]
+            lacks = [key for key in needed if key not in checkpoint]
+            self._loaded = {**checkpoint[state.KEY], "lacks": lacks}
+
+    def before_train(self, runner: Runner) -> None:
+        loaded, self._loaded = self._loaded, None
+        if not runner.iter:  # A new run, perhaps from the weights in `load_from`.
+            return
+        if not isinstance(runner.train_loop, ResumableLoop):
+            reason = "its runner or training loop is not one of MMEngine's plain ones"
+            state.warn_of_drift(runner, reason)
+        elif loaded is not None:
+            runner.train_loop.load_resume_state(loaded)
+
+
+class _DeferredRemoval:
     """A file backend that only notes what it is asked to remove."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self.spared: set[str] = set()
+        self.paths: set[str] = set()
 
     def remove(self, path: str) -> None:
-        self.spared.add(path)
+        self.paths.add(path)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
 
-def _save_with_state(hook: CheckpointHook, runner: Runner, step: int, meta: dict[str, Any]) -> None:
-    save = partial(_save, hook, runner, step, meta)
-    if isinstance(runner.train_loop, ResumableLoop):
-        runner.train_loop.with_state(save)
-    else:
-        save({})
-
-
-def _save(
-    hook: CheckpointHook, runner: Runner, step: int, meta: dict[str, Any], entries: dict[str, Any]
-) -> None:
-    """Write the checkpoint, then point ``last_checkpoint`` at it, and only then prune."""
-    backend = hook.file_backend
-    pruned: list[int] = []
-    if hook.max_keep_ckpts > 0:
-        steps = [*(kept for kept in hook.keep_ckpt_ids if kept != step), step]
-        pruned = steps[: -hook.max_keep_ckpts]
-        hook.keep_ckpt_ids.clear()
-        hook.keep_ckpt_ids.extend(steps)
-        # With the pruned one still listed, resuming removes it if this process does not get to.
-        runner.message_hub.update_info("keep_ckpt_ids", steps)
-    name = hook.filename_tmpl.format(step)
-    location = hook.last_ckpt = backend.join_path(hook.out_dir, name)
-    runner.message_hub.update_info("last_ckpt", location)
-
-    write = _runner.save_checkpoint
-
-    def write_with_entries(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        write({**checkpoint, **entries}, *args, **kwargs)
-
-    with replaced(_runner, "save_checkpoint", write_with_entries):
-        runner.save_checkpoint(
-            hook.out_dir,
-            name,
-            hook.file_client_args,
-            save_optimizer=hook.save_optimizer,
-            save_param_scheduler=hook.save_param_scheduler,
-            meta=meta,
-            by_epoch=hook.by_epoch,
-            backend_args=hook.backend_args,
-            **hook.args,
-        )
-    if not is_main_process():
-        return
-    with atomic_write(Path(runner.work_dir, "last_checkpoint")) as pointer:
-        pointer.write_text(str(location))
-    for old in pruned:
-        path = backend.join_path(hook.out_dir, hook.filename_tmpl.format(old))
-        if backend.isfile(path):
-            backend.remove(path)
-        elif backend.isdir(path):  # DeepSpeed's checkpoints are folders.
-            backend.rmtree(path)
-
-
-def _remove_unfinished(*folders: str) -> None:
+def _unfinished_files(*folders: str) -> Iterator[Path]:
     for folder in filter(is_local, folders):
         for pattern in _UNFINISHED:
-            for path in Path(folder).glob(pattern):
-                if path.is_file():
-                    path.unlink(missing_ok=True)
-
-
-def _dump_config(runner: Runner) -> None:
-    source = runner.cfg.filename
-    target = Path(runner.work_dir, Path(source or f"{runner.timestamp}.py").name)
-    # A config in the work folder is the user's input, which the next --resume reads again.
-    if is_main_process() and not (source and target.resolve() == Path(source).resolve()):
-        with atomic_write(target) as path:
-            runner.cfg.dump(os.fspath(path))
+            yield from filter(Path.is_file, Path(folder).glob(pattern))

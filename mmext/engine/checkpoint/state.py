@@ -1,4 +1,4 @@
-"""What each process holds at a checkpoint that MMEngine does not save."""
+"""The state of each rank that MMEngine does not save: generators, gradients and buffers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ def gather_ranks(runner: Runner) -> list[dict[str, Any]]:
             for name, weight in model.named_parameters()
             if weight.grad is not None and weight.grad.any()
         },
-        # The first rank's are in the state_dict.
+        # Rank 0's buffers are in the checkpoint's state_dict.
         "buffers": {name: b.cpu() for name, b in _buffers(model).items()} if get_rank() else {},
     }
     if get_world_size() == 1:
@@ -76,7 +76,7 @@ def warn_of_drift(runner: Runner, reason: str) -> None:
 
 @contextmanager
 def buffers_of_first_rank(runner: Runner) -> Iterator[None]:
-    """Lend every rank the batch-norm statistics that a checkpoint would hold."""
+    """Give every rank the batch-norm statistics of rank 0, which a checkpoint holds, in a block."""
     kinds = {kind.__name__ for hook in runner.hooks for kind in type(hook).__mro__}
     if get_world_size() == 1 or kinds.intersection(_AVERAGING_HOOKS):
         yield

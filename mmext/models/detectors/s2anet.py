@@ -11,10 +11,10 @@ from mmdet.structures import DetDataSample
 from mmengine.model import ModuleList
 from torch import Tensor
 
-from mmext.compat.checkpoint_fit import require_related_tensors
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
+from mmext.utils.state_dicts import require_related_tensors
 
 from ..host_copies import keep_host_labels
 from ..layers.conv3x3 import speed_up
@@ -183,7 +183,7 @@ class S2ANet(BaseDetector):
             )
         for name in old_names:
             state_dict[prefix + name_from_0x(name)] = state_dict.pop(prefix + name)
-        require_related_tensors(self, state_dict, prefix)
+        require_related_tensors(self.state_dict(), state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _options_for(self, wanted: Mapping[tuple[int, str], Any]) -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmext.compat.checkpoints import safe_checkpoints
+from mmext.engine import safe_checkpoints
 from mmext.hooks import OpProfilerHook
 from mmext.hooks.report import bins, events
 from mmext.hooks.report.roofline import Point

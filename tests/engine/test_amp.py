@@ -3,7 +3,7 @@ import torch
 from mmengine.config import Config
 from mmengine.optim import build_optim_wrapper
 
-from mmext.compat.cpu_amp import adapt_amp_to_cpu
+from mmext.engine.amp import adapt_amp_to_cpu
 from mmext.utils import UserError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="adapts CPU-only machines")

@@ -1,72 +1,58 @@
-"""Refusing the weights of another model, of which MMEngine only warns."""
+"""Loading weights into a model, and refusing another model's, of which MMEngine only warns."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from mmengine.logging import print_log
-from mmengine.runner import runner as _runner
+from mmengine.runner.checkpoint import _load_checkpoint_to_model
 
 from mmext.utils import UserError
+from mmext.utils.files import PathLike
+from mmext.utils.state_dicts import format_mismatches, without_counters
 
-from .patching import replaced
+from ..dist import unwrapped
+from .files import load_checkpoint
 from .saved_config import saved_model_config
 
 
-@contextmanager
-def fitting_checkpoints(*, fine_tuning: bool = False) -> Iterator[None]:
-    """Make runners raise :class:`UserError` for a checkpoint that does not fit their model.
-
-    A model with the method ``options_to_match`` is also asked about the config in the checkpoint.
+def load_weights(
+    model: torch.nn.Module, filename: PathLike, *, fine_tuning: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint into a model, with the checks of mmext's commands.
 
     Args:
-        fine_tuning: Accept one that supplies at least half of the model's tensors, and only warn
-            of other settings.
+        model: The model, or its DDP wrapper.
+        filename: A path, or any address that MMEngine has a loader for.
+        fine_tuning: Check as for ``load_from``: accept a file that supplies at least half of the
+            model's tensors, and only warn of other settings.
+
+    Returns:
+        The checkpoint, with its tensors on the CPU.
+
+    Raises:
+        UserError: If the file cannot be read safely, or does not fit the model.
+
+    Example:
+        >>> checkpoint = load_weights(model, "work_dirs/my_config/epoch_12.pth")
+        >>> classes = checkpoint["meta"]["dataset_meta"]["classes"]
     """
-    load_to_model = _runner._load_checkpoint_to_model
-
-    def load(model: torch.nn.Module, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        with fit_checked(model, checkpoint, fine_tuning):
-            return load_to_model(model, checkpoint, *args, **kwargs)
-
-    with replaced(_runner, "_load_checkpoint_to_model", load):
-        yield
+    checkpoint = load_checkpoint(os.fspath(filename))
+    load_into_model(model, checkpoint, fine_tuning=fine_tuning)
+    return checkpoint
 
 
-def require_related_tensors(
-    model: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str = ""
+def load_into_model(
+    model: torch.nn.Module, checkpoint: Mapping[str, Any], *, fine_tuning: bool, **options: Any
 ) -> None:
-    """Refuse tensors that are mostly not the model's, unless the others are half of the model.
+    """MMEngine's loading of a state dict, with its ``options``, checked as in :func:`load_weights`.
 
-    This is the least that any use needs: a part of the model passes, and so does the model with
-    much else.
+    A model with the method ``options_to_match`` is also asked about the config in the checkpoint.
     """
-    own = _counted(model.state_dict())
-    given = _counted({k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)})
-    missing = [name for name in own if name not in given]
-    misshapen = [
-        name
-        for name, tensor in own.items()
-        if name in given and getattr(given[name], "shape", None) != getattr(tensor, "shape", None)
-    ]
-    if 2 * (len(own) - len(missing) - len(misshapen)) < min(len(own), len(given)):
-        foreign = [name for name in given if name not in own]
-        found = _listed({"missing": missing, "of another shape": misshapen, "unknown": foreign})
-        raise UserError(
-            f"The checkpoint does not fit the config's model of {len(own)} tensors: {found}. Use "
-            "the config that it was trained with. Weights of a backbone alone go in "
-            "model.backbone.init_cfg."
-        )
-
-
-@contextmanager
-def fit_checked(
-    model: torch.nn.Module, checkpoint: Mapping[str, Any], fine_tuning: bool
-) -> Iterator[None]:
-    """Apply the checks of :func:`fitting_checkpoints` to the loading that this block does."""
+    model = unwrapped(model)
     _compare_settings(model, checkpoint, fine_tuning)
     # The loader's own findings count, since modules may rename or resize tensors as they load.
     errors: list[str] = []
@@ -83,7 +69,7 @@ def fit_checked(
         model._register_load_state_dict_pre_hook(before),
         model.register_load_state_dict_post_hook(after),
     ):
-        yield
+        _load_checkpoint_to_model(model, checkpoint, **options)
 
 
 def _compare_settings(
@@ -111,7 +97,7 @@ def _require_fit(
 ) -> None:
     rebuilt = _rebuilt_from_weights(model)
     missing = [n for n in missing if n not in rebuilt and not n.endswith("num_batches_tracked")]
-    total = len(_counted(model.state_dict()))
+    total = len(without_counters(model.state_dict()))
     if fine_tuning and 2 * (len(missing) + len(misshapen)) <= total:
         return
     faults = {
@@ -119,7 +105,7 @@ def _require_fit(
         "of another shape": misshapen,
         "in layers that the model lacks": _of_a_deeper_model(model, unexpected),
     }
-    found = _listed(faults)
+    found = format_mismatches(faults)
     if not found:
         return
     remedy = (
@@ -145,18 +131,6 @@ def _rebuilt_from_weights(model: torch.nn.Module) -> set[str]:
         if module.training and any(c.__module__.startswith("e2cnn.") for c in type(module).__mro__)
         for name in ("filter", "expanded_bias")
     }
-
-
-def _counted(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: t for name, t in tensors.items() if not name.endswith("num_batches_tracked")}
-
-
-def _listed(faults: Mapping[str, Sequence[str]]) -> str:
-    return "; ".join(
-        f"{len(names)} {fault} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
-        for fault, names in faults.items()
-        if names
-    )
 
 
 def _of_a_deeper_model(model: torch.nn.Module, unexpected: Sequence[str]) -> list[str]:

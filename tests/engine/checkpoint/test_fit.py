@@ -1,9 +1,8 @@
 import pytest
 import torch
-from mmengine.runner import runner
 from torch.nn import Linear, ModuleDict, Sequential
 
-from mmext.compat.checkpoint_fit import fitting_checkpoints
+from mmext.engine.checkpoint.fit import load_into_model
 from mmext.utils import UserError
 
 
@@ -12,10 +11,9 @@ def network(*, depth=2, classes=3, **more):
     return ModuleDict({"body": body, "head": Linear(2, classes), **more})
 
 
-def load(source, **settings):
+def load(source, fine_tuning=False):
     model = network()
-    with fitting_checkpoints(**settings):
-        runner._load_checkpoint_to_model(model, {"state_dict": source.state_dict()})
+    load_into_model(model, {"state_dict": source.state_dict()}, fine_tuning=fine_tuning)
     return model
 
 

@@ -1,25 +1,21 @@
 """A config's model with a checkpoint's weights and class names, built without its data set."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import DATASETS, MODELS, DefaultScope
+from mmengine.registry import DATASETS, MODELS
 
-from mmext.compat.checkpoints import load_weights
 from mmext.datasets.messages import warn
-from mmext.engine.config_checks import require_scope_package, require_settings
 from mmext.models.layout import feed_channels_last
 from mmext.utils.files import PathLike
 
-
-def scope_of(cfg: Config) -> AbstractContextManager[Any]:
-    """A block in which the registries look types up as the config's runner would."""
-    return DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet")
+from ..config import dicts_in, scope_of, tested_dataset
+from ..config_checks import require_scope_package, require_settings
+from .fit import load_weights
 
 
 def load_model(
@@ -40,11 +36,6 @@ def load_model(
     if cfg.get("channels_last"):
         feed_channels_last(model)
     return model, classes
-
-
-def tested_dataset(cfg: Config) -> Mapping[str, Any]:
-    """The settings of the test set that has the pipeline, from inside any wrappers."""
-    return next((one for one in dicts_in(cfg.test_dataloader) if "pipeline" in one), {})
 
 
 def _class_names(cfg: Config, meta: Mapping[str, Any], checkpoint: str) -> tuple[str, ...]:
@@ -73,13 +64,3 @@ def _class_names(cfg: Config, meta: Mapping[str, Any], checkpoint: str) -> tuple
         )
     names = [names] if isinstance(names, str) else [str(name) for name in names]
     return (*names, *(f"class-{label}" for label in range(len(names), count)))
-
-
-def dicts_in(tree: Any) -> Iterator[dict[str, Any]]:
-    """Each dict in a config's part, at any depth, the outer ones first."""
-    if isinstance(tree, dict):
-        yield tree
-        tree = list(tree.values())
-    if isinstance(tree, list | tuple):
-        for branch in tree:
-            yield from dicts_in(branch)

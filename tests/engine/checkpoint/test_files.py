@@ -20,14 +20,10 @@ from mmengine.runner import checkpoint as checkpoint_module
 from mmengine.runner import load_checkpoint as mmengine_load_checkpoint
 from mmengine.runner import runner as runner_module
 
-from mmext.compat.checkpoints import (
-    FORMAT_VERSION,
-    load_checkpoint,
-    load_weights,
-    safe_checkpoints,
-    save_checkpoint,
-)
-from mmext.compat.saved_config import saved_model_config
+from mmext.engine import safe_checkpoints
+from mmext.engine.checkpoint.files import FORMAT_VERSION, load_checkpoint, save_checkpoint
+from mmext.engine.checkpoint.fit import load_weights
+from mmext.engine.checkpoint.saved_config import saved_model_config
 from mmext.utils import UserError
 
 

@@ -1,0 +1,48 @@
+"""mmext's checkpoint reading and writing, for the parts of MMEngine that it does not subclass."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from mmext.compat.mmengine_patches.checkpoint_io import patch_checkpoint_readers, patch_stock_runner
+from mmext.compat.safe_load import mmengine_classes_allowed
+
+from .files import load_checkpoint, save_checkpoint, weights_only_loading
+from .resume import find_latest_checkpoint
+
+
+@contextmanager
+def safe_checkpoint_readers() -> Iterator[None]:
+    """Make MMEngine's loaders run no code from a file, such as a backbone's pretrained weights."""
+
+    def read(filename: str, map_location: Any = None, logger: Any = None) -> dict[str, Any]:
+        return load_checkpoint(os.fspath(filename), map_location)
+
+    with mmengine_classes_allowed(), patch_checkpoint_readers(read, weights_only_loading):
+        yield
+
+
+@contextmanager
+def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
+    """Make MMEngine's ``Runner`` and ``load_checkpoint`` treat checkpoints as the commands do.
+
+    In the block they read with ``weights_only`` on, and a runner writes mmext's format atomically.
+
+    Args:
+        resuming: Make a runner refuse a file that holds weights but no training state.
+
+    Returns:
+        A context manager. Its end undoes the patches.
+
+    Example:
+        >>> with safe_checkpoints():
+        ...     mmengine.runner.load_checkpoint(model, "work_dirs/my_config/epoch_12.pth")
+    """
+    load = partial(load_checkpoint, resuming=resuming)
+    with (
+        safe_checkpoint_readers(),
+        patch_stock_runner(save_checkpoint, load, find_latest_checkpoint),
+    ):
+        yield
