@@ -9,7 +9,10 @@ from tests.gpu.box import ROOT, last_match
 from tests.gpu.report import Failure
 from tests.support.processes import free_port
 
-OPENMMLAB = ("mmengine", "mmcv", "mmdet", "cv2", "matplotlib", "pycocotools", "scipy", "shapely")
+OPENMMLAB = (
+    *("mmengine", "mmcv", "mmdet"),
+    *("cv2", "lxml", "matplotlib", "pycocotools", "scipy", "shapely"),
+)
 LEAST_MAP = 0.7
 
 _S2ANET = ROOT / "configs/s2anet/s2anet_tiny_scenes.py"
