@@ -1,12 +1,10 @@
 """Giving a user's subclass of an MMEngine or torch class the behaviour of mmext's subclass."""
 
-from functools import cache
 from typing import Any
 
 from mmengine.registry import Registry
 
 
-@cache
 def combine_subclasses(theirs: type, ours: type) -> Any:
     """Return a class that inherits from two subclasses of one base.
 
