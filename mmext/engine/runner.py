@@ -53,7 +53,7 @@ class Runner(mmengine.runner.Runner):
         **kwargs: Likewise.
 
     Example:
-        >>> Runner.from_cfg(load_config("my_config.py")).train()
+        >>> Runner.from_cfg(load_config("my_config.py")).train()  # doctest: +SKIP
     """
 
     @staticmethod

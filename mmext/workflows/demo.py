@@ -38,8 +38,8 @@ class DemoResult:
         log_dir: The folder with the log and the hooks' records.
 
     Example:
-        >>> result = demo()
-        >>> print(result.map50, sorted(result.pictures.iterdir()))
+        >>> result = demo()  # doctest: +SKIP
+        >>> print(result.map50, sorted(result.pictures.iterdir()))  # doctest: +SKIP
     """
 
     map50: float
@@ -76,7 +76,7 @@ def demo(
         The scores, the hooks' tables, and the folders of the pictures and the log.
 
     Example:
-        >>> print(demo("work_dirs/demo"))
+        >>> print(demo("work_dirs/demo"))  # doctest: +SKIP
     """
     place = None if device is None else usable_device(device)
     config = find_config(_CONFIG)

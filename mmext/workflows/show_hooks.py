@@ -34,7 +34,7 @@ def show_hooks(config: PathLike, *, cfg_options: Mapping[str, Any] | None = None
         The text that the command prints. No model or data set is built for it.
 
     Example:
-        >>> print(show_hooks("mmext::s2anet/s2anet_r18_hituav.py"))
+        >>> print(show_hooks("mmext::s2anet/s2anet_r18_hituav.py"))  # doctest: +SKIP
     """
     cfg = load_config(config, cfg_options=cfg_options)
     if cfg.get("default_scope") == "mmdet":

@@ -66,8 +66,8 @@ def test(
         The metrics by name.
 
     Example:
-        >>> metrics = test("my_config.py", "work_dirs/my_config/epoch_12.pth")
-        >>> print(metrics["dota/mAP"])
+        >>> metrics = test("my_config.py", "work_dirs/my_config/epoch_12.pth")  # doctest: +SKIP
+        >>> print(metrics["dota/mAP"])  # doctest: +SKIP
     """
     place = None if device is None else usable_device(device)
     cfg = load_config(

@@ -50,8 +50,8 @@ def train(
         The finished runner, whose ``model`` has the trained weights.
 
     Example:
-        >>> runner = train("my_config.py", resume=True, cfg_options={"randomness.seed": 7})
-        >>> print(runner.log_dir)
+        >>> options = {"randomness.seed": 7}
+        >>> runner = train("my_config.py", resume=True, cfg_options=options)  # doctest: +SKIP
     """
     place = None if device is None else usable_device(device)
     cfg = load_config(

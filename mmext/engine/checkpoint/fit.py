@@ -37,8 +37,11 @@ def load_weights(
         UserError: If the file cannot be read safely, or does not fit the model.
 
     Example:
-        >>> checkpoint = load_weights(model, "work_dirs/my_config/epoch_12.pth")
-        >>> classes = checkpoint["meta"]["dataset_meta"]["classes"]
+        >>> model = torch.nn.Linear(2, 1)
+        >>> torch.save({"state_dict": model.state_dict(), "meta": {"epoch": 12}}, "epoch_12.pth")
+        >>> checkpoint = load_weights(model, "epoch_12.pth")  # doctest: +SKIP
+        >>> checkpoint["meta"]  # doctest: +SKIP
+        {'epoch': 12}
     """
     checkpoint = load_checkpoint(os.fspath(filename))
     load_into_model(model, checkpoint, fine_tuning=fine_tuning)

@@ -37,7 +37,7 @@ def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
         A context manager. Its end undoes the patches.
 
     Example:
-        >>> with safe_checkpoints():
+        >>> with safe_checkpoints():  # doctest: +SKIP
         ...     mmengine.runner.load_checkpoint(model, "work_dirs/my_config/epoch_12.pth")
     """
     load = partial(load_checkpoint, resuming=resuming)
