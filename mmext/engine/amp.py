@@ -23,6 +23,14 @@ class BFloat16OptimWrapper(OptimWrapper):
 
     @contextmanager
     def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
+        """The context of a forward pass.
+
+        Args:
+            model: The model that is being trained.
+
+        Yields:
+            Nothing, with autocast on.
+        """
         with super().optim_context(model), torch.autocast(get_device(), dtype=torch.bfloat16):
             yield
 

@@ -49,6 +49,11 @@ class _WholeBatches(BaseLoop):
         self.dataloader.set_batches(own + padding)
 
     def run(self) -> Any:
+        """Evaluate the model on the whole data set.
+
+        Returns:
+            The metrics by name.
+        """
         if self._sharded is None:
             return super().run()
         evaluator = self.evaluator

@@ -58,6 +58,15 @@ class Runner(mmengine.runner.Runner):
 
     @staticmethod
     def build_dataloader(*args: Any, **kwargs: Any) -> DataLoader:
+        """Build a loader whose batches mmext's loops can choose, and whose workers can be stopped.
+
+        Args:
+            *args: As for MMEngine's method.
+            **kwargs: Likewise.
+
+        Returns:
+            A subclass of ``DataLoader``.
+        """
         return as_seekable(mmengine.runner.Runner.build_dataloader(*args, **kwargs))
 
     def load_or_resume(self) -> None:
@@ -76,6 +85,17 @@ class Runner(mmengine.runner.Runner):
         strict: bool = False,
         revise_keys: Any = ((r"^module.", ""),),
     ) -> dict[str, Any]:
+        """Load weights with the checks of :func:`~mmext.engine.load_weights`.
+
+        Args:
+            filename: A path, or any address that MMEngine has a loader for.
+            map_location: As in ``torch.load``.
+            strict: Refuse spare tensors too.
+            revise_keys: Pairs of a pattern and its replacement, for the tensors' names.
+
+        Returns:
+            The checkpoint.
+        """
         checkpoint = load_checkpoint(os.fspath(filename), map_location, resuming=self._resume)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         # Only training builds the optimizer, and it does so before it loads `load_from`.
@@ -91,6 +111,15 @@ class Runner(mmengine.runner.Runner):
     def save_checkpoint(
         self, out_dir: str, filename: str, file_client_args: Any = None, *args: Any, **kwargs: Any
     ) -> None:
+        """Write a checkpoint in mmext's format. A local file appears whole or not at all.
+
+        Args:
+            out_dir: The folder, or a file backend's address.
+            filename: The file's name.
+            file_client_args: As for MMEngine's method.
+            *args: Likewise.
+            **kwargs: Likewise.
+        """
         if file_client_args or kwargs.get("backend_args") or not is_local(str(out_dir)):
             super().save_checkpoint(out_dir, filename, file_client_args, *args, **kwargs)
             return

@@ -61,6 +61,9 @@ class ResumableLoop(BaseLoop):
 
         During a validation the call waits until all hooks have seen the metrics, so that the
         checkpoint includes their updates, such as ``ReduceOnPlateauLR``'s.
+
+        Args:
+            save: Writes the checkpoint.
         """
         if self._postponed is None:
             self._save([save])
@@ -68,7 +71,11 @@ class ResumableLoop(BaseLoop):
             self._postponed.append(save)
 
     def load_resume_state(self, saved: Mapping[str, Any]) -> None:
-        """Take a checkpoint's ``mmext_run`` entry, with the keys that the file ``lacks``."""
+        """Take the state that :meth:`run` restores.
+
+        Args:
+            saved: A checkpoint's ``mmext_run`` entry, with the keys that the file ``lacks``.
+        """
         self._resumed = saved
 
     def _save(self, saves: Sequence[Save]) -> None:
@@ -172,6 +179,11 @@ class ResumableEpochLoop(ResumableLoop, EpochBasedTrainLoop):
     """
 
     def run(self) -> Any:
+        """Train, from the checkpoint's place if the run is resumed.
+
+        Returns:
+            The runner's model.
+        """
         self._begin()
         if not self._batch:
             self._restore()
@@ -233,6 +245,11 @@ class ResumableIterLoop(ResumableLoop, IterBasedTrainLoop):
         yield from self._stream.endless(skip=self._iter)
 
     def run(self) -> Any:
+        """Train, from the checkpoint's place if the run is resumed.
+
+        Returns:
+            The runner's model.
+        """
         self._begin()
         self.runner.call_hook("before_train_epoch")
         source = getattr(self.dataloader_iterator, "_iterator", None)

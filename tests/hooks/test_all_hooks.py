@@ -67,7 +67,7 @@ def test_by_epoch_and_resumed(tiny_config, tmp_path):
     assert differing(disturbed.model.state_dict(), first_alone.model.state_dict())
 
 
-def test_by_iteration_with_accumulation_and_activation_checkpointing(tiny_config, tmp_path):
+def test_by_iteration_with_accumulation_and_activation_checkpointing(tiny_config, tmp_path, page):
     options = {
         "train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": 4},
         "param_scheduler": None,
@@ -83,7 +83,7 @@ def test_by_iteration_with_accumulation_and_activation_checkpointing(tiny_config
     steps = read_records(watched.log_dir, "step_profile", phase="train")
     assert [step["optimizer_ms"] > 0 for step in steps] == [False, True] * 2
     assert steps[0]["torch_ms"]["convolution"] > 0
-    assert "active_rotated_filter" in Path(watched.log_dir, "op_report.html").read_text("utf-8")
+    assert "active_rotated_filter" in page(watched)
 
 
 def test_two_processes(tiny_config, tmp_path):
