@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmext.models.layers.align_conv import AlignConv
+from mmext.models.layers.conversion import convert_layer
 from mmext.models.layers.or_conv import ORConv2d
 
 # In grid_sample's units even a map of one cell reads as zero beyond 2.
@@ -55,6 +56,6 @@ def use_standard_operators(head: Any) -> None:
     """Swap the two layers of an ``S2ARefineHead``, in place."""
     # Exactly these types, since a subclass may compute something else.
     if type(head.feat_refine_module) is AlignConv:
-        head.feat_refine_module.__class__ = SampledAlignConv
+        head.feat_refine_module = convert_layer(head.feat_refine_module, SampledAlignConv)
     if type(head.or_conv) is ORConv2d:
         head.or_conv = FoldedORConv2d(head.or_conv)

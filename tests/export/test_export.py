@@ -21,6 +21,7 @@ from mmext.export.layers import SampledAlignConv
 from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers import conv3x3, winograd
+from mmext.models.layers.conversion import convert_layer
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from tests.docs.pages import ROOT, Page
@@ -249,8 +250,7 @@ def test_sampling_has_the_deformable_convolutions_border(size, kernel, groups):
     generator = torch.Generator().manual_seed(0)
     deformable = AlignConv(4, kernel, [8], deform_groups=groups)
     deformable.deform_conv.weight.data.uniform_(generator=generator)
-    sampled = copy.deepcopy(deformable)
-    sampled.__class__ = SampledAlignConv
+    sampled = convert_layer(deformable, SampledAlignConv)
     x = torch.rand(200, 4, *size, generator=generator)
     # On a lattice of quarter cells, so that taps fall on, between and beyond the last cells.
     boxes = 2.0 * torch.randint(-8, 24, (200, math.prod(size), 5), generator=generator)

@@ -39,9 +39,7 @@ def ways(monkeypatch):
 def pair(plain=None, bias=True, **ways):
     torch.manual_seed(0)
     plain = (plain or nn.Conv2d(3, 4, 3, padding=1, bias=bias)).double()
-    fast = copy.deepcopy(plain)
-    speed_up(fast, **ways)
-    return fast, plain
+    return speed_up(copy.deepcopy(plain), **ways), plain
 
 
 def image(*size, layout=LAST):
@@ -216,8 +214,29 @@ def test_second_derivatives_at_a_gradient_of_zero(ways):
 @pytest.mark.parametrize("form", [dict(stride=2), dict(groups=2), dict(padding_mode="reflect")])
 def test_other_convolutions_are_left_alone(form):
     conv = nn.Conv2d(2, 2, 3, padding=1, **form)
-    speed_up(conv, winograd=True)
-    assert type(conv) is nn.Conv2d
+    assert speed_up(conv, winograd=True) is conv
+    assert not hasattr(conv, "winograd")
+
+
+def test_a_converted_layer_keeps_its_tensors_hooks_and_sharing_and_draws_no_random_number():
+    conv, calls = nn.Conv2d(2, 2, 3, padding=1).eval(), []
+    handle = conv.register_forward_hook(lambda layer, *_: calls.append(layer))
+    conv._register_load_state_dict_pre_hook(lambda layer, *_: calls.append(layer), with_module=True)
+    model = nn.Sequential(conv, nn.Sequential(conv), conv)
+    tensors, state = model.state_dict(keep_vars=True), torch.get_rng_state()
+    conv3x3.speed_up_all(model, winograd=True)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (type(conv), type(model[0])) == (nn.Conv2d, conv3x3.Conv3x3)
+    assert model[0] is model[1][0] is model[2]
+    assert (model[0].winograd, model[0].training) == (True, False)
+    after = model.state_dict(keep_vars=True)
+    assert [(k, id(t)) for k, t in after.items()] == [(k, id(t)) for k, t in tensors.items()]
+    del conv
+    model[0](torch.ones(1, 2, 3, 3))
+    handle.remove()
+    model[0](torch.ones(1, 2, 3, 3))
+    model[0].load_state_dict(model[0].state_dict())
+    assert calls == [model[0]] * 2
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript")

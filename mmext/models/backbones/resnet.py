@@ -1,4 +1,8 @@
-"""MMDetection's ResNet, with frozen batch norms folded into their convolutions."""
+"""MMDetection's ResNet, with frozen batch norms folded into their convolutions.
+
+MMEngine's ``efficient_conv_bn_eval`` will not do: it replaces ``forward`` by a ``torch.fx`` trace
+in ``Runner.train`` alone, folds on every device and map size, and skips the folded layers' hooks.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,13 +30,11 @@ class ResNet(resnet.ResNet):
     features and a copy of them for the backward pass. Its own parameters still get their gradients.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def make_res_layer(self, block: type[nn.Module], **kwargs: Any) -> nn.Module:
+        """Build a stage of the blocks that fold."""
         # Not through arch_settings: MMDetection zeroes the residuals of its own classes only.
         folding = {resnet.BasicBlock: _BasicBlock, resnet.Bottleneck: _Bottleneck}
-        for module in self.modules():
-            if type(module) in folding:
-                module.__class__ = folding[type(module)]
+        return super().make_res_layer(block=folding.get(block, block), **kwargs)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """Give the stages in ``out_indices`` for ``[B, C, H, W]`` images."""

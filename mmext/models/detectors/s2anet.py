@@ -17,7 +17,7 @@ from mmext.utils.arguments import check_keys
 from mmext.utils.state_dicts import require_related_tensors
 
 from ..host_copies import keep_host_labels
-from ..layers.conv3x3 import speed_up
+from ..layers.conv3x3 import speed_up_all
 from ..layers.winograd import suits_this_machine
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
@@ -90,8 +90,7 @@ class S2ANet(BaseDetector):
         self._check_heads_agree()
         self.winograd = suits_this_machine() if winograd is None else winograd
         if self.winograd:
-            for module in self.modules():
-                speed_up(module, winograd=True)
+            speed_up_all(self, winograd=True)
         self._refine_is_list = not isinstance(bbox_head_refine, dict)
         self._box_settings = box_settings(
             {"bbox_head_init": bbox_head_init, "bbox_head_refine": heads}

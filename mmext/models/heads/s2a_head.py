@@ -106,11 +106,11 @@ class S2AHead(RetinaHead):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
             self.assigner.min_pos_iou = max(self.assigner.min_pos_iou, least)
-        speed_up(self.retina_reg, sparse_grad=True)
+        self.retina_reg = speed_up(self.retina_reg, sparse_grad=True)
         # A normalisation spreads the gradient over every cell.
         if norm_cfg is None:
             for layer in self.reg_convs:
-                speed_up(layer.conv, sparse_grad=True)
+                layer.conv = speed_up(layer.conv, sparse_grad=True)
         self._anchor_cache = AnchorCache()
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:

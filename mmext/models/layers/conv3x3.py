@@ -10,6 +10,7 @@ from mmext.ops.layouts import is_channels_last
 
 from ..tracing import is_traced, is_transformed
 from . import sparse_grad, winograd
+from .conversion import convert_layer
 
 # On a smaller input, finding the cells with a gradient takes as long as it saves.
 _LEAST_SPARSE_ELEMENTS = 2**16
@@ -36,16 +37,30 @@ class Conv3x3(nn.Conv2d):
         return convolve(input, weight, bias, self.winograd, self.sparse_grad)
 
 
-def speed_up(conv: Any, **ways: bool) -> None:
-    """Set attributes of :class:`Conv3x3` on a module, if it is a convolution that can use them."""
+def speed_up(conv: Any, **options: bool) -> Any:
+    """Give the module to use in ``conv``'s place, with these attributes of :class:`Conv3x3` set.
+
+    One that cannot use them comes back unchanged.
+    """
     if type(conv) is not nn.Conv2d and not hasattr(type(conv), "winograd"):
-        return
+        return conv
     form = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
     plain = conv.groups == 1 and conv.padding_mode == "zeros"
     if plain and form == ((3, 3), (1, 1), (1, 1), (1, 1)):
         if type(conv) is nn.Conv2d:
-            conv.__class__ = Conv3x3
-        vars(conv).update(ways)
+            conv = convert_layer(conv, Conv3x3)
+        vars(conv).update(options)
+    return conv
+
+
+def speed_up_all(model: nn.Module, **options: bool) -> None:
+    """Apply :func:`speed_up` to every layer of a model. A shared layer stays shared."""
+    converted = {layer: speed_up(layer, **options) for layer in model.modules()}
+    for parent in converted:
+        # named_children() would list a layer once that a parent holds twice.
+        for name, child in list(parent._modules.items()):
+            if child is not None and converted[child] is not child:
+                parent.register_module(name, converted[child])
 
 
 def convolve(
