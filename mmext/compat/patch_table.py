@@ -199,6 +199,29 @@ PATCHES: dict[str, Patch] = {
     "mmcv_watch": Patch(
         Scope.HOOK_STEP, "mmcv._ext.*", "Shows a compiled MMCV's calls to the observers"
     ),
+    "data_time": Patch(
+        Scope.HOOK_RUN, "runner.call_hook", "MMEngine's `data_time` includes the hooks' time"
+    ),
+    "optimizer_stages": Patch(
+        Scope.HOOK_RUN,
+        "optim_wrapper.backward optim_wrapper.step optim_wrapper.zero_grad",
+        "MMEngine calls no hook between these",
+    ),
+    "watched_step": Patch(
+        Scope.HOOK_STEP,
+        "model.train_step model.val_step model.test_step",
+        "MMEngine calls no hook after a step that raises",
+    ),
+    "assigners": Patch(
+        Scope.HOOK_STEP,
+        "assigner.assign assigner.assign_batch",
+        "Counts positive anchors; an assigner takes no hook",
+    ),
+    "dry_run": Patch(
+        Scope.HOOK_STEP,
+        "optim_wrapper.backward optim_wrapper.step optim_wrapper.zero_grad",
+        "A repeated step must update nothing",
+    ),
     "single_process": Patch(
         Scope.HOOK_STEP,
         "torch.distributed.is_initialized",

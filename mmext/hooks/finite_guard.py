@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,11 @@ class FiniteGuard:
     """
 
     def __init__(
-        self, replayer: Replayer, journal: Journal, found: Callable[[Finding], None]
+        self,
+        replayer: Replayer,
+        journal: Journal,
+        found: Callable[[Finding], None],
+        patches: ExitStack,
     ) -> None:
         self.checks = 0
         self._replayer, self._journal, self._found = replayer, journal, found
@@ -60,7 +65,7 @@ class FiniteGuard:
         self._reports = 0
         for wrapper in each_wrapper(replayer.optim_wrapper):
             check = functools.partial(self._check, wrapper, OverflowJudge())
-            surround(wrapper, "backward", after=check)
+            patches.push(surround(wrapper, "backward", after=check))
 
     def keep(self, batch: Any) -> None:
         """Hold the batch of the step that is about to run. Nothing is copied."""

@@ -101,7 +101,9 @@ class OpAccuracyHook(SamplingHook):
             return
         model = unwrapped(runner.model)
         replayer = Replayer(model, runner.optim_wrapper, self._fallback, self._checks.examine)
-        self._guard = FiniteGuard(replayer, self._journal, lambda found: self._found(runner, found))
+        self._guard = FiniteGuard(
+            replayer, self._journal, lambda found: self._found(runner, found), self._patches
+        )
         if self.on_failure == "fallback":
             self._rescue = StepRescue(model, runner.optim_wrapper)
 
@@ -114,6 +116,7 @@ class OpAccuracyHook(SamplingHook):
 
     def after_run(self, runner: Runner) -> None:
         runner.logger.info(self.table())
+        self._guard = self._rescue = None
         super().after_run(runner)
 
     def _meet(self, runner: Runner) -> None:

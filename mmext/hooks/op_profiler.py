@@ -80,7 +80,7 @@ class OpProfilerHook(SamplingHook):
                 "off. Give torch_interval a number of iterations, such as 1000."
             )
         self._calls: list[tuple[Site, Timer, Cost]] = []
-        self._data_clock: DataClock
+        self._data_clock: DataClock | None = None
         self._data_ms = 0.0
         self._optimizer_clock: OptimizerClock | None = None
         self._torch_times: TorchTimes | None = None
@@ -121,17 +121,25 @@ class OpProfilerHook(SamplingHook):
         sentence = totals.breakdown.sentence(by_operator)
         return f"{title}\n{format_table(header, rows, labels=2)}\n{sentence}"
 
+    def before_run(self, runner: Runner) -> None:
+        super().before_run(runner)
+        if self._data_clock is None:
+            self._data_clock = DataClock(runner, self._patches)
+
     def before_train(self, runner: Runner) -> None:
         if self._optimizer_clock is None:
-            self._optimizer_clock = OptimizerClock(runner.optim_wrapper, _device_of(runner))
+            self._optimizer_clock = OptimizerClock(
+                runner.optim_wrapper, _device_of(runner), self._patches
+            )
 
     def after_run(self, runner: Runner) -> None:
         for phase in self._seen:
             runner.logger.info(self.table(phase))
+        self._data_clock = self._optimizer_clock = None
         super().after_run(runner)
 
     def _meet(self, runner: Runner) -> None:
-        self._data_clock, self._optimizer_clock = DataClock(runner), None
+        self._data_clock = self._optimizer_clock = None
         if self.torch_interval and any(isinstance(hook, ProfilerHook) for hook in runner.hooks):
             self.torch_interval = 0
             runner.logger.warning(
@@ -151,7 +159,7 @@ class OpProfilerHook(SamplingHook):
 
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._calls.clear()
-        self._data_ms = self._data_clock.ms
+        self._data_ms = self._data_clock.ms if self._data_clock else 0.0
         if self._optimizer_clock is not None:
             self._optimizer_clock.start()
         self._torch_times = None

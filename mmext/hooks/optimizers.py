@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from mmengine.optim import OptimWrapperDict
+
+from mmext.compat.patching import patch
 
 
 def each_wrapper(wrapper: Any) -> list[Any]:
@@ -23,10 +26,10 @@ def surround(
     *,
     before: Callable[..., None] | None = None,
     after: Callable[..., None] | None = None,
-) -> None:
-    """From now on, call ``before`` and ``after`` with the arguments of the method ``name``.
+) -> ExitStack:
+    """Call ``before`` and ``after`` with the arguments of the method ``name``, until closed.
 
-    The change stays for the wrapper's life, since each change would make a compiled step compile
+    Keep the patch for the whole run, since each change would make a compiled step compile
     again. torch.compile traces the method, and neither callback.
     """
     method = getattr(wrapper, name)
@@ -42,4 +45,4 @@ def surround(
             last(*args, **kwargs)
         return result
 
-    setattr(wrapper, name, surrounded)
+    return patch("optimizer_stages", wrapper, **{name: surrounded})

@@ -1,6 +1,7 @@
 """Counting the positive anchors that a model's assigners give to each object in training."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmext.compat.patching import patch
 from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor, rotated
 
 # The most objects without positives that are kept as evidence, for each assigner.
@@ -101,16 +103,14 @@ class _Tap:
         self._stand_ins = {"assign": _followed_by(assigner.assign, self._count_image)}
         if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
             self._stand_ins["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
-        self._own = {key: value for key, value in vars(assigner).items() if key in self._stand_ins}
+        self._patch = ExitStack()
         self._reset()
 
     def attach(self) -> None:
-        vars(self._assigner).update(self._stand_ins)
+        self._patch.push(patch("assigners", self._assigner, **self._stand_ins))
 
     def detach(self) -> None:
-        for method in self._stand_ins:
-            vars(self._assigner).pop(method, None)
-        vars(self._assigner).update(self._own)
+        self._patch.close()
 
     def take(self) -> Tally:
         tally = Tally(objects=self._objects, backed_up=self._backed_up)

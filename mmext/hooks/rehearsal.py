@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from mmext.compat.patching import replaced
+from mmext.compat.patching import patch
 from mmext.compat.torch_versions import force_eager
 from mmext.engine.eval_context import random_state_kept
 
@@ -42,9 +42,11 @@ def rehearsing(
             weight.grad = None
         for wrapper in each_wrapper(optim_wrapper):
             undo.callback(_put_back, vars(wrapper), dict(vars(wrapper)))
-            wrapper.backward, wrapper.step, wrapper.zero_grad = backward, _nothing, _nothing
+            undo.enter_context(
+                patch("dry_run", wrapper, backward=backward, step=_nothing, zero_grad=_nothing)
+            )
         # SyncBatchNorm, MMEngine and MMDetection all ask this before a collective.
-        undo.enter_context(replaced(torch.distributed, "is_initialized", lambda: False))
+        undo.enter_context(patch("single_process", torch.distributed, is_initialized=lambda: False))
         undo.enter_context(force_eager())
         yield
 

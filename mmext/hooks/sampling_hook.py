@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -35,15 +36,19 @@ class SamplingHook(Hook, ABC):
         self._runner: Runner | None = None
         self._may_be_blind = True
         self._step: WatchedStep | None = None
+        # Those of the runner and its optimiser wrapper, which last for one run.
+        self._patches = ExitStack()
 
     def before_run(self, runner: Runner) -> None:
         # One runner may train and then test.
         if runner is not self._runner:
+            self._patches.close()
             self._runner, self._journal = runner, Journal(runner)
             warn_if_misplaced(self, runner)
             self._meet(runner)
 
     def after_run(self, runner: Runner) -> None:
+        self._patches.close()
         report_at_end(self, runner)
 
     @abstractmethod

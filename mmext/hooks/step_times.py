@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from mmengine.runner import Runner
 
+from mmext.compat.patching import patch
 from mmext.ops.observers import profiled_range
 from mmext.ops.timer import Timer
 
@@ -26,9 +27,10 @@ class DataClock:
         ms: The pause before the stage that is running.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, patches: ExitStack) -> None:
         self.ms = 0.0
-        self._call_hook, runner.call_hook = runner.call_hook, self._run_stage
+        self._call_hook = runner.call_hook
+        patches.push(patch("data_time", runner, call_hook=self._run_stage))
         self._left = time.perf_counter()
 
     def _run_stage(self, *args: Any, **kwargs: Any) -> None:
@@ -40,13 +42,13 @@ class DataClock:
 class OptimizerClock:
     """Times clipping, the update and the clearing of gradients, from ``start`` to ``stop``."""
 
-    def __init__(self, optim_wrapper: Any, device: torch.device) -> None:
+    def __init__(self, optim_wrapper: Any, device: torch.device, patches: ExitStack) -> None:
         self._device = device
         self._timers: list[Timer] | None = None
         self._range = ExitStack()
         for wrapper in each_wrapper(optim_wrapper):
             for name in ("step", "zero_grad"):
-                surround(wrapper, name, before=self._enter, after=self._leave)
+                patches.push(surround(wrapper, name, before=self._enter, after=self._leave))
 
     def start(self) -> None:
         self._timers = []

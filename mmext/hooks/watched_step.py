@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mmext.compat.mmcv_watch import watch_mmcv
+from mmext.compat.patching import patch
 from mmext.engine.dist import unwrapped
 from mmext.ops.observers import OpCall, observing
 
@@ -34,10 +35,9 @@ class WatchedStep:
         self.contexts: list[AbstractContextManager[Any]] = []
         self._model, self._name = model, name
         self._step = getattr(model, name)
-        # With `compile=True`, MMEngine has put a function of its own on the instance.
-        self._was_on_instance = name in vars(model)
         self._watchers: list[Watcher] = []
         self._layers = LayerFinder(unwrapped(model))
+        self._patch = patch("watched_step", model, **{name: self})
 
     @classmethod
     def attach(cls, model: torch.nn.Module, phase: str, watcher: Watcher) -> "WatchedStep":
@@ -46,19 +46,14 @@ class WatchedStep:
         step = vars(model).get(name)
         if not isinstance(step, cls):
             step = cls(model, name)
-            setattr(model, name, step)
         if watcher not in step._watchers:
             step._watchers.append(watcher)
         return step
 
     def detach(self) -> None:
         """Give the model its own method back. A second time changes nothing."""
-        if vars(self._model).get(self._name) is not self:
-            return
-        if self._was_on_instance:
-            setattr(self._model, self._name, self._step)
-        else:
-            delattr(self._model, self._name)
+        if vars(self._model).get(self._name) is self:  # Else another hook has wrapped it for now.
+            self._patch.close()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.detach()
