@@ -7,7 +7,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .acceleration import accelerate, undo_accelerate
+    from .compiled_mmcv.acceleration import accelerate, undo_accelerate
     from .mending import install_mmcv_ext, mend, uninstall_mmcv_ext, unmend
 
 __all__ = [
@@ -23,5 +23,5 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = ".acceleration" if name.endswith("accelerate") else ".mending"
+    module = ".compiled_mmcv.acceleration" if name.endswith("accelerate") else ".mending"
     return getattr(import_module(module, __name__), name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.compat.acceleration import Acceleration, accelerate
+from mmext.compat.compiled_mmcv.acceleration import Acceleration, accelerate
 from mmext.registry import HOOKS
 
 

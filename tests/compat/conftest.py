@@ -8,7 +8,7 @@ from importlib.util import module_from_spec
 import pytest
 
 from mmext.compat import install_mmcv_ext, undo_accelerate
-from mmext.compat.compiled_mmcv import compiled_extension
+from mmext.compat.compiled_mmcv.wrappers import compiled_extension
 
 
 @pytest.fixture

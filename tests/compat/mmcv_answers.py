@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmext.compat.compiled_mmcv import compiled_extension
+from mmext.compat.compiled_mmcv.wrappers import compiled_extension
 from tests.compat.mmcv_calls import CALLS, run, watched
 
 FILE = Path(__file__).parents[1] / "data/mmcv_calls.npz"

@@ -9,7 +9,7 @@ from torch.autograd.profiler_util import FunctionEvent
 
 from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watched_step
 from mmext.hooks.torch_times import kind_of
-from mmext.ops import observers
+from mmext.ops import timer
 from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
 from mmext.ops.timer import Timer
 from tests.hooks.faults import planted
@@ -34,7 +34,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (observers, own_time, step_times, watched_step):
+    for module in (timer, own_time, step_times, watched_step):
         monkeypatch.setattr(module, "time", clock)
     # The peaks are cached for the process, and must not be measured by this clock.
     monkeypatch.setattr("mmext.hooks.op_profiler.peak_bandwidth", lambda *_: 1e9)

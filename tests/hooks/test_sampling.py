@@ -102,3 +102,14 @@ def test_a_step_that_was_replaced_on_the_instance_is_kept(tmp_path):
 def test_bad_settings_are_refused(hook, settings, message):
     with pytest.raises(UserError, match=message):
         hook(**settings)
+
+
+def test_each_run_patches_the_runner_and_the_optimiser_and_gives_them_back(tmp_path):
+    runner = make_runner(tmp_path, both(), epochs=1)
+    runner.train()
+    assert "call_hook" not in vars(runner)
+    assert not {"backward", "step", "zero_grad"} & vars(runner.optim_wrapper).keys()
+    runner.test()
+    assert "call_hook" not in vars(runner)
+    steps = read_records(runner.log_dir, "step_profile")
+    assert {step["phase"] for step in steps if step["data_ms"]} == {"train", "val", "test"}

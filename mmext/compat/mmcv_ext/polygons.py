@@ -68,7 +68,7 @@ def diff_iou_rotated_sort_vertices_forward(
         num_valid: ``[B, N]``, how many are.
 
     Returns:
-        Int32 ``[B, N, 9]``: the corners by bearing, the first again, and then the index of a
+        Int32 ``[B, N, 9]``: the corners by angle, the first again, and then the index of a
         crossing that is not real, which MMCV has set to zero.
     """
     points = torch.view_as_complex(to_float64(vertices.detach()).contiguous())
@@ -77,7 +77,8 @@ def diff_iou_rotated_sort_vertices_forward(
     places = torch.arange(order.shape[-1], device=order.device)
     count = num_valid[..., None].long()
 
-    # Near-identical boxes give each corner twice, and too many. The flattest one goes each time.
+    # Near-identical boxes give each corner twice, and too many. Each pass drops the repeats,
+    # or else the corner that is nearest to collinear with its neighbours.
     while True:
         ring, real = points.gather(-1, order), places < count
         before, after = (ring.gather(-1, (places + step) % count.clamp(min=1)) for step in (-1, 1))

@@ -23,7 +23,7 @@ def rotated_feature_align_backward(
     grad_input.copy_(kernels().rotated_feature_align_backward(grad_output, *rest))
 
 
-def _turning(settings: dict[str, Any]) -> list[Any]:
+def _riroi_settings(settings: dict[str, Any]) -> list[Any]:
     names = ("spatial_scale", "num_samples", "num_orientations", "clockwise")
     return [settings[name] for name in names]
 
@@ -32,7 +32,7 @@ def _turning(settings: dict[str, Any]) -> list[Any]:
 def riroi_align_rotated_forward(
     features: Tensor, rois: Tensor, output: Tensor, **settings: Any
 ) -> None:
-    rest = (output.shape[2:], *_turning(settings))
+    rest = (output.shape[2:], *_riroi_settings(settings))
     output.copy_(kernels().riroi_align_rotated(features, rois, *rest))
 
 
@@ -40,7 +40,7 @@ def riroi_align_rotated_forward(
 def riroi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, **settings: Any
 ) -> None:
-    rest = (grad_input.shape, False, *_turning(settings))
+    rest = (grad_input.shape, False, *_riroi_settings(settings))
     grad_input.copy_(kernels().riroi_align_rotated_backward(grad_output, rois, *rest))
 
 
@@ -66,8 +66,10 @@ def chamfer_distance_backward(
     grad_xyz2.copy_(grads[1])
 
 
-def _focusing(weight: Tensor, gamma: float, alpha: float) -> tuple[float, float, Tensor | None]:
-    """MMCV gives no weight as an empty one."""
+def _focal_settings(
+    weight: Tensor, gamma: float, alpha: float
+) -> tuple[float, float, Tensor | None]:
+    """MMCV passes an empty tensor where there is no weight."""
     return gamma, alpha, weight if weight.numel() else None
 
 
@@ -75,7 +77,7 @@ def _focusing(weight: Tensor, gamma: float, alpha: float) -> tuple[float, float,
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, **settings: float
 ) -> None:
-    output.copy_(kernels().sigmoid_focal_loss(input, target, *_focusing(weight, **settings)))
+    output.copy_(kernels().sigmoid_focal_loss(input, target, *_focal_settings(weight, **settings)))
 
 
 @supplied
@@ -83,12 +85,12 @@ def sigmoid_focal_loss_backward(
     input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, **settings: float
 ) -> None:
     ones = input.new_ones(()).expand_as(input)  # mmcv.ops multiplies by the loss's gradient.
-    rest = _focusing(weight, **settings)
+    rest = _focal_settings(weight, **settings)
     grad_input.copy_(kernels().sigmoid_focal_loss_backward(ones, input, target, *rest))
 
 
 def _logits(softmax: Tensor) -> Tensor:
-    """Logits that give these probabilities. As in MMCV, one that has underflowed is the least."""
+    """Logits that give these probabilities. As in MMCV, an underflowed one is clamped."""
     wide = softmax.to(torch.promote_types(softmax.dtype, torch.float32))
     return wide.clamp(min=torch.finfo(wide.dtype).tiny).log()
 
@@ -97,7 +99,7 @@ def _logits(softmax: Tensor) -> Tensor:
 def softmax_focal_loss_forward(
     softmax: Tensor, target: Tensor, weight: Tensor, output: Tensor, **settings: float
 ) -> None:
-    rest = _focusing(weight, **settings)
+    rest = _focal_settings(weight, **settings)
     output.copy_(kernels().softmax_focal_loss(_logits(softmax), target, *rest))
 
 
@@ -110,7 +112,7 @@ def softmax_focal_loss_backward(
     grad_input: Tensor,
     **settings: float,
 ) -> None:
-    ones, rest = softmax.new_ones(len(softmax)), _focusing(weight, **settings)
+    ones, rest = softmax.new_ones(len(softmax)), _focal_settings(weight, **settings)
     grad_input.copy_(kernels().softmax_focal_loss_backward(ones, _logits(softmax), target, *rest))
 
 

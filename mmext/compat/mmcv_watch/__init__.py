@@ -1,7 +1,7 @@
 """Showing the calls of a compiled MMCV to mmext's observers.
 
 MMCV's function still gets the very arguments that it was given, so its results are the same bit for
-bit. The observers see the call in the form of mmext's operator, under a name like
+bit. The observers see the call with the arguments of mmext's operator, under a name like
 ``mmcv.roi_align``.
 """
 
@@ -17,18 +17,18 @@ from torch import Tensor
 from mmext.ops import observers
 from mmext.ops.spec import Cost, OpSpec, Outputs, nbytes, no_reference, registered_ops
 
-from ..compiled_mmcv import (
+from ..compiled_mmcv.wrappers import (
     Function,
-    add_cover,
+    add_wrapper,
     compiled_extension,
     operator_names,
     operator_of,
-    own_function,
-    remove_cover,
+    original_function,
+    remove_wrapper,
 )
-from . import detection, polygons, sampling  # noqa: F401 - They fill FORMS.
-from .forms import FORMS, Call, Form
-from .leeway import with_leeway
+from . import detection, polygons, sampling  # noqa: F401 - They fill ADAPTERS.
+from .adapters import ADAPTERS, Call, CallAdapter
+from .tolerances import with_tolerances
 
 __all__ = ["mmcv_specs", "watch_mmcv"]
 
@@ -40,28 +40,42 @@ def watch_mmcv() -> Iterator[None]:
     Blocks may nest. With mmcv-lite nothing happens, and an operator that
     :func:`~mmext.compat.accelerate` has taken over is left alone: those calls reach mmext's
     kernels, which are observed in any case.
+
+    Example:
+        >>> import torch
+        >>> from mmcv.ops import nms
+        >>> from mmext.ops.observers import observing
+        >>> calls = []
+        >>> with observing(calls.append), watch_mmcv():
+        ...     _ = nms(torch.tensor([[0.0, 0, 4, 4]]), torch.ones(1), 0.5)
+        >>> len(calls)
+        1
     """
     if compiled_extension(load=False) is None:
         yield
         return
-    add_cover(_watched, on_top=False)
+    add_wrapper("mmcv_watch", _watched, outermost=False)
     try:
         yield
     finally:
-        remove_cover(_watched)
+        remove_wrapper(_watched)
 
 
 def mmcv_specs() -> dict[str, OpSpec]:
     """The specs of a compiled MMCV's operators, or none without one.
 
-    The keys are like ``'mmcv.roi_align'`` and ``'mmcv.roi_align_backward'``. A spec's kernel runs
-    MMCV's function on the arguments of mmext's operator. Operators that are only timed have no
-    spec here.
+    A spec's kernel runs MMCV's function on the arguments of mmext's operator. Operators that are
+    only timed have no spec here.
+
+    Returns:
+        The specs, by names such as ``'mmcv.roi_align'`` and ``'mmcv.roi_align_backward'``.
     """
     module = compiled_extension(load=True)
     names = [] if module is None else operator_names(module)
     specs = (
-        _checked_spec(FORMS[name].operator, _direction(name)) for name in names if name in FORMS
+        _checked_spec(ADAPTERS[name].operator, _direction(name))
+        for name in names
+        if name in ADAPTERS
     )
     return {spec.name + "_backward" * (spec.direction == "backward"): spec for spec in specs}
 
@@ -74,10 +88,10 @@ def _direction(function: str) -> Any:
 def _checked_spec(operator: str, direction: str) -> OpSpec:
     ours = next(s for s in registered_ops() if (s.name, s.direction) == (operator, direction))
     # MMCV has two functions for the backward pass of one operator.
-    forms = {
-        name: form
-        for name, form in FORMS.items()
-        if (form.operator, _direction(name)) == (operator, direction)
+    adapters = {
+        name: adapter
+        for name, adapter in ADAPTERS.items()
+        if (adapter.operator, _direction(name)) == (operator, direction)
     }
 
     def kernel(*args: Any) -> Outputs:
@@ -85,10 +99,10 @@ def _checked_spec(operator: str, direction: str) -> OpSpec:
         if module is None:
             raise RuntimeError(f"mmcv.{operator} needs a compiled MMCV, and none is installed.")
         parts = []
-        for name, form in forms.items():
-            positional, keywords = form.write(*args)
-            result = own_function(module, name)(*positional, **keywords)
-            parts.append(form.read(*positional, **keywords).outputs(result))
+        for name, adapter in adapters.items():
+            positional, keywords = adapter.write(*args)
+            result = original_function(module, name)(*positional, **keywords)
+            parts.append(adapter.read(*positional, **keywords).outputs(result))
         outputs = tuple(max(same, key=Tensor.numel) for same in zip(*parts, strict=True))
         if not isinstance(args[-1], list):
             return outputs
@@ -97,7 +111,7 @@ def _checked_spec(operator: str, direction: str) -> OpSpec:
             o if want else o.new_empty(0) for o, want in zip(outputs, args[-1], strict=True)
         )
 
-    return dataclasses.replace(with_leeway(ours), name=f"mmcv.{operator}", kernel=kernel)
+    return dataclasses.replace(with_tolerances(ours), name=f"mmcv.{operator}", kernel=kernel)
 
 
 def _timed_spec(name: str, function: Function) -> OpSpec:
@@ -112,21 +126,21 @@ def _timed_spec(name: str, function: Function) -> OpSpec:
     )
 
 
-def _read(form: Form | None, args: Any, keywords: Any) -> Call | None:
+def _read(adapter: CallAdapter | None, args: Any, keywords: Any) -> Call | None:
     """None for a call that is not made as ``mmcv.ops`` makes it. MMCV may take it or refuse it."""
     try:
-        return None if form is None else form.read(*args, **keywords)
+        return None if adapter is None else adapter.read(*args, **keywords)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None
 
 
 @functools.lru_cache(maxsize=1024)
 def _watched(name: str, function: Function) -> Function:
-    form, timed = FORMS.get(name), _timed_spec(name, function)
+    adapter, timed = ADAPTERS.get(name), _timed_spec(name, function)
 
     @functools.wraps(function)
     def watched(*args: Any, **keywords: Any) -> Any:
-        call = _read(form, args, keywords)
+        call = _read(adapter, args, keywords)
         result = None
         given: Outputs = ()
 
@@ -139,12 +153,12 @@ def _watched(name: str, function: Function) -> Function:
                 given = (result,)
             return given
 
-        if form is None or call is None:
+        if adapter is None or call is None:
             observers.call(dataclasses.replace(timed, kernel=kernel), (*args, *keywords.values()))
             return result
-        spec = dataclasses.replace(_checked_spec(form.operator, timed.direction), kernel=kernel)
+        spec = dataclasses.replace(_checked_spec(adapter.operator, timed.direction), kernel=kernel)
         outputs = observers.as_tuple(observers.call(spec, call.args))
-        return result if outputs is given else call.deliver(outputs)
+        return result if outputs is given else call.write_back(outputs)
 
     # The compiler cannot trace MMCV's function, and must not trace the observers.
     return torch.compiler.disable(watched)

@@ -1,4 +1,4 @@
-"""The forms of filter rotation, rotated IoU, NMS, deformable convolution and the RoI operators."""
+"""The adapters of filter rotation, rotated IoU, NMS, deformable convolution and RoI pooling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from mmext.ops.spec import Args
 
 from ..mmcv_ext.detection import MODULATED, PLAIN, geometry, sampling
-from .forms import Call, Written, form
+from .adapters import Call, Written, adapter
 
 
 def zeros(like: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def _read_filter(tensor: Tensor, indices: Tensor, output: Tensor) -> Call:
     return Call((tensor, indices), [output])
 
 
-@form("active_rotated_filter_forward", "active_rotated_filter", _read_filter)
+@adapter("active_rotated_filter_forward", "active_rotated_filter", _read_filter)
 def _write_filter(input: Tensor, indices: Tensor) -> Written:
     filters, channels, planes, *taps = input.shape
     return (
@@ -30,7 +30,7 @@ def _write_filter(input: Tensor, indices: Tensor) -> Written:
     ), {}
 
 
-@form("active_rotated_filter_backward", "active_rotated_filter", _read_filter)
+@adapter("active_rotated_filter_backward", "active_rotated_filter", _read_filter)
 def _write_filter_backward(grad: Tensor, indices: Tensor) -> Written:
     planes, *taps, rotations = indices.shape
     shape = (len(grad) // rotations, grad.shape[1] // planes, planes, *taps)
@@ -47,7 +47,7 @@ def _read_iou(first: Tensor, second: Tensor, ious: Tensor, mode_flag: int, align
     return Call((first[:, :5], second[:, :5], ("iou", "iof")[mode_flag], aligned, True), [output])
 
 
-@form("box_iou_rotated", "box_iou_rotated", _read_iou)
+@adapter("box_iou_rotated", "box_iou_rotated", _read_iou)
 def _write_iou(first: Tensor, second: Tensor, mode: str, aligned: bool, clockwise: bool) -> Written:
     ious = first.new_zeros(len(first) * (1 if aligned else len(second)))
     boxes = (_clockwise(first, clockwise), _clockwise(second, clockwise))
@@ -58,7 +58,7 @@ def _read_nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) 
     return Call((boxes, scores, iou_threshold, offset))
 
 
-@form("nms", "nms", _read_nms)
+@adapter("nms", "nms", _read_nms)
 def _write_nms(boxes: Tensor, scores: Tensor, threshold: float, offset: int) -> Written:
     return (boxes, scores), {"iou_threshold": threshold, "offset": offset}
 
@@ -76,7 +76,7 @@ def _read_nms_rotated(
     return Call((dets[:, :5], scores, threshold, None, True))
 
 
-@form("nms_rotated", "nms_rotated", _read_nms_rotated)
+@adapter("nms_rotated", "nms_rotated", _read_nms_rotated)
 def _write_nms_rotated(
     dets: Tensor, scores: Tensor, threshold: float, labels: Tensor | None, clockwise: bool
 ) -> Written:
@@ -115,7 +115,7 @@ def _read_plain(
     return Call((input, offset, weight, *geometry(settings, *PLAIN)), [output])
 
 
-@form("deform_conv_forward", "deform_conv2d", _read_plain)
+@adapter("deform_conv_forward", "deform_conv2d", _read_plain)
 def _write_plain(input: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Written:
     buffers = (_convolved(input, offset, weight), input.new_empty(0), input.new_empty(0))
     return (input, weight, offset, *buffers), _plain(weight, settings)
@@ -127,7 +127,7 @@ def _read_plain_input(*tensors: Tensor, **settings: int) -> Call:
     return Call(args, [grad_input, grad_offset, grad.new_empty(0)])
 
 
-@form("deform_conv_backward_input", "deform_conv2d", _read_plain_input)
+@adapter("deform_conv_backward_input", "deform_conv2d", _read_plain_input)
 def _write_plain_input(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, *rest: Any
 ) -> Written:
@@ -144,7 +144,7 @@ def _read_plain_weight(*tensors: Tensor, scale: float, **settings: int) -> Call:
     return Call((*args, [False, False, True]), [grad.new_empty(0), grad.new_empty(0), grad_weight])
 
 
-@form("deform_conv_backward_parameters", "deform_conv2d", _read_plain_weight)
+@adapter("deform_conv_backward_parameters", "deform_conv2d", _read_plain_weight)
 def _write_plain_weight(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, *rest: Any
 ) -> Written:
@@ -158,7 +158,7 @@ def _read_modulated(*tensors: Tensor, with_bias: bool, **settings: int) -> Call:
     return Call((*args, *geometry(settings, *MODULATED)), [output])
 
 
-@form("modulated_deform_conv_forward", "modulated_deform_conv2d", _read_modulated)
+@adapter("modulated_deform_conv_forward", "modulated_deform_conv2d", _read_modulated)
 def _write_modulated(
     input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Written:
@@ -175,7 +175,7 @@ def _read_modulated_backward(*tensors: Tensor, with_bias: bool, **settings: int)
     return Call(args, [grad_input, grad_offset, grad_mask, grad_weight, grad_bias])
 
 
-@form("modulated_deform_conv_backward", "modulated_deform_conv2d", _read_modulated_backward)
+@adapter("modulated_deform_conv_backward", "modulated_deform_conv2d", _read_modulated_backward)
 def _write_modulated_backward(
     grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, *rest: Any
 ) -> Written:
@@ -200,7 +200,7 @@ def _read_pool(
     return Call((input, rois, [*output.shape[2:]], spatial_scale, "mmcv"), [output, argmax])
 
 
-@form("roi_pool_forward", "roi_pool", _read_pool)
+@adapter("roi_pool_forward", "roi_pool", _read_pool)
 def _write_pool(
     input: Tensor, rois: Tensor, size: Sequence[int], scale: float, convention: str
 ) -> Written:
@@ -216,7 +216,7 @@ def _read_pool_backward(
     return Call((grad, rois, argmax, [*grad_input.shape], False), [grad_input])
 
 
-@form("roi_pool_backward", "roi_pool", _read_pool_backward)
+@adapter("roi_pool_backward", "roi_pool", _read_pool_backward)
 def _write_pool_backward(
     grad: Tensor, rois: Tensor, argmax: Tensor, size: Sequence[int], _: bool
 ) -> Written:
@@ -232,7 +232,7 @@ def _read_align(
     return Call(args, [output, [ys, xs] if mode == "max" else ys])
 
 
-@form("roi_align_forward", "roi_align", _read_align)
+@adapter("roi_align_forward", "roi_align", _read_align)
 def _write_align(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Written:
     scale, ratio, mode, aligned = settings
     output = pooled(input, rois, size)
@@ -249,7 +249,7 @@ def _read_align_backward(
     return Call(args, [grad_input])
 
 
-@form("roi_align_backward", "roi_align", _read_align_backward)
+@adapter("roi_align_backward", "roi_align", _read_align_backward)
 def _write_align_backward(grad: Tensor, rois: Tensor, points: Tensor | None, *rest: Any) -> Written:
     size, _, scale, ratio, aligned = rest
     ys, xs = (grad.new_empty(0),) * 2 if points is None else points.chunk(2, 1)
@@ -267,7 +267,7 @@ def _read_rotated(input: Tensor, rois: Tensor, output: Tensor, **settings: Any) 
     return Call((input, rois, [*output.shape[2:]], *rest), [output])
 
 
-@form("roi_align_rotated_forward", "roi_align_rotated", _read_rotated)
+@adapter("roi_align_rotated_forward", "roi_align_rotated", _read_rotated)
 def _write_rotated(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Written:
     return (input, rois, pooled(input, rois, size)), _rotated(size, *settings)
 
@@ -277,7 +277,7 @@ def _read_rotated_backward(grad: Tensor, rois: Tensor, grad_input: Tensor, **set
     return Call((grad, rois, [*grad_input.shape], False, *rest), [grad_input])
 
 
-@form("roi_align_rotated_backward", "roi_align_rotated", _read_rotated_backward)
+@adapter("roi_align_rotated_backward", "roi_align_rotated", _read_rotated_backward)
 def _write_rotated_backward(
     grad: Tensor, rois: Tensor, size: Sequence[int], _: bool, *settings: Any
 ) -> Written:

@@ -1,4 +1,4 @@
-"""The forms of feature alignment, RiRoIAlign, chamfer distance, focal loss and soft NMS."""
+"""The adapters of feature alignment, RiRoIAlign, chamfer distance, focal loss and soft NMS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mmext.ops.spec import Outputs
 
+from .adapters import Call, Written, adapter
 from .detection import bins, pooled, zeros
-from .forms import Call, Written, form
 
 _TURNING = ("spatial_scale", "num_samples", "num_orientations", "clockwise")
 _METHODS = ("naive", "linear", "gaussian")
@@ -22,8 +22,8 @@ def _read_align(
     return Call((maps, boxes, spatial_scale, points), [output])
 
 
-@form("rotated_feature_align_forward", "rotated_feature_align", _read_align)
-@form("rotated_feature_align_backward", "rotated_feature_align", _read_align)
+@adapter("rotated_feature_align_forward", "rotated_feature_align", _read_align)
+@adapter("rotated_feature_align_backward", "rotated_feature_align", _read_align)
 def _write_align(maps: Tensor, boxes: Tensor, scale: float, points: int) -> Written:
     return (maps, boxes, zeros(maps)), {"spatial_scale": scale, "points": points}
 
@@ -36,7 +36,7 @@ def _read_riroi(features: Tensor, rois: Tensor, output: Tensor, **settings: Any)
     return Call((features, rois, [*output.shape[2:]], *(settings[n] for n in _TURNING)), [output])
 
 
-@form("riroi_align_rotated_forward", "riroi_align_rotated", _read_riroi)
+@adapter("riroi_align_rotated_forward", "riroi_align_rotated", _read_riroi)
 def _write_riroi(features: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Written:
     return (features, rois, pooled(features, rois, size)), _turning(size, *settings)
 
@@ -46,14 +46,14 @@ def _read_riroi_backward(grad: Tensor, rois: Tensor, grad_input: Tensor, **setti
     return Call((grad, rois, [*grad_input.shape], False, *rest), [grad_input])
 
 
-@form("riroi_align_rotated_backward", "riroi_align_rotated", _read_riroi_backward)
+@adapter("riroi_align_rotated_backward", "riroi_align_rotated", _read_riroi_backward)
 def _write_riroi_backward(
     grad: Tensor, rois: Tensor, size: Sequence[int], _: bool, *settings: Any
 ) -> Written:
     return (grad, rois, grad.new_zeros(size)), _turning(grad.shape[2:], *settings)
 
 
-@form("chamfer_distance_forward", "chamfer_distance", lambda *all: Call(all[:2], all[2:]))
+@adapter("chamfer_distance_forward", "chamfer_distance", lambda *all: Call(all[:2], all[2:]))
 def _write_chamfer(*sets: Tensor) -> Written:
     types = (sets[0].dtype, torch.int32)
     return (*sets, *(xyz.new_zeros(xyz.shape[:2], dtype=t) for t in types for xyz in sets)), {}
@@ -63,7 +63,7 @@ def _read_chamfer_backward(*tensors: Tensor) -> Call:
     return Call((*tensors[4:6], *tensors[:4]), tensors[6:])
 
 
-@form("chamfer_distance_backward", "chamfer_distance", _read_chamfer_backward)
+@adapter("chamfer_distance_backward", "chamfer_distance", _read_chamfer_backward)
 def _write_chamfer_backward(*tensors: Tensor) -> Written:
     return (*tensors[2:], *tensors[:2], *map(zeros, tensors[2:4])), {}
 
@@ -74,7 +74,7 @@ def _read_focal(
     return Call((input, target, gamma, alpha, weight if weight.numel() else None), [output])
 
 
-@form("sigmoid_focal_loss_forward", "sigmoid_focal_loss", _read_focal)
+@adapter("sigmoid_focal_loss_forward", "sigmoid_focal_loss", _read_focal)
 def _write_focal(
     input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None
 ) -> Written:
@@ -88,7 +88,7 @@ def _read_focal_backward(input: Tensor, *rest: Tensor, **settings: float) -> Cal
     return Call((input.new_ones(()).expand_as(input), *call.args), call.buffers)
 
 
-@form("sigmoid_focal_loss_backward", "sigmoid_focal_loss", _read_focal_backward)
+@adapter("sigmoid_focal_loss_backward", "sigmoid_focal_loss", _read_focal_backward)
 def _write_focal_backward(grad: Tensor, *rest: Any) -> Written:
     if (grad != 1).any():
         raise ValueError("mmcv.sigmoid_focal_loss: MMCV's kernel takes no gradient. Pass ones.")
@@ -104,7 +104,7 @@ class _SoftCall(Call):
     def outputs(self, result: Any) -> Outputs:
         return result, self.dets[: len(result), 4]
 
-    def deliver(self, outputs: Outputs) -> Tensor:
+    def write_back(self, outputs: Outputs) -> Tensor:
         keep, scores = outputs
         self.dets[: len(keep), :4], self.dets[: len(keep), 4] = self.args[0][keep], scores
         return keep
@@ -116,7 +116,7 @@ def _read_soft(boxes: Tensor, scores: Tensor, dets: Tensor, **settings: Any) -> 
     return _SoftCall(args, dets=dets)
 
 
-@form("softnms", "soft_nms", _read_soft)
+@adapter("softnms", "soft_nms", _read_soft)
 def _write_soft(boxes: Tensor, scores: Tensor, *settings: Any) -> Written:
     threshold, sigma, min_score, method, offset, idxs = settings
     if idxs is not None:

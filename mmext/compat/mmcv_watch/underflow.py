@@ -1,8 +1,8 @@
 """How far underflow can move MMCV's results in float16, beyond what it does to mmext's.
 
 mmext's kernels sum in float32. MMCV's round every product to the tensors' type before they add
-it, which moves each that is subnormal by up to half a step. The bounds here are in steps, and come
-from reading its kernels.
+it, which moves each that is subnormal by up to half an ULP. The bounds here are in ULPs of a
+subnormal, and come from reading its kernels.
 """
 
 import dataclasses
@@ -23,13 +23,13 @@ Bounds = Sequence[Tensor | float]
 
 def with_underflow(spec: OpSpec) -> OpSpec:
     """A spec of mmext's, with the allowance for underflow that MMCV's kernel needs."""
-    of_terms = _SCATTERS.get(spec.name) if spec.direction == "backward" else None
+    bounds_of = _BACKWARD_BOUNDS.get(spec.name) if spec.direction == "backward" else None
 
     def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
         pairs = spec.compare(args, actual, expected)
         if not can_underflow(args):
             return pairs
-        terms = of_terms(spec, args) if of_terms else [0.0] * len(pairs)
+        terms = bounds_of(spec, args) if bounds_of else [0.0] * len(pairs)
         return [
             pair._replace(underflow=_ROUNDINGS * (pair.underflow + 1) + more)
             for pair, more in zip(pairs, terms, strict=True)
@@ -48,8 +48,8 @@ def _samples_near(weights: Tensor) -> Tensor:
     return 9 * torch.nn.functional.avg_pool2d(weights, 3, 1, 1)
 
 
-def _of_rois(scale_at: int, *, terms: int = 1) -> Callable[[OpSpec, Args], Bounds]:
-    """``scale_at`` is the place of the spatial scale, which the sampling ratio follows."""
+def _roi_bounds(scale_at: int, *, terms: int = 1) -> Callable[[OpSpec, Args], Bounds]:
+    """``scale_at`` is the argument index of the spatial scale, which the sampling ratio follows."""
 
     def bounds(spec: OpSpec, args: Args) -> Bounds:
         (grad, rois), (scale, ratio) = args[:2], args[scale_at : scale_at + 2]
@@ -64,12 +64,12 @@ def _of_rois(scale_at: int, *, terms: int = 1) -> Callable[[OpSpec, Args], Bound
     return bounds
 
 
-def _of_feature_align(spec: OpSpec, args: Args) -> Bounds:
+def _feature_align_bounds(spec: OpSpec, args: Args) -> Bounds:
     halves = torch.full_like(args[0], 0.5)
     return [_samples_near(as_tuple(spec.reference(halves, *args[1:]))[0])]
 
 
-def _of_convolution(spec: OpSpec, args: Args) -> Bounds:
+def _convolution_bounds(spec: OpSpec, args: Args) -> Bounds:
     grad, input, offset, *masks, weight = args[:-6]
     *settings, groups, deform_groups, wanted = args[-6:]
     halves, ones = torch.full_like(grad, 0.5), map(torch.ones_like, masks)
@@ -79,11 +79,11 @@ def _of_convolution(spec: OpSpec, args: Args) -> Bounds:
         halves, input, offset, *ones, means, *settings, groups, deform_groups, only_input
     )
     # The gradients of an offset and of a mask have two roundings for each channel.
-    of_points = [input.shape[1] / deform_groups] * (1 + len(masks))
-    return [_samples_near(weights), *of_points, *[0.0] * (1 + len(masks))]
+    per_point = [input.shape[1] / deform_groups] * (1 + len(masks))
+    return [_samples_near(weights), *per_point, *[0.0] * (1 + len(masks))]
 
 
-def _of_chamfer(spec: OpSpec, args: Args) -> Bounds:
+def _chamfer_bounds(spec: OpSpec, args: Args) -> Bounds:
     """A point gets a term from each point of the other set whose nearest it is."""
     return [
         own.new_zeros(own.shape).scatter_add(1, other.long(), torch.ones_like(other))[..., None] / 2
@@ -91,12 +91,12 @@ def _of_chamfer(spec: OpSpec, args: Args) -> Bounds:
     ]
 
 
-_SCATTERS: dict[str, Callable[[OpSpec, Args], Bounds]] = {
-    "chamfer_distance": _of_chamfer,
-    "deform_conv2d": _of_convolution,
-    "modulated_deform_conv2d": _of_convolution,
-    "riroi_align_rotated": _of_rois(4, terms=2),  # A sample is shared by two orientations.
-    "roi_align": _of_rois(5),
-    "roi_align_rotated": _of_rois(4),
-    "rotated_feature_align": _of_feature_align,
+_BACKWARD_BOUNDS: dict[str, Callable[[OpSpec, Args], Bounds]] = {
+    "chamfer_distance": _chamfer_bounds,
+    "deform_conv2d": _convolution_bounds,
+    "modulated_deform_conv2d": _convolution_bounds,
+    "riroi_align_rotated": _roi_bounds(4, terms=2),  # A sample is shared by two orientations.
+    "roi_align": _roi_bounds(5),
+    "roi_align_rotated": _roi_bounds(4),
+    "rotated_feature_align": _feature_align_bounds,
 }

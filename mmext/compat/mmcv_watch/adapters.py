@@ -17,7 +17,7 @@ Written = tuple[Args, dict[str, Any]]
 
 @dataclass
 class Call:
-    """One of MMCV's calls, in the form of mmext's operator.
+    """One of MMCV's calls, translated to mmext's operator.
 
     Attributes:
         args: The operator's arguments.
@@ -34,7 +34,7 @@ class Call:
             return (result,)
         return tuple(torch.cat(b, 1) if isinstance(b, list) else b for b in self.buffers)
 
-    def deliver(self, outputs: Outputs) -> Tensor | None:
+    def write_back(self, outputs: Outputs) -> Tensor | None:
         """Put ``outputs`` where MMCV's caller looks for them, and give the function's result."""
         if self.buffers is None:
             return outputs[0]
@@ -47,7 +47,7 @@ class Call:
         return None
 
 
-class Form(NamedTuple):
+class CallAdapter(NamedTuple):
     """How one function of MMCV's maps to one direction of an operator of mmext's.
 
     Attributes:
@@ -61,14 +61,14 @@ class Form(NamedTuple):
     write: Callable[..., Written]
 
 
-FORMS: dict[str, Form] = {}
+ADAPTERS: dict[str, CallAdapter] = {}
 
 
-def form(function: str, operator: str, read: Callable[..., Call]) -> Callable[..., Any]:
-    """Decorates the ``write`` of a form."""
+def adapter(function: str, operator: str, read: Callable[..., Call]) -> Callable[..., Any]:
+    """Register the decorated function as the ``write`` of ``function``'s adapter."""
 
     def register(write: Callable[..., Written]) -> Callable[..., Written]:
-        FORMS[function] = Form(operator, read, write)
+        ADAPTERS[function] = CallAdapter(operator, read, write)
         return write
 
     return register

@@ -1,4 +1,4 @@
-"""Running a compiled MMCV's operators on mmext's kernels. ``test_mmcv_answers`` has values."""
+"""Running a compiled MMCV's operators on mmext's kernels."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from mmext.compat import accelerate, undo_accelerate
-from mmext.compat.compiled_mmcv import compiled_extension, operator_of
+from mmext.compat.compiled_mmcv.wrappers import compiled_extension, operator_of
 from mmext.compat.mmcv_ext import supply
 from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.utils import UserError

@@ -6,13 +6,13 @@ from typing import Any
 
 from mmext.utils import UserError
 
-from .compiled_mmcv import (
+from .wrappers import (
     Function,
-    add_cover,
+    add_wrapper,
     compiled_extension,
     operator_names,
     operator_of,
-    remove_cover,
+    remove_wrapper,
 )
 
 # Where MMCV's CUDA kernels are expected to be the faster, from reading both sides. Those of
@@ -24,7 +24,7 @@ _SLOWER_ON_CUDA = (
     "roi_pool",  # The same loop, and ours adds copies of the result and its indices.
 )
 
-_in_force: list["Acceleration"] = []
+_active: list["Acceleration"] = []
 
 
 class Acceleration:
@@ -45,13 +45,13 @@ class Acceleration:
         self.left_on_cuda = sorted(set(left_on_cuda) & set(self.operators))
         self._routes, self._devices = routes, devices
         # The same function each time, so that a compiled model does not see a change.
-        self._cover = functools.cache(self._routed)
+        self._wrapper = functools.cache(self._routed)
 
     def undo(self) -> None:
         """Give MMCV back the operators that no other call routes. Safe to call twice."""
-        if self in _in_force:
-            _in_force.remove(self)
-            remove_cover(self._cover)
+        if self in _active:
+            _active.remove(self)
+            remove_wrapper(self._wrapper)
 
     def __enter__(self) -> "Acceleration":
         return self
@@ -68,10 +68,10 @@ class Acceleration:
         @functools.wraps(theirs)
         def routed(*args: Any, **keywords: Any) -> Any:
             # mmcv.ops passes tensors first, and by position.
-            mine = bool(args) and args[0].device.type in devices
-            if mine and left and args[0].is_cuda:
-                mine = not _suits_mmcv(args)
-            return (ours if mine else theirs)(*args, **keywords)
+            use_ours = bool(args) and args[0].device.type in devices
+            if use_ours and left and args[0].is_cuda:
+                use_ours = not _suits_mmcv(args)
+            return (ours if use_ours else theirs)(*args, **keywords)
 
         return routed
 
@@ -100,10 +100,14 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
 
     Returns:
         A handle, whose ``undo()`` or ``with`` block ends this. :func:`undo_accelerate` does too.
+
+    Example:
+        >>> with accelerate(["roi_align", "nms"]) as handle:
+        ...     routed = handle.operators
     """
     from mmengine.logging import print_log
 
-    from .mmcv_ext.supply import FUNCTIONS, NOT_ROUTED, kernels
+    from ..mmcv_ext.supply import FUNCTIONS, NOT_ROUTED, kernels
 
     names = [name for name in FUNCTIONS if name not in NOT_ROUTED]
     chosen = _valid_operators(operators, sorted({operator_of(name) for name in names}))
@@ -124,8 +128,8 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     devices = ("cpu", "cuda") if kernels().has_cuda_kernels() else ("cpu",)
     left = _SLOWER_ON_CUDA if operators is None and "cuda" in devices else ()
     acceleration = Acceleration(routes, devices, left)
-    add_cover(acceleration._cover, on_top=True)
-    _in_force.append(acceleration)
+    add_wrapper("mmcv_operators", acceleration._wrapper, outermost=True)
+    _active.append(acceleration)
     print_log(
         f"mmext now runs these of MMCV's operators on {' and '.join(devices)} tensors: "
         f"{', '.join(acceleration.operators) or 'none'}. On other devices they stay with MMCV.",
@@ -142,8 +146,8 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
 
 
 def undo_accelerate() -> None:
-    """Undo every call of :func:`accelerate`."""
-    for acceleration in _in_force[:]:
+    """Undo every call of :func:`accelerate`, and so give MMCV its operators back."""
+    for acceleration in _active[:]:
         acceleration.undo()
 
 

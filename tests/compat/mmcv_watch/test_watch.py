@@ -8,9 +8,9 @@ import torch
 
 from mmext import ops
 from mmext.apis.replaying import replay
-from mmext.compat.compiled_mmcv import compiled_extension
+from mmext.compat.compiled_mmcv.wrappers import compiled_extension
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
-from mmext.compat.mmcv_watch.forms import FORMS
+from mmext.compat.mmcv_watch.adapters import ADAPTERS
 from mmext.ops import observers
 from mmext.ops.accuracy import beside_reference, check, measure
 from mmext.ops.spec import no_reference
@@ -22,8 +22,8 @@ def passes(call):
     return check(call.spec, call.args, call.outputs).passed
 
 
-def test_every_form_has_a_case():
-    assert {form.operator for form in FORMS.values()} == {operator(case) for case in CALLS}
+def test_every_adapter_has_a_case():
+    assert {adapter.operator for adapter in ADAPTERS.values()} == {operator(case) for case in CALLS}
 
 
 @pytest.mark.parametrize("case", CALLS)

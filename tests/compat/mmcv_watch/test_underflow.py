@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.compat.mmcv_watch.leeway import with_leeway
+from mmext.compat.mmcv_watch.tolerances import with_tolerances
 from mmext.compat.mmcv_watch.underflow import with_underflow
 from mmext.ops.accuracy import check
 from mmext.ops.observers import as_tuple
@@ -46,7 +46,7 @@ def test_terms_that_are_rounded_one_by_one_are_no_alarm():
 @pytest.mark.parametrize("factor", [1, 1e-2])
 @pytest.mark.parametrize("name", BACKWARD)
 def test_a_fault_in_half_precision_is_still_caught(name, factor):
-    spec = with_leeway(SPECS[name, "backward"])
+    spec = with_tolerances(SPECS[name, "backward"])
     for number, (grad, *rest) in enumerate(spec.samples(torch.float16, torch.device("cpu"))):
         args = (grad * factor, *rest)
         right = [output.half() for output in as_tuple(spec.reference(*args))]

@@ -1,7 +1,7 @@
-"""What MMCV's kernels may do otherwise than mmext's references, without being wrong.
+"""How far MMCV's kernels may differ from mmext's references without being wrong.
 
 MMCV works out positions in the type of its tensors, where the references use float64. That moves
-every result a little, and puts a few on the other side of a jump.
+every result a little, and puts a few on the other side of a discontinuity.
 """
 
 import dataclasses
@@ -23,31 +23,31 @@ from .underflow import with_underflow
 
 # A float32 position some hundred cells from the origin is off by 1e-5 of a cell, and a plain
 # float32 sum over a map by as much of itself.
-LEEWAY = 1e-4
+TOLERANCE = 1e-4
 
-Adapter = Callable[[OpSpec], OpSpec]
+Adjustment = Callable[[OpSpec], OpSpec]
 
 
-def with_leeway(spec: OpSpec) -> OpSpec:
-    """mmext's spec of an operator, fitted to MMCV's kernel of it."""
-    for adapt in _ADAPTERS.get(spec.name, ()):
-        spec = adapt(spec)
+def with_tolerances(spec: OpSpec) -> OpSpec:
+    """mmext's spec of an operator, with the tolerances that MMCV's kernel needs."""
+    for adjust in _ADJUSTMENTS.get(spec.name, ()):
+        spec = adjust(spec)
     return with_underflow(spec)
 
 
-def _with(args: Args, place: int, value: Any) -> Args:
+def _replace_arg(args: Args, place: int, value: Any) -> Args:
     return (*args[:place], value, *args[place + 1 :])
 
 
-def _coarser(spec: OpSpec) -> OpSpec:
+def _loosened(spec: OpSpec) -> OpSpec:
     def compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
         pairs = spec.compare(args, actual, expected)
-        return [p if p.rule == "exact" else p._replace(least_threshold=LEEWAY) for p in pairs]
+        return [p if p.rule == "exact" else p._replace(least_threshold=TOLERANCE) for p in pairs]
 
     return dataclasses.replace(spec, compare=compare)
 
 
-def _jumps(place: int, *moves: str) -> Adapter:
+def _discontinuous(place: int, *moves: str) -> Adjustment:
     """A rounding can change a bin's cells or number of samples, or take a point over a border.
 
     So where a call fails, each element may be off by twice what such roundings do to the
@@ -55,34 +55,34 @@ def _jumps(place: int, *moves: str) -> Adapter:
 
     Args:
         place: Which argument has the positions, as rows.
-        moves: For each column, ``'x'`` or ``'y'`` for the axis along which to move it, twice over
-            to move it twice as far, or nothing.
+        moves: How each column is perturbed: ``'x'`` or ``'y'`` by one rounding error along that
+            axis, ``'xx'`` or ``'yy'`` by two, and ``''`` not at all.
     """
 
-    def nudged(rows: Tensor, x: int, y: int) -> Tensor:
+    def perturbed(rows: Tensor, x: int, y: int) -> Tensor:
         signs = rows.new_tensor([x * move.count("x") + y * move.count("y") for move in moves])
         size = (rows * signs.sign()).abs().amax(-1, keepdim=True)
         return rows + 2 * torch.finfo(rows.dtype).eps * size.double() * signs
 
-    def adapt(spec: OpSpec) -> OpSpec:
+    def adjust(spec: OpSpec) -> OpSpec:
         def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
             pairs = spec.compare(args, actual, expected)
             if all(measure(pair, inputs=args).passed for pair in pairs):
                 return pairs
             others = [
-                as_tuple(spec.reference(*_with(args, place, nudged(args[place], x, y))))
+                as_tuple(spec.reference(*_replace_arg(args, place, perturbed(args[place], x, y))))
                 for x, y in itertools.product((1, -1), repeat=2)
             ]
             nearest = []
             for a, b, *near in zip(actual, expected, *others, strict=True):
-                reach = 2 * (torch.stack(near) - b).abs().amax(0).nan_to_num(0, 0, 0)
+                allowance = 2 * (torch.stack(near) - b).abs().amax(0).nan_to_num(0, 0, 0)
                 alike = a.shape == b.shape
-                nearest.append(a.to(b).where((a - b).abs() <= reach, b) if alike else b)
+                nearest.append(a.to(b).where((a - b).abs() <= allowance, b) if alike else b)
             return spec.compare(args, actual, tuple(nearest))
 
         return dataclasses.replace(spec, compare=compare)
 
-    return adapt
+    return adjust
 
 
 def _unclamped_points(spec: OpSpec) -> OpSpec:
@@ -126,7 +126,7 @@ def _rounded_offsets(spec: OpSpec) -> OpSpec:
             cells = taps.view(-1, *[1] * (3 - axis)) + steps.view(-1, *[1] * (1 - axis))
             rounded.append((cells + shift).double() - cells)
         offset = torch.stack(rounded, 4).reshape(offset.shape)
-        return spec.reference(*_with(args, place, offset))
+        return spec.reference(*_replace_arg(args, place, offset))
 
     return dataclasses.replace(spec, reference=reference)
 
@@ -136,29 +136,29 @@ def _rounded_steps(spec: OpSpec) -> OpSpec:
 
     def reference(*args: Any) -> Any:
         rois, orientations = args[1].to(torch.float64, copy=True), args[-2]
-        # Rounded to the features' type, since nudged RoIs come in float64.
+        # Rounded to the features' type, since perturbed RoIs come in float64.
         steps = (rois[:, 5] * orientations / math.tau).to(args[0].dtype).double()
         rois[:, 5] = (steps + 1e-12) * math.tau / orientations
-        return spec.reference(*_with(args, 1, rois))
+        return spec.reference(*_replace_arg(args, 1, rois))
 
     return dataclasses.replace(spec, reference=reference)
 
 
-def _turns(scores: Tensor, keep: Tensor) -> Tensor:
-    """Each box's place among the kept ones, and for the others one place after the last."""
+def _keep_ranks(scores: Tensor, keep: Tensor) -> Tensor:
+    """Each kept box's index in ``keep``. A suppressed box gets ``len(keep)``."""
     keep = keep[(keep >= 0) & (keep < len(scores))]
-    turns = torch.full_like(scores, len(keep), dtype=torch.int64)
-    turns[keep] = torch.arange(len(keep), device=turns.device)
-    return turns
+    ranks = torch.full_like(scores, len(keep), dtype=torch.int64)
+    ranks[keep] = torch.arange(len(keep), device=ranks.device)
+    return ranks
 
 
 def _any_tie_order(spec: OpSpec) -> OpSpec:
     """MMCV's sort is not stable. Among equal scores, the boxes that it kept count as the first."""
 
     def ranked(args: Args, keep: Tensor) -> Args:
-        order = _turns(args[1], keep).argsort(stable=True)
+        order = _keep_ranks(args[1], keep).argsort(stable=True)
         order = order[(-args[1][order]).argsort(stable=True)]
-        return _with(args, 1, -order.argsort().float())
+        return _replace_arg(args, 1, -order.argsort().float())
 
     def shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
         args = ranked(args, outputs[0])
@@ -176,35 +176,35 @@ def _any_near_tie_order(spec: OpSpec) -> OpSpec:
 
     def compare(args: Args, actual: Outputs, expected: Outputs) -> Sequence[Pair]:
         if not torch.equal(actual[0], expected[0]):
-            turns = _turns(args[1], actual[0]).double()
-            favour = LEEWAY / 2 * (0.5 - turns / max(len(actual[0]), 1))
+            ranks = _keep_ranks(args[1], actual[0]).double()
+            tie_bias = TOLERANCE / 2 * (0.5 - ranks / max(len(actual[0]), 1))
             # The last that was kept must not sink below min_score, nor the others rise above it.
-            favour = favour.where(turns == len(actual[0]), favour + LEEWAY / 4)
-            expected = spec.reference(*_with(args, 1, args[1] + args[1].abs() * favour))
+            tie_bias = tie_bias.where(ranks == len(actual[0]), tie_bias + TOLERANCE / 4)
+            expected = spec.reference(*_replace_arg(args, 1, args[1] + args[1].abs() * tie_bias))
         return spec.compare(args, actual, expected)
 
     return dataclasses.replace(spec, compare=compare)
 
 
-_UPRIGHT_ROIS = _jumps(1, "", "x", "y", "xx", "yy")
-_ROTATED_ROIS = _jumps(1, "", "xx", "yy", "x", "y", "")
-_ADAPTERS: dict[str, Sequence[Adapter]] = {
-    "box_iou_quadri": [_coarser],
-    "box_iou_rotated": [_coarser],
-    "convex_giou": [_coarser],
-    "convex_iou": [_coarser],
-    "deform_conv2d": [_coarser, _rounded_offsets],
-    "min_area_polygons": [_coarser],
-    "modulated_deform_conv2d": [_coarser, _rounded_offsets],
+_UPRIGHT_ROIS = _discontinuous(1, "", "x", "y", "xx", "yy")
+_ROTATED_ROIS = _discontinuous(1, "", "xx", "yy", "x", "y", "")
+_ADJUSTMENTS: dict[str, Sequence[Adjustment]] = {
+    "box_iou_quadri": [_loosened],
+    "box_iou_rotated": [_loosened],
+    "convex_giou": [_loosened],
+    "convex_iou": [_loosened],
+    "deform_conv2d": [_loosened, _rounded_offsets],
+    "min_area_polygons": [_loosened],
+    "modulated_deform_conv2d": [_loosened, _rounded_offsets],
     "nms": [_any_tie_order],
     "nms_quadri": [_any_tie_order],
     "nms_rotated": [_any_tie_order],
-    "points_in_polygons": [_jumps(0, "x", "y")],
-    "riroi_align_rotated": [_coarser, _rounded_steps, _ROTATED_ROIS],
-    "roi_align": [_coarser, _UPRIGHT_ROIS, _unclamped_points],
-    "roi_align_rotated": [_coarser, _ROTATED_ROIS],
+    "points_in_polygons": [_discontinuous(0, "x", "y")],
+    "riroi_align_rotated": [_loosened, _rounded_steps, _ROTATED_ROIS],
+    "roi_align": [_loosened, _UPRIGHT_ROIS, _unclamped_points],
+    "roi_align_rotated": [_loosened, _ROTATED_ROIS],
     "roi_pool": [_UPRIGHT_ROIS],
-    "rotated_feature_align": [_coarser, _jumps(1, "yy", "xx", "", "", "")],
-    "sigmoid_focal_loss": [_coarser],
-    "soft_nms": [_coarser, _any_near_tie_order],
+    "rotated_feature_align": [_loosened, _discontinuous(1, "yy", "xx", "", "", "")],
+    "sigmoid_focal_loss": [_loosened],
+    "soft_nms": [_loosened, _any_near_tie_order],
 }

@@ -1,0 +1,1 @@
+"""Wrapping the functions of a compiled MMCV, and routing them to mmext's kernels."""
