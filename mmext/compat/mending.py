@@ -52,8 +52,8 @@ def mend() -> list[str]:
         What is patched in the installed packages, a phrase for each patch.
 
     Example:
-        >>> mend()
-        >>> import mmrotate.models
+        >>> patched = mend()
+        >>> import mmdet.models
     """
     from .mmengine_patches.defaults import patch_mmengine
 

@@ -21,7 +21,7 @@ class Scope(Enum):
     SOURCE = "The module's import, after `mend()`", "`unmend()`, for later imports"
     CONFIG = "The read of a config's base", "The end of the read"
     CHECKPOINT = "The read of a checkpoint", "The end of the read"
-    RUN = "A command's run", "The end of the run"
+    RUN = "A command, or a call of its function", "Its end"
     SAFE_CHECKPOINTS = "`safe_checkpoints()`", "The end of its block"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"

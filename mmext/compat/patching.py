@@ -102,17 +102,6 @@ class _History:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for a block. This goes once its last callers use :func:`patch`."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-@contextmanager
 def environment(**values: str | None) -> Iterator[None]:
     """Set environment variables, or unset those given as ``None``, and restore them afterwards."""
     before = {name: os.environ.get(name) for name in values}

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import mmext
 from mmext.compat.mmengine_patches.devices import indexing_on
-from mmext.compat.patching import replaced
 from mmext.hooks.positives import PositiveCounter
 from mmext.models import AlignConv
 from mmext.structures import RotatedBoxes
@@ -155,9 +155,11 @@ def box_loss_among_nans(device, decoded):
 def try_planted_faults():
     model, taps = detector("s2anet", standin.NAME), AlignConv._tap_points
     step(model, moved(model, images(5)))
-    with replaced(AlignConv, "_tap_points", lambda self, b, t: taps(self, b, t.cpu())):
+    with mock.patch.object(AlignConv, "_tap_points", lambda self, b, t: taps(self, b, t.cpu())):
         mix = error_of(step, model, moved(model, images(20)))
-    with replaced(AlignConv, "_tap_points", lambda self, b, t: taps(self, b, t * t.max().item())):
+    with mock.patch.object(
+        AlignConv, "_tap_points", lambda self, b, t: taps(self, b, t * t.max().item())
+    ):
         return {"mix": mix, "item": step(model, moved(model, images(20)))[1]}
 
 
