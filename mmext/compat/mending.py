@@ -52,8 +52,8 @@ def mend() -> list[str]:
         What is patched in the installed packages, a phrase for each patch.
 
     Example:
-        >>> patched = mend()
-        >>> import mmdet.models
+        >>> patched = mend()  # doctest: +SKIP
+        >>> import mmrotate.models  # doctest: +SKIP
     """
     from .mmengine_patches.defaults import patch_mmengine
 

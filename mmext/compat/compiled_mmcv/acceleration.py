@@ -102,8 +102,8 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
         A handle, whose ``undo()`` or ``with`` block ends this. :func:`undo_accelerate` does too.
 
     Example:
-        >>> with accelerate(["roi_align", "nms"]) as handle:
-        ...     routed = handle.operators
+        >>> with accelerate(["roi_align", "nms"]):  # doctest: +SKIP
+        ...     runner.test()
     """
     from mmengine.logging import print_log
 
