@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from mmext.benchmark.selection import LAYOUTS, select
-from mmext.ops.observers import OpCall, observing
-from mmext.ops.selfcheck import describe_device
-from mmext.ops.timer import Timer
+from mmext.ops.runtime.kernel_check import describe_device
+from mmext.ops.runtime.observers import OpCall, observing
+from mmext.ops.runtime.timer import Timer
 from mmext.utils import atomic_write, format_table
 
 ROUNDS = 9

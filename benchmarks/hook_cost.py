@@ -28,7 +28,7 @@ from mmext.apis import load_config
 from mmext.engine.config import parse_cfg_options
 from mmext.engine.runner import open_runner
 from mmext.hooks import ModelAccuracyHook, OpAccuracyHook, OpProfilerHook
-from mmext.hooks.own_time import own_seconds
+from mmext.hooks.base.own_time import own_seconds
 from mmext.utils import format_table
 
 PROFILER = {"type": "mmext.OpProfilerHook"}

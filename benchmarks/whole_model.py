@@ -30,7 +30,7 @@ from mmext.compat import mend
 from mmext.utils import UserError, atomic_write
 from mmext.utils.devices import usable_device
 
-GOALS = {
+GOALS: dict[str, dict[str, float]] = {
     "cpu": {"Training step": 3, "Inference": 2, "Rotated mAP": 20},
     "cuda": {"Training step": 1.5},
 }

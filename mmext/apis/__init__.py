@@ -10,16 +10,15 @@ if TYPE_CHECKING:
     from mmext.data_tools.split.splitter import SplitResult, split
     from mmext.engine.config import find_config, load_config
     from mmext.export.exporter import ExportResult, export
+    from mmext.hooks.op_accuracy.replay import ReplayResult, replay
+    from mmext.hooks.report.writing import report
     from mmext.inference.detect import DetectResult, detect
     from mmext.inference.detector import Detector
+    from mmext.ops.selfcheck import SelfCheckResult, selfcheck
     from mmext.workflows.demo import DemoResult, demo
     from mmext.workflows.show_hooks import show_hooks
     from mmext.workflows.test import test
     from mmext.workflows.train import train
-
-    from .replaying import ReplayResult, replay
-    from .reporting import report
-    from .selfchecking import SelfCheckResult, selfcheck
 
 __all__ = [
     "BenchmarkResult",
@@ -57,8 +56,8 @@ __getattr__ = lazy_exports(
         "DetectResult": "mmext.inference.detect",
         "Detector": "mmext.inference.detector",
         "ExportResult": "mmext.export.exporter",
-        "ReplayResult": ".replaying",
-        "SelfCheckResult": ".selfchecking",
+        "ReplayResult": "mmext.hooks.op_accuracy.replay",
+        "SelfCheckResult": "mmext.ops.selfcheck",
         "SplitResult": "mmext.data_tools.split.splitter",
         "benchmark": "mmext.benchmark",
         "check_data": "mmext.data_tools.check.checker",
@@ -68,7 +67,7 @@ __getattr__ = lazy_exports(
         "find_config": "mmext.engine.config",
         "load_config": "mmext.engine.config",
         "replay": ".replaying",
-        "report": ".reporting",
+        "report": "mmext.hooks.report.writing",
         "selfcheck": ".selfchecking",
         "show_hooks": "mmext.workflows.show_hooks",
         "split": "mmext.data_tools.split.splitter",

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from mmext import __version__
+from mmext.ops.runtime.kernel_check import describe_device
 from mmext.ops.runtime.user_operators import import_operators
-from mmext.ops.selfcheck import describe_device
 from mmext.utils import UserError, atomic_write
 from mmext.utils.devices import usable_device
 

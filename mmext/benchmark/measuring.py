@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from mmext import ops
-from mmext.ops.accuracy import check
-from mmext.ops.observers import OpCall, observing
-from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import OpCall, observing
+from mmext.ops.runtime.peaks import forget_peaks, peak_bandwidth, peak_flops
 from mmext.ops.spec import no_reference
 
 from .agreement import agreement

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mmext import ops
-from mmext.ops import observers
-from mmext.ops.samples import Draw
+from mmext.ops.runtime import observers
 from mmext.ops.spec import Args, OpSpec
+from mmext.ops.specs.samples import Draw
 
 from .worker.job import Job, Run, torch_run
 

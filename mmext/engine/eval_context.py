@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from mmext.compat.torch_versions import force_eager
-from mmext.ops.observers import unobserved
+from mmext.ops.runtime.observers import unobserved
 
 from .random_state import RandomState
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mmext.ops.observers import OpCall, device_of
+from mmext.ops.runtime.observers import OpCall, device_of
 
 RECORD_VERSION = 1
 

@@ -3,7 +3,7 @@
 Boxes are ``(cx, cy, w, h, angle)`` in pixels and radians, clockwise on screen (y points down).
 """
 
-from . import version_check  # noqa: F401 - It comes before all that an old torch fails in.
+from .runtime import version_check  # noqa: F401 - It comes before all that an old torch fails in.
 
 # isort: split
 from . import kernels  # noqa: F401 - It defines torch.ops.mmext.
@@ -24,8 +24,9 @@ from .roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
 from .roi_pool import RoIPool, roi_pool, roi_pool_nhwc
 from .rotated_feature_align import rotated_feature_align
 from .runtime.library import instruction_set, instruction_sets, use_instruction_set
+from .runtime.registry import register_op, registered_ops
 from .soft_nms import soft_nms
-from .spec import Cost, OpSpec, register_op, registered_ops
+from .spec import Cost, OpSpec
 
 __all__ = [
     "Cost",

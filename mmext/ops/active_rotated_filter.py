@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents
 from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
+from .runtime.gradients import gradients_by_autograd, refuse_tangents
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes
+from .specs.samples import Draw
 
 _FORWARD = operator("active_rotated_filter")
 _BACKWARD = operator("active_rotated_filter_backward")

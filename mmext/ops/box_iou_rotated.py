@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, pick, register_op
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, pick
+from .specs.samples import Draw
 
 _IOU = operator("box_iou_rotated")
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .deform_conv_spec import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
-from .gradients import refuse_tangents
-from .layouts import Size, pairs
 from .runtime.dispatch import register_autocast, register_gradient
+from .runtime.gradients import refuse_tangents
+from .runtime.layouts import Size, pairs
 from .spec import Args
+from .specs.deform_conv import MODULATED, MODULATED_BACKWARD, PLAIN, PLAIN_BACKWARD
 
 
 def deform_conv2d(

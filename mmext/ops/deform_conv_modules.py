@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .deform_conv import deform_conv2d, modulated_deform_conv2d
-from .layouts import Size, pairs
+from .runtime.layouts import Size, pairs
 
 
 class _DeformableBase(nn.Module):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import polygon_reference as reference
-from .gradients import gradients_by_autograd, refuse_tangents
-from .polygons_spec import result_type
 from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick, register_op
+from .runtime.gradients import gradients_by_autograd, refuse_tangents
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick
+from .specs import polygon_reference as reference
+from .specs.polygons import result_type
+from .specs.samples import Draw
 
 _NAME = "diff_iou_rotated_2d"
 _FORWARD, _BACKWARD = operator(_NAME), operator(f"{_NAME}_backward")

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .focal_loss_spec import SIGMOID, SOFTMAX
-from .gradients import refuse_tangents
+from .runtime.gradients import refuse_tangents
+from .specs.focal_loss import SIGMOID, SOFTMAX
 
 
 def sigmoid_focal_loss(

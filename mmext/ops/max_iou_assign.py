@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .max_iou_assign_spec import KERNEL
+from .specs.max_iou_assign import KERNEL
 
 
 def max_iou_assign(

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .gradients import refuse_tangents
 from .kernels.roi import MOST_LEVELS
-from .multilevel_roi_spec import FORWARD, padded
 from .roi_align import RoIAlign, RoIAlignRotated
 from .roi_pool import RoIPool
+from .runtime.gradients import refuse_tangents
+from .specs.multilevel_roi import FORWARD, padded
 
 _ALIGN_METHODS = {"avg": "align", "max": "align_max"}
 _POOL_METHODS = {"mmcv": "pool", "torchvision": "pool_torchvision"}

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nms_spec import BATCHED_NMS, NMS, NMS_QUADRI, NMS_ROTATED
 from .soft_nms import soft_nms
+from .specs.nms import BATCHED_NMS, NMS, NMS_QUADRI, NMS_ROTATED
 
 # By the boxes' number of columns: the type that suppresses them, and its own settings.
 _KINDS = {4: ("nms", ["offset"]), 5: ("nms_rotated", ["clockwise"]), 8: ("nms_quadri", [])}

@@ -10,7 +10,7 @@ and autocast does not lower their precision.
 
 from torch import Tensor
 
-from .polygons_spec import (
+from .specs.polygons import (
     BOX_IOU_QUADRI,
     CONVEX_GIOU,
     CONVEX_IOU,

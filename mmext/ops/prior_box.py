@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .kernels.prior_box import known_plan
 from .runtime.dispatch import operator, register_fake
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, register_op
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, by_rule
 
 _PRIOR_BOX = operator("prior_box")
 _ON_CPU = torch.empty(0, dtype=torch.float32, device="cpu")

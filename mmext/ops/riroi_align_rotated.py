@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import roi
-from .gradients import gradients_by_autograd, refuse_tangents
-from .layouts import Size, pairs
-from .roi_align_spec import mean_of_samples, sampling_flops
 from .runtime.dispatch import operator, register_fake
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, register_op
+from .runtime.gradients import gradients_by_autograd, refuse_tangents
+from .runtime.layouts import Size, pairs
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs
+from .specs import roi
+from .specs.roi_align import mean_of_samples, sampling_flops
+from .specs.samples import Draw
 
 _FORWARD = operator("riroi_align_rotated")
 _BACKWARD = operator("riroi_align_rotated_backward")

@@ -8,9 +8,9 @@ map. RoIs may have any floating type, and get no gradient. Unlike MMCV's, both t
 
 from torch import Tensor, nn
 
-from .gradients import refuse_tangents
-from .layouts import Size, pairs
-from .roi_align_spec import HORIZONTAL, ROTATED
+from .runtime.gradients import refuse_tangents
+from .runtime.layouts import Size, pairs
+from .specs.roi_align import HORIZONTAL, ROTATED
 
 
 def roi_align(

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import roi
-from .gradients import refuse_tangents
-from .layouts import Size, pairs
 from .runtime.dispatch import operator, register_fake
-from .spec import Args, OpSpec, Outputs, by_rule, register_op
+from .runtime.gradients import refuse_tangents
+from .runtime.layouts import Size, pairs
+from .runtime.registry import register_op
+from .spec import Args, OpSpec, Outputs, by_rule
+from .specs import roi
 
 _FORWARD = operator("roi_pool")
 _BACKWARD = operator("roi_pool_backward")

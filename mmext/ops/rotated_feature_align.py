@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import gradients_by_autograd, refuse_tangents
-from .layouts import empty_map, is_channels_last
-from .roi import SLACK
 from .runtime.dispatch import operator, register_fake, register_gradient
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick, register_op
+from .runtime.gradients import gradients_by_autograd, refuse_tangents
+from .runtime.layouts import empty_map, is_channels_last
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick
+from .specs.roi import SLACK
+from .specs.samples import Draw
 
 _FORWARD = operator("rotated_feature_align")
 _BACKWARD = operator("rotated_feature_align_backward")

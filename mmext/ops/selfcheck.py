@@ -1,88 +1,42 @@
-"""Running the operators on their specs' samples, and holding the results to the references."""
+"""``mmext selfcheck``. It needs nothing from OpenMMLab."""
 
-import dataclasses
-import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
-from mmext import __version__
-from mmext.utils import format_table
-from mmext.utils.devices import has_float64
+from mmext import ops
+from mmext.utils.devices import usable_device
 
-from .accuracy import Comparison, check, quietly, severity
-from .observers import as_tuple, moved_to
-from .runtime.library import compiler_version, instruction_set
-from .spec import Args, OpSpec
-
-DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+from .runtime.first_use import put_off, remember
+from .runtime.kernel_check import Finding, check_kernel, report
 
 
-class Finding(NamedTuple):
-    """The worst result of one kernel in one type."""
+@dataclass(frozen=True)
+class SelfCheckResult:
+    """What the self-check found. As a string, it is the table that the command prints."""
 
-    spec: OpSpec
-    dtype: torch.dtype
-    worst: Comparison
+    device: torch.device
+    findings: list[Finding]
 
+    @property
+    def passed(self) -> bool:
+        return all(finding.worst.passed for finding in self.findings)
 
-def _dtypes_of(device: torch.device) -> list[torch.dtype]:
-    return [dtype for dtype in DTYPES if dtype != torch.float64 or has_float64(device)]
-
-
-def _samples(spec: OpSpec, dtype: torch.dtype, device: torch.device) -> Iterable[Args]:
-    if has_float64(device):
-        return spec.samples(dtype, device)
-    # Some samples are worked out in float64.
-    return (moved_to(device, args) for args in spec.samples(dtype, torch.device("cpu")))
+    def __str__(self) -> str:
+        return report(self.findings, self.device)
 
 
-def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None) -> list[Finding]:
-    """Run all samples, or the first few, in each type. The reference runs on the CPU, so that it
-    shares nothing with the device under test."""
-    whole = dataclasses.replace(spec, shrink=None)
-    findings, cpu = [], torch.device("cpu")
-    with quietly(device):
-        for dtype in _dtypes_of(device):
-            results = [
-                check(
-                    whole,
-                    moved_to(cpu, args),
-                    moved_to(cpu, as_tuple(spec.kernel(*args))),
-                    ran_on=device,
-                )
-                for args in itertools.islice(_samples(spec, dtype, device), samples)
-            ]
-            findings.append(Finding(spec, dtype, max(results, key=severity)))
-    return findings
+def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
+    """Hold every operator to its reference on ``device``: both passes, in four types.
 
-
-def describe_device(device: torch.device) -> str:
-    if device.type != "cuda":
-        cpu = f"CPU ({instruction_set()})"
-        return cpu if device.type == "cpu" else f"{device}, through the {cpu}"
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
-
-
-def report(findings: list[Finding], device: torch.device) -> str:
-    """A table with a row for each kernel and a column for each type, under the versions."""
-    rows = []
-    for spec, group in itertools.groupby(findings, key=lambda finding: finding.spec):
-        cells = (f"{'ok' if f.worst.passed else 'FAILED'} {f.worst.diff2:.0e}" for f in group)
-        rows.append([spec.name, spec.direction, *cells])
-    types = (str(dtype).removeprefix("torch.") for dtype in _dtypes_of(device))
-    header = ["operator", "direction", *types]
-    failed = sum(not finding.worst.passed for finding in findings)
-    return "\n".join(
-        [
-            f"mmext {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}, "
-            f"compiler {compiler_version()}, instruction set {instruction_set()}",
-            f"Device: {describe_device(device)}. Each cell has the worst diff2 of its samples.",
-            "",
-            format_table(header, rows, labels=2),
-            "",
-            f"{len(findings) - failed} of {len(findings)} checks passed.",
-        ]
-    )
+    float64 is left out on devices other than a CPU or CUDA.
+    """
+    place = usable_device(device)
+    findings = []
+    # The check at first use would stop at the first failure, where the table should show them all.
+    with put_off():
+        for spec in ops.registered_ops():
+            findings += (own := check_kernel(spec, place))
+            if place.type == "cuda":
+                remember(own, place)
+    return SelfCheckResult(place, findings)

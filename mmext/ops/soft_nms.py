@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake
-from .samples import Draw
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, register_op
+from .runtime.registry import register_op
+from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes
+from .specs.samples import Draw
 
 _KERNEL = operator("soft_nms")
 _CHECKED_BOXES = 100

@@ -1,6 +1,5 @@
 """An operator's one description, which the hooks and the generic tests read."""
 
-import functools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,6 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-
-from . import observers
 
 Args = tuple[Any, ...]
 Outputs = tuple[Tensor, ...]
@@ -93,39 +90,6 @@ class OpSpec:
     shrink: Shrink | None = None
     direction: Literal["forward", "backward"] = "forward"
     follows_tf32: bool = False
-
-
-_SPECS: dict[tuple[str, str], OpSpec] = {}
-_OWN_SPECS: dict[Any, OpSpec] = {}
-
-
-def register_op(spec: OpSpec) -> Callable[..., Any]:
-    """Register ``spec``, and return the function to call so that the hooks see the operator."""
-    key = (spec.name, spec.direction)
-    if key in _SPECS:
-        raise ValueError(
-            f"register_op: {spec.name!r} already has a {spec.direction} spec. Choose another name."
-        )
-    _SPECS[key] = spec
-    if getattr(spec.kernel, "namespace", None) == "mmext":
-        _OWN_SPECS[spec.kernel] = spec  # Its calls are observed beneath the dispatcher.
-        return spec.kernel
-
-    @functools.wraps(spec.kernel)
-    def observed(*args: Any) -> Any:
-        return observers.call(spec, args)
-
-    return observed
-
-
-def registered_ops() -> list[OpSpec]:
-    """Every spec, in the order of registration."""
-    return list(_SPECS.values())
-
-
-def spec_of(operator: Any) -> OpSpec:
-    """The spec of an operator in ``torch.ops.mmext``."""
-    return _OWN_SPECS[operator]
 
 
 def nbytes(*tensors: Tensor | None) -> int:

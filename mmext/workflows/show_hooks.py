@@ -12,7 +12,7 @@ from mmext.compat.releases import require_installed
 from mmext.engine.components import use_mmext_hooks
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_valid_hooks
-from mmext.hooks.order import describe_order, misplacements
+from mmext.hooks.base.order import describe_order, misplacements
 from mmext.utils.files import PathLike
 
 

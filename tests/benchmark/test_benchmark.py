@@ -24,7 +24,8 @@ from mmext.benchmark.worker import wire
 from mmext.benchmark.worker.job import flatten
 from mmext.benchmark.workloads import workloads
 from mmext.cli.main import main
-from mmext.ops import spec as specs
+from mmext.ops.runtime import registry
+from mmext.ops.spec import no_reference
 
 CPU = torch.device("cpu")
 BRIEF = {"rounds": 2, "seconds": 1e-4, "find_peers": False}
@@ -82,7 +83,7 @@ def bench(fault):
 
 @pytest.fixture
 def register(monkeypatch):
-    monkeypatch.setattr(specs, "_SPECS", dict(specs._SPECS))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry._SPECS))
 
     def register(name, kernel, reference=torch.neg):
         def samples(dtype, device):
@@ -163,7 +164,7 @@ def test_each_row_runs_in_its_own_setting(register, tmp_path):
         seen.add((len(x), x.dtype, torch.get_num_threads(), ops.instruction_set()))
         return -x
 
-    register("mine $|", kernel, specs.no_reference)
+    register("mine $|", kernel, no_reference)
     before = torch.get_num_threads()
     bench = Bench(CPU, [], rounds=1, seconds=1e-4, limit=1)
     for case in select(["mine"], CPU, True, dtypes=["float64"], threads=[1, 2]):

@@ -10,7 +10,7 @@ import torch
 from mmext.compat import install_mmcv_ext
 from mmext.compat.mmcv_watch import watch_mmcv
 from mmext.ops import rotation_indices
-from mmext.ops.observers import observing
+from mmext.ops.runtime.observers import observing
 from tests.hooks.toy import Toy
 
 install_mmcv_ext()

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.observers import observing
 from mmext.ops.runtime import first_use, library
-from mmext.ops.spec import spec_of
+from mmext.ops.runtime.observers import observing
+from mmext.ops.runtime.registry import spec_of
 
 SHIM = library.LIBRARY
 SHIM.shim_launches.restype = ctypes.c_int64

@@ -18,7 +18,7 @@ from mmext.cli.main import main
 from mmext.data_tools.check import anchors, recipe
 from mmext.data_tools.check.survey import Survey
 from mmext.datasets import LabelledImage, Labels
-from mmext.hooks.positives import PositiveCounter
+from mmext.hooks.model_accuracy.positives import PositiveCounter
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError
 from tests.data_tools.own_data import TINY_MODEL, write_folder, write_image

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmext.cli.main import main
-from mmext.ops.observers import device_of, observing
+from mmext.ops.runtime.observers import device_of, observing
 from tests.device import standin
 from tests.device.processes import in_own_process
 from tests.hooks.toy import read_records

@@ -11,7 +11,7 @@ import torch
 from mmext.apis import find_config
 from mmext.cli.main import main
 from mmext.datasets import generate_scenes
-from mmext.ops.observers import device_of, observing
+from mmext.ops.runtime.observers import device_of, observing
 from tests.device import standin
 from tests.device.processes import in_own_process
 from tests.hooks.toy import read_records

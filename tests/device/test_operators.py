@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from mmext import apis, ops
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.observers import as_tuple
 from tests.device import standin
 from tests.device.processes import in_own_process
 from tests.ops.test_every_operator import DIFFERENTIABLE, SPECS, over, requiring_grad

@@ -9,7 +9,7 @@ import torch
 
 import mmext
 from mmext.compat.mmengine_patches.devices import indexing_on
-from mmext.hooks.positives import PositiveCounter
+from mmext.hooks.model_accuracy.positives import PositiveCounter
 from mmext.models import AlignConv
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mmext.compat import undo_accelerate
-from mmext.ops import spec
+from mmext.ops.runtime import registry as specs
 from tests.docs.folder import furnish
 from tests.docs.names import REGISTRIES
 from tests.docs.reader import Reader
@@ -30,7 +30,7 @@ def reader(furnished, tmp_path, monkeypatch):
     gc.freeze()
     folder = shutil.copytree(furnished, tmp_path / "here")
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(spec, "_SPECS", dict(spec._SPECS))
+    monkeypatch.setattr(specs, "_SPECS", dict(specs._SPECS))
     yield Reader()
     undo_accelerate()
     theirs = {path.stem for path in folder.glob("*.py")}

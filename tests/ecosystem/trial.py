@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmext.apis import load_config
 from mmext.engine.runner import open_runner
-from mmext.ops import observers
+from mmext.ops.runtime import observers
 
 from .data import fit_to_data
 

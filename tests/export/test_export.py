@@ -20,8 +20,8 @@ from mmext.export.check import box_distances, check_export
 from mmext.export.layers import SampledAlignConv
 from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
-from mmext.models.layers import conv3x3, winograd
 from mmext.models.layers.conversion import convert_layer
+from mmext.models.layers.cpu import conv3x3, winograd
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from tests.docs.pages import ROOT, Page

@@ -7,7 +7,7 @@ import torch
 
 from mmext import ops
 from mmext.ops.runtime.first_use import put_off
-from mmext.ops.selfcheck import DTYPES
+from mmext.ops.runtime.kernel_check import DTYPES
 
 if __name__ == "__main__":
     device, calls = torch.device(sys.argv[1]), 0

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from mmext.hooks import ending
+from mmext.hooks.base import final_report as ending
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from mmext.ops.observers import as_tuple
 from mmext.ops.runtime.dispatch import ROUTES
-from mmext.ops.spec import registered_ops
+from mmext.ops.runtime.observers import as_tuple
+from mmext.ops.runtime.registry import registered_ops
 
 
 @contextmanager

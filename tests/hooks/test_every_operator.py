@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from mmext.apis import replay
-from mmext.hooks.fallback import Fallback
-from mmext.hooks.saved_calls import SavedCall
-from mmext.ops.accuracy import check
-from mmext.ops.observers import as_tuple, observing
-from mmext.ops.spec import registered_ops
+from mmext.hooks.op_accuracy.fallback import Fallback
+from mmext.hooks.op_accuracy.saved_calls import SavedCall
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import as_tuple, observing
+from mmext.ops.runtime.registry import registered_ops
 
 SPECS = [spec for spec in registered_ops() if getattr(spec.kernel, "namespace", "") == "mmext"]
 

@@ -17,12 +17,14 @@ from mmext.engine import safe_checkpoints
 from mmext.engine.amp import BFloat16OptimWrapper
 from mmext.engine.eval_context import inference
 from mmext.evaluation import Detections, GroundTruth
-from mmext.hooks import ModelAccuracyError, ModelAccuracyHook, accuracy_causes, model_accuracy
-from mmext.hooks.accuracy_trend import Trend
-from mmext.hooks.positives import AnchorRange, Tally
-from mmext.hooks.sample_scores import Outcome, Score
+from mmext.hooks import ModelAccuracyError, ModelAccuracyHook
+from mmext.hooks.model_accuracy import diagnosis as accuracy_causes
+from mmext.hooks.model_accuracy import hook as model_accuracy
+from mmext.hooks.model_accuracy.positives import AnchorRange, Tally
+from mmext.hooks.model_accuracy.sample_scores import Outcome, Score
+from mmext.hooks.model_accuracy.trend import Trend
 from mmext.ops import box_iou_rotated
-from mmext.ops.observers import observing
+from mmext.ops.runtime.observers import observing
 from mmext.utils import UserError
 from tests.hooks.scripted import FLIP, HALVE, LABELS, LOAD, PACK, Scripted, dataset, make_runner
 from tests.hooks.toy import read_log, read_records

@@ -9,10 +9,10 @@ from mmengine.structures import BaseDataElement, InstanceData
 from torch.utils.checkpoint import checkpoint
 
 from mmext.hooks import OpAccuracyError
-from mmext.hooks.batches import bad_labels
-from mmext.hooks.finite_guard import _totals
-from mmext.hooks.nan_origin import Replayer
-from mmext.hooks.overflows import OverflowJudge
+from mmext.hooks.nan.batches import bad_labels
+from mmext.hooks.nan.finite_guard import _totals
+from mmext.hooks.nan.origin import Replayer
+from mmext.hooks.nan.overflows import OverflowJudge
 from tests.hooks.faults import planted
 from tests.hooks.toy import Deform, make_runner, read_log, read_records
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.hooks import OpAccuracyError, OpAccuracyHook, call_checks
+from mmext.hooks import OpAccuracyError, OpAccuracyHook
+from mmext.hooks.op_accuracy import call_checks
 from mmext.utils import UserError
 from tests.hooks.faults import planted, slightly_off
 from tests.hooks.toy import BFLOAT16, Toy, hook_of, make_runner, read_log, read_records

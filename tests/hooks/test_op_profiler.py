@@ -7,11 +7,14 @@ import torch
 from mmengine.hooks import Hook
 from torch.autograd.profiler_util import FunctionEvent
 
-from mmext.hooks import OpProfilerHook, call_checks, own_time, step_times, watched_step
-from mmext.hooks.torch_times import kind_of
-from mmext.ops import timer
-from mmext.ops.peaks import forget_peaks, peak_bandwidth, peak_flops
-from mmext.ops.timer import Timer
+from mmext.hooks import OpProfilerHook
+from mmext.hooks.base import own_time, watched_step
+from mmext.hooks.op_accuracy import call_checks
+from mmext.hooks.op_profiler import step_times
+from mmext.hooks.op_profiler.torch_times import kind_of
+from mmext.ops.runtime import timer
+from mmext.ops.runtime.peaks import forget_peaks, peak_bandwidth, peak_flops
+from mmext.ops.runtime.timer import Timer
 from tests.hooks.faults import planted
 from tests.hooks.toy import Toy, hook_of, make_runner, read_log, read_records
 
@@ -37,8 +40,8 @@ def clock(monkeypatch):
     for module in (timer, own_time, step_times, watched_step):
         monkeypatch.setattr(module, "time", clock)
     # The peaks are cached for the process, and must not be measured by this clock.
-    monkeypatch.setattr("mmext.hooks.op_profiler.peak_bandwidth", lambda *_: 1e9)
-    monkeypatch.setattr("mmext.hooks.op_profiler.peak_flops", lambda *_: 1e9)
+    monkeypatch.setattr("mmext.hooks.op_profiler.hook.peak_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("mmext.hooks.op_profiler.hook.peak_flops", lambda *_: 1e9)
     return clock
 
 

@@ -6,7 +6,7 @@ from mmengine.hooks import CheckpointHook, LoggerHook
 from mmext.apis import find_config
 from mmext.cli.main import main
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
-from mmext.hooks.order import describe_order, misplacements
+from mmext.hooks.base.order import describe_order, misplacements
 from tests.hooks.toy import hook_of, make_runner
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mmext.cli.main import main
-from mmext.ops import spec
+from mmext.ops.runtime import registry
 from tests.hooks.toy import Toy, make_runner, read_records
 
 MANUAL = Path(__file__).parents[2] / "docs" / "how_to" / "adding_an_operator.md"
@@ -15,7 +15,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "how_to" / "adding_an_operator.md"
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(spec, "_SPECS", dict(spec._SPECS))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry._SPECS))
     (code,) = re.findall(
         r"```python\n# my_ops.py\n(import torch\n.*?)```", MANUAL.read_text(), re.DOTALL
     )

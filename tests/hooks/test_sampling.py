@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
-from mmext.ops import observers
+from mmext.ops.runtime import observers
 from mmext.utils import UserError
 from tests.hooks.toy import Toy, make_runner, read_log, read_records
 

@@ -7,7 +7,7 @@ import torch
 
 from mmext.apis import load_config
 from mmext.datasets import generate_scenes
-from mmext.ops.observers import observing
+from mmext.ops.runtime.observers import observing
 from tests.cli.test_cli import latest_log_dir
 from tests.hooks.toy import read_records
 from tests.models.test_s2anet import CONFIGS

@@ -8,10 +8,10 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from mmext.hooks.torch_times import TorchTimes
+from mmext.hooks.op_profiler.torch_times import TorchTimes
 from mmext.models import ORConv2d
-from mmext.models.layers import conv3x3, sparse_grad, winograd
-from mmext.models.layers.conv3x3 import speed_up
+from mmext.models.layers.cpu import conv3x3, sparse_grad, winograd
+from mmext.models.layers.cpu.conv3x3 import speed_up
 from mmext.ops import instruction_sets, use_instruction_set
 
 LAST = torch.channels_last

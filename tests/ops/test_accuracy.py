@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import check, measure
-from mmext.ops.observers import observing
+from mmext.ops.runtime.accuracy import check, measure
+from mmext.ops.runtime.observers import observing
 from mmext.ops.spec import Pair
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mmext.ops import chamfer_distance
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
-from mmext.ops.samples import Draw
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
+from mmext.ops.specs.samples import Draw
 
 pytestmark = pytest.mark.usefixtures("device")
 

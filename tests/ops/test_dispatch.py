@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmext import ops
-from mmext.ops.observers import observing
+from mmext.ops.runtime.observers import observing
 
 BOXES = torch.tensor([[0.0, 0, 4, 2, 0.3], [0, 0, 4, 2, 0.4], [9, 9, 1, 1, 0]])
 

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from mmext.ops import sigmoid_focal_loss, softmax_focal_loss
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 
 pytestmark = pytest.mark.usefixtures("device")
 over_losses = pytest.mark.parametrize("loss", [sigmoid_focal_loss, softmax_focal_loss])

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 from tests.ops.test_roi import LAYOUTS, every_pooler, rois_for, scattered_rows
 
 pytestmark = pytest.mark.usefixtures("device")

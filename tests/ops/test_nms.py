@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmext.ops import batched_nms, box_iou_rotated, nms, nms_rotated, registered_ops
-from mmext.ops.accuracy import check
+from mmext.ops.runtime.accuracy import check
 
 pytestmark = pytest.mark.usefixtures("device")
 

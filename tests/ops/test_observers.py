@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops import spec as spec_module
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
+from mmext.ops.runtime import registry
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 
 BOXES = torch.tensor([[0.0, 0, 4, 2, 0.3]])
 
@@ -53,7 +53,7 @@ def test_errors_keep_their_type_and_leave_observation_working():
 
 
 def test_a_user_s_own_operator(monkeypatch):
-    monkeypatch.setattr(spec_module, "_SPECS", {})
+    monkeypatch.setattr(registry, "_SPECS", {})
     spec = ops.OpSpec(
         "double",
         kernel=lambda x: x + x,

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import check
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import as_tuple
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 over_specs = pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mmext.ops import RiRoIAlignRotated, riroi_align_rotated, roi_align_rotated
-from mmext.ops.accuracy import check
-from mmext.ops.observers import observing
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import check
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import as_tuple
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SPECS = [spec for spec in ops.registered_ops() if "deform_conv2d" in spec.name]
@@ -54,7 +54,7 @@ def test_each_way_to_allow_it_is_seen():
     """In its own process, since torch refuses a mix of its two interfaces from then on."""
     code = """if True:
         import torch
-        from mmext.ops.accuracy import _tf32_is_allowed as allowed
+        from mmext.ops.runtime.accuracy import _tf32_is_allowed as allowed
         print(allowed())
         torch.backends.fp32_precision = "tf32"
         print(allowed())

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mmext.ops import timer as timer_module
-from mmext.ops.timer import Timer
+from mmext.ops.runtime import timer as timer_module
+from mmext.ops.runtime.timer import Timer
 
 GPU = torch.device("cuda", 0)
 KERNEL, DISPATCH = 5e-6, 40e-6

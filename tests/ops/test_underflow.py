@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.ops.accuracy import FLOAT16_STEP, check, measure
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import FLOAT16_STEP, check, measure
+from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.spec import Pair
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmext.ops import observers
-from mmext.ops.spec import Cost, OpSpec, Outputs, nbytes, no_reference, registered_ops
+from mmext.ops.runtime import observers
+from mmext.ops.runtime.registry import registered_ops
+from mmext.ops.spec import Cost, OpSpec, Outputs, nbytes, no_reference
 
 from ..compiled_mmcv.wrappers import (
     Function,
@@ -44,7 +45,7 @@ def watch_mmcv() -> Iterator[None]:
     Example:
         >>> import torch
         >>> from mmcv.ops import nms
-        >>> from mmext.ops.observers import observing
+        >>> from mmext.ops.runtime.observers import observing
         >>> calls = []
         >>> with observing(calls.append), watch_mmcv():
         ...     _ = nms(torch.tensor([[0.0, 0, 4, 4]]), torch.ones(1), 0.5)

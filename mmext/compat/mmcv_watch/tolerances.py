@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmext.ops.accuracy import measure
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import measure
+from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 
 from ..mmcv_ext.detection import points_on_map

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mmext.ops.accuracy import can_underflow
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import can_underflow
+from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 
 # For each value that mmext rounds: the four products of a bilinear sample, and one with a factor.

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from mmext.datasets import Problem
 from mmext.engine.any_boxes import rotated
-from mmext.hooks.accuracy_causes import of_no_positives
-from mmext.hooks.positives import AnchorRange, Tally, anchor_range
+from mmext.hooks.model_accuracy.diagnosis import of_no_positives
+from mmext.hooks.model_accuracy.positives import AnchorRange, Tally, anchor_range
 from mmext.structures import RotatedBoxes, corners_to_boxes
 
 from .findings import error, warning

@@ -11,7 +11,7 @@ from mmext.datasets import Problem, image_size
 from mmext.datasets.problems import errors_in, warnings_in
 from mmext.engine.dist import first_message, unwrapped
 from mmext.engine.eval_context import random_state_kept
-from mmext.hooks.sample_images import DatasetPart, dataset_parts
+from mmext.hooks.model_accuracy.sample_images import DatasetPart, dataset_parts
 from mmext.utils import UserError
 
 from . import boxes, classes

@@ -1,5 +1,5 @@
 """One self-contained page, drawn from the records in a run's log folder."""
 
-from .writing import ReportResult, make_report, write_report
+from .writing import ReportResult, write_report
 
-__all__ = ["ReportResult", "make_report", "write_report"]
+__all__ = ["ReportResult", "write_report"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmext.utils import UserError, atomic_write
+from mmext.utils.files import PathLike
 
 from .run import read_run
 
@@ -34,11 +35,27 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
         UserError: A folder has no records, they are of a newer version, or ``out`` cannot be
             written.
     """
-    return make_report(folders, out).path
+    return _write(folders, out).path
 
 
-def make_report(folders: Sequence[Path], out: Path | None = None) -> ReportResult:
-    """:func:`write_report`, for a caller that also shows the page's notes."""
+def report(
+    folder: PathLike, other: PathLike | None = None, *, out: PathLike | None = None
+) -> ReportResult:
+    """Draw the hooks' records as one page, or compare two runs.
+
+    Args:
+        folder: A log folder or a work folder, as in :func:`mmext.hooks.report.write_report`.
+        other: The folder of a second run, to compare the first with.
+        out: The file to write, by default in the log folder.
+
+    Returns:
+        The page's path, and its notes.
+    """
+    folders = [Path(one) for one in (folder, other) if one is not None]
+    return _write(folders, None if out is None else Path(out))
+
+
+def _write(folders: Sequence[Path], out: Path | None = None) -> ReportResult:
     # Every process that uses a hook imports this package, and few of them draw.
     from .page import notes_of, render
 

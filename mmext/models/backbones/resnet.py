@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mmext.registry import MODELS
 
-from ..layers.conv3x3 import Conv3x3
+from ..layers.cpu.conv3x3 import Conv3x3
 from ..tracing import is_traced
 
 # Exactly these, since a subclass may compute something else.

@@ -17,8 +17,8 @@ from mmext.utils.arguments import check_keys
 from mmext.utils.state_dicts import require_related_tensors
 
 from ..host_copies import keep_host_labels
-from ..layers.conv3x3 import speed_up_all
-from ..layers.winograd import suits_this_machine
+from ..layers.cpu.conv3x3 import speed_up_all
+from ..layers.cpu.winograd import suits_this_machine
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")

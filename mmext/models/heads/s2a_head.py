@@ -14,7 +14,7 @@ from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
-from ..layers.conv3x3 import speed_up
+from ..layers.cpu.conv3x3 import speed_up
 from .anchors import AnchorCache, flatten_levels, match_anchors, object_rows, unpadded_anchors
 from .ground_truth import checked_ground_truth
 from .losses import is_l1

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from mmext import ops
 from mmext.registry import MODELS
 
-from . import conv3x3
 from .conv_axes import Padding
+from .cpu import conv3x3
 from .padded_conv import PaddedConv2d
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layouts import is_channels_last
 from ..runtime.checks import INT32_MAX, bad_value, expect_floating, expect_positive, expect_shape
+from ..runtime.layouts import is_channels_last
 from ..runtime.library import Entry, on_gpu
 from ..runtime.tensors import (
     CHANNELS_LAST,

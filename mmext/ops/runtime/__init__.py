@@ -1,1 +1,1 @@
-"""How a call gets from ``torch.ops.mmext`` to the compiled library. It knows no operator."""
+"""How a call gets to the compiled library, and is observed and checked. It knows no operator."""

@@ -13,10 +13,9 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from .. import observers
-from ..spec import spec_of
-from . import fallback, first_use, library
+from . import fallback, first_use, library, observers
 from .checks import ArgumentError
+from .registry import spec_of
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 

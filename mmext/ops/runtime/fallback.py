@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..build.toolkit import NoToolkitError, find_toolkit
-from ..observers import moved_to
 from . import library
+from .observers import moved_to
 
 _CPU = torch.device("cpu")
 

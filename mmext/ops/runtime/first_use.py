@@ -16,9 +16,10 @@ import torch
 from mmext.utils import UserError, atomic_write
 
 from ..build.cache import cache_folder
-from ..selfcheck import Finding, check_kernel, describe_device
-from ..spec import OpSpec, spec_of
+from ..spec import OpSpec
 from . import library
+from .kernel_check import Finding, check_kernel, describe_device
+from .registry import spec_of
 
 _SAMPLES = 2
 _put_off = ContextVar("put_off", default=False)

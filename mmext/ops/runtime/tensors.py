@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..layouts import is_channels_last
+from .layouts import is_channels_last
 from .library import LIBRARY, Entry
 
 PLANAR, CHANNELS_LAST = torch.contiguous_format, torch.channels_last

@@ -5,8 +5,8 @@ import torch
 
 from mmext.compat import accelerate, undo_accelerate
 from mmext.compat.mmcv_watch import watch_mmcv
-from mmext.ops import observers
-from mmext.ops.accuracy import check
+from mmext.ops.runtime import observers
+from mmext.ops.runtime.accuracy import check
 from tests.compat import mmcv_answers
 from tests.compat.mmcv_calls import CALLS, run, watched
 

@@ -8,7 +8,7 @@ import torch
 
 from mmext import ops
 from mmext.compat import install_mmcv_ext
-from mmext.ops.samples import Draw
+from mmext.ops.specs.samples import Draw
 
 install_mmcv_ext()
 theirs = pytest.importorskip("mmcv.ops")

@@ -8,8 +8,8 @@ import torch
 from mmext import ops
 from mmext.compat.mmcv_watch.tolerances import with_tolerances
 from mmext.compat.mmcv_watch.underflow import with_underflow
-from mmext.ops.accuracy import check
-from mmext.ops.observers import as_tuple
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import as_tuple
 from tests.compat.mmcv_calls import CALLS, operator
 
 SPECS = {(spec.name, spec.direction): spec for spec in ops.registered_ops()}

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.apis.replaying import replay
 from mmext.compat.compiled_mmcv.wrappers import compiled_extension
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
 from mmext.compat.mmcv_watch.adapters import ADAPTERS
-from mmext.ops import observers
-from mmext.ops.accuracy import beside_reference, check, measure
+from mmext.hooks.op_accuracy.replay import replay
+from mmext.ops.runtime import observers
+from mmext.ops.runtime.accuracy import beside_reference, check, measure
 from mmext.ops.spec import no_reference
 from tests.compat.mmcv_calls import CALLS, Pooled, leaf, names, operator, run, theirs, watched
 from tests.hooks.toy import make_runner, read_records

@@ -1,0 +1,1 @@
+"""What all hooks share: sampling, watching a step, the journal, and their order."""

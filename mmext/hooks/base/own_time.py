@@ -1,0 +1,46 @@
+"""The time that the hooks spend inside a step, which the profiler leaves out."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmext.compat.mmengine_patches.devices import active_accelerator
+from mmext.ops.runtime.observers import opaque_range
+
+# The name under which torch.profiler shows that work.
+OWN_RANGE = "mmext hooks"
+
+_seconds = 0.0
+_depth = 0
+
+
+def own_seconds() -> float:
+    """The total so far in this process."""
+    return _seconds
+
+
+@contextmanager
+def own_work(*, waits_for_gpu: bool = False) -> Iterator[None]:
+    """Count a block as the hooks' own. Blocks may nest.
+
+    Args:
+        waits_for_gpu: The block reads results from the GPU. The kernels that are still queued
+            belong to the step, so they finish before the count begins.
+    """
+    global _seconds, _depth
+    if waits_for_gpu:
+        wait_for_gpu()
+    start = time.perf_counter()
+    _depth += 1
+    try:
+        with opaque_range(OWN_RANGE):
+            yield
+    finally:
+        _depth -= 1
+        if not _depth:
+            _seconds += time.perf_counter() - start
+
+
+def wait_for_gpu() -> None:
+    if accelerator := active_accelerator():
+        accelerator.synchronize()

@@ -1,0 +1,1 @@
+"""``ModelAccuracyHook``: whether a detector is learning, and if not, why."""

@@ -1,0 +1,259 @@
+"""Gathering the evidence on a training run from all ranks, and judging it.
+
+Every rank holds the same evidence, so all reach the same verdicts and make the same collectives.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from mmengine.dist import all_gather_object
+from mmengine.runner import Runner
+
+from mmext.engine.dist import first_message, unwrapped
+
+from . import diagnosis as causes
+from .positives import PositiveCounter, Tally
+from .sample_images import SampleImage, load_sample, sample_source
+from .sample_scores import Outcome, Score, no_score_threshold, predict, score
+from .trend import Trend, is_zero
+
+# Fewer than these say too little about an assigner, or about the labels.
+_LEAST_OBJECTS, _LEAST_IMAGES = 50, 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An event's kind, its message and its further fields."""
+
+    kind: str
+    message: str
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class ModelChecks:
+    """The checks of one training run. The arguments are ``ModelAccuracyHook``'s.
+
+    Attributes:
+        trend: What must survive resuming, which ``memory`` restores.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        images: int,
+        patience: int,
+        max_unmatched: float,
+        memory: Mapping[str, Any] | None,
+    ) -> None:
+        self.trend = Trend(**(memory or {}))
+        self._runner, self._patience, self._max_unmatched = runner, patience, max_unmatched
+        self._model = unwrapped(runner.model)
+        self._counter = PositiveCounter(self._model)
+        self._unpublished: defaultdict[str, Tally] = defaultdict(Tally)
+        self._unjudged: defaultdict[str, Tally] = defaultdict(Tally)
+        # The training images so far, while none has had an object.
+        self._empty_images: int | None = 0
+        # Each is reported once. Accuracy is reported again after it has recovered.
+        self._reported: set[str] = set()
+        self._starved: str | None = None
+
+        self._source, dataset = sample_source(runner)
+        self._classes = _classes(dataset)
+        self._mismatch = causes.of_class_lists(
+            _classes(runner.train_dataloader.dataset), self._classes
+        )
+        if self._mismatch:
+            runner.logger.warning(self._mismatch)
+        self._sample: list[SampleImage] = []
+        failure = None
+        try:
+            self._sample = load_sample(runner, images)
+        except Exception as error:  # A pipeline can fail in any way, and training may not need it.
+            failure = f"loading its sample of the {self._source} set failed: {_describe(error)}"
+        self._load_failure = first_message(failure)
+        if self._load_failure:
+            runner.logger.warning(_cannot_score(self._load_failure))
+
+    def begin_step(self, batch: Any) -> None:
+        self._counter.attach()
+        if self._empty_images is not None:
+            samples = batch.get("data_samples") if isinstance(batch, Mapping) else None
+            empty = isinstance(samples, Sequence) and all(
+                hasattr(sample, "gt_instances") and not len(sample.gt_instances)
+                for sample in samples
+            )
+            self._empty_images = self._empty_images + len(samples or ()) if empty else None
+
+    def end_step(self) -> None:
+        self._counter.detach()
+
+    def judge_positives(self) -> list[Finding]:
+        """Take the assigners' counts, and find those that leave too many objects out."""
+        ranks = all_gather_object((self._counter.take(), self._empty_images))
+        for tallies, _ in ranks:
+            for name, tally in tallies.items():
+                self._unpublished[name].add(tally)
+                self._unjudged[name].add(tally)
+        findings = []
+        empty = [images for _, images in ranks]
+        if None not in empty and sum(empty) >= _LEAST_IMAGES and self._first_time("labels"):
+            self._starved = (
+                f"None of the {sum(empty)} training images so far had an object. Check ann_file, "
+                "that the names in metainfo's classes are those in the labels, and that the "
+                "pipeline does not crop or filter all objects away."
+            )
+            findings.append(Finding("no_positives", self._starved))
+        for stage, (name, tally) in enumerate(list(self._unjudged.items())):
+            if tally.objects < _LEAST_OBJECTS:
+                continue
+            self._unjudged[name] = Tally()
+            # A later stage matches the boxes of an earlier one, which are poor at first.
+            excused = tally.backed_up or (stage > 0 and self._iteration < self._patience)
+            share = tally.unmatched / tally.objects
+            if share > self._max_unmatched and not excused and self._first_time(name):
+                self._starved = (
+                    f"{name} gave no positive anchor to {share:.0%} of {tally.objects} objects by "
+                    f"train iteration {self._iteration}, so it teaches nothing of them. "
+                    f"{causes.of_no_positives(tally)}"
+                )
+                fields = {"assigner": name, **tally.metrics()}
+                findings.append(Finding("no_positives", self._starved, fields))
+        return findings
+
+    def judge_accuracy(self) -> tuple[dict[str, Any], list[Finding]]:
+        """Score the sample, and give the record of this check with what it found."""
+        outcomes, failure = self._predict()
+        result = score(outcomes)
+        record = self._record(outcomes, result)
+        spoilt = first_message(_not_finite(self._model)) if is_zero(result) else None
+        if failure and not spoilt:
+            new = self._first_time("check_error")
+            return record, [Finding("check_error", _cannot_score(failure))] if new else []
+
+        if not failure:
+            self.trend.add(result, self._iteration, self._lr)
+        final = self._iteration == self._runner.max_iters
+        kind = self.trend.verdict(result, self._iteration, self._patience, final=final)
+        if spoilt or not result.objects:
+            # No patience mends these.
+            kind = "collapse" if spoilt and self.trend.alive_iter else "zero_accuracy"
+        if kind is None:
+            self._reported.discard("accuracy")
+        if kind is None or not self._first_time("accuracy"):
+            return record, []
+        message = f"{self._symptom(kind, result)} {spoilt or self._cause(kind, outcomes, result)}"
+        return record, [Finding(kind, message, {"mAP": record["metrics"]["mAP"]})]
+
+    @property
+    def _iteration(self) -> int:
+        return self._runner.iter + 1
+
+    @property
+    def _lr(self) -> float:
+        rates = self._runner.optim_wrapper.get_lr()
+        return float(max(max(group) for name, group in rates.items() if "base_lr" not in name))
+
+    def _first_time(self, subject: str) -> bool:
+        new = subject not in self._reported
+        self._reported.add(subject)
+        return new
+
+    def _predict(self) -> tuple[list[Outcome], str | None]:
+        """The outcomes of all ranks, or none and the reason."""
+        if self._load_failure:
+            return [], self._load_failure
+        share: list[Outcome] | str
+        try:
+            share = predict(self._model, self._sample)
+        except Exception as error:  # Running out of memory here must not end training.
+            share = f"the model's val_step failed: {_describe(error)}"
+        shares = all_gather_object(share)
+        if failure := next((share for share in shares if isinstance(share, str)), None):
+            return [], failure
+        return [outcome for share in shares for outcome in share], None
+
+    def _record(self, outcomes: Sequence[Outcome], result: Score) -> dict[str, Any]:
+        tallies, self._unpublished = self._unpublished, defaultdict(Tally)
+        first_stage = next((tally for tally in tallies.values() if tally.objects), Tally())
+        return {
+            "metrics": {
+                "mAP": result.mean_ap if result.objects else None,
+                "recall": result.recall if result.objects else None,
+                **first_stage.metrics(),
+            },
+            "sample": {
+                "source": self._source,
+                "images": len(outcomes),
+                "objects": result.objects,
+                "detections": result.detections,
+            },
+            "assigners": {
+                name: {"objects": tally.objects, **tally.metrics()}
+                for name, tally in tallies.items()
+            },
+        }
+
+    def _symptom(self, kind: str, result: Score) -> str:
+        trend, now = self.trend, f"{result.mean_ap:.3f} at train iteration {self._iteration}"
+        if kind == "collapse":
+            return (
+                f"Accuracy has collapsed: the sample's mAP was {trend.best_map:.3f} at iteration "
+                f"{trend.best_iter}, and is {now}."
+            )
+        since = f"since iteration {trend.alive_iter}" if trend.alive_iter else "from the start"
+        return f"Accuracy has been zero {since}: the sample's mAP is {now}."
+
+    def _cause(self, kind: str, outcomes: Sequence[Outcome], result: Score) -> str:
+        if not result.objects:
+            return (
+                f"The labels of the {self._source} set have no object to score. Check its "
+                "ann_file, and that the names in metainfo's classes are those in the labels."
+            )
+        collapsed = kind == "collapse"
+        if not collapsed and (known := self._mismatch or self._starved):
+            return known
+        if wrong := causes.of_boxes(outcomes, self._classes):
+            return wrong
+        with no_score_threshold(self._model):
+            unfiltered, _ = self._predict()
+        if hidden := causes.of_threshold(outcomes, unfiltered):
+            return hidden
+        if wrong := causes.of_boxes(unfiltered, self._classes):
+            return wrong
+        history = self._runner.message_hub.log_scalars.get("train/loss")
+        losses = [] if history is None else history.data[0]
+        silent = "" if result.detections else "The model detects nothing. "
+        lr_at_best = self.trend.best_lr if collapsed else None
+        return silent + causes.of_training(losses, self._lr, lr_at_best)
+
+
+def _classes(dataset: Any) -> Sequence[str]:
+    return getattr(dataset, "metainfo", {}).get("classes") or ()
+
+
+def _not_finite(model: torch.nn.Module) -> str | None:
+    # Other buffers, such as attention masks, may hold infinity on purpose.
+    statistics = [(name, value) for name, value in model.named_buffers() if "running_" in name]
+    for name, value in (*model.named_parameters(), *statistics):
+        if not value.isfinite().all():
+            return (
+                f"The weights are not finite, first in {name}. Go back to an earlier checkpoint, "
+                "with a lower learning rate or clipped gradients. mmext.OpAccuracyHook shows "
+                "where such values arise."
+            )
+    return None
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".")
+
+
+def _cannot_score(reason: str) -> str:
+    return (
+        f"ModelAccuracyHook cannot score the model, because {reason}. Training goes on with no "
+        "check of its accuracy. Mend that, or remove the hook."
+    )

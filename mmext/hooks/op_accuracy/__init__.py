@@ -1,0 +1,1 @@
+"""``OpAccuracyHook``: holding sampled calls to their references, and replaying those that fail."""

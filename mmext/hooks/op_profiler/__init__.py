@@ -1,0 +1,1 @@
+"""``OpProfilerHook``: where the time of an iteration goes."""

@@ -1,0 +1,1 @@
+"""Faster ways through 3x3 convolutions on a CPU."""

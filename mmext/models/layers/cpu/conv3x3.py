@@ -1,0 +1,125 @@
+"""Faster ways through the 3x3 convolutions that are most of a detector's time on a CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mmext.models.tracing import is_traced, is_transformed
+from mmext.ops.runtime.layouts import is_channels_last
+
+from ..conversion import convert_layer
+from . import sparse_grad, winograd
+
+# On a smaller input, finding the cells with a gradient takes as long as it saves.
+_LEAST_SPARSE_ELEMENTS = 2**16
+
+
+class Conv3x3(nn.Conv2d):
+    """What :func:`speed_up` makes of an ``nn.Conv2d``. Its results differ only by rounding.
+
+    On a GPU, under autocast or ``torch.func`` and in compiled or exported code it is torch's own
+    convolution.
+
+    Attributes:
+        winograd: Whether large, wide channels-last maps take Winograd's method.
+        sparse_grad: Whether the backward pass looks for a gradient that is nearly all zero, as in
+            a box branch, whose loss reads only the positive anchors.
+    """
+
+    winograd = False
+    sparse_grad = False
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.jit.is_scripting():  # TorchScript compiles this branch alone.
+            return F.conv2d(input, weight, bias, padding=1)
+        return convolve(input, weight, bias, self.winograd, self.sparse_grad)
+
+
+def speed_up(conv: Any, **options: bool) -> Any:
+    """Give the module to use in ``conv``'s place, with these attributes of :class:`Conv3x3` set.
+
+    One that cannot use them comes back unchanged.
+    """
+    if type(conv) is not nn.Conv2d and not hasattr(type(conv), "winograd"):
+        return conv
+    form = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+    plain = conv.groups == 1 and conv.padding_mode == "zeros"
+    if plain and form == ((3, 3), (1, 1), (1, 1), (1, 1)):
+        if type(conv) is nn.Conv2d:
+            conv = convert_layer(conv, Conv3x3)
+        vars(conv).update(options)
+    return conv
+
+
+def speed_up_all(model: nn.Module, **options: bool) -> None:
+    """Apply :func:`speed_up` to every layer of a model. A shared layer stays shared."""
+    converted = {layer: speed_up(layer, **options) for layer in model.modules()}
+    for parent in converted:
+        # named_children() would list a layer once that a parent holds twice.
+        for name, child in list(parent._modules.items()):
+            if child is not None and converted[child] is not child:
+                parent.register_module(name, converted[child])
+
+
+def convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, by_winograd: bool, sparse: bool = False
+) -> Tensor:
+    """Give ``conv2d(input, weight, bias, padding=1)``, in the allowed ways where they pay."""
+    if _is_plain_cpu_call(input, weight) and (bias is None or bias.dtype == weight.dtype):
+        by_winograd = by_winograd and is_channels_last(input) and winograd.pays(input, weight)
+        sparse = sparse and torch.is_grad_enabled() and input.numel() >= _LEAST_SPARSE_ELEMENTS
+        if by_winograd or sparse:
+            return _Convolution.apply(input, weight, bias, by_winograd, sparse)
+    return F.conv2d(input, weight, bias, padding=1)
+
+
+def _is_plain_cpu_call(input: Tensor, weight: Tensor) -> bool:
+    if is_traced() or is_transformed():
+        return False
+    # Under torch.fx the input is no tensor. A wrong input gets torch's own error.
+    if not isinstance(input, Tensor) or torch.is_autocast_enabled("cpu"):
+        return False
+    fits = input.dim() == 4 and input.size(1) == weight.size(1) and input.dtype == weight.dtype
+    return fits and input.is_cpu and input.dtype in (torch.float32, torch.float64)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        input: Tensor, weight: Tensor, bias: Tensor | None, by_winograd: bool, sparse: bool
+    ) -> Tensor:
+        if by_winograd:
+            return winograd.convolve(input, weight, bias)
+        return F.conv2d(input, weight, bias, padding=1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.by_winograd, ctx.sparse = inputs[3:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[:3]
+        # Only torch's own pass has second derivatives.
+        free = not torch.is_grad_enabled()
+        cells = sparse_grad.few_cells(grad) if free and ctx.sparse else None
+        grads: tuple[Tensor | None, ...]
+        # The backward pass may be called from inside an autocast region.
+        with torch.autocast("cpu", enabled=False):
+            if cells is not None:
+                grads = sparse_grad.gradients_from(cells, grad, input, weight)
+            elif free and ctx.by_winograd:
+                grads = (
+                    winograd.input_gradient(grad, weight) if wanted[0] else None,
+                    winograd.weight_gradient(grad, input) if wanted[1] else None,
+                    grad.sum(dim=(0, 2, 3)) if wanted[2] else None,
+                )
+            else:
+                ones = [1, 1]
+                grads = torch.ops.aten.convolution_backward(
+                    grad, input, weight, [len(weight)], ones, ones, ones, False, [0, 0], 1, wanted
+                )
+        return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None

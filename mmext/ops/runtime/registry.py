@@ -1,0 +1,40 @@
+"""The specs of all operators, mmext's and the user's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..spec import OpSpec
+from . import observers
+
+_SPECS: dict[tuple[str, str], OpSpec] = {}
+_OWN_SPECS: dict[Any, OpSpec] = {}
+
+
+def register_op(spec: OpSpec) -> Callable[..., Any]:
+    """Register ``spec``, and return the function to call so that the hooks see the operator."""
+    key = (spec.name, spec.direction)
+    if key in _SPECS:
+        raise ValueError(
+            f"register_op: {spec.name!r} already has a {spec.direction} spec. Choose another name."
+        )
+    _SPECS[key] = spec
+    if getattr(spec.kernel, "namespace", None) == "mmext":
+        _OWN_SPECS[spec.kernel] = spec  # Its calls are observed beneath the dispatcher.
+        return spec.kernel
+
+    @functools.wraps(spec.kernel)
+    def observed(*args: Any) -> Any:
+        return observers.call(spec, args)
+
+    return observed
+
+
+def registered_ops() -> list[OpSpec]:
+    """Every spec, in the order of registration."""
+    return list(_SPECS.values())
+
+
+def spec_of(operator: Any) -> OpSpec:
+    """The spec of an operator in ``torch.ops.mmext``."""
+    return _OWN_SPECS[operator]

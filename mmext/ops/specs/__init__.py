@@ -1,0 +1,1 @@
+"""The specs that are too long to stand in their operator's module, and what specs share."""
