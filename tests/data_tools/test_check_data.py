@@ -15,8 +15,8 @@ from mmengine.structures import InstanceData
 
 from mmext.apis import check_data, find_config, load_config
 from mmext.cli.main import main
-from mmext.data_tools.check import anchors, recipe
-from mmext.data_tools.check.survey import Survey
+from mmext.data_tools.check import anchors, train_settings
+from mmext.data_tools.check.annotations import SplitAnnotations
 from mmext.datasets import LabelledImage, Labels
 from mmext.hooks.model_accuracy.positives import PositiveCounter
 from mmext.structures import boxes_to_corners
@@ -40,7 +40,9 @@ def survey_of(boxes, size):
     corners = boxes_to_corners(torch.as_tensor(boxes, dtype=torch.float64)).numpy()
     zeros = np.zeros(len(corners), np.int64)
     labels = Labels(corners, zeros, zeros, zeros, zeros.astype(bool))
-    return Survey("train", ["car"], [LabelledImage(Path("a.png"), None, labels, None)], [size])
+    return SplitAnnotations(
+        "train", ["car"], [LabelledImage(Path("a.png"), None, labels, None)], [size]
+    )
 
 
 def test_three_commands_lead_from_labels_to_pictures(tmp_path, monkeypatch, capsys):
@@ -156,7 +158,7 @@ def test_it_finds_what_the_models_own_loss_leaves_unmatched(family, monkeypatch)
         sorted(example[0] for example in tally.examples), abs=1e-3
     )
 
-    monkeypatch.setattr(anchors, "_WINDOW", 768)
+    monkeypatch.setattr(anchors, "_CROP_SIZE", 768)
     far = survey_of(boxes + np.array([9984, 4992, 0, 0, 0]), (20000, 20000))
     near = survey_of(boxes + np.array([192, 192, 0, 0, 0]), (640, 640))
     ious = [anchors.match_anchors(one, name, head, 1).best_iou for one in (far, near)]
@@ -245,7 +247,7 @@ def test_each_mistake_is_named(words, message, capsys):
 
 
 @pytest.mark.parametrize(
-    ("sides", "image", "scale", "window", "tiles"),
+    ("sides", "image", "scale", "crop_size", "tiles"),
     [
         ((80, 40), (640, 512), 0.57, 224, None),
         ((8, 4), (640, 512), 2, 224, None),
@@ -254,15 +256,17 @@ def test_each_mistake_is_named(words, message, capsys):
         ((40, 20), (20000, 20000), 1.1, 224, (1024, 200)),
     ],
 )
-def test_the_sizes_follow_the_data(sides, image, scale, window, tiles):
-    chosen = recipe.choose_recipe(survey_of([(64, 64, *sides, 0.5)], image), [])
-    assert (chosen.scale, chosen.window, chosen.tiles) == (scale, window, tiles)
+def test_the_sizes_follow_the_data(sides, image, scale, crop_size, tiles):
+    chosen = train_settings.choose_train_settings(survey_of([(64, 64, *sides, 0.5)], image), [])
+    assert (chosen.scale, chosen.crop_size, chosen.tiles) == (scale, crop_size, tiles)
     assert chosen.rotate
-    assert not recipe.choose_recipe(survey_of([(64, 64, *sides, 0)], image), []).rotate
+    assert not train_settings.choose_train_settings(
+        survey_of([(64, 64, *sides, 0)], image), []
+    ).rotate
 
 
 def test_large_images_are_cut_into_tiles(monkeypatch):
-    monkeypatch.setattr(recipe, "_MOST_PIXELS", 10**5)
+    monkeypatch.setattr(train_settings, "_MAX_PIXELS", 10**5)
     objects = [("big car", 100, 100, 40, 20, 30), ("big car", 1700, 150, 40, 20, 60)]
     write_image(Path("d/a.png"), objects, size=(1800, 200))
     Path("mine_tiles").mkdir()

@@ -19,18 +19,16 @@ from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.text import format_names
 
 from . import boxes, classes
-from .anchors import Matches, check_matches, first_stage, match_anchors
-from .findings import cause, error, warning
+from .anchors import AnchorMatches, check_matches, find_anchor_head, match_anchors
+from .annotations import SplitAnnotations
 from .items import same_categories
-from .pipelines import StepFailed
-from .reading import Reading, pipeline_steps
+from .pipelines import TransformError
+from .problems import error, exception_text, warning
+from .reader import DataReader, pipeline_steps
 from .report import DataReport, summarise
 from .sheet import Faults, draw_sheet
-from .starter import Starter, plan_starter
-from .survey import Survey
+from .starter_config import StarterConfig, plan_starter
 from .tiles import cut_tiles
-
-__all__ = ["DataReport", "check_data"]
 
 _ANCHOR_IMAGES = 2000
 
@@ -60,33 +58,45 @@ def check_data(
         decode: Decode every image, which finds damaged ones. Otherwise read only their headers.
         cfg_options: Values by dotted key, which override a config's.
 
+    Returns:
+        The statistics and the problems of each split. ``str()`` gives what the command prints.
+
     Raises:
         UserError: The source cannot be read at all, or an argument is wrong.
+
+    Example:
+        >>> from mmext.datasets import generate_scenes
+        >>> generate_scenes("scenes/train", 2, seed=0, size=128)
+        >>> report = check_data("scenes", write_config="my_config.py")
+        >>> report.passed, report.splits["train"].images, report.config.name
+        (True, 2, 'my_config.py')
     """
     path = named_path(source)
     if not path.exists():
         raise UserError(
             f"There is nothing at {source}. Give a config file, or a folder of images and labels."
         )
-    _require_fitting_options(path, write_config, format, cfg_options)
+    _check_options(path, write_config, format, cfg_options)
     target = None if write_config is None else _config_path(write_config, overwrite)
-    picture = _sheet_path(sheet, path.resolve().name if path.is_dir() else path.stem)
+    sheet_path = _sheet_path(sheet, path.resolve().name if path.is_dir() else path.stem)
 
-    check, starter = _Check(Reading(decode)), None
+    checker, starter = _Checker(DataReader(decode)), None
     with random_state_kept():
         if path.is_dir():
-            starter = check.folder(path.resolve(), format)
+            starter = checker.check_folder(path.resolve(), format)
         else:
-            check.config(load_config(path, cfg_options=cfg_options))
-    report = check.report()
+            checker.check_config(load_config(path, cfg_options=cfg_options))
+    report = checker.report()
 
-    surveys = check.surveys()
-    if picture.exists() and any(
-        picture.resolve() == image.path.resolve() for survey in surveys for image in survey.images
+    annotations = checker.annotations()
+    if sheet_path.exists() and any(
+        sheet_path.resolve() == image.path.resolve()
+        for anns in annotations
+        for image in anns.images
     ):
-        raise UserError(f"{picture} is one of the images. Name another file with --sheet.")
-    if draw_sheet([(survey, check.faults(survey)) for survey in surveys], picture):
-        report.sheet = picture
+        raise UserError(f"{sheet_path} is one of the images. Name another file with --sheet.")
+    if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path):
+        report.sheet = sheet_path
     if target is not None and starter is not None and report.passed:
         _write_config(starter, target, report)
     elif target is not None:
@@ -94,7 +104,7 @@ def check_data(
     return report
 
 
-def _require_fitting_options(
+def _check_options(
     path: Path, write_config: PathLike | None, format: str | None, cfg_options: Any
 ) -> None:
     if path.is_dir():
@@ -127,8 +137,8 @@ def _sheet_path(name: PathLike | None, stem: str) -> Path:
     return path
 
 
-def _write_config(starter: Starter, target: Path, report: DataReport) -> None:
-    if starter.recipe.tiles is not None:
+def _write_config(starter: StarterConfig, target: Path, report: DataReport) -> None:
+    if starter.settings.tiles is not None:
         starter = cut_tiles(starter, target)
         report.notes.append(f"The images are large, so the config reads tiles: {starter.root}")
     report.notes.append(starter.scoring)
@@ -139,153 +149,157 @@ def _write_config(starter: Starter, target: Path, report: DataReport) -> None:
     report.config = target
 
 
-class _Check:
-    """Runs the checks, and adds what they find to the reading's problems and notes."""
+class _Checker:
+    """Runs the checks, and adds what they find to the reader's problems and notes."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._matches: dict[str, Matches] = {}
+    def __init__(self, reader: DataReader) -> None:
+        self._reader = reader
+        self._matches: dict[str, AnchorMatches] = {}
 
-    def surveys(self, *roles: str) -> list[Survey]:
-        found = self._reading.surveys
-        return [survey for role in roles or found for survey in found.get(role, ())]
+    def annotations(self, *roles: str) -> list[SplitAnnotations]:
+        """The parts of the splits in these roles, such as ``'train'``, or of all splits."""
+        by_role = self._reader.annotations
+        return [anns for role in roles or by_role for anns in by_role.get(role, ())]
 
-    def folder(self, root: Path, format: str | None) -> Starter | None:
+    def check_folder(self, root: Path, format: str | None) -> StarterConfig | None:
         """Check a folder, and return the config that would train on it."""
-        reading, splits = self._reading, find_splits(root)
-        reading.add_splits(splits, format)
-        told = []
+        reader, splits = self._reader, find_splits(root)
+        reader.add_splits(splits, format)
+        reported = []
         if "train" not in splits:
             message = f"{root} has no training split. Give the folder above it, or add `train`."
-            reading.problems.append(error("folder", message))
+            reader.problems.append(error("folder", message))
         elif splits["train"].labels is None:
             message = (
                 f"Found no labels for the images in {splits['train'].images}. Give the folder that "
                 "holds both, with a DOTA, YOLO or XML file of each image's name, or COCO JSON."
             )
-            told.append("train")
-            reading.problems.append(error("folder", message))
-        reading.problems += unread_labels(root, splits.values())
-        reading.problems += [*self._label_problems(told), *self._shared_images()]
-        starter = plan_starter(root, splits, reading, format)
+            reported.append("train")
+            reader.problems.append(error("folder", message))
+        reader.problems += unread_labels(root, splits.values())
+        reader.problems += [*self._label_problems(reported), *self._shared_images()]
+        starter = plan_starter(root, splits, reader, format)
         if starter is not None:
             cfg = starter.load()
             with DefaultScope.overwrite_default_scope(cfg.default_scope):
-                reading.surveys["train"][0].steps = pipeline_steps(cfg.train_pipeline)
-                reading.notes.append("The model is the one that --write-config sets up.")
-                self._match(MODELS.build(cfg.model))
+                reader.annotations["train"][0].steps = pipeline_steps(cfg.train_pipeline)
+                reader.notes.append("The model is the one that --write-config sets up.")
+                self._check_anchors(MODELS.build(cfg.model))
         return starter
 
-    def config(self, cfg: Config) -> None:
+    def check_config(self, cfg: Config) -> None:
         """Check a config's data sets, and how they fit its model."""
         require_scope_package(cfg)
-        reading = self._reading
+        reader = self._reader
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmengine"):
-            reading.add_config(cfg)
-            if not (reading.surveys or reading.problems or reading.notes):
+            reader.add_config(cfg)
+            if not (reader.annotations or reader.problems or reader.notes):
                 raise UserError(
                     f"{cfg.filename} has no train_dataloader, val_dataloader or test_dataloader "
                     "with a dataset. Give a complete config, or a folder of images and labels."
                 )
-            reading.problems += self._label_problems()
+            reader.problems += self._label_problems()
             try:
-                for problem in self._config_problems(cfg):
-                    reading.problems.append(problem)
-            except StepFailed as failure:
-                reading.problems.append(error("pipeline", str(failure)))
+                # If a step fails, `extend` keeps the problems that came before it.
+                reader.problems.extend(self._config_problems(cfg))
+            except TransformError as failure:
+                reader.problems.append(error("pipeline", str(failure)))
             if cfg.get("model") is None:
-                reading.notes.append("num_classes and anchors are not checked: there is no model.")
+                reader.notes.append("num_classes and anchors are not checked: there is no model.")
                 return
             try:
                 model = MODELS.build(copy.deepcopy(cfg.model))
             except Exception as failure:  # The report on the data is worth having all the same.
-                message = f"The model cannot be built: {cause(failure)}."
-                reading.problems.append(error("model", message))
+                message = f"The model cannot be built: {exception_text(failure)}."
+                reader.problems.append(error("model", message))
                 return
-            training = self.surveys("train")
-            if len({survey.classes for survey in training}) == 1:
-                top = max(survey.labels[survey.usable].max(initial=-1) for survey in training)
-                reading.problems += classes.check_class_count(
+            training = self.annotations("train")
+            if len({anns.classes for anns in training}) == 1:
+                top = max(anns.labels[anns.usable].max(initial=-1) for anns in training)
+                reader.problems += classes.check_class_count(
                     classes.class_counts(model), training[0].classes, top, strict=True
                 )
-            self._match(model)
+            self._check_anchors(model)
 
     def _shared_images(self) -> Iterator[Problem]:
-        taught = {image.path for survey in self.surveys("train") for image in survey.images}
-        for survey in self.surveys("val", "test"):
-            if shared := [image.path.name for image in survey.images if image.path in taught]:
+        in_train = {image.path for anns in self.annotations("train") for image in anns.images}
+        for anns in self.annotations("val", "test"):
+            if shared := [image.path.name for image in anns.images if image.path in in_train]:
                 yield warning(
                     "folder",
-                    f"{survey.name}: {len(shared)} image(s) are also in train, so the score "
+                    f"{anns.name}: {len(shared)} image(s) are also in train, so the score "
                     f"flatters: {format_names(shared)}. Keep each image in one split.",
                 )
 
-    def _label_problems(self, told: Collection[str] = ()) -> Iterator[Problem]:
-        # A split that could not be read is empty for a reason that is already told.
-        unread = {*told, *(name for name, found in self._reading.labels.items() if found.errors)}
+    def _label_problems(self, reported: Collection[str] = ()) -> Iterator[Problem]:
+        # A split that could not be read is empty, and its error has been reported already.
+        unread = {
+            *reported,
+            *(name for name, found in self._reader.labels.items() if found.errors),
+        }
         for role in ("train", "val"):
-            parts = self.surveys(role)
+            parts = self.annotations(role)
             if parts and not any(one.usable.any() or one.name in unread for one in parts):
                 yield classes.no_objects(role, training=role == "train")
-        for survey in self.surveys():
-            yield from boxes.check_places(survey)
-            yield from boxes.check_repeats(survey)
-            if survey.name not in self._reading.labels and survey.flat.any():
+        for anns in self.annotations():
+            yield from boxes.check_positions(anns)
+            yield from boxes.check_duplicates(anns)
+            if anns.name not in self._reader.labels and anns.no_area.any():
                 yield warning(
                     "no-area",
-                    f"{survey.name}: {survey.flat.sum()} object(s) have no area: "
-                    f"{survey.places(survey.flat)}. Correct their corners, or delete them.",
+                    f"{anns.name}: {anns.no_area.sum()} object(s) have no area: "
+                    f"{anns.locations(anns.no_area)}. Correct their corners, or delete them.",
                 )
-        if training := self.surveys("train"):
+        if training := self.annotations("train"):
             yield from classes.check_unused(training)
 
     def _config_problems(self, cfg: Config) -> Iterator[Problem]:
-        training, datasets = self.surveys("train"), self._reading.datasets
-        for survey in training:
-            yield from boxes.check_label_step(survey, training=True)
+        training, datasets = self.annotations("train"), self._reader.datasets
+        for anns in training:
+            yield from boxes.check_transform_order(anns, training=True)
         for role in ("val", "test"):
             metrics = str(cfg.get(f"{role}_evaluator"))
-            for survey in self.surveys(role):
+            for anns in self.annotations(role):
                 if any(name in metrics for name in boxes.SCORED_BY_PIPELINE):
-                    yield from boxes.check_label_step(survey, training=False)
+                    yield from boxes.check_transform_order(anns, training=False)
                 if training:
                     first = training[0]
-                    same = same_categories(datasets[first.name], datasets[survey.name])
+                    same = same_categories(datasets[first.name], datasets[anns.name])
                     yield from classes.check_same_classes(
-                        first.classes, survey.classes, survey.name, same_ids=same
+                        first.classes, anns.classes, anns.name, same_ids=same
                     )
-                    yield from boxes.check_same_scale(first, survey)
+                    yield from boxes.check_same_scale(first, anns)
 
-    def _match(self, model: nn.Module) -> None:
-        reading, stage = self._reading, first_stage(model)
+    def _check_anchors(self, model: nn.Module) -> None:
+        reader, stage = self._reader, find_anchor_head(model)
         if stage is None:
-            reading.notes.append("Anchors are not checked: the model assigns no fixed ones by IoU.")
+            reader.notes.append("Anchors are not checked: the model assigns no fixed ones by IoU.")
             return
-        for survey in self.surveys("train"):
+        for anns in self.annotations("train"):
             try:
-                matches = match_anchors(survey, *stage, _ANCHOR_IMAGES)
-            except StepFailed as failure:
-                reading.problems.append(error("pipeline", str(failure)))
+                matches = match_anchors(anns, *stage, _ANCHOR_IMAGES)
+            except TransformError as failure:
+                reader.problems.append(error("pipeline", str(failure)))
                 return
             except Exception as failure:  # Another package's assigner may want other boxes.
-                reading.notes.append(f"Anchors are not checked, after {cause(failure)}.")
+                reader.notes.append(f"Anchors are not checked, after {exception_text(failure)}.")
                 return
             if matches is not None:
-                self._matches[survey.name] = matches
-                reading.notes.append(matches.method)
-                reading.problems += check_matches(survey, matches)
+                self._matches[anns.name] = matches
+                reader.notes.append(matches.method)
+                reader.problems += check_matches(anns, matches)
 
-    def faults(self, survey: Survey) -> Faults:
-        faults = {"off the image": survey.off, "without area": survey.flat}
-        if matches := self._matches.get(survey.name):
-            faults["without anchor"] = matches.unmatched & ~survey.off
+    def faults(self, anns: SplitAnnotations) -> Faults:
+        faults = {"off the image": anns.off_image, "without area": anns.no_area}
+        if matches := self._matches.get(anns.name):
+            faults["without anchor"] = matches.unmatched & ~anns.off_image
         return faults
 
     def report(self) -> DataReport:
-        reading = self._reading
+        reader = self._reader
         splits = {
-            one.name: summarise(one, reading.labels.get(one.name), self._matches.get(one.name))
-            for one in self.surveys()
+            one.name: summarise(one, reader.labels.get(one.name), self._matches.get(one.name))
+            for one in self.annotations()
         }
         # Two splits may share their files.
-        return DataReport(splits, list(dict.fromkeys(reading.problems)), reading.notes)
+        return DataReport(splits, list(dict.fromkeys(reader.problems)), reader.notes)

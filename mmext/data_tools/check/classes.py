@@ -9,13 +9,13 @@ from mmext.datasets import Problem
 from mmext.datasets.labels import class_key
 from mmext.utils.text import format_names
 
-from .findings import error, warning
-from .pipelines import is_a
-from .survey import Survey
+from .annotations import SplitAnnotations
+from .pipelines import has_class_name
+from .problems import error, warning
 
 
 def class_counts(model: nn.Module) -> dict[str, int]:
-    """Return ``num_classes`` of each head that tells the classes of boxes, by its path."""
+    """Return ``num_classes`` of each head that classifies boxes, by the module's name."""
     if any(name.endswith("language_model") for name, _ in model.named_modules()):
         return {}
     return {
@@ -23,7 +23,9 @@ def class_counts(model: nn.Module) -> dict[str, int]:
         for name, module in model.named_modules()
         if "bbox_head" in name
         and type(module).__name__.endswith("Head")
-        and not is_a(module, "RPNHead", "GARPNHead", "CascadeRPNHead", "StageCascadeRPNHead")
+        and not has_class_name(
+            module, "RPNHead", "GARPNHead", "CascadeRPNHead", "StageCascadeRPNHead"
+        )
         and isinstance(count := getattr(module, "num_classes", None), int)
     }
 
@@ -47,8 +49,9 @@ def check_class_count(
         lost = repr(classes[top_label]) if top_label < len(classes) else f"label {top_label}"
         yield error("classes", f"{found} The model cannot learn {lost}. {remedy}")
     else:
-        risk = " Scoring stops if a spare class is detected." * (max(wrong.values()) > len(classes))
-        yield (error if strict else warning)("classes", f"{found}{risk} {remedy}")
+        if max(wrong.values()) > len(classes):
+            found += " Scoring stops if a spare class is detected."
+        yield (error if strict else warning)("classes", f"{found} {remedy}")
 
 
 def check_same_classes(
@@ -62,11 +65,9 @@ def check_same_classes(
     if not training or not other or tuple(training) == tuple(other):
         return
     first, second = ([class_key(text) for text in names] for names in (training, other))
-    changed = [
-        label for label, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1
-    ]
+    changed = [i for i in range(min(len(first), len(second))) if first[i] != second[i]]
     moved = any(first[label] in second or second[label] in first for label in changed)
-    # Other names for the same labels, or a list that goes on, leave each label its meaning.
+    # Renamed classes, or further ones at the end of a list, do not change what a label means.
     wrong = changed and (moved or len(first) != len(second)) and not same_ids
     detail = ""
     if changed:
@@ -88,15 +89,15 @@ def no_objects(name: str, *, training: bool) -> Problem:
     )
 
 
-def check_unused(surveys: Sequence[Survey]) -> Iterator[Problem]:
+def check_unused(annotations: Sequence[SplitAnnotations]) -> Iterator[Problem]:
     """Find classes of which the parts of the training set have no object."""
     used = {
-        survey.classes[label]
-        for survey in surveys
-        for label in np.unique(survey.labels[survey.usable])
-        if 0 <= label < len(survey.classes)
+        anns.classes[label]
+        for anns in annotations
+        for label in np.unique(anns.labels[anns.usable])
+        if 0 <= label < len(anns.classes)
     }
-    unused = [repr(name) for name in surveys[0].classes if name not in used]
+    unused = [repr(name) for name in annotations[0].classes if name not in used]
     if used and unused:
         yield warning(
             "classes",

@@ -8,10 +8,10 @@ import numpy as np
 
 from mmext.datasets import LabelledImage, Labels
 
-from .pipelines import is_a
+from .pipelines import has_class_name
 
 
-class NotReadable(Exception):
+class UnsupportedDataset(Exception):
     """The data set's items are of a kind that the checks do not know."""
 
 
@@ -21,24 +21,24 @@ def labelled_images(
     """Return some items of a built data set, without running its pipeline.
 
     Raises:
-        NotReadable: They are not single images with upright boxes or quadrilaterals.
+        UnsupportedDataset: They are not single images with upright boxes or quadrilaterals.
     """
     if not hasattr(dataset, "get_data_info"):
-        raise NotReadable("it has no get_data_info")
-    from_masks = any(is_a(step, "ConvertMask2BoxType") for step in steps)
+        raise UnsupportedDataset("it has no get_data_info")
+    from_masks = any(has_class_name(step, "ConvertMask2BoxType") for step in steps)
     # MMRotate's other data sets state a size that they have not read: 1024 px, or a square.
-    states_size = is_a(dataset, "CocoDataset")
+    states_size = has_class_name(dataset, "CocoDataset")
     images, labelled = [], False
     for index in indices:
         item = dataset.get_data_info(index)
         if not isinstance(item.get("img_path"), str | Path):
-            raise NotReadable("its items have no img_path")
+            raise UnsupportedDataset("its items have no img_path")
         size = (item["width"], item["height"]) if states_size else item.get("stated_size")
         labels = _labels(item.get("instances") or [], from_masks)
         labelled |= "instances" in item
         images.append(LabelledImage(Path(item["img_path"]), None, labels, size))
     if images and not labelled:
-        raise NotReadable("its items have no instances")
+        raise UnsupportedDataset("its items have no instances")
     return images
 
 
@@ -62,7 +62,7 @@ def _labels(instances: Sequence[Mapping[str, Any]], from_masks: bool) -> Labels:
     # MMRotate gives an unlabelled image one instance with an empty box.
     objects = [one for one in instances if len(one.get("bbox", ()))]
     if not all(isinstance(one.get("bbox_label"), int | np.integer) for one in objects):
-        raise NotReadable("its objects have no bbox_label")
+        raise UnsupportedDataset("its objects have no bbox_label")
     count = len(objects)
     return Labels(
         corners=np.array([_corners(one, from_masks) for one in objects], float).reshape(-1, 4, 2),
@@ -81,5 +81,5 @@ def _corners(instance: Mapping[str, Any], from_masks: bool) -> Sequence[float]:
         left, top, right, bottom = box
         return [left, top, right, top, right, bottom, left, bottom]
     if len(box) != 8:
-        raise NotReadable(f"its boxes have {len(box)} numbers, not 4 or 8")
+        raise UnsupportedDataset(f"its boxes have {len(box)} numbers, not 4 or 8")
     return box

@@ -12,14 +12,14 @@ from mmext.datasets.problems import errors_in, warnings_in
 from mmext.utils import format_table
 from mmext.utils.text import printable
 
-from .anchors import Matches
-from .survey import Survey
+from .anchors import AnchorMatches
+from .annotations import SplitAnnotations
 
 ANGLES = (0, 30, 60, 90, 120, 150)
 """The middles of the ranges in which angles are counted, in degrees."""
 
-_SHOWN = 10
-Spread = tuple[float, float, float]
+_PROBLEMS_SHOWN = 10
+Percentiles = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class ClassSummary:
     name: str
     objects: int
     images: int
-    long_side: Spread | None
-    short_side: Spread | None
+    long_side: Percentiles | None
+    short_side: Percentiles | None
     angles: tuple[int, ...]
     difficult: int
     no_area: int
@@ -98,10 +98,12 @@ class DataReport:
 
     @property
     def errors(self) -> list[Problem]:
+        """The problems that break training or scoring."""
         return errors_in(self.problems)
 
     @property
     def warnings(self) -> list[Problem]:
+        """The problems that deserve a look."""
         return warnings_in(self.problems)
 
     @property
@@ -113,7 +115,14 @@ class DataReport:
         return self.text()
 
     def text(self, *, all_problems: bool = False) -> str:
-        """Return the report, with up to ten problems of each kind or with all of them."""
+        """Write the report as text.
+
+        Args:
+            all_problems: List every problem, and not only ten of each kind.
+
+        Returns:
+            Each split's tables, the notes and the problems.
+        """
         blocks = [block for item in self.splits.items() for block in _split_blocks(*item)]
         if any(one.objects for split in self.splits.values() for one in split.classes.values()):
             blocks.append(
@@ -122,34 +131,42 @@ class DataReport:
             )
         blocks.append("\n".join(self.notes))
         for problems in (self.warnings, self.errors):
-            blocks.append("\n".join(_problem_lines(problems, None if all_problems else _SHOWN)))
+            blocks.append(
+                "\n".join(_problem_lines(problems, None if all_problems else _PROBLEMS_SHOWN))
+            )
         ending = [f"{len(self.errors)} error(s), {len(self.warnings)} warning(s)."]
-        ending += [f"Samples: {self.sheet}"] * (self.sheet is not None)
-        ending += [f"Config: {self.config}"] * (self.config is not None)
+        files = {"Samples": self.sheet, "Config": self.config}
+        ending += [f"{what}: {path}" for what, path in files.items() if path is not None]
         text = "\n\n".join(filter(None, [*blocks, "\n".join(ending)]))
         return "\n".join(map(printable, text.split("\n")))
 
 
-def summarise(survey: Survey, found: SplitLabels | None, matches: Matches | None) -> SplitSummary:
-    """Count a split."""
-    sizes = Counter((int(w), int(h)) for w, h in survey.sizes[np.isfinite(survey.sizes[:, 0])])
-    names = dict(enumerate(survey.classes))
-    for label in np.unique(survey.labels).tolist():
+def summarise(
+    anns: SplitAnnotations, found: SplitLabels | None, matches: AnchorMatches | None
+) -> SplitSummary:
+    """Compute the statistics of a split and of each of its classes."""
+    sizes = Counter((int(w), int(h)) for w, h in anns.sizes[np.isfinite(anns.sizes[:, 0])])
+    names = dict(enumerate(anns.classes))
+    for label in np.unique(anns.labels).tolist():
         names.setdefault(label, f"label {label}")
     return SplitSummary(
-        format=survey.format,
-        images=len(survey.images),
-        empty_images=len(survey.images) - len(np.unique(survey.image)),
+        format=anns.format,
+        images=len(anns.images),
+        empty_images=len(anns.images) - len(np.unique(anns.image_index)),
         image_sizes=dict(sizes.most_common()),
         images_without_labels=None if found is None else found.images_without_labels,
         labels_without_images=None if found is None else found.labels_without_images,
-        classes={name: _of_class(survey, label, name, matches) for label, name in names.items()},
+        classes={
+            name: _summarise_class(anns, label, name, matches) for label, name in names.items()
+        },
     )
 
 
-def _of_class(survey: Survey, label: int, name: str, matches: Matches | None) -> ClassSummary:
-    rows = np.flatnonzero(survey.labels == label)
-    boxes = survey.boxes[rows[~survey.flat[rows]]]
+def _summarise_class(
+    anns: SplitAnnotations, label: int, name: str, matches: AnchorMatches | None
+) -> ClassSummary:
+    rows = np.flatnonzero(anns.labels == label)
+    boxes = anns.boxes[rows[~anns.no_area[rows]]]
     bins = (np.degrees(boxes[:, 4]) / ANGLES[1]).round().astype(int) % len(ANGLES)
     fit = {}
     if matches is not None and np.isfinite(matches.best_iou[rows]).any():
@@ -161,18 +178,18 @@ def _of_class(survey: Survey, label: int, name: str, matches: Matches | None) ->
     return ClassSummary(
         name=name,
         objects=len(rows),
-        images=len(np.unique(survey.image[rows])),
-        long_side=_spread(boxes[:, 2]),
-        short_side=_spread(boxes[:, 3]),
+        images=len(np.unique(anns.image_index[rows])),
+        long_side=_percentiles(boxes[:, 2]),
+        short_side=_percentiles(boxes[:, 3]),
         angles=tuple(np.bincount(bins, minlength=len(ANGLES)).tolist()),
-        difficult=int(survey.difficult[rows].sum()),
-        no_area=int(survey.flat[rows].sum()),
-        off_image=int(survey.off[rows].sum()),
+        difficult=int(anns.difficult[rows].sum()),
+        no_area=int(anns.no_area[rows].sum()),
+        off_image=int(anns.off_image[rows].sum()),
         **fit,  # type: ignore[arg-type]
     )
 
 
-def _spread(sides: np.ndarray) -> Spread | None:
+def _percentiles(sides: np.ndarray) -> Percentiles | None:
     return tuple(np.percentile(sides, (5, 50, 95)).tolist()) if len(sides) else None
 
 
@@ -194,7 +211,7 @@ def _split_blocks(name: str, split: SplitSummary) -> Iterator[str]:
     shapes, faults = [], []
     for one in split.classes.values():
         total = max(sum(one.angles), 1)
-        sides = [_sides(one.long_side), _sides(one.short_side)]
+        sides = [_format_sides(one.long_side), _format_sides(one.short_side)]
         shares = [f"{count / total:.0%}" if count else "-" for count in one.angles]
         shapes.append([printable(one.name), str(one.objects), str(one.images), *sides, *shares])
         numbers = [one.difficult, one.no_area, one.off_image, one.no_anchor, one.weak_anchor]
@@ -209,10 +226,10 @@ def _split_blocks(name: str, split: SplitSummary) -> Iterator[str]:
     yield format_table(header[:width], [row[:width] for row in faults], labels=1)
 
 
-def _sides(spread: Spread | None) -> str:
-    if spread is None:
+def _format_sides(percentiles: Percentiles | None) -> str:
+    if percentiles is None:
         return "-"
-    low, middle, high = (f"{side:.0f}" if side >= 10 else f"{side:.2g}" for side in spread)
+    low, middle, high = (f"{side:.0f}" if side >= 10 else f"{side:.2g}" for side in percentiles)
     return f"{middle} ({low}-{high})"
 
 

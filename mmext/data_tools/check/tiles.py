@@ -8,16 +8,16 @@ from mmext.datasets import Split
 from mmext.utils import UserError
 
 from ..split.splitter import split
-from .starter import Starter
+from .starter_config import StarterConfig
 
 
-def cut_tiles(starter: Starter, config: Path) -> Starter:
-    """Cut each split into a new folder beside ``config``, and return the starter that reads it."""
-    assert starter.recipe.tiles is not None
-    side, overlap = starter.recipe.tiles
+def cut_tiles(starter: StarterConfig, config: Path) -> StarterConfig:
+    """Cut each split into a new folder beside ``config``, and return a config that reads it."""
+    assert starter.settings.tiles is not None
+    side, overlap = starter.settings.tiles
     # An earlier config may still read the tiles that were cut for it.
-    endings = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-    names = (config.absolute().with_name(f"{config.stem}_tiles{ending}") for ending in endings)
+    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+    names = (config.absolute().with_name(f"{config.stem}_tiles{suffix}") for suffix in suffixes)
     root = next(name for name in names if not name.exists())
     tiled: dict[Split, Split] = {}
     for role, source in starter.splits.items():

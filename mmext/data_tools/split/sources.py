@@ -39,8 +39,8 @@ def read_sources(
     """
     groups: dict[str, list[Source]] = {}
     spellings: dict[str, str] = {}
-    for subfolder, splits in _group(folders).items():
-        _require_alike(splits)
+    for subfolder, splits in _group_by_subfolder(folders).items():
+        _require_all_or_none_labelled(splits)
         images: dict[str, tuple[LabelledImage, tuple[str, ...] | None]] = {}
         for split in splits:
             found = read_split(split, format=format, classes=classes)
@@ -58,15 +58,15 @@ def read_sources(
     return groups, tuple(spellings.values())
 
 
-def _group(folders: Iterable[PathLike | Split]) -> dict[str, list[Split]]:
+def _group_by_subfolder(folders: Iterable[PathLike | Split]) -> dict[str, list[Split]]:
     found = [*map(_splits_of, folders)]
     if not found:
         raise UserError("There is nothing to cut. Name a folder of images and labels.")
-    apart = any(len(splits) > 1 for splits in found)
+    separate = any(len(splits) > 1 for splits in found)
     groups: dict[str, list[Split]] = {}
     for splits in found:
         for key, split in splits.items():
-            groups.setdefault(key if apart else "", []).append(split)
+            groups.setdefault(key if separate else "", []).append(split)
     return groups
 
 
@@ -78,11 +78,11 @@ def _splits_of(source: PathLike | Split) -> dict[str, Split]:
         raise UserError(f"{folder} is not a folder. Name the one that holds the images and labels.")
     splits, word = find_splits(folder), split_word(folder.absolute().name)
     raise_errors(unread_labels(folder, splits.values()))
-    # To find_splits, all that is in a folder named val is for training.
+    # find_splits calls a lone split `train`, even if its folder is named val or test.
     return {word: splits["train"]} if [*splits] == ["train"] and word in ("val", "test") else splits
 
 
-def _require_alike(splits: Sequence[Split]) -> None:
+def _require_all_or_none_labelled(splits: Sequence[Split]) -> None:
     by_labels = {split.labels is not None: split.images for split in splits}
     if len(by_labels) > 1:
         raise UserError(

@@ -35,9 +35,6 @@ from mmext.utils.text import format_names, printable
 
 from .sources import Source, read_sources
 
-__all__ = ["SplitResult", "split"]
-
-_IMAGE_FORMATS = ("png", "jpg", "tif", "bmp")
 _MAX_TILE_SIZE = 16384
 
 
@@ -46,9 +43,12 @@ class SplitResult:
     """What :func:`split` wrote.
 
     Attributes:
+        out: The output folder.
+        classes: The class names of all inputs.
         images: The number of images that were cut.
-        objects: The number of objects in those.
-        left_out: The number of them that are in no tile.
+        tiles: The number of tiles.
+        objects: The number of objects in the images.
+        left_out: The number of objects that are in no tile.
         skipped: The message for each image that could not be read.
     """
 
@@ -86,7 +86,7 @@ def split(
 ) -> SplitResult:
     """Cut images and their labels into tiles with DOTA text labels, as the DOTA recipe does.
 
-    An image that cannot be read is told on standard error and listed in the result's ``skipped``.
+    An image that cannot be read is reported on standard error and listed in the result's ``skipped``.
 
     Args:
         folders: Data in any layout that :func:`~mmext.datasets.find_splits` knows, or splits
@@ -104,8 +104,18 @@ def split(
         classes: The class names, as there.
         value_range: As in :class:`~mmext.datasets.LoadImage`. Tiles have 8 bits.
         progress: Show progress on standard error.
+
+    Returns:
+        The numbers of images, tiles and objects, and the images that were skipped.
+
+    Example:
+        >>> from mmext.datasets import generate_scenes
+        >>> generate_scenes("large", 1, seed=0, size=192)
+        >>> result = split("large", "tiles", tile_size=128, overlap=64, progress=False)
+        >>> result.images, result.tiles
+        (1, 4)
     """
-    recipe = _Recipe(
+    writer = _TileWriter(
         _grids(tile_size, overlap, rates), iof_thr, image_rate_thr, padding, image_format
     )
     load = LoadImage(value_range)
@@ -114,48 +124,48 @@ def split(
     several = [folders] if isinstance(folders, str | os.PathLike | Split) else folders
     groups, names = read_sources(several, format, classes)
     result = SplitResult(target, names)
-    losses = _Losses()
+    warnings = _LabelWarnings()
 
-    def run(source: Source, folder: Path, shown: ImageProgress) -> None:
-        """A function, so that one image is freed before the next is read."""
+    def cut(source: Source, folder: Path, bar: ImageProgress) -> None:
+        """Cut one image. Its pixels are freed on return, before the next is read."""
         path = source.image.path
         try:
             pixels = load.transform({"img_path": str(path)})["img"]
         except UserError as error:
             result.skipped[path] = str(error)
-            shown.finish(str(error), failed=True)
+            bar.finish(str(error), failed=True)
             return
         size = (pixels.shape[1], pixels.shape[0])
-        tiles = dota_tiles(size, recipe.grids, recipe.image_rate_thr)
-        recipe.write_tiles(pixels, tiles, source.name, folder / "images", shown)
-        placed = recipe.write_labels(source, tiles, folder / "labelTxt", names)
-        losses.note(source, size, placed)
+        tiles = dota_tiles(size, writer.grids, writer.image_rate_thr)
+        writer.write_tiles(pixels, tiles, source.name, folder / "images", bar)
+        placed = writer.write_labels(source, tiles, folder / "labelTxt", names)
+        warnings.add(source, size, placed)
         result.images += 1
         result.tiles += len(tiles)
         result.objects += len(placed)
         result.left_out += int((~placed).sum())
-        renamed = f", as {source.name}" * (source.name != path.stem)
-        shown.finish(f"{path}: {size[0]} x {size[1]}, {len(tiles)} tile(s){renamed}")
+        renamed = "" if source.name == path.stem else f", as {source.name}"
+        bar.finish(f"{path}: {size[0]} x {size[1]}, {len(tiles)} tile(s){renamed}")
 
     count = sum(map(len, groups.values()))
-    with _filled_at_the_end(target) as stage, ImageProgress(count, shown=progress) as shown:
+    with _staging_folder(target) as stage, ImageProgress(count, bar=progress) as bar:
         for subfolder, sources in groups.items():
             for source in sources:
-                run(source, stage / subfolder, shown)
+                cut(source, stage / subfolder, bar)
         if not result.images:
             raise UserError(
                 "No image could be read, so there are no tiles. The lines above say why."
             )
         if names:
-            # With the space, these would read as a comment, or as an index before the name.
+            # A name that starts with "# " or "0 " would be read back as a comment or an index.
             lines = (re.sub(r"^([#0]) ", r"\1-", name) + "\n" for name in names)
             (stage / "classes.txt").write_bytes("".join(lines).encode())
-    losses.tell()
+    warnings.log()
     return result
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _TileWriter:
     grids: list[tuple[int, int]]
     iof_thr: float
     image_rate_thr: float
@@ -166,28 +176,24 @@ class _Recipe:
         # With 0, every tile would get every object of its image.
         Arguments().number("--iof-thr", self.iof_thr, 0.001, 1)
         Arguments().number("--image-rate-thr", self.image_rate_thr, 0, 1)
-        if self.image_format not in _IMAGE_FORMATS:
-            raise UserError(
-                f"--image-format must be one of {', '.join(_IMAGE_FORMATS)}, "
-                f"got {self.image_format!r}."
-            )
+        Arguments().choice("--image-format", self.image_format, "png", "jpg", "tif", "bmp")
         if self.padding is not None:
             if np.shape(self.padding) != (3,):
-                raise UserError(f"--padding must be three numbers, B G R, got {self.padding!r}.")
+                raise Arguments().error("--padding", "three numbers, B G R", self.padding)
             for value in self.padding:
                 Arguments().integer("--padding", value, 0, 255)
 
     def write_tiles(
-        self, pixels: np.ndarray, tiles: np.ndarray, name: str, folder: Path, shown: ImageProgress
+        self, pixels: np.ndarray, tiles: np.ndarray, name: str, folder: Path, bar: ImageProgress
     ) -> None:
         def write(tile: np.ndarray) -> None:
             left, top, right, bottom = tile.tolist()
             crop = pixels[top:bottom, left:right]
-            below, beside = bottom - top - crop.shape[0], right - left - crop.shape[1]
-            if self.padding is not None and (below or beside):
+            pad_bottom, pad_right = bottom - top - crop.shape[0], right - left - crop.shape[1]
+            if self.padding is not None and (pad_bottom or pad_right):
                 colour = [*map(int, self.padding)]
                 crop = cv2.copyMakeBorder(
-                    crop, 0, below, 0, beside, cv2.BORDER_CONSTANT, value=colour
+                    crop, 0, pad_bottom, 0, pad_right, cv2.BORDER_CONSTANT, value=colour
                 )
             write_image(folder / f"{tile_name(name, tile)}.{self.image_format}", crop)
 
@@ -195,7 +201,7 @@ class _Recipe:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             try:
                 for done, _ in enumerate(pool.map(write, tiles), 1):
-                    shown.tiles(done, len(tiles))
+                    bar.tiles(done, len(tiles))
             finally:
                 pool.shutdown(cancel_futures=True)
 
@@ -222,25 +228,25 @@ class _Recipe:
         return placed
 
 
-class _Losses:
-    """What the source's labels say and the tiles' do not, which no later check could notice."""
+class _LabelWarnings:
+    """Collects what cutting drops from the labels. No check of the tiles could notice it."""
 
     def __init__(self) -> None:
         self._unplaced: list[str] = []
         self._crowds: list[str] = []
         self._resized: list[str] = []
 
-    def note(self, source: Source, size: tuple[int, int], placed: np.ndarray) -> None:
+    def add(self, source: Source, size: tuple[int, int], placed: np.ndarray) -> None:
         image, labels = source.image, source.image.labels
         name = printable(image.path.name)
-        # The reader has told of the objects without area.
+        # The reader has already warned of the objects without area.
         unplaced = ~placed & ~labels.crowd & labels.has_area()
         self._unplaced += [f"{name} (label {labels.unit} {n})" for n in labels.lines[unplaced]]
         self._crowds += [f"{name} (label {labels.unit} {n})" for n in labels.lines[labels.crowd]]
         if (stated := image.stated_size) and stated != size:
             self._resized.append(f"{name} ({size[0]} x {size[1]}, not {stated[0]} x {stated[1]})")
 
-    def tell(self) -> None:
+    def log(self) -> None:
         for found, what, remedy in [
             (
                 self._unplaced,
@@ -267,7 +273,7 @@ def _grids(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[i
     Arguments().integer("--tile-size", tile_size, MIN_TILE_SIZE, _MAX_TILE_SIZE)
     Arguments().integer("--overlap", overlap, 0, tile_size - 1)
     if np.ndim(rates) != 1 or not len(rates):
-        raise UserError(f"--rates must be a list of numbers, such as [0.5, 1], got {rates!r}.")
+        raise Arguments().error("--rates", "a list of numbers, such as [0.5, 1]", rates)
     grids: dict[int, int] = {}
     for rate in rates:
         Arguments().number("--rates", rate, tile_size / _MAX_TILE_SIZE, tile_size / MIN_TILE_SIZE)
@@ -290,11 +296,12 @@ def _require_empty(folder: Path) -> None:
 
 
 @contextmanager
-def _filled_at_the_end(folder: Path) -> Iterator[Path]:
+def _staging_folder(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder inside ``folder``, whose entries move up if the block succeeds."""
     make_writable_folder(folder, "the output folder", "--out")
     with writing_to(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
         yield Path(stage)
-        # The images last: a data set without them is refused, and one without labels is not.
+        # Move the images last. If this is killed, a folder without images is refused later,
+        # whereas one without labels would pass for unlabelled data.
         for entry in sorted(Path(stage).iterdir(), key=lambda path: path.name == "images"):
             entry.rename(folder / entry.name)

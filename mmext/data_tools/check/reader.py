@@ -1,4 +1,4 @@
-"""Reading every label and image of a folder or a config, and keeping all problems."""
+"""Reading every label and image of a folder or a config, and collecting all problems."""
 
 import copy
 import threading
@@ -27,30 +27,30 @@ from mmext.datasets import (
 from mmext.datasets.discovery.class_mapping import merge_class_lists
 from mmext.utils import UserError
 
-from .findings import cause, error
-from .items import NotReadable, classes_of, labelled_images
-from .pipelines import is_a, reads_local_images
-from .survey import Survey
+from .annotations import SplitAnnotations
+from .items import UnsupportedDataset, classes_of, labelled_images
+from .pipelines import has_class_name, reads_local_images
+from .problems import error, exception_text
 
 # Larger images are decoded one at a time.
 _SHARED_PIXELS, _THREADS = 2**24, 4
 
 
 @dataclass
-class Reading:
-    """What was found in the files.
+class DataReader:
+    """Reads the splits of a folder or a config, and holds what was found.
 
     Attributes:
         decode: Whether images are decoded, and not only measured by their headers.
-        surveys: By role (``'train'``, ``'val'``, ``'test'``), one for each part of its data set.
-        labels: By a survey's name, what mmext's own readers gave for it.
-        datasets: By a survey's name, the data set of a config.
+        annotations: By role (``'train'``, ``'val'``, ``'test'``), one for each part of a data set.
+        labels: By the split's name, what mmext's own readers gave for it.
+        datasets: By the split's name, the data set of a config.
         problems: Those of single files.
         notes: What was left out, and why.
     """
 
     decode: bool
-    surveys: dict[str, list[Survey]] = field(default_factory=dict)
+    annotations: dict[str, list[SplitAnnotations]] = field(default_factory=dict)
     labels: dict[str, SplitLabels] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
@@ -63,10 +63,10 @@ class Reading:
         for role, split in splits.items():
             found = read_split(split, format=format if split.labels else None, classes=classes)
             classes = classes or found.classes or None
-            sizes = self._measure(role, [image.path for image in found.images], "image")
-            self._keep(role, found)
-            survey = Survey(role, found.classes, found.images, sizes, format=found.format)
-            self.surveys[role] = [survey]
+            sizes = self._read_sizes(role, [image.path for image in found.images], "image")
+            self._add_labels(role, found)
+            anns = SplitAnnotations(role, found.classes, found.images, sizes, format=found.format)
+            self.annotations[role] = [anns]
 
     def add_config(self, cfg: Config) -> None:
         """Read a config's data sets, inside any wrappers. Its default scope must be in force."""
@@ -75,29 +75,31 @@ class Reading:
             settings = (cfg.get(f"{role}_dataloader") or {}).get("dataset")
             if settings is None:
                 continue
-            if twin := next((name for name, other in earlier.items() if other == settings), None):
-                self.notes.append(f"{role} is the same data set as {twin}.")
+            if same := next((name for name, other in earlier.items() if other == settings), None):
+                self.notes.append(f"{role} is the same data set as {same}.")
                 continue
             earlier[role] = settings
-            parts = list(_unwrapped(settings))
+            parts = list(_inner_datasets(settings))
             for number, (part, pipeline) in enumerate(parts, 1):
                 name = role if len(parts) == 1 else f"{role} {number}"
                 try:
-                    self.surveys.setdefault(role, []).append(self._read(name, part, pipeline))
-                except NotReadable as reason:
+                    self.annotations.setdefault(role, []).append(self._read(name, part, pipeline))
+                except UnsupportedDataset as reason:
                     self.notes.append(f"{name} is not checked, as {reason}.")
                 except Exception as failure:  # Another package's reader can fail in any way.
-                    message = f"{name}: the data set cannot be built: {cause(failure)}."
+                    message = f"{name}: the data set cannot be built: {exception_text(failure)}."
                     self.problems.append(error("folder", message))
 
-    def _read(self, name: str, settings: Mapping[str, Any], pipeline: Sequence[Any]) -> Survey:
+    def _read(
+        self, name: str, settings: Mapping[str, Any], pipeline: Sequence[Any]
+    ) -> SplitAnnotations:
         settings, steps = copy.deepcopy(settings), pipeline_steps(pipeline)
         kind = settings["type"]
         kind = DATASETS.get(kind) if isinstance(kind, str) and "mmext." in kind else kind
         if isinstance(kind, type) and issubclass(kind, OrientedDataset):
             dataset = DATASETS.build({**settings, "lazy_init": True})
             found = dataset.read()
-            self._keep(name, found)
+            self._add_labels(name, found)
             classes, images, format = found.classes, found.images, found.format
         else:
             dataset = DATASETS.build(settings)
@@ -107,29 +109,29 @@ class Reading:
         self.datasets[name] = dataset
         sizes: list[tuple[int, int] | None] = [None] * len(images)
         if reads_local_images(steps):
-            sizes = self._measure(name, [image.path for image in images], _value_range(steps))
+            sizes = self._read_sizes(name, [image.path for image in images], _value_range(steps))
         else:
             self.notes.append(
                 f"{name}'s images are not opened, nor its boxes held to them, as its pipeline has "
                 "no LoadImage or LoadImageFromFile for local files."
             )
-        return Survey(name, classes, images, sizes, steps, format)
+        return SplitAnnotations(name, classes, images, sizes, steps, format)
 
-    def _keep(self, name: str, found: SplitLabels) -> None:
+    def _add_labels(self, name: str, found: SplitLabels) -> None:
         self.labels[name] = found
         self.problems += found.problems
 
-    def _measure(
+    def _read_sizes(
         self, name: str, paths: Sequence[Path], value_range: Any
     ) -> list[tuple[int, int] | None]:
         new = [path for path in dict.fromkeys(paths) if path not in self._sizes]
-        alone = threading.Lock()
+        large_image_lock = threading.Lock()
 
         def open_image(path: Path) -> tuple[int, int] | UserError:
             try:
                 width, height = image_size(path)
                 if self.decode:
-                    with alone if width * height > _SHARED_PIXELS else nullcontext():
+                    with large_image_lock if width * height > _SHARED_PIXELS else nullcontext():
                         read_image(path, value_range)
             except UserError as failure:
                 return failure
@@ -160,18 +162,18 @@ def pipeline_steps(pipeline: Sequence[Any]) -> list[Any]:
     return Compose(copy.deepcopy(pipeline)).transforms
 
 
-def _unwrapped(
+def _inner_datasets(
     settings: Mapping[str, Any], outer: Sequence[Any] = ()
 ) -> Iterator[tuple[Mapping[str, Any], list[Any]]]:
     """Yield the config of each data set inside the wrappers, with its pipeline and theirs."""
     pipeline = [*(settings.get("pipeline") or ()), *outer]
     inner = settings.get("datasets") or ([settings["dataset"]] if "dataset" in settings else [])
     for one in inner:
-        yield from _unwrapped(one, pipeline)
+        yield from _inner_datasets(one, pipeline)
     if not inner:
         yield settings, pipeline
 
 
 def _value_range(steps: Sequence[Any]) -> Any:
-    loader = next((step for step in steps if is_a(step, "LoadImage")), None)
+    loader = next((step for step in steps if has_class_name(step, "LoadImage")), None)
     return "image" if loader is None or loader.per_image else loader.value_range

@@ -13,11 +13,11 @@ from mmengine.config import Config
 from mmext.datasets import Split, read_split
 from mmext.engine.config import load_config
 
-from .reading import Reading
-from .recipe import Recipe, choose_recipe
+from .reader import DataReader
+from .train_settings import TrainSettings, choose_train_settings
 
-# With fewer, a fifth of the images scores by chance, and is missed in training.
-_LEAST_TO_HOLD_OUT = 10
+# With fewer images, a held-out fifth gives a noisy score, and training needs them all.
+_MIN_IMAGES_TO_HOLD_OUT = 10
 
 _TEMPLATE = """\
 # Written by `mmext check-data`, with sizes chosen from the data.
@@ -28,15 +28,15 @@ model = dict(
     bbox_head_init=dict(num_classes=len(classes)),
     bbox_head_refine=dict(num_classes=len(classes)),{detections}
 )
-train_cfg = dict(max_iters={recipe.iterations}, val_interval={recipe.iterations})
+train_cfg = dict(max_iters={settings.iterations}, val_interval={settings.iterations})
 
-# The network learns from small windows, and sees the images at about {scale:g} times their size.
+# The network learns from small crops, and sees the images at about {scale:g} times their size.
 train_pipeline = [
     dict(type="mmext.LoadImage", value_range="image"),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(
         type="mmext.RandomRotatedCrop",
-        crop_size={recipe.window},
+        crop_size={settings.crop_size},
         scale_range=({low:.2g}, {high:.2g}),
         rotate_prob={rotate_prob},
         border_value=114,
@@ -54,7 +54,7 @@ test_pipeline = [
 
 
 @dataclass(frozen=True)
-class Starter:
+class StarterConfig:
     """A config for a folder.
 
     Attributes:
@@ -62,7 +62,7 @@ class Starter:
         splits: ``'train'`` and ``'val'``, which may be one, and ``'test'`` if it has labels.
         classes: The names, by label.
         format: The label format, if the user named it.
-        recipe: The sizes.
+        settings: The sizes.
         scoring: A sentence on which images give the score.
         skip_empty: Whether training leaves out the images without objects.
     """
@@ -71,30 +71,29 @@ class Starter:
     splits: Mapping[str, Split]
     classes: Sequence[str]
     format: str | None
-    recipe: Recipe
+    settings: TrainSettings
     scoring: str
     skip_empty: bool
 
     def text(self) -> str:
         """Return the config's source."""
-        recipe, scale = self.recipe, self.recipe.scale
-        most = recipe.detections
+        settings, scale = self.settings, self.settings.scale
+        most = settings.detections
+        test_cfg = f"\n    test_cfg=dict(nms_pre={3 * most}, max_per_img={most}),"
         text = _TEMPLATE.format(
-            classes=_tuple(self.classes),
-            detections=f"\n    test_cfg=dict(nms_pre={3 * most}, max_per_img={most}),"
-            * (most > 300),
-            recipe=recipe,
+            classes=_tuple_literal(self.classes),
+            detections=test_cfg if most > 300 else "",
+            settings=settings,
             scale=scale,
             low=0.75 * scale,
             high=1.25 * scale,
-            rotate_prob=0.5 if recipe.rotate else 0,
+            rotate_prob=0.5 if settings.rotate else 0,
         )
-        text += f"\ndata_root = {_literal(str(self.root))}\n{self._loader('train')}"
-        text += f"# {self.scoring}\n{self._loader('val')}"
-        last = (
-            self._loader("test") if "test" in self.splits else "test_dataloader = val_dataloader\n"
-        )
-        return text + last
+        text += f"\ndata_root = {_literal(str(self.root))}\n{self._dataloader_text('train')}"
+        text += f"# {self.scoring}\n{self._dataloader_text('val')}"
+        if "test" in self.splits:
+            return text + self._dataloader_text("test")
+        return text + "test_dataloader = val_dataloader\n"
 
     def load(self) -> Config:
         """Read the config as training would."""
@@ -103,54 +102,56 @@ class Starter:
             path.write_text(self.text(), encoding="utf-8")
             return load_config(path)
 
-    def _loader(self, role: str) -> str:
+    def _dataloader_text(self, role: str) -> str:
         arguments = self.splits[role].dataset_args(self.root)
         if self.format is not None:
             arguments["format"] = self.format
         if role == "train" and self.skip_empty:
             arguments["filter_cfg"] = {"filter_empty_gt": True}
-        settings = {name: _literal(value) for name, value in arguments.items()}
-        settings["data_root"], settings["metainfo"] = "data_root", "dict(classes=classes)"
-        settings["pipeline"] = "train_pipeline" if role == "train" else "test_pipeline"
-        lines = "".join(f"        {name}={value},\n" for name, value in settings.items())
-        batch = f"    batch_size={self.recipe.batch_size},\n" * (role == "train")
+        source = {name: _literal(value) for name, value in arguments.items()}
+        source["data_root"], source["metainfo"] = "data_root", "dict(classes=classes)"
+        source["pipeline"] = "train_pipeline" if role == "train" else "test_pipeline"
+        lines = "".join(f"        {name}={value},\n" for name, value in source.items())
+        batch = f"    batch_size={self.settings.batch_size},\n" if role == "train" else ""
         return f"{role}_dataloader = dict(\n{batch}    dataset=dict(\n{lines}    ),\n)\n"
 
 
 def plan_starter(
-    root: Path, splits: Mapping[str, Split], reading: Reading, format: str | None
-) -> Starter | None:
+    root: Path, splits: Mapping[str, Split], reader: DataReader, format: str | None
+) -> StarterConfig | None:
     """Return the config for a folder that has been read, or None if it has nothing to train on."""
-    surveys = {role: parts[0] for role, parts in reading.surveys.items()}
-    labelled = [role for role, survey in surveys.items() if any(survey.filled())]
+    annotations = {role: parts[0] for role, parts in reader.annotations.items()}
+    labelled = [role for role, anns in annotations.items() if any(anns.nonempty_images())]
     if "train" not in labelled:
         return None
     chosen = {role: splits[role] for role in labelled}
-    training, scoring = surveys["train"], "Scores come from the validation split."
+    training, scoring = annotations["train"], "Scores come from the validation split."
     if "val" not in chosen:
-        chosen["train"], chosen["val"], scoring = _hold_out(splits["train"], reading, format)
-    return Starter(
+        chosen["train"], chosen["val"], scoring = _hold_out(splits["train"], reader, format)
+    return StarterConfig(
         root=root,
         splits=chosen,
         classes=training.classes,
         format=format,
-        recipe=choose_recipe(training, [surveys[role] for role in labelled if role != "train"]),
+        settings=choose_train_settings(
+            training, [annotations[role] for role in labelled if role != "train"]
+        ),
         scoring=scoring,
-        skip_empty=bool(reading.labels["train"].images_without_labels),
+        skip_empty=bool(reader.labels["train"].images_without_labels),
     )
 
 
-def _hold_out(split: Split, reading: Reading, format: str | None) -> tuple[Split, Split, str]:
-    survey = reading.surveys["train"][0]
-    reason = f"there are under {_LEAST_TO_HOLD_OUT} labelled images"
-    if len(list(survey.filled())) >= _LEAST_TO_HOLD_OUT:
+def _hold_out(split: Split, reader: DataReader, format: str | None) -> tuple[Split, Split, str]:
+    anns = reader.annotations["train"][0]
+    reason = f"there are under {_MIN_IMAGES_TO_HOLD_OUT} labelled images"
+    if len(list(anns.nonempty_images())) >= _MIN_IMAGES_TO_HOLD_OUT:
         training, validation = replace(split, subset="train"), replace(split, subset="val")
-        held = read_split(validation, format=format, classes=survey.classes).images
+        held = read_split(validation, format=format, classes=anns.classes).images
         paths = {image.path for image in held}
-        apart = [survey.images[image].path in paths for image in survey.image[survey.usable]]
-        labels = survey.labels[survey.usable].tolist()
-        taught = {label for label, out in zip(labels, apart, strict=True) if not out}
-        if any(apart) and taught == set(labels):
+        held_out = [anns.images[image].path in paths for image in anns.image_index[anns.usable]]
+        labels = anns.labels[anns.usable].tolist()
+        in_train = {label for label, out in zip(labels, held_out, strict=True) if not out}
+        if any(held_out) and in_train == set(labels):
             scoring = "Scores come from a fifth of the images, which training leaves out."
             return training, validation, scoring
         reason = "holding out a fifth would lose a class, or have no object"
@@ -158,10 +159,10 @@ def _hold_out(split: Split, reading: Reading, format: str | None) -> tuple[Split
     return split, split, scoring
 
 
-def _tuple(names: Sequence[str]) -> str:
+def _tuple_literal(names: Sequence[str]) -> str:
     words = [_literal(name) for name in names]
     if len(line := ", ".join(words)) <= 86:
-        return f"({line}{',' * (len(words) == 1)})"
+        return f"({line},)" if len(words) == 1 else f"({line})"
     return "(\n" + "".join(f"    {word},\n" for word in words) + ")"
 
 
