@@ -12,8 +12,8 @@ from whole_model import CLASSES, detected_scenes
 
 from mmext.datasets import LoadImage
 from mmext.evaluation import DOTAMetric
-from mmext.evaluation.dota_metric import ImageResult
-from mmext.evaluation.error_report.writing import write_error_report
+from mmext.evaluation.dota_metric import EvalImage
+from mmext.evaluation.error_report.writer import write_error_report
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
         path = f"{folder}/tile.png"
         cv2.imwrite(path, np.random.default_rng(0).integers(64, 96, (1024, 1024, 3), np.uint8))
         scenes = detected_scenes(args.detections)
-        metric.scored = [ImageResult("", path, False, *scene) for scene in scenes]
+        metric.scored = [EvalImage("", path, False, *scene) for scene in scenes]
         before, start = peak_megabytes(), time.process_time()
         write_error_report(metric, Path(folder), None, LoadImage(), "generated")
         print(

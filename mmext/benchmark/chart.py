@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 from matplotlib.figure import Figure
 
 from .rows import REFERENCE, Row, Timing
@@ -39,8 +39,7 @@ def draw(rows: Sequence[Row], device: str, path: Path) -> None:
     """Draw the rows that are in the first row's setting."""
     setting = [getattr(rows[0], name) for name in SETTINGS]
     rows = [row for row in rows if [getattr(row, name) for name in SETTINGS] == setting]
-    defaults: Any = {k: v for k, v in matplotlib.rcParamsDefault.items() if k != "backend"}
-    with matplotlib.rc_context({**defaults, **_STYLE}):
+    with matplotlib.style.context(_STYLE, after_reset=True):
         figure = Figure(figsize=(10, 1.6 + 0.22 * len(rows)), layout="constrained")
         axes = figure.subplots()
         for name, (colour, marker) in _MARKS.items():

@@ -1,4 +1,8 @@
-"""Where a model goes wrong, in numbers. Hits and false alarms are those that the mAP counts."""
+"""Where a model goes wrong, in numbers.
+
+Hits (true positives), false alarms (false positives) and misses (false negatives) are those that
+the mAP counts.
+"""
 
 import math
 from collections import Counter
@@ -7,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
-from .angle_error import angle_errors, iou_when_turned
+from .angle_error import angle_errors, iou_at_equal_angle
 from .average_precision import ClassScore, check_settings, score_classes
 from .instances import Detections, GroundTruth
-from .matching import joined
-from .mistakes import FALSE_ALARMS, MISSES, Outcome, judge
+from .matching import concatenate_images
+from .outcomes import FALSE_ALARMS, MISSES, MatchOutcome, classify_outcomes
 from .ranking import Ranking, rank_detections
 
 # By the square root of the area, in pixels. COCO's "small" is cut in two, for aerial images.
@@ -38,7 +42,7 @@ class Tradeoff:
 
 @dataclass(frozen=True)
 class AngleErrors:
-    """For each object that a detection fits but for its angle: see :func:`angle_errors`."""
+    """The :func:`angle_errors` of the objects that a detection matches, its angle aside."""
 
     labels: np.ndarray
     degrees: np.ndarray
@@ -56,7 +60,7 @@ class ErrorAnalysis:
         by_size: The same for each of ``SIZES``.
         tradeoff: Hits against false alarms, of all classes together.
         class_tradeoffs: The same for each class.
-        detections: The number of detections, indexed ``[class, Outcome]``.
+        detections: The number of detections, indexed ``[class, outcome]``.
         objects: The number of objects, indexed in the same way.
         confusions: The number of detections of a wrong class, by the true and the given class.
         angles: The errors of angle.
@@ -76,7 +80,15 @@ class ErrorAnalysis:
     outcomes: list[tuple[np.ndarray, np.ndarray]]
 
     def worst_images(self, count: int) -> list[tuple[int, int, int]]:
-        """Return the index, misses and false alarms of the images with the most of the two."""
+        """Find the images with the most misses and false alarms together.
+
+        Args:
+            count: The most images to return.
+
+        Returns:
+            Each image's index, misses and false alarms, the worst first. Images with neither are
+            left out.
+        """
         rows = [
             (index, int(np.isin(objects, MISSES).sum()), int(np.isin(found, FALSE_ALARMS).sum()))
             for index, (found, objects) in enumerate(self.outcomes)
@@ -86,8 +98,8 @@ class ErrorAnalysis:
 
 def check_score_threshold(score_thr: float | None) -> None:
     """Raise a UserError unless this is None or a score."""
-    if score_thr is not None and not 0 <= score_thr <= 1:
-        raise UserError(f"The score threshold for errors must be from 0 to 1, got {score_thr}.")
+    if score_thr is not None:
+        Arguments().fraction("The score threshold for errors", score_thr)
 
 
 def analyse_errors(
@@ -105,18 +117,34 @@ def analyse_errors(
         iou_thr: The least IoU of a match.
         eval_mode: As for :func:`score_detections`.
         score_thr: The least score of a detection that counts. None takes that with the best F1.
+
+    Returns:
+        The counts of hits, misses and false alarms by cause, the errors of angle, and the APs by
+        size.
+
+    Example:
+        >>> boxes, labels = np.array([[50, 30, 40, 10, 0.0], [50, 90, 40, 10, 0]]), np.array([0, 0])
+        >>> truth = GroundTruth(boxes, labels, ignored=np.array([False, False]))
+        >>> found = Detections(boxes[:1], labels[:1], scores=np.array([0.9]))
+        >>> analyse_errors([(found, truth)], num_classes=1).worst_images(1)
+        [(0, 1, 0)]
     """
     check_settings([iou_thr], eval_mode)
     check_score_threshold(score_thr)
     ranking = rank_detections(images, num_classes)
-    boxes, labels, _ = (part[ranking.order] for part in joined([found for found, _ in images]))
+    boxes, labels, _ = (
+        part[ranking.order] for part in concatenate_images([found for found, _ in images])
+    )
     scores = np.concatenate([found.scores for found, _ in images], dtype=np.float32)[ranking.order]
-    object_boxes = joined([truth for _, truth in images])[0]
-    hit, counted = ranking.verdicts(iou_thr)
+    object_boxes = concatenate_images([truth for _, truth in images])[0]
+    hit, counted = ranking.hits(iou_thr)
     class_scores = score_classes(ranking, hit, counted, ~ranking.ignored, eval_mode)
 
     tradeoffs = [
-        Tradeoff(score.objects, *(_reaching(scores[part][x[part]]) for x in (hit, counted & ~hit)))
+        Tradeoff(
+            score.objects,
+            *(_count_at_thresholds(scores[part][x[part]]) for x in (hit, counted & ~hit)),
+        )
         for score, part in zip(class_scores, ranking.classes, strict=True)
     ]
     tradeoff = Tradeoff(
@@ -125,9 +153,11 @@ def analyse_errors(
         np.sum([one.false_alarms for one in tradeoffs], axis=0),
     )
     score_thr = tradeoff.best_threshold() if score_thr is None else score_thr
-    detections, objects, nearest = judge(images, ranking, iou_thr, scores >= np.float32(score_thr))
+    detections, objects, nearest = classify_outcomes(
+        images, ranking, iou_thr, scores >= np.float32(score_thr)
+    )
 
-    confused = detections == Outcome.WRONG_CLASS
+    confused = detections == MatchOutcome.WRONG_CLASS
     true_labels = ranking.object_labels[nearest[confused]]
     unranked = np.empty_like(detections)
     unranked[ranking.order] = detections
@@ -140,30 +170,32 @@ def analyse_errors(
         by_size=_by_size(ranking, boxes, object_boxes, iou_thr, eval_mode),
         tradeoff=tradeoff,
         class_tradeoffs=tradeoffs,
-        detections=_tally(labels, detections, num_classes),
-        objects=_tally(ranking.object_labels, objects, num_classes),
+        detections=_count_outcomes(labels, detections, num_classes),
+        objects=_count_outcomes(ranking.object_labels, objects, num_classes),
         confusions=Counter(zip(true_labels.tolist(), labels[confused].tolist(), strict=True)),
         angles=_angles(ranking, boxes, object_boxes, detections, iou_thr),
         outcomes=list(zip(*by_image, strict=True)),
     )
 
 
-def _reaching(scores: np.ndarray) -> np.ndarray:
-    """Count the scores that reach each threshold."""
+def _count_at_thresholds(scores: np.ndarray) -> np.ndarray:
+    """Count the scores that are at least each of ``SCORE_THRESHOLDS``."""
     rising = np.sort(scores[~np.isnan(scores)])
     return len(rising) - np.searchsorted(rising, SCORE_THRESHOLDS.astype(np.float32))
 
 
-def _tally(labels: np.ndarray, outcomes: np.ndarray, num_classes: int) -> np.ndarray:
-    cells = np.bincount(labels * len(Outcome) + outcomes, minlength=num_classes * len(Outcome))
-    return cells.reshape(-1, len(Outcome))
+def _count_outcomes(labels: np.ndarray, outcomes: np.ndarray, num_classes: int) -> np.ndarray:
+    cells = np.bincount(
+        labels * len(MatchOutcome) + outcomes, minlength=num_classes * len(MatchOutcome)
+    )
+    return cells.reshape(-1, len(MatchOutcome))
 
 
 def _by_size(
     ranking: Ranking, boxes: np.ndarray, objects: np.ndarray, iou_thr: float, eval_mode: str
 ) -> dict[str, list[ClassScore]]:
     """Score each size. A detection has the size of the object that it matches, or else its own."""
-    hit, counted = ranking.verdicts(iou_thr)
+    hit, counted = ranking.hits(iou_thr)
     sizes, object_sizes = _size_indices(boxes), _size_indices(objects)
     matched = ranking.overlaps >= iou_thr
     sizes[matched] = object_sizes[ranking.targets[matched]]
@@ -186,14 +218,14 @@ def _size_indices(boxes: np.ndarray) -> np.ndarray:
 def _angles(
     ranking: Ranking, boxes: np.ndarray, objects: np.ndarray, outcomes: np.ndarray, iou_thr: float
 ) -> AngleErrors:
-    """Measure each object against its hit, or else the best false alarm that a turn would mend.
+    """Compare each object with its hit, or else its best false alarm that is off only in angle.
 
     Hits alone would hide the large errors, since a long box that is far off in angle is no hit.
     """
     alarms = np.flatnonzero(np.isin(outcomes, FALSE_ALARMS) & (ranking.overlaps > 0))
     alarms = alarms[~ranking.ignored[ranking.targets[alarms]]]
-    alarms = alarms[iou_when_turned(boxes[alarms], objects[ranking.targets[alarms]]) >= iou_thr]
-    candidates = np.concatenate([np.flatnonzero(outcomes == Outcome.HIT), alarms])
+    alarms = alarms[iou_at_equal_angle(boxes[alarms], objects[ranking.targets[alarms]]) >= iou_thr]
+    candidates = np.concatenate([np.flatnonzero(outcomes == MatchOutcome.HIT), alarms])
     targets, firsts = np.unique(ranking.targets[candidates], return_index=True)
     errors = angle_errors(boxes[candidates[firsts]], objects[targets])
     return AngleErrors(ranking.object_labels[targets], *errors)

@@ -1,4 +1,4 @@
-"""How far a detection is turned from its object, whichever way the two boxes are written."""
+"""The angle between a detection and its object, in any angle convention."""
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ def angle_errors(boxes: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, np
     return np.minimum(turn, period - turn), square
 
 
-def iou_when_turned(boxes: np.ndarray, objects: np.ndarray) -> np.ndarray:
+def iou_at_equal_angle(boxes: np.ndarray, objects: np.ndarray) -> np.ndarray:
     """Return the IoU that each box would have with its object, were their long sides parallel."""
     first, second = _long_side_first(boxes), _long_side_first(objects)
     first[:, 4] = second[:, 4]

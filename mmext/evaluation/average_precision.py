@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
 
 from .instances import Detections, GroundTruth
 from .ranking import Ranking, rank_detections
-
-EVAL_MODES = ("11points", "area")
 
 # Three of these lie just above their decimal (0.30000000000000004), so a recall of exactly 0.3
 # misses that level. The devkit and MMRotate have the same levels, and scores must equal theirs.
@@ -25,9 +23,8 @@ class ClassScore:
     Attributes:
         objects: The number of objects that are not ignored.
         detections: The number of detections.
-        recall: The curve, by falling score, with a point per detection that is a hit or a false
-            alarm.
-        precision: The curve's other coordinate.
+        recall: ``[K]``, after each of the K true or false positives, by falling score.
+        precision: ``[K]``, at the same points.
         ap: The average precision, or NaN if ``objects`` is 0.
     """
 
@@ -46,22 +43,17 @@ def iou_thresholds(setting: float | str | Iterable[float]) -> list[float]:
         low, high = (round(100 * float(end)) for end in match.groups())
         if low <= high and (high - low) % 5 == 0:
             return [percent / 100 for percent in range(low, high + 1, 5)]
-    raise UserError(
-        "iou_thrs must be a number, a list of numbers, or a rising range in steps of 0.05 such as "
-        f"'0.5:0.95', got {setting!r}."
-    )
+    expected = "a number, a list of numbers, or a rising range in steps of 0.05 such as '0.5:0.95'"
+    raise Arguments().error("iou_thrs", expected, setting)
 
 
 def check_settings(iou_thrs: Sequence[float], eval_mode: str) -> None:
     """Raise a UserError for settings that :func:`score_detections` does not take."""
-    if eval_mode not in EVAL_MODES:
-        raise UserError(f"eval_mode must be '11points' or 'area', got {eval_mode!r}.")
+    Arguments().choice("eval_mode", eval_mode, "11points", "area")
     valid = all(isinstance(value, int | float) and 0 < value <= 1 for value in iou_thrs)
     if not valid or not iou_thrs or len(set(iou_thrs)) < len(iou_thrs):
-        raise UserError(
-            f"iou_thrs must be different numbers above 0 and up to 1, such as [0.5, 0.75], got "
-            f"{list(iou_thrs)}."
-        )
+        expected = "different numbers above 0 and up to 1, such as [0.5, 0.75]"
+        raise Arguments().error("iou_thrs", expected, list(iou_thrs))
 
 
 def score_detections(
@@ -70,7 +62,7 @@ def score_detections(
     iou_thrs: Sequence[float] | str = (0.5,),
     eval_mode: str = "11points",
 ) -> list[list[ClassScore]]:
-    """Return the scores of one or more images, indexed ``[threshold][class]``.
+    """Compute each class's precision, recall and average precision over one or more images.
 
     A detection is judged only against the object of its class that it overlaps most. With an IoU
     below the threshold it is a false alarm. Otherwise it counts for nothing if that object is
@@ -82,12 +74,22 @@ def score_detections(
         num_classes: Labels run from 0 to this, exclusive.
         iou_thrs: The least IoUs of a match, or a range such as ``'0.5:0.95'``.
         eval_mode: ``'11points'`` (VOC 2007) or ``'area'`` (under the whole curve, VOC 2010).
+
+    Returns:
+        The scores, indexed ``[threshold][class]``.
+
+    Example:
+        >>> boxes, labels = np.array([[50, 30, 40, 10, 0.0], [50, 90, 40, 10, 0]]), np.array([0, 0])
+        >>> truth = GroundTruth(boxes, labels, ignored=np.array([False, False]))
+        >>> found = Detections(boxes[:1], labels[:1], scores=np.array([0.9]))
+        >>> score_detections([(found, truth)], num_classes=1, eval_mode="area")[0][0].ap
+        0.5
     """
     iou_thrs = iou_thresholds(iou_thrs)
     check_settings(iou_thrs, eval_mode)
     ranking = rank_detections(images, num_classes)
     return [
-        score_classes(ranking, *ranking.verdicts(threshold), ~ranking.ignored, eval_mode)
+        score_classes(ranking, *ranking.hits(threshold), ~ranking.ignored, eval_mode)
         for threshold in iou_thrs
     ]
 

@@ -1,6 +1,5 @@
 """Rotated mAP and submission files behind MMEngine's metric interface."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,11 @@ from mmdet.structures.bbox import HorizontalBoxes, convert_box_type
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
+from mmext.datasets.messages import warn
 from mmext.registry import METRICS
 from mmext.structures import RotatedBoxes
-from mmext.utils import UserError
+from mmext.utils import UserError, format_table
+from mmext.utils.arguments import Arguments
 
 from .average_precision import ClassScore, check_settings, iou_thresholds, mean_ap, score_detections
 from .instances import Detections, GroundTruth
@@ -23,7 +24,7 @@ from .tiles import locate_tile, merge_patches
 
 
 @dataclass(frozen=True)
-class ImageResult:
+class EvalImage:
     """What the metric keeps of an image. The path is empty if the sample gave none."""
 
     name: str
@@ -59,6 +60,11 @@ class DOTAMetric(BaseMetric):
     Attributes:
         keep_scored: Set this to keep each evaluation's images in ``scored``.
         scored: The labelled images of the last evaluation, in the main process only.
+
+    Example:
+        >>> val_evaluator = dict(type="mmext.DOTAMetric", iou_thrs="0.5:0.95")  # In a config.
+        >>> DOTAMetric(iou_thrs="0.5:0.6").iou_thrs
+        [0.5, 0.55, 0.6]
     """
 
     default_prefix = "dota"
@@ -84,16 +90,14 @@ class DOTAMetric(BaseMetric):
                 "DOTAMetric: format_only and merge_patches write files, but there is no out_dir. "
                 "Set it in the config, or pass --out DIR to the test command."
             )
-        if not 0 <= merge_iou_thr <= 1:
-            raise UserError(f"DOTAMetric: merge_iou_thr must be 0 to 1, got {merge_iou_thr}.")
         self.eval_mode = eval_mode
         self.out_dir = out_dir
         self.format_only = format_only
         self.merge_patches = merge_patches
-        self.merge_iou_thr = merge_iou_thr
+        self.merge_iou_thr = Arguments(self).fraction("merge_iou_thr", merge_iou_thr)
         self.like_mmrotate = like_mmrotate
         self.keep_scored = False
-        self.scored: list[ImageResult] = []
+        self.scored: list[EvalImage] = []
 
     @property
     def _classes(self) -> Sequence[str]:
@@ -105,17 +109,22 @@ class DOTAMetric(BaseMetric):
         return self.dataset_meta["classes"]
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
-        """Keep a batch's boxes. What would fail at the end of a long test fails here already."""
+        """Keep a batch's boxes. Bad input raises here, and not at the end of a long test.
+
+        Args:
+            data_batch: The loader's batch, which is not used.
+            data_samples: For each image, ``pred_instances`` with ``[N, 5]`` ``bboxes``, ``[N]``
+                ``labels`` and ``[N]`` ``scores``. Labelled images have ``gt_instances`` too, and
+                may have ``ignored_instances``.
+        """
         if self.out_dir is not None and not self.results:
             submission_names(self._classes)
         for sample in data_samples:
             predicted = sample["pred_instances"]
             found = Detections(*self._unpack(predicted), _to_numpy(predicted["scores"].float()))
-            path, horizontal = (
-                str(sample.get("img_path") or ""),
-                _box_tensor(predicted).size(1) == 4,
-            )
-            image = ImageResult(self._name(sample), path, horizontal, found, self._truth(sample))
+            path = str(sample.get("img_path") or "")
+            horizontal = _box_tensor(predicted).size(1) == 4
+            image = EvalImage(self._name(sample), path, horizontal, found, self._truth(sample))
             if image.truth is None and self.out_dir is None:
                 raise UserError(
                     "DOTAMetric has no ground truth to score and no folder to write to. Give the "
@@ -164,8 +173,16 @@ class DOTAMetric(BaseMetric):
             )
         return _to_numpy(boxes), labels
 
-    def compute_metrics(self, results: list[ImageResult]) -> dict[str, float]:
-        """Write the files, log a table of the classes, and return the metrics."""
+    def compute_metrics(self, results: list[EvalImage]) -> dict[str, float]:
+        """Write the files, log a table of the classes, and compute the metrics.
+
+        Args:
+            results: What :meth:`process` kept of each image, from all ranks.
+
+        Returns:
+            The metrics by name, without the prefix. There are none with ``format_only`` or without
+            labels.
+        """
         if self.out_dir is not None:
             self._write(self.out_dir, [(image.name, image.found) for image in results])
         if self.format_only:
@@ -175,13 +192,13 @@ class DOTAMetric(BaseMetric):
             print_log("The data has no labels, so there is nothing to score.", logger="current")
             return {}
         if len(labelled) < len(results):
-            _warn(f"Only {len(labelled)} of {len(results)} images have labels and are scored.")
+            warn(f"Only {len(labelled)} of {len(results)} images have labels and are scored.")
 
         if self.keep_scored:
             self.scored = [image for image in results if image.truth is not None]
         scores = score_detections(labelled, len(self._classes), self.iou_thrs, self.eval_mode)
         if not any(score.objects for score in scores[0]):
-            _warn("The labels have no object that counts, so the mAP is 0. Check ann_file.")
+            warn("The labels have no object that counts, so the mAP is 0. Check ann_file.")
         columns = {f"AP{100 * thr:g}": row for thr, row in zip(self.iou_thrs, scores, strict=True)}
         print_log("\n" + _table(self._classes, columns), logger="current")
         means = {key: mean_ap(row) for key, row in columns.items()}
@@ -220,20 +237,14 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().copy()
 
 
-def _warn(message: str) -> None:
-    print_log(message, logger="current", level=logging.WARNING)
-
-
 def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) -> str:
     """Lay out a row per class. The recall is that at the first threshold."""
-    rows = [["class", "objects", "detections", "recall", *columns]]
+    rows = []
     for name, *scores in zip(classes, *columns.values(), strict=True):
         first = scores[0]
         values = [first.recall.max(initial=0), *(score.ap for score in scores)]
         cells = [f"{value:.3f}" if first.objects else "-" for value in values]
         rows.append([name, str(first.objects), str(first.detections), *cells])
     rows.append(["mean", "", "", "", *(f"{mean_ap(row):.3f}" for row in columns.values())])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    header = ["class", "objects", "detections", "recall", *columns]
+    return format_table(header, rows, labels=1, rule=False)

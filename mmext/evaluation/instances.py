@@ -1,8 +1,4 @@
-"""One image's detections and ground truth, as NumPy arrays.
-
-Boxes are float32 ``[N, 5]``: ``(cx, cy, w, h, angle)`` in the original image's pixels and in
-radians, clockwise. Labels are int64 ``[N]``.
-"""
+"""One image's detections and ground truth, as NumPy arrays."""
 
 from dataclasses import dataclass
 
@@ -11,7 +7,14 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Detections:
-    """What a model found in one image. ``scores`` is ``[N]``."""
+    """What a model found in one image.
+
+    Attributes:
+        boxes: float32 ``[N, 5]`` as ``(cx, cy, w, h, angle)``, in the original image's pixels and
+            in radians, clockwise.
+        labels: int64 ``[N]`` class indices.
+        scores: ``[N]``.
+    """
 
     boxes: np.ndarray
     labels: np.ndarray
@@ -20,7 +23,14 @@ class Detections:
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """The objects of one image. ``ignored`` is bool ``[N]``, true for difficult objects."""
+    """The labelled objects of one image.
+
+    Attributes:
+        boxes: float32 ``[N, 5]`` as ``(cx, cy, w, h, angle)``, in the original image's pixels and
+            in radians, clockwise.
+        labels: int64 ``[N]`` class indices.
+        ignored: bool ``[N]``, true for difficult objects, which need not be found.
+    """
 
     boxes: np.ndarray
     labels: np.ndarray

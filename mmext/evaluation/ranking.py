@@ -1,4 +1,4 @@
-"""A data set's detections in the order in which they are judged."""
+"""A data set's detections, matched to objects and sorted by class and score."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Ranking:
 
     Attributes:
         order: Each ranked detection's place among the detections of all images.
-        classes: Each class's run of ranked detections.
+        classes: Each class's slice of the ranked detections.
         overlaps: Each ranked detection's greatest IoU with an object of its image and class.
         targets: That object. At an IoU of 0 it means nothing.
         object_labels: Each object's class.
@@ -31,8 +31,8 @@ class Ranking:
     object_labels: np.ndarray
     ignored: np.ndarray
 
-    def verdicts(self, iou_thr: float) -> tuple[np.ndarray, np.ndarray]:
-        """Say of each ranked detection whether it is a hit, and whether it counts at all."""
+    def hits(self, iou_thr: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return masks of the ranked detections: the true positives, and all but the ignored."""
         matched = np.flatnonzero(self.overlaps >= iou_thr)
         counted = np.ones(len(self.order), bool)
         counted[matched] = ~self.ignored[self.targets[matched]]
@@ -61,7 +61,7 @@ def rank_detections(images: Sequence[tuple[Detections, GroundTruth]], num_classe
 
 
 def _order(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Order by label, falling score and place, as ``lexsort`` does in several times the time."""
+    """Sort by label, falling score and index. ``np.lexsort`` would take several times as long."""
     order = np.argsort(-scores)
     ranked = scores[order]
     # That sort is fast but not stable. NaNs come last, and count as equal.

@@ -1,7 +1,5 @@
 """The files that DOTA's evaluation server and devkit take for the oriented task."""
 
-import logging
-import os
 import re
 import unicodedata
 import zipfile
@@ -11,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from mmengine.logging import print_log
 
+from mmext.datasets.messages import warn
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, atomic_write
+from mmext.utils.files import PathLike
 
 from .instances import Detections
 
@@ -50,7 +49,7 @@ def _file_name(name: str, *, keep_marks: bool) -> str:
 
 
 def write_submission(
-    out_dir: str | os.PathLike[str],
+    out_dir: PathLike,
     images: Iterable[tuple[str, Detections]],
     classes: Sequence[str],
     *,
@@ -64,6 +63,12 @@ def write_submission(
             out, with a warning.
         classes: The class names, by label.
         archive: Also pack the files as ``Task1.zip``, for upload.
+
+    Example:
+        >>> found = Detections(np.array([[50, 30, 40, 10, 0]]), np.array([0]), np.array([0.9]))
+        >>> write_submission("results", [("P0001", found)], ["ship"])
+        >>> print(Path("results/Task1_ship.txt").read_text())
+        P0001 0.900000 30.00 25.00 70.00 25.00 70.00 35.00 30.00 35.00
     """
     names = submission_names(classes)
     lines: list[list[str]] = [[] for _ in classes]
@@ -96,16 +101,12 @@ def write_submission(
         ) from None
 
     if broken:
-        print_log(
+        warn(
             f"{broken} detection(s) with a NaN or an infinity were not written. The model has "
-            "probably diverged; check its training loss.",
-            logger="current",
-            level=logging.WARNING,
+            "probably diverged; check its training loss."
         )
     if spaced:
-        print_log(
+        warn(
             f"{len(spaced)} image name(s) hold spaces, such as {spaced[0]!r}. The DOTA devkit "
-            "splits lines at spaces, so rename the images before you use it on these files.",
-            logger="current",
-            level=logging.WARNING,
+            "splits lines at spaces, so rename the images before you use it on these files."
         )

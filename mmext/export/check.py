@@ -17,18 +17,18 @@ from mmext.utils import UserError
 
 from .formats import Run
 
-# Neither is the 2 that the graph is traced with.
+# Both differ from the batch size of 2 that the graph is traced with.
 BATCH_SIZES = (1, 3)
 TOLERANCE = 2e-3
-# Most cells score near 0, where only a relative error tells. Runtimes approximate the sigmoid's
-# tail, so it stops being relative here.
-_LEAST_SCORE = 1e-3
-# How near to a tie rounding can decide it, in radians and as a share of a side.
+# Most scores are near 0, so their errors are relative. Below this they are absolute, since runtimes
+# approximate the sigmoid's tail.
+_SCORE_FLOOR = 1e-3
+# Rounding can flip a comparison of angles (in radians) or of sides (relative) that is this close.
 _TIE = 1e-3
-_EVERY_CELL = {"score_thr": -1, "nms_pre": -1, "min_bbox_size": -1}
+_KEEP_ALL_CFG = {"score_thr": -1, "nms_pre": -1, "min_bbox_size": -1}
 
 
-class Errors(NamedTuple):
+class MaxErrors(NamedTuple):
     """The greatest differences between a file and its model.
 
     Attributes:
@@ -42,40 +42,41 @@ class Errors(NamedTuple):
 
 def check_export(
     model: S2ANet, shape: Sequence[int], run: Run, run_with_anchors: Callable[[], Run]
-) -> Errors:
+) -> MaxErrors:
     """Raise :class:`UserError` unless a file gives the model's boxes and scores.
 
     Args:
         model: The ordinary model, in evaluation mode.
         shape: ``[C, H, W]`` of an image.
-        run: The file.
-        run_with_anchors: Makes a like file that also gives its anchors, if they are needed.
+        run: Runs the exported file.
+        run_with_anchors: Exports a second file that also returns its anchors. It is called only
+            if the first comparison fails: see ``_align_tied_anchors``.
     """
     run_with_anchors = functools.cache(run_with_anchors)
     found = []
     for batch in BATCH_SIZES:
-        images = _textures(batch, shape)
+        images = _test_images(batch, shape)
         outputs = run(images)
-        errors = _errors(model, images, outputs)
+        errors = _max_errors(model, images, outputs)
         if max(errors) > TOLERANCE:
-            errors = _errors(model, images, outputs, run_with_anchors()(images)[2:])
+            errors = _max_errors(model, images, outputs, run_with_anchors()(images)[2:])
         if max(errors) > TOLERANCE:
             raise _mismatch(
                 f"for a batch of {batch}, boxes differ by up to {errors.box:.2g} of their size and "
                 f"scores by {errors.score:.2g} of theirs, and {TOLERANCE} is allowed"
             )
         found.append(errors)
-    return Errors(*map(max, zip(*found, strict=True)))
+    return MaxErrors(*map(max, zip(*found, strict=True)))
 
 
 def box_distances(first: Tensor, second: Tensor) -> Tensor:
-    """Give the pixels between the corners of ``[..., 5]`` boxes, however each is written."""
+    """The greatest distance between two ``[..., 5]`` boxes' corners, in any angle convention."""
     ours, theirs = boxes_to_corners(first.double()), boxes_to_corners(second.double())
     turns = [(ours - theirs.roll(turn, dims=-2)).norm(dim=-1).amax(dim=-1) for turn in range(4)]
     return torch.stack(turns).amin(dim=0)
 
 
-def _textures(batch: int, shape: Sequence[int]) -> Tensor:
+def _test_images(batch: int, shape: Sequence[int]) -> Tensor:
     """Draw seeded images with detail at every scale, and other detail in each channel."""
     generator = torch.Generator().manual_seed(batch)
     channels, *size = shape
@@ -87,10 +88,10 @@ def _textures(batch: int, shape: Sequence[int]) -> Tensor:
     return images.clamp(0, 255).round()
 
 
-def _errors(
-    model: S2ANet, images: Tensor, outputs: Sequence[Tensor], their_anchors: Sequence[Tensor] = ()
-) -> Errors:
-    boxes, scores, anchors = _reference(model, images, their_anchors)
+def _max_errors(
+    model: S2ANet, images: Tensor, outputs: Sequence[Tensor], file_anchors: Sequence[Tensor] = ()
+) -> MaxErrors:
+    boxes, scores, anchors = _reference(model, images, file_anchors)
     if not (boxes.isfinite().all() and scores.isfinite().all()):
         raise UserError(
             "The torch model itself gives NaN or infinite results, so its training has probably "
@@ -105,29 +106,29 @@ def _errors(
     if not _in_convention(outputs[0], convention):
         raise _mismatch(f"its boxes are not in the {convention} convention")
     sizes = torch.maximum(_longer_side(boxes), _longer_side(anchors))
-    return Errors(
+    return MaxErrors(
         (box_distances(outputs[0], boxes) / sizes).max().item(),
-        ((outputs[1] - scores).abs() / scores.clamp(min=_LEAST_SCORE)).max().item(),
+        ((outputs[1] - scores).abs() / scores.clamp(min=_SCORE_FLOOR)).max().item(),
     )
 
 
 @torch.no_grad()
 def _reference(
-    model: Any, images: Tensor, their_anchors: Sequence[Tensor]
+    model: Any, images: Tensor, file_anchors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Give the boxes, scores and anchors of the model's own preprocessor, layers and decoding."""
     heads = [model.bbox_head_init, *model.bbox_head_refine]
     with ExitStack() as hooks:
-        for maker, user, theirs in zip(heads, heads[1:], their_anchors, strict=False):
-            settle = functools.partial(_settle_ties, maker.bbox_coder, theirs)
-            hooks.enter_context(user.feat_refine_module.register_forward_pre_hook(settle))
+        for head, next_head, theirs in zip(heads, heads[1:], file_anchors, strict=False):
+            align = functools.partial(_align_tied_anchors, head.bbox_coder, theirs)
+            hooks.enter_context(next_head.feat_refine_module.register_forward_pre_hook(align))
         inputs = model.data_preprocessor({"inputs": list(images)})["inputs"]
         logits, deltas, anchors = model.last_stage(inputs)
     results = heads[-1].predict_by_feat(
         logits,
         deltas,
         batch_img_metas=[{"img_shape": tuple(images.shape[2:])}] * len(images),
-        cfg=_EVERY_CELL,
+        cfg=_KEEP_ALL_CFG,
         with_nms=False,
         rois=anchors[-1],
     )
@@ -141,8 +142,8 @@ def _reference(
     return boxes, scores, anchors[-1]
 
 
-def _settle_ties(coder: Any, theirs: Tensor, module: Any, args: tuple[Any, Tensor]) -> None:
-    """Write anchors as the file does, in place, where rounding chooses between two ways.
+def _align_tied_anchors(coder: Any, theirs: Tensor, module: Any, args: tuple[Any, Tensor]) -> None:
+    """A forward pre-hook that takes over the file's anchors where rounding decides their form.
 
     An anchor whose angle is at the end of its range may gain a half turn, and a square one may
     swap its sides. It is the same rectangle, but AlignConv's taps come in another order, and so

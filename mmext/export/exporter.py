@@ -16,7 +16,7 @@ from mmext.datasets.io.image_files import writing_to
 from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_settings
-from mmext.models import ExportableS2ANet, S2ANet
+from mmext.models import S2ANet
 from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS
 from mmext.utils import UserError, atomic_write
@@ -26,6 +26,7 @@ from mmext.utils.text import printable
 from .check import BATCH_SIZES, TOLERANCE, check_export
 from .formats import Run, format_of, trace
 from .preprocessing import checked_size, export_input
+from .s2anet import ExportableS2ANet
 
 FORMAT_VERSION = 1
 
@@ -87,13 +88,22 @@ def export(
         size: ``(width, height)`` of the input, or a square's side. The default is what the test
             pipeline gives.
         cfg_options: Values by dotted key, which override the config's.
+
+    Returns:
+        The file's path and metadata, and its greatest differences from the model. The file takes
+        float32 BGR ``[B, C, H, W]`` images from 0 to 255, and gives ``[B, N, 5]`` boxes and
+        ``[B, N, classes]`` scores, before the score threshold and NMS.
+
+    Example:
+        >>> result = export("my_config.py", "model.pth", "model.onnx", size=1024)  # doctest: +SKIP
+        >>> classes = result.metadata["classes"]  # doctest: +SKIP
     """
     path = Path(out).expanduser()
-    form = format_of(path)
+    file_format = format_of(path)
     sides = None if size is None else checked_size(size)
     cfg = load_config(config, cfg_options=cfg_options)
     require_settings(cfg, "exporting", "model", "test_dataloader")
-    _require_free(path, config, checkpoint)
+    _check_out_path(path, config, checkpoint)
     _require_s2anet(cfg)
     model, classes = load_model(cfg, checkpoint, torch.device("cpu"))
     images = export_input(cfg, sides)
@@ -121,16 +131,18 @@ def export(
     def with_anchors() -> Run:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
             file = Path(folder, path.name)
-            form.write(trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file)
-            return form.open(file)
+            file_format.write(
+                trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file
+            )
+            return file_format.open(file)
 
     with writing_to(path.parent), atomic_write(path) as partial:
-        form.write(trace(network, shape), metadata, partial)
-        errors = check_export(model, shape, form.open(partial), with_anchors)
-    return ExportResult(path, metadata, form.runtime, *errors, images.notes)
+        file_format.write(trace(network, shape), metadata, partial)
+        errors = check_export(model, shape, file_format.open(partial), with_anchors)
+    return ExportResult(path, metadata, file_format.runtime, *errors, images.notes)
 
 
-def _require_free(out: Path, *inputs: PathLike) -> None:
+def _check_out_path(out: Path, *inputs: PathLike) -> None:
     if out.is_dir():
         raise UserError(f"--out {out} is a folder. Name a file.")
     for given in inputs:

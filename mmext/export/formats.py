@@ -67,9 +67,9 @@ def format_of(out: Path) -> Format:
 
 def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
     """Record the network for any number of ``[C, H, W]`` images."""
-    # The tracer takes a size of 1 for a constant.
+    # torch.export specialises a dimension of size 1 to a constant.
     images = torch.zeros(2, *shape)
-    with _refusing("torch.export cannot trace the model"), without_stack_traces():
+    with _as_user_error("torch.export cannot trace the model"), without_stack_traces():
         program = torch.export.export(
             network,
             (images,),
@@ -79,16 +79,16 @@ def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProg
     # A block under no_grad or autocast becomes a graph of its own.
     parts = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes]
-    foreign = {
+    custom_ops = {
         str(node.target)
         for node in nodes
         if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order")
     }
-    _require_standard(foreign)
+    _require_standard(custom_ops)
     for node in nodes:
-        # These name the files of the machine that exports.
+        # Stack traces would put this machine's paths into the file.
         node.meta.pop("stack_trace", None)
-        # torch 2.6 records this question about types, and then cannot load the file.
+        # torch 2.6 records this unused call, and then cannot load the file.
         if node.target is torch.ops.aten.promote_types.default and not node.users:
             node.graph.erase_node(node)
     return program
@@ -99,7 +99,7 @@ def _write_onnx(
 ) -> None:
     import onnx
 
-    with _refusing("torch cannot write the model in ONNX"), without_stack_traces():
+    with _as_user_error("torch cannot write the model in ONNX"), without_stack_traces():
         converted = torch.onnx.export(
             program,
             input_names=["images"],
@@ -115,7 +115,7 @@ def _write_onnx(
     _require_standard({f"{node.domain}.{node.op_type}" for node in graph.node if node.domain})
     del model.opset_import[:]
     model.opset_import.add(domain="", version=OPSET)
-    # The exporter's notes on each part are all that needs a newer file format than the opset does.
+    # Only the exporter's metadata needs a newer IR version than the opset does, so drop it.
     parts = (graph.node, graph.input, graph.output, graph.value_info, graph.initializer)
     for part in (graph, *(item for items in parts for item in items)):
         part.ClearField("metadata_props")
@@ -130,9 +130,9 @@ def _open_onnx(path: Path) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # An arena would hold its peak while torch computes the reference.
+    # The arena would keep its peak memory while torch computes the reference.
     options.enable_cpu_mem_arena = False
-    # From bytes, so that a file which leans on another beside it fails.
+    # From bytes, so that a file which needs an external data file fails.
     session = onnxruntime.InferenceSession(
         path.read_bytes(), options, providers=["CPUExecutionProvider"]
     )
@@ -156,18 +156,18 @@ def _open_pt2(path: Path) -> Run:
         return torch.export.load(file).module()
 
 
-def _require_standard(foreign: set[str]) -> None:
-    if foreign:
+def _require_standard(custom_ops: set[str]) -> None:
+    if custom_ops:
         raise UserError(
-            f"The model needs operators that are not standard: {', '.join(sorted(foreign))}. Only "
+            f"The model needs operators that are not standard: {', '.join(sorted(custom_ops))}. Only "
             "S2ANet's own AlignConv and ORConv2d have a standard form, so train without the "
             "layers that call these."
         )
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
-    """Turn an exporter's failure into one message, and hold back its remarks on torch itself."""
+def _as_user_error(what: str) -> Iterator[None]:
+    """Turn an exporter's failure into a :class:`UserError`, and silence torch's own warnings."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

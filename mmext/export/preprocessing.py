@@ -13,7 +13,8 @@ from mmext.registry import DATASETS
 from mmext.utils import UserError
 
 MAX_SIDE = 8192
-_LEAVE_PIXELS = (
+# The transforms that leave the pixels as they are.
+_PIXEL_PRESERVING = (
     "LoadImage",
     "LoadImageFromFile",
     "LoadAnnotations",
@@ -62,8 +63,8 @@ def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
             if not step.get("keep_ratio"):
                 others.append("Resize without keep_ratio")
         elif kind == "Resize" and isinstance(step.get("scale_factor"), float):
-            factor = factor and factor * step["scale_factor"]
-        elif kind not in _LEAVE_PIXELS:
+            factor = None if factor is None else factor * step["scale_factor"]
+        elif kind not in _PIXEL_PRESERVING:
             others.append(kind)
             if kind == "Pad" and step.get("size") is not None:
                 fixed = step["size"]

@@ -39,6 +39,7 @@ class ExportableS2ANet(nn.Module):
         self.with_anchors = with_anchors
         self.requires_grad_(False)
         self.eval()
+        self._reverses_channels = _reverses_channels(self.model.data_preprocessor)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """Give a box and the classes' scores for each cell, by level, row and column.
@@ -60,20 +61,34 @@ class ExportableS2ANet(nn.Module):
         return (boxes, scores, *anchors) if self.with_anchors else (boxes, scores)
 
     def pad_colour(self, channels: int) -> list[float]:
-        """Give the pixel, in the input's channel order, that equals the preprocessor's padding."""
+        """Find the input pixel that the preprocessor turns into its padding value.
+
+        Args:
+            channels: The number of the input's channels.
+
+        Returns:
+            A value for each channel, in the input's order.
+        """
         preprocessor: Any = self.model.data_preprocessor
         colour = torch.full((channels,), float(preprocessor.pad_value))
-        if preprocessor._enable_normalize:
+        if hasattr(preprocessor, "mean"):
             colour = colour * preprocessor.std.flatten() + preprocessor.mean.flatten()
-        return (colour.flip(0) if preprocessor._channel_conversion else colour).tolist()
+        return (colour.flip(0) if self._reverses_channels else colour).tolist()
 
     def _preprocess(self, images: Tensor) -> Tensor:
         preprocessor: Any = self.model.data_preprocessor
-        if preprocessor._channel_conversion:
+        if self._reverses_channels:
             images = torch.cat(images.split(1, dim=1)[::-1], dim=1)
-        if preprocessor._enable_normalize:
+        if hasattr(preprocessor, "mean"):
             images = (images - preprocessor.mean) / preprocessor.std
         below, right = (-side % preprocessor.pad_size_divisor for side in images.shape[2:])
         if below or right:
             images = F.pad(images, (0, right, 0, below), value=preprocessor.pad_value)
         return images
+
+
+def _reverses_channels(preprocessor: nn.Module) -> bool:
+    """Whether ``bgr_to_rgb`` or ``rgb_to_bgr`` is on. Neither is a public attribute, so try it."""
+    pixels = torch.tensor([[0.0, 0, 0], [255, 0, 0]]).view(2, 3, 1, 1)
+    black, blue = preprocessor({"inputs": list(pixels)})["inputs"][..., 0, 0]
+    return bool((blue - black).abs().argmax() == 2)

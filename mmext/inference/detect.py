@@ -15,11 +15,9 @@ from mmext.utils.files import PathLike
 from mmext.utils.progress import ImageProgress
 
 from .detector import Detector
-from .result_files import DetectionFolder, DetectResult, ImageResult, is_drawn
+from .result_files import DetectionFolder, DetectResult, ImageResult, is_picture_folder
 
-__all__ = ["DetectResult", "detect"]
-
-_LONGEST_JPEG_SIDE = 65500
+_MAX_JPEG_SIDE = 65500
 
 
 def detect(
@@ -38,27 +36,43 @@ def detect(
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> DetectResult:
-    """Find the objects in images of any size.
+    """Find the objects in image files of any size, and write pictures, DOTA text and JSON.
 
-    An image that cannot be read is told on standard error and listed in the result's ``skipped``.
-    The arguments that are not described here are those of :class:`Detector`.
+    An image that cannot be read is reported on standard error and listed in the result's
+    ``skipped``. For arrays, or to load a model once for many calls, use :class:`Detector`.
 
     Args:
+        config: The config file.
+        checkpoint: A path, or any address that MMEngine has a loader for.
         images: Image files, and folders, which are searched with their subfolders.
         out: A folder for pictures, DOTA text and ``detections.json``. With None nothing is written.
+        score_thr: Detections with a lower score are left out.
+        scale: The factor by which an image is resized for the network. This and the next three
+            have the defaults that :class:`Detector` describes.
+        tile_size: The side of a tile, in the image's pixels.
+        overlap: The image's pixels that neighbouring tiles share.
+        whole: Cut no image, and resize each as ``mmext test`` does.
         picture_size: The longest side of a picture. With 0 there are no pictures.
+        device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
+        cfg_options: Values by dotted key, which override the config's.
         progress: Show progress on standard error.
+
+    Returns:
+        The detections of each image, and the inputs that were skipped.
+
+    Example:
+        >>> result = detect("my_config.py", "model.pth", "images", out="found")  # doctest: +SKIP
+        >>> boxes = result.images[0].detections.boxes  # doctest: +SKIP
     """
-    Arguments().integer("--picture-size", picture_size, 0, _LONGEST_JPEG_SIDE)
+    Arguments().integer("--picture-size", picture_size, 0, _MAX_JPEG_SIDE)
     folder = None if out is None else DetectionFolder(Path(out).expanduser())
-    files, faults = find_images(as_paths(images), leave_out=is_drawn)
+    files, unreadable = find_images(as_paths(images), leave_out=is_picture_folder)
     if not files:
-        raise UserError(
-            " ".join(["There is no image.", *faults.values(), "Name files or folders."])
-        )
+        reasons = " ".join(["There is no image.", *unreadable.values()])
+        raise UserError(f"{reasons} Name files or folders.")
     names = distinct_names(files)
     if folder:
-        folder.require_free(files, names)
+        folder.check_overwrites(files, names)
     detector = Detector(
         config,
         checkpoint,
@@ -71,43 +85,43 @@ def detect(
         cfg_options=cfg_options,
     )
     result = DetectResult(
-        detector.classes, skipped=dict(faults), out=folder.path if folder else None
+        detector.classes, skipped=dict(unreadable), out=folder.path if folder else None
     )
     settings = {
         "config": os.fspath(config),
         "checkpoint": os.fspath(checkpoint),
         "score_thr": float(score_thr),
-        "tiling": detector.tiling and dataclasses.asdict(detector.tiling),
+        "tiling": dataclasses.asdict(detector.tiling) if detector.tiling else None,
     }
     if folder:
-        submission_names(detector.classes)  # Refuses now what it would refuse at the end.
-        folder.claim(result, settings)
+        submission_names(detector.classes)  # Fail now on class names that clash as file names.
+        folder.create(result, settings)
 
-    def run(path: Path, name: str, shown: ImageProgress) -> None:
-        """A function, so that one image is freed before the next is read."""
+    def detect_in(path: Path, name: str, bar: ImageProgress) -> None:
+        """Detect in one image. Its pixels are freed on return, before the next is read."""
         try:
             image = detector.pipeline.read(path)
         except UserError as error:
             result.skipped[path] = str(error)
-            shown.finish(str(error), failed=True)
+            bar.finish(str(error), failed=True)
             return
         size = (image.shape[1], image.shape[0])
         grid = detector.tiles(size)
         tiles = 1 if grid is None else len(grid)
-        done = ImageResult(path, name, size, tiles, detector(image, shown.tiles))
+        done = ImageResult(path, name, size, tiles, detector(image, bar.tiles))
         if folder:
             folder.add(done, image, detector.classes, picture_size)
         result.images.append(done)
-        count, renamed = len(done.detections.boxes), f", as {name}" * (name != path.stem)
-        shown.finish(f"{path}: {size[0]} x {size[1]}, {tiles} tile(s), {count} object(s){renamed}")
+        count, renamed = len(done.detections.boxes), "" if name == path.stem else f", as {name}"
+        bar.finish(f"{path}: {size[0]} x {size[1]}, {tiles} tile(s), {count} object(s){renamed}")
 
     complete = False
     try:
-        with ImageProgress(len(faults) + len(files), shown=progress) as shown:
-            for fault in faults.values():
-                shown.finish(fault, failed=True)
+        with ImageProgress(len(unreadable) + len(files), shown=progress) as bar:
+            for message in unreadable.values():
+                bar.finish(message, failed=True)
             for path, name in zip(files, names, strict=True):
-                run(path, name, shown)
+                detect_in(path, name, bar)
         complete = True
     finally:
         if folder and (complete or result.images):

@@ -27,16 +27,22 @@ from mmext.utils.files import PathLike
 from .pipeline import ImagePipeline
 from .seams import join_tiles
 
-# In the network's pixels: a fragment's box may stop short of the tile's edge by a cell of features.
+# How far a cut object's box may end from its tile's edge: one feature cell, in input pixels.
 _SEAM_MARGIN = 8
-# The least that `nms_pre` and `max_per_img` allow in a tile. An object gives many candidates.
-_TILE_LIMIT = 20000
-_LONGEST_INPUT_SIDE = 16384
+# `nms_pre` and `max_per_img` are raised to this in a tile. One object gives many candidates.
+_MIN_DETECTION_LIMIT = 20000
+_MAX_INPUT_SIDE = 16384
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How images are cut: the network's pixels to one of the image, and sizes in the image's."""
+    """How images are cut into tiles.
+
+    Attributes:
+        scale: The factor by which a tile is resized for the network.
+        tile: A tile's ``(width, height)``, in the image's pixels.
+        overlap: The image's pixels that neighbouring tiles share.
+    """
 
     scale: float
     tile: tuple[int, int]
@@ -65,6 +71,11 @@ class Detector:
         classes: The class names, by label.
         tiling: How images are cut, or None if they are not.
         best_score: The highest score so far, whether or not it reached ``score_thr``.
+
+    Example:
+        >>> detector = Detector("my_config.py", "model.pth", score_thr=0.5)  # doctest: +SKIP
+        >>> found = detector("harbour.png")  # doctest: +SKIP
+        >>> names = [detector.classes[label] for label in found.labels]  # doctest: +SKIP
     """
 
     def __init__(
@@ -85,23 +96,29 @@ class Detector:
         self._cfg = cfg = load_config(config, cfg_options=cfg_options)
         require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
-        settings = _settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
+        settings = _tiling_settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
         if settings is not None and score_thr > 0:
-            _raise_limits(cfg)
+            _raise_detection_limits(cfg)
         self.model, self.classes = load_model(cfg, checkpoint, self._device)
         self.pipeline = ImagePipeline(cfg)
-        self.tiling = None if settings is None else _tiling(self.pipeline, **settings)
-        # A pipeline of one size does not say whether the model learnt from tiles or whole images.
-        self._guessing = bool(self.pipeline.size) and not {"scale", "tile_size"} & {
-            *(settings or ())
-        }
+        self.tiling = None if settings is None else _make_tiling(self.pipeline, **settings)
+        # A fixed input size does not show whether the model was trained on tiles or whole images.
+        chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
+        self._guessing = self.pipeline.size is not None and not chosen
         self._warned_of_guess = False
         self.score_thr = score_thr
         self.best_score = 0.0
-        self._upright = False
+        self._horizontal = False
 
     def tiles(self, size: tuple[int, int]) -> np.ndarray | None:
-        """Return the ``[T, 4]`` tiles of a ``(width, height)``, or None if it is not cut."""
+        """Find the tiles that an image would be cut into.
+
+        Args:
+            size: The image's ``(width, height)``.
+
+        Returns:
+            int64 ``[T, 4]`` as ``(left, top, right, bottom)``, or None if the image is not cut.
+        """
         if self.tiling is None or (self._guessing and self._fits(size)):
             return None
         return tile_grid(size, self.tiling.tile, self.tiling.overlap)
@@ -112,14 +129,19 @@ class Detector:
     def __call__(
         self, image: np.ndarray | PathLike, on_tile: Callable[[int, int], None] | None = None
     ) -> Detections:
-        """Return the objects of a file or a uint8 BGR array, the best first.
+        """Find the objects in one image.
 
-        The boxes are ``(cx, cy, w, h, angle)`` in the image's pixels, in the ``le90`` convention.
-        ``on_tile`` is called with the number of tiles that are done, and the number of all.
+        Args:
+            image: A file, or a uint8 BGR array of ``[H, W, 3]``.
+            on_tile: Called after each tile with the number that are done, and the number of all.
+
+        Returns:
+            The detections by falling score. The ``[N, 5]`` boxes are ``(cx, cy, w, h, angle)`` in
+            the image's pixels, in the ``le90`` convention.
         """
         if not isinstance(image, np.ndarray):
             image = self.pipeline.read(image)
-        self.pipeline.require_usable(image)
+        self.pipeline.check_image(image)
         size = (image.shape[1], image.shape[0])
         tiles = self.tiles(size)
         if tiles is None or self.tiling is None:
@@ -133,7 +155,7 @@ class Detector:
                 per_tile.append(self._predict_tile(image, tile, self.tiling))
                 if on_tile is not None:
                     on_tile(len(per_tile), len(tiles))
-        found = join_tiles(tiles, per_tile, margin=margin, upright=self._upright)
+        found = join_tiles(tiles, per_tile, margin=margin, horizontal=self._horizontal)
         boxes = regularize_boxes(torch.from_numpy(found.boxes), "le90").numpy()
         return Detections(boxes, found.labels, found.scores)
 
@@ -141,11 +163,11 @@ class Detector:
         left, top, right, bottom = tile
         part = image[top:bottom, left:right]
         found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
-        shown = np.array(part.shape[1::-1])
-        padded = (shown < tiling.tile) & (self.pipeline.size is not None)
-        real = ~(padded & (found.boxes[:, :2] > shown)).any(axis=1)
+        part_size = np.array(part.shape[1::-1])
+        padded = (part_size < tiling.tile) & (self.pipeline.size is not None)
+        on_image = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
         found.boxes[:, :2] += (left, top)
-        return Detections(found.boxes[real], found.labels[real], found.scores[real])
+        return Detections(found.boxes[on_image], found.labels[on_image], found.scores[on_image])
 
     def _predict(self, packed: dict[str, Any]) -> Detections:
         with torch.no_grad(), scope_of(self._cfg), indexing_on(self._device.type):
@@ -153,7 +175,7 @@ class Detector:
         raw = box_tensor(found.get("bboxes"))
         if raw is None:
             raise UserError(f"The model of {self._cfg.filename} gives no boxes. Use a detector.")
-        self._upright = raw.size(1) == 4
+        self._horizontal = raw.size(1) == 4
         boxes, scores = rotated(raw).numpy(), found.scores.float().cpu().numpy()
         finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
         if not finite.all():
@@ -166,8 +188,8 @@ class Detector:
         return Detections(boxes[kept], found.labels.cpu().numpy()[kept], scores[kept])
 
     def _fits(self, size: tuple[int, int]) -> bool:
-        """Whether the pipeline shrinks neither side of such an image."""
-        # No usual size is four times as long as it is wide, and a trial on a huge image is dear.
+        """Whether the test pipeline shrinks neither side of a ``(width, height)``."""
+        # Save resizing a huge blank image: no usual input is four times as long as it is wide.
         if self.pipeline.size is None or max(size) > 4 * max(self.pipeline.size):
             return False
         return min(size) > 1 and bool((np.array(self.pipeline.resized(size)) >= size).all())
@@ -181,8 +203,8 @@ class Detector:
             )
 
 
-def _settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any] | None:
-    """The arguments over the config's ``detect_cfg``, or None if images are not to be cut."""
+def _tiling_settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any] | None:
+    """Override the config's ``detect_cfg`` by the arguments. None means that no image is cut."""
     settings = cfg.get("detect_cfg") or {}
     if not isinstance(settings, Mapping):
         raise UserError(f"detect_cfg must be a dict, as in dict(scale=0.5), got {settings!r}.")
@@ -198,17 +220,17 @@ def _settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any]
     return settings | given
 
 
-def _raise_limits(cfg: Config) -> None:
-    """The config's limits suit its own images. A tile may show far more, and lose the rest."""
+def _raise_detection_limits(cfg: Config) -> None:
+    """Raise ``nms_pre`` and ``max_per_img``: a tile may hold more objects than they allow."""
     for stage in dicts_in(cfg.model.get("test_cfg")):
         # An RPN has no threshold, and each further proposal would cost a pass of the second stage.
         if "score_thr" in stage:
             for key in ("nms_pre", "max_per_img"):
-                if 0 < (stage.get(key) or 0) < _TILE_LIMIT:
-                    stage[key] = _TILE_LIMIT
+                if 0 < (stage.get(key) or 0) < _MIN_DETECTION_LIMIT:
+                    stage[key] = _MIN_DETECTION_LIMIT
 
 
-def _tiling(
+def _make_tiling(
     pipeline: ImagePipeline,
     scale: float | None = None,
     tile_size: int | None = None,
@@ -219,8 +241,8 @@ def _tiling(
     if tile_size is None:
         width, height = (round(side / scale) for side in pipeline.size or (TILE_SIZE, TILE_SIZE))
     else:
-        # A model that is used to one size gets each tile padded to the full.
-        most = _LONGEST_INPUT_SIDE // scale if pipeline.size else math.inf
+        # A model with a fixed input size gets every tile padded to full size.
+        most = _MAX_INPUT_SIDE // scale if pipeline.size else math.inf
         least = math.ceil(MIN_TILE_SIZE / scale)
         Arguments().integer("--tile-size", tile_size, least, most)
         width = height = tile_size

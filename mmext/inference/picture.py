@@ -9,9 +9,9 @@ import torch
 
 from mmext.evaluation import Detections
 from mmext.structures import boxes_to_corners
-from mmext.visualization.drawing import MAX_COORDINATE, Outline, class_colour, paint_outlines
+from mmext.visualization.drawing import Outline, class_colour, draw_outlines_inplace
 
-_LEAST_SIDE = 512
+_MIN_SIDE = 512
 
 
 def detection_picture(
@@ -22,7 +22,7 @@ def detection_picture(
     An image that is longer than ``longest_side`` is shrunk, and a very small one is enlarged.
     """
     size = np.array(image.shape[1::-1])
-    zoom = min(math.ceil(_LEAST_SIDE / size.max()), longest_side / size.max())
+    zoom = min(math.ceil(_MIN_SIDE / size.max()), longest_side / size.max())
     shown = np.maximum((size * zoom).round().astype(int), 1)
     if zoom != 1:
         method = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
@@ -36,8 +36,7 @@ def detection_picture(
     outlines = [
         Outline(points, class_colour(label)[::-1], f"{classes[label]} {score:.2f}")
         for points, label, score in zip(corners, found.labels.tolist(), found.scores, strict=True)
-        if np.abs(points).max() < MAX_COORDINATE
     ]
     # A thick line would hide the objects of a shrunken image.
-    paint_outlines(image, outlines, 1 if zoom < 1 else 2, 12)
+    draw_outlines_inplace(image, outlines, 1 if zoom < 1 else 2, 12)
     return image

@@ -1,4 +1,4 @@
-"""A config's test pipeline, taken apart so that it can run on an image's tiles."""
+"""A config's test pipeline, rearranged to run on arrays and on an image's tiles."""
 
 import math
 import re
@@ -18,8 +18,8 @@ from mmext.utils.files import PathLike
 
 Step = Callable[[dict[str, Any]], Any]
 
-_FOR_LABELS = re.compile(r"Annotations|Convert\w*BoxType")
-_PROBE = 1000
+_LABEL_TRANSFORMS = re.compile(r"Annotations|Convert\w*BoxType")
+_PROBE_SIDE = 1000
 
 
 class ImagePipeline:
@@ -34,7 +34,9 @@ class ImagePipeline:
     def __init__(self, cfg: Config) -> None:
         settings = tested_dataset(cfg).get("pipeline") or ()
         with scope_of(cfg):
-            wanted = [step for step in settings if not _FOR_LABELS.search(str(step.get("type")))]
+            wanted = [
+                step for step in settings if not _LABEL_TRANSFORMS.search(str(step.get("type")))
+            ]
             steps = Compose(wanted).transforms
         if len(steps) < 2 or "Load" not in type(steps[0]).__name__:
             raise UserError(
@@ -45,12 +47,15 @@ class ImagePipeline:
         if type(self._load) is LoadImageFromFile and self._load.color_type == "color":
             if self._load.to_float32:
                 self._steps.insert(0, _to_float32)
-            # The same pixels, in less memory and with the cause of a failure.
+            # LoadImage gives the same pixels in less memory, and says why a file is unreadable.
             self._load = LoadImage()
-        self._resizing = [step for step in self._steps if "Resize" in type(step).__name__]
-        small, large = self.resized((_PROBE, _PROBE)), self.resized((2 * _PROBE, 2 * _PROBE))
+        self._resizes = [step for step in self._steps if "Resize" in type(step).__name__]
+        small, large = (
+            self.resized((_PROBE_SIDE, _PROBE_SIDE)),
+            self.resized((2 * _PROBE_SIDE, 2 * _PROBE_SIDE)),
+        )
         self.size = small if small == large else None
-        self.scale = 1.0 if self.size else large[0] / (2 * _PROBE)
+        self.scale = 1.0 if self.size else large[0] / (2 * _PROBE_SIDE)
 
     def read(self, path: PathLike) -> np.ndarray:
         """Return the image as the first step loads it, or raise :class:`UserError`."""
@@ -61,7 +66,7 @@ class ImagePipeline:
         except Exception as error:  # Another package's step can fail with any type.
             raise UserError(f"{path}: cannot be read ({error!r}). Replace or remove it.") from error
 
-    def require_usable(self, image: np.ndarray) -> None:
+    def check_image(self, image: np.ndarray) -> None:
         """Raise :class:`UserError` for an array that is not as :meth:`read` would give it."""
         if type(self._load) is LoadImage:
             usable = image.dtype == np.uint8 and image.shape[2:] == (3,)
@@ -75,19 +80,19 @@ class ImagePipeline:
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """Return the ``(width, height)`` to which the steps resize an image of ``size``."""
-        height, width = _run(self._resizing, np.zeros((*size[::-1], 3), np.uint8))["img"].shape[:2]
+        height, width = _apply(self._resizes, np.zeros((*size[::-1], 3), np.uint8))["img"].shape[:2]
         return width, height
 
     def pack(self, image: np.ndarray) -> dict[str, Any]:
         """Return the model's input, as ``mmext test`` makes it."""
         height, width = image.shape[:2]
         scale = min(self.size) / max(height, width) if self.size else self.scale
-        # OpenCV fails where a side would shrink to no pixel. Such a sliver gets a margin.
+        # OpenCV fails where a side would shrink to no pixel. Pad such a thin image first.
         least = math.ceil(1 / scale)
         if min(height, width) < least:
             margins = [(0, max(least - side, 0)) for side in (height, width)]
             image = np.pad(image, margins + [(0, 0)] * (image.ndim - 2))
-        return _run(self._steps, image)
+        return _apply(self._steps, image)
 
     def pack_tile(
         self, image: np.ndarray, scale: float, tile_size: tuple[int, int]
@@ -104,7 +109,7 @@ class ImagePipeline:
         if self.size is not None:
             colour = PADDING if image.shape[2:] == (3,) else 0
             steps.append(Pad(size=_scaled(tile_size, scale), pad_val={"img": colour}))
-        return _run([*steps, *(step for step in self._steps if step not in self._resizing)], image)
+        return _apply([*steps, *(step for step in self._steps if step not in self._resizes)], image)
 
 
 def _to_float32(results: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +120,7 @@ def _scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:
     return tuple(max(round(side * scale), 1) for side in size)
 
 
-def _run(steps: Sequence[Step], image: np.ndarray) -> dict[str, Any]:
+def _apply(steps: Sequence[Step], image: np.ndarray) -> dict[str, Any]:
     shape = image.shape[:2]
     # MMDetection's heads need a scale factor, which a pipeline that does not resize leaves out.
     results = {"img": image, "img_shape": shape, "ori_shape": shape, "scale_factor": (1.0, 1.0)}

@@ -31,7 +31,15 @@ _CHECKSUMS = ".checksums-1"
 
 @dataclass(frozen=True)
 class ImageResult:
-    """One image's detections. ``name`` is that of its files, and ``size`` is (width, height)."""
+    """One image's detections.
+
+    Attributes:
+        path: The image file.
+        name: The stem of its output files.
+        size: Its ``(width, height)``.
+        tiles: The number of tiles that it was cut into.
+        detections: The objects, by falling score.
+    """
 
     path: Path
     name: str
@@ -47,7 +55,15 @@ class ImageResult:
 
 @dataclass
 class DetectResult:
-    """The images that were read, and the message for each file or folder that was not."""
+    """What :func:`detect` found. ``str()`` counts the objects of each class.
+
+    Attributes:
+        classes: The class names, by label.
+        images: For each image that was read, its ``path``, ``name``, ``size`` as (width, height),
+            number of ``tiles``, ``detections``, and their ``[N, 4, 2]`` ``corners``.
+        skipped: The error message of each file or folder that could not be read.
+        out: The output folder, if files were written.
+    """
 
     classes: tuple[str, ...]
     images: list[ImageResult] = field(default_factory=list)
@@ -58,7 +74,8 @@ class DetectResult:
         labels = [label for image in self.images for label in image.detections.labels.tolist()]
         counts = np.bincount(np.array(labels, int), minlength=len(self.classes))
         kinds = ", ".join(f"{n} {name}" for name, n in zip(self.classes, counts, strict=True) if n)
-        text = f"{len(labels)} object(s) in {len(self.images)} image(s){kinds and ': '}{kinds}."
+        text = f"{len(labels)} object(s) in {len(self.images)} image(s)"
+        text += f": {kinds}." if kinds else "."
         return printable(text if self.out is None else f"{text} The results are in {self.out}")
 
 
@@ -71,19 +88,19 @@ class DetectionFolder:
         self._tasks = path / "Task1"
         self._index = path / "detections.json"
 
-    def require_free(self, inputs: Iterable[Path], names: Iterable[str]) -> None:
+    def check_overwrites(self, inputs: Iterable[Path], names: Iterable[str]) -> None:
         """Raise :class:`UserError` if results of these names could replace a file of the user's."""
         folders = (self._pictures, self._labels, self._tasks)
         for file in inputs:
-            # Replacing a link loses the link, and replacing its target loses the image.
+            # Neither a symbolic link nor its target may be replaced.
             for parent in (file.parent, Path(os.path.realpath(file)).parent):
-                if any(_same(parent, folder) for folder in folders):
+                if any(_same_file(parent, folder) for folder in folders):
                     raise UserError(
                         f"{file} is in a folder that the results would be written to. "
                         "Name another with --out."
                     )
         taken = [place for place in (self._index, *folders) if os.path.lexists(place)]
-        if taken and not _holds_results(self.path):
+        if taken and not _is_output_folder(self.path):
             raise UserError(
                 f"{taken[0]} is in the way, and mmext detect did not write it. "
                 "Name another folder with --out."
@@ -100,7 +117,7 @@ class DetectionFolder:
                 "with --out."
             )
 
-    def claim(self, result: DetectResult, settings: dict[str, Any]) -> None:
+    def create(self, result: DetectResult, settings: dict[str, Any]) -> None:
         """Make the folder, and mark it so that a run that is killed can be repeated."""
         make_writable_folder(self.path, "the output folder", "--out")
         if not self._index.exists():
@@ -114,11 +131,11 @@ class DetectionFolder:
         names = [classes[label] for label in result.detections.labels]
         labels_file, picture_file = self._files(result.name)
         with writing_to(self.path):
-            with self._recording(labels_file) as partial:
+            with self._write_with_checksum(labels_file) as partial:
                 write_dota_labels(partial, result.corners, names, [0] * len(names), classes)
             if picture_size:
                 picture = detection_picture(image, result.detections, classes, picture_size)
-                with self._recording(picture_file) as partial:
+                with self._write_with_checksum(picture_file) as partial:
                     write_image(partial, picture)
 
     def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
@@ -132,36 +149,29 @@ class DetectionFolder:
         return self._labels / f"{name}.txt", self._pictures / f"{name}.jpg"
 
     @contextmanager
-    def _recording(self, file: Path) -> Iterator[Path]:
-        """Note a file's checksum before it gets its name, so that a kill leaves none unknown."""
+    def _write_with_checksum(self, file: Path) -> Iterator[Path]:
+        """Record the checksum before the rename, so that a killed run leaves no file unlisted."""
         with atomic_write(file) as partial:
             yield partial
             with (self.path / _CHECKSUMS).open("ab") as record:
                 record.write(b"\n" + _checksum(file.name, partial))
 
     def _write_index(self, result: DetectResult, settings: dict[str, Any]) -> None:
-        head = {
+        document = {
             "format": _FORMAT,
             "version": FORMAT_VERSION,
             "mmext": __version__,
             **settings,
             "classes": result.classes,
             "skipped": [{"path": str(p), "error": error} for p, error in result.skipped.items()],
+            "images": result.images,
         }
-        # A line at a time: a million objects would take a gigabyte as Python's dicts.
         with atomic_write(self._index) as partial, partial.open("w", encoding="ascii") as file:
-            file.write(f'{json.dumps(head)[:-1]}, "images": [')
-            for number, image in enumerate(result.images):
-                about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}
-                about.update(width=image.size[0], height=image.size[1])
-                file.write(f'{"," * bool(number)}\n {json.dumps(about)[:-1]}, "objects": [')
-                for count, one in enumerate(_objects(image, result.classes)):
-                    file.write(f"{',' * bool(count)}\n  {json.dumps(one)}")
-                file.write("]}")
-            file.write("]}\n")
+            # `default` converts one image at a time: a million objects take a gigabyte as dicts.
+            json.dump(document, file, default=lambda image: _image_json(image, result.classes))
 
 
-def _holds_results(folder: Path) -> bool:
+def _is_output_folder(folder: Path) -> bool:
     """Whether ``mmext detect`` has written to this folder."""
     try:
         with (folder / "detections.json").open("rb") as file:
@@ -170,30 +180,33 @@ def _holds_results(folder: Path) -> bool:
         return False
 
 
-def is_drawn(folder: Path) -> bool:
-    """Whether a folder holds the pictures of some run, which are no input for another."""
-    return folder.name == "pictures" and _holds_results(folder.parent)
+def is_picture_folder(folder: Path) -> bool:
+    """Whether a folder holds an earlier run's pictures, which must not be taken for input."""
+    return folder.name == "pictures" and _is_output_folder(folder.parent)
 
 
 def _checksum(name: str, file: Path) -> bytes:
     return hashlib.sha256(os.fsencode(f"{name}/") + file.read_bytes()).hexdigest().encode()
 
 
-def _objects(image: ImageResult, classes: Sequence[str]) -> Iterator[dict[str, Any]]:
-    found = image.detections
+def _image_json(image: ImageResult, classes: Sequence[str]) -> dict[str, Any]:
+    found, (width, height) = image.detections, image.size
     rows = zip(found.labels.tolist(), found.scores, found.boxes, image.corners, strict=True)
-    for label, score, box, corners in rows:
-        *sizes, angle = box.tolist()
-        yield {
+    objects = [
+        {
             "class": classes[label],
             "label": label,
             "score": round(float(score), 6),
-            "box": [*(round(value, 2) for value in sizes), round(angle, 6)],
+            "box": [*(round(value, 2) for value in box[:4].tolist()), round(float(box[4]), 6)],
             "corners": corners.round(2).tolist(),
         }
+        for label, score, box, corners in rows
+    ]
+    about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}
+    return {**about, "width": width, "height": height, "objects": objects}
 
 
-def _same(first: Path, second: Path) -> bool:
+def _same_file(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second)
     except OSError:

@@ -17,11 +17,11 @@ MAX_COORDINATE = 1e6
 """Farther corners overflow OpenCV's fixed-point drawing."""
 
 _SUBPIXEL_BITS = 4
-_PAPER = (24, 24, 24)
+_BACKGROUND = (24, 24, 24)
 
 
 class Outline(NamedTuple):
-    """One object: ``[4, 2]`` finite corners in pixels, an RGB colour, and a tag that may be ''."""
+    """One object: ``[4, 2]`` corners in pixels, an RGB colour, and a tag that may be ''."""
 
     corners: np.ndarray
     colour: Colour
@@ -43,24 +43,27 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 def draw_outlines(
     image: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
 ) -> np.ndarray:
-    """Return a copy of the uint8 ``[H, W, 3]`` image after :func:`paint_outlines`."""
+    """Return a copy of the uint8 ``[H, W, 3]`` image after :func:`draw_outlines_inplace`."""
     canvas = np.array(image, order="C")
-    paint_outlines(canvas, outlines, line_width, font_size)
+    draw_outlines_inplace(canvas, outlines, line_width, font_size)
     return canvas
 
 
-def paint_outlines(
+def draw_outlines_inplace(
     canvas: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
 ) -> None:
     """Draw the outlines on a contiguous uint8 ``[H, W, 3]`` image, the first ones on top.
 
-    A tag that would cover an earlier one is left out, so that crowds stay readable.
+    A tag that would cover an earlier one is left out, so that crowds stay readable. So is an
+    outline with a corner that is not finite, or is beyond ``MAX_COORDINATE``.
     """
+    # A diverged model's NaN fails this comparison too.
+    outlines = [one for one in outlines if np.abs(one.corners).max() < MAX_COORDINATE]
     for corners, colour, _ in reversed(outlines):
         points = [((corners - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32)]
-        # The dark edge shows the line on any ground.
-        for ink, width in ((_PAPER, line_width + 1), (colour, line_width)):
-            cv2.polylines(canvas, points, True, ink, width, cv2.LINE_AA, _SUBPIXEL_BITS)
+        # A dark border keeps the line visible on any background.
+        for line_colour, width in ((_BACKGROUND, line_width + 1), (colour, line_width)):
+            cv2.polylines(canvas, points, True, line_colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
     size, font = canvas.shape[1::-1], _font(font_size)
     covered = np.zeros(canvas.shape[:2], bool)
@@ -77,9 +80,9 @@ def paint_outlines(
         place = covered[top : top + height, left : left + width]
         if not place.any():
             place[:] = True
-            plate = Image.new("RGB", place.shape[::-1], _PAPER)
-            ImageDraw.Draw(plate).text((2, height / 2), tag, fill=colour, font=font, anchor="lm")
-            canvas[top : top + height, left : left + width] = plate
+            label = Image.new("RGB", place.shape[::-1], _BACKGROUND)
+            ImageDraw.Draw(label).text((2, height / 2), tag, fill=colour, font=font, anchor="lm")
+            canvas[top : top + height, left : left + width] = label
 
 
 def draw_caption(words: Sequence[tuple[str, Colour]], width: int, font_size: int) -> np.ndarray:
@@ -92,8 +95,8 @@ def draw_caption(words: Sequence[tuple[str, Colour]], width: int, font_size: int
             x, line = font_size / 2, line + 1
         places.append((x, (line + 0.5) * line_height))
         x += font.getlength(text) + font_size
-    strip = Image.new("RGB", (width, (line + 1) * line_height), _PAPER)
-    pen = ImageDraw.Draw(strip)
+    strip = Image.new("RGB", (width, (line + 1) * line_height), _BACKGROUND)
+    draw = ImageDraw.Draw(strip)
     for place, (text, colour) in zip(places, words, strict=True):
-        pen.text(place, text, fill=colour, font=font, anchor="lm")
+        draw.text(place, text, fill=colour, font=font, anchor="lm")
     return np.array(strip)

@@ -21,7 +21,7 @@ from mmext.registry import VISUALIZERS
 from mmext.structures import RotatedBoxes, boxes_to_corners
 from mmext.utils import UserError
 
-from .drawing import MAX_COORDINATE, Colour, Outline, class_colour, draw_caption, draw_outlines
+from .drawing import Colour, Outline, class_colour, draw_caption, draw_outlines
 
 _WHITE = (235, 235, 235)
 _GREY = (160, 160, 160)
@@ -41,6 +41,14 @@ class RotatedVisualizer(DetLocalVisualizer):
         min_size: An image whose longer side is below this is enlarged by a whole factor first.
         **kwargs: Those of ``DetLocalVisualizer``. Colours come from ``bbox_color``, else from the
             data set's ``palette``, else from a built-in one.
+
+    Example:
+        >>> boxes, labels = torch.tensor([[50, 30, 40, 10, 0.5]]), torch.tensor([0])
+        >>> sample = DetDataSample(gt_instances=InstanceData(bboxes=boxes, labels=labels))
+        >>> image = np.zeros((64, 96, 3), np.uint8)
+        >>> RotatedVisualizer().add_datasample("ship", image, sample, out_file="ship.png")
+        >>> Path("ship.png").exists()
+        True
     """
 
     def __init__(
@@ -66,10 +74,20 @@ class RotatedVisualizer(DetLocalVisualizer):
         pred_score_thr: float = 0.3,
         step: int = 0,
     ) -> None:
-        """Draw a sample on its RGB ``[H, W, 3]`` image, then show or save the picture.
+        """Draw a sample on its image, then show or save the picture.
 
-        Boxes are in the pixels of ``image``. Detections above ``pred_score_thr`` are drawn. An
-        ``out_file`` of an unusual type, such as the grey-only ``.pgm``, gets ``.png`` added.
+        Args:
+            name: The picture's name in a window or a visualization back end.
+            image: RGB ``[H, W, 3]``, or grey.
+            data_sample: Its instances have ``[N, 5]`` boxes in the pixels of ``image``.
+            draw_gt: Whether to draw the ground truth.
+            draw_pred: Whether to draw the detections.
+            show: Whether to show the picture in a window.
+            wait_time: The seconds for which it is shown. With 0, until a key is pressed.
+            out_file: The file to write, in place of the back ends. An unusual type, such as the
+                grey-only ``.pgm``, gets ``.png`` added.
+            pred_score_thr: Only detections with a higher score are drawn.
+            step: The training step, for the back ends.
         """
         picture: np.ndarray = image.clip(0, 255).astype(np.uint8)
         if picture.ndim == 2 or picture.shape[2] == 1:
@@ -135,9 +153,7 @@ class RotatedVisualizer(DetLocalVisualizer):
             name, colour = ("(ignored)", _GREY) if ignored else (name, colours[label])
             legend[name] = colour
             tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""
-            # A diverged model's NaN fails this test too.
-            if np.abs(corners[index]).max() < MAX_COORDINATE:
-                outlines.append(Outline(corners[index], colour, tag))
+            outlines.append(Outline(corners[index], colour, tag))
         return outlines
 
 

@@ -54,7 +54,7 @@ def reporting_errors(
     target = Path(runner.log_dir, "errors") if folder is None else Path(folder).absolute()
     try:
         # Only one process draws, so only that one imports the plotting.
-        from mmext.evaluation.error_report.writing import write_error_report
+        from mmext.evaluation.error_report.writer import write_error_report
 
         loader = _image_loader(runner.test_dataloader.dataset)
         title = Path(runner.cfg.get("load_from") or runner.experiment_name).name

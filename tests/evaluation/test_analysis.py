@@ -8,7 +8,7 @@ import pytest
 from mmext.evaluation import Detections, GroundTruth, analyse_errors, score_detections
 from mmext.evaluation.angle_error import angle_errors
 from mmext.evaluation.average_precision import iou_thresholds
-from mmext.evaluation.mistakes import FALSE_ALARMS, MISSES, Outcome
+from mmext.evaluation.outcomes import FALSE_ALARMS, MISSES, MatchOutcome
 from mmext.utils import UserError
 
 
@@ -28,7 +28,7 @@ def image(detections, objects, ignored=()):
 
 
 def words(outcomes):
-    return [Outcome(value).words for value in outcomes]
+    return [MatchOutcome(value).words for value in outcomes]
 
 
 def one_of_each():
@@ -148,9 +148,9 @@ def test_the_counts_are_those_of_the_metric(seed):
     [scores] = score_detections(images, 3, [0.6])
     np.testing.assert_array_equal([s.ap for s in analysis.scores], [s.ap for s in scores])
     for label, score in enumerate(scores[:2]):
-        hits = analysis.objects[label, Outcome.HIT]
+        hits = analysis.objects[label, MatchOutcome.HIT]
         alarms = analysis.detections[label, FALSE_ALARMS].sum()
-        assert hits == analysis.detections[label, Outcome.HIT] > 0
+        assert hits == analysis.detections[label, MatchOutcome.HIT] > 0
         assert hits + analysis.objects[label, MISSES].sum() == score.objects
         assert score.recall[hits + alarms - 1] == hits / score.objects
         assert sum(row[label].objects for row in analysis.by_size.values()) == score.objects

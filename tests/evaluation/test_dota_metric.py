@@ -5,7 +5,7 @@ import torch
 from mmengine.evaluator import Evaluator
 from mmengine.structures import BaseDataElement, InstanceData
 
-from mmext.evaluation import DOTAMetric, dota_metric, submission
+from mmext.evaluation import DOTAMetric
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 
@@ -38,8 +38,8 @@ def evaluate(samples, classes=CLASSES, **options):
 @pytest.fixture
 def logged(monkeypatch):
     messages = []
-    for module in (dota_metric, submission):
-        monkeypatch.setattr(module, "print_log", lambda text, **_: messages.append(text))
+    for module in ("mmext.evaluation.dota_metric", "mmext.datasets.messages"):
+        monkeypatch.setattr(f"{module}.print_log", lambda text, **_: messages.append(text))
     return messages
 
 

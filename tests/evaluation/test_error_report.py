@@ -18,8 +18,8 @@ from mmext import apis
 from mmext.cli.main import main
 from mmext.datasets import LoadImage
 from mmext.evaluation import DOTAMetric
-from mmext.evaluation.dota_metric import ImageResult
-from mmext.evaluation.error_report import pictures, writing
+from mmext.evaluation.dota_metric import EvalImage
+from mmext.evaluation.error_report import pictures, writer
 from mmext.utils import UserError
 from mmext.workflows import error_report as during_test
 from tests.evaluation.test_analysis import box, image, one_of_each
@@ -55,8 +55,8 @@ class Page(HTMLParser):
 def report(folder, pairs, path="", horizontal=False, score_thr=None):
     metric = DOTAMetric(eval_mode="area")
     metric.dataset_meta = {"classes": CLASSES}
-    metric.scored = [ImageResult("", str(path), horizontal, *pair) for pair in pairs]
-    log = writing.write_error_report(metric, folder, score_thr, LoadImage(), "<b>.pth")
+    metric.scored = [EvalImage("", str(path), horizontal, *pair) for pair in pairs]
+    log = writer.write_error_report(metric, folder, score_thr, LoadImage(), "<b>.pth")
     return log, json.loads((folder / "errors.json").read_text()), Page(folder / "errors.html")
 
 
@@ -97,9 +97,9 @@ def test_each_outcome_is_drawn_in_its_place_and_colour(width):
     at = [[x * unit, 50 * unit, 40 * unit, 20 * unit, 0] for x in (50, 150, 250, 350, 450)]
     detections = [(at[0], 0, 0.9), (at[2], 0, 0.9), (at[4], 0, 0.1), ([math.nan] * 5, 0, 0.9)]
     pair = image(detections, [(at[0], 0), (at[1], 1), (at[3], 0)], [2])
-    [outcomes] = writing.analyse_errors([pair], 2, score_thr=0.5).outcomes
+    [outcomes] = writer.analyse_errors([pair], 2, score_thr=0.5).outcomes
     blue = np.full((width // 4, width, 3), (90, 0, 0), np.uint8)
-    drawn = np.array(Image.open(io.BytesIO(pictures.draw_mistakes(blue, *pair, outcomes, CLASSES))))
+    drawn = np.array(Image.open(io.BytesIO(pictures.draw_errors(blue, *pair, outcomes, CLASSES))))
     zoom = drawn.shape[1] / 480
     lower_sides = drawn[round(60 * zoom), [round(x * zoom) for x in (50, 150, 250, 350, 450)]]
     np.testing.assert_allclose(lower_sides, [*pictures.COLOURS.values(), (0, 0, 90)], atol=30)
@@ -174,8 +174,8 @@ def test_it_is_written_by_default_and_changes_no_metric(files, tmp_path, monkeyp
     def full_disk(path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing, "atomic_write", full_disk)
-    monkeypatch.setattr(writing, "render", lambda *_, **__: "")
+    monkeypatch.setattr(writer, "atomic_write", full_disk)
+    monkeypatch.setattr(writer, "render", lambda *_, **__: "")
     assert apis.test(*files, work_dir=tmp_path / "full", **options) == metrics
     assert "No space left on device. The metrics stand." in log_of(tmp_path / "full")
 

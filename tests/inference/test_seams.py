@@ -83,7 +83,7 @@ def test_a_full_car_park_keeps_every_car(seed, upright):
     boxes = [[*centre, 40, 20, angle] for centre in grid @ turn + rng.uniform(340, 360, 2)]
     tiles = seen_by_tiles(boxes, jitter=1, upright=upright, seed=seed)
     wanted = [box_round(shape, upright) for shape in shapes(boxes)]
-    assert_each_once(join_tiles(TILES, tiles, margin=8, upright=upright), wanted, 0.7)
+    assert_each_once(join_tiles(TILES, tiles, margin=8, horizontal=upright), wanted, 0.7)
 
 
 def joined(*first_tiles, **options):

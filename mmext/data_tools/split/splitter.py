@@ -148,7 +148,7 @@ def split(
         bar.finish(f"{path}: {size[0]} x {size[1]}, {len(tiles)} tile(s){renamed}")
 
     count = sum(map(len, groups.values()))
-    with _staging_folder(target) as stage, ImageProgress(count, bar=progress) as bar:
+    with _staging_folder(target) as stage, ImageProgress(count, shown=progress) as bar:
         for subfolder, sources in groups.items():
             for source in sources:
                 cut(source, stage / subfolder, bar)

@@ -7,8 +7,8 @@ from matplotlib.ticker import MaxNLocator
 from mmext.visualization.html.canvas import HALF, canvas
 from mmext.visualization.html.colours import ALARM, RUNS
 
-from .. import ClassScore
 from ..analysis import AngleErrors, Tradeoff
+from ..average_precision import ClassScore
 
 GREY, BLUE = RUNS
 _ANGLE_BINS = np.linspace(0, 90, 37)

@@ -11,8 +11,8 @@ from PIL import Image
 from mmext.structures import boxes_to_corners
 from mmext.visualization.drawing import Outline, draw_caption, draw_outlines
 
-from .. import Detections, GroundTruth
-from ..mistakes import FALSE_ALARMS, MISSES, Outcome
+from ..instances import Detections, GroundTruth
+from ..outcomes import FALSE_ALARMS, MISSES, MatchOutcome
 
 COLOURS = {
     "hit": (70, 220, 120),
@@ -21,11 +21,11 @@ COLOURS = {
     "ignored": (160, 160, 160),
 }
 # A picture's longer side, in pixels.
-_LEAST_SIDE, _MOST_SIDE = 960, 1600
+_MIN_SIDE, _MAX_SIDE = 960, 1600
 _FONT_SIZE = 14
 
 
-def draw_mistakes(
+def draw_errors(
     image: np.ndarray,
     found: Detections,
     truth: GroundTruth,
@@ -34,7 +34,7 @@ def draw_mistakes(
 ) -> bytes:
     """Return a JPEG of the uint8 BGR image, with the outcomes of its detections and objects."""
     side = max(image.shape[:2])
-    zoom = min(max(side, _LEAST_SIDE), _MOST_SIDE) / side
+    zoom = min(max(side, _MIN_SIDE), _MAX_SIDE) / side
     size = [max(round(length * zoom), 1) for length in image.shape[1::-1]]
     image = cv2.resize(image, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
 
@@ -42,14 +42,12 @@ def draw_mistakes(
     for name, boxes, results, kinds in (
         ("miss", truth, outcomes[1], MISSES),
         ("false alarm", found, outcomes[0], FALSE_ALARMS),
-        ("hit", found, outcomes[0], [Outcome.HIT]),
-        ("ignored", truth, outcomes[1], [Outcome.IGNORED]),
+        ("hit", found, outcomes[0], [MatchOutcome.HIT]),
+        ("ignored", truth, outcomes[1], [MatchOutcome.IGNORED]),
     ):
         corners = boxes_to_corners(torch.tensor(boxes.boxes, dtype=torch.float64)).numpy() * zoom
-        # A diverged model's boxes would overflow the drawing.
-        drawable = (np.abs(corners) < 1e6).all(axis=(1, 2))
-        for index in np.flatnonzero(np.isin(results, kinds) & drawable):
-            tag = f"{classes[boxes.labels[index]]}: {Outcome(results[index]).words}"
+        for index in np.flatnonzero(np.isin(results, kinds)):
+            tag = f"{classes[boxes.labels[index]]}: {MatchOutcome(results[index]).words}"
             outlines.append(Outline(corners[index], COLOURS[name], tag if len(kinds) > 1 else ""))
 
     drawn = draw_outlines(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), outlines, 2, _FONT_SIZE)

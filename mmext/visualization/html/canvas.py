@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 from xml.etree import ElementTree
 
-import matplotlib
+import matplotlib.style
 from markupsafe import Markup
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
@@ -21,7 +21,7 @@ from .colours import GRID, INK, MUTED
 HALF = (5.9, 2.9)  # The size in inches of a chart that takes half the page's width.
 
 _STYLE: Any = {
-    # Ids then follow from what they name, so equal records give an equal page.
+    # A fixed salt makes the SVG's ids reproducible, so equal records give an equal page.
     "svg.hashsalt": "mmext",
     "svg.fonttype": "none",
     "font.size": 9,
@@ -75,7 +75,5 @@ class Canvas:
 @contextmanager
 def canvas(width: float, height: float) -> Iterator[Canvas]:
     """A canvas in the page's style. The user's Matplotlib settings neither apply nor change."""
-    # The context does not put the backend back, so that is not touched.
-    defaults: Any = {k: v for k, v in matplotlib.rcParamsDefault.items() if k != "backend"}
-    with matplotlib.rc_context({**defaults, **_STYLE}):
+    with matplotlib.style.context(_STYLE, after_reset=True):
         yield Canvas(width, height)

@@ -15,23 +15,20 @@ from . import cells
 
 def render_document(package: str, template: str, **values: Any) -> str:
     """Fill one of a package's ``templates``, which may use those here. All text is escaped."""
-
-    def read(name: str) -> str:
-        found = [files(owner) / "templates" / name for owner in (package, __package__)]
-        return (found[0] if found[0].is_file() else found[1]).read_text(encoding="utf-8")
-
+    loaders = [jinja2.PackageLoader(owner) for owner in (package, __package__)]
+    shared = files(__package__) / "templates"
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(read),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(figure=cells.figure, layer_name=cells.layer_name)
-    script = read("sort.js")
+    script = (shared / "sort.js").read_text(encoding="utf-8")
     return environment.get_template(template).render(
         version=__version__,
-        style=Markup(read("page.css")),
+        style=Markup((shared / "page.css").read_text(encoding="utf-8")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         **values,

@@ -8,11 +8,11 @@ from typing import Any
 from mmext.datasets import LoadImage
 from mmext.utils import UserError, atomic_write
 
-from .. import DOTAMetric, analyse_errors
-from ..dota_metric import ImageResult
-from .figures import figures_of, summary
+from ..analysis import analyse_errors
+from ..dota_metric import DOTAMetric, EvalImage
 from .page import render
-from .pictures import draw_mistakes
+from .pictures import draw_errors
+from .stats import collect_stats, summary
 
 WORST_IMAGES = 12
 
@@ -30,13 +30,13 @@ def write_error_report(
     worst: list[dict[str, Any]] = []
     pictures: dict[str, bytes] = {}
     failures = []
-    for place, (index, misses, alarms) in enumerate(analysis.worst_images(WORST_IMAGES)):
-        image, file = images[index], _picture_name(place)
+    for rank, (index, misses, alarms) in enumerate(analysis.worst_images(WORST_IMAGES)):
+        image, file = images[index], _picture_name(rank)
         try:
             if not image.path:
                 raise UserError("PackDetInputs' meta_keys lack 'img_path'. Add it.")
             pixels = loader.transform({"img_path": image.path})["img"]
-            pictures[file] = draw_mistakes(pixels, *pairs[index], analysis.outcomes[index], classes)
+            pictures[file] = draw_errors(pixels, *pairs[index], analysis.outcomes[index], classes)
         except UserError as error:
             failures.append(error)
         worst.append(
@@ -50,12 +50,12 @@ def write_error_report(
     if failures:
         notes.append(f"{len(failures)} of the worst images cannot be drawn. {failures[0]}")
 
-    figures = figures_of(analysis, classes, rotated)
-    figures |= {"eval_mode": metric.eval_mode, "worst_images": worst, "notes": notes}
-    page = render(title, analysis, figures, pictures, chosen=score_thr is None)
+    stats = collect_stats(analysis, classes, rotated)
+    stats |= {"eval_mode": metric.eval_mode, "worst_images": worst, "notes": notes}
+    page = render(title, analysis, stats, pictures, chosen=score_thr is None)
     files = {
         **pictures,
-        "errors.json": json.dumps(figures, indent=1, allow_nan=False).encode(),
+        "errors.json": json.dumps(stats, indent=1, allow_nan=False).encode(),
         # A file name that is not UTF-8 reaches Python with surrogates in it.
         "errors.html": page.encode(errors="backslashreplace"),
     }
@@ -65,21 +65,23 @@ def write_error_report(
     # An earlier report's pictures would pass for this one's.
     for name in set(map(_picture_name, range(WORST_IMAGES))) - set(pictures):
         (folder / name).unlink(missing_ok=True)
-    return "\n  ".join([summary(figures), *notes, f"The error report is {folder / 'errors.html'}"])
+    return "\n  ".join([summary(stats), *notes, f"The error report is {folder / 'errors.html'}"])
 
 
-def _picture_name(place: int) -> str:
-    return f"worst_{place + 1:02}.jpg"
+def _picture_name(rank: int) -> str:
+    return f"worst_{rank + 1:02}.jpg"
 
 
-def _notes(metric: DOTAMetric, images: Sequence[ImageResult], rotated: bool) -> list[str]:
-    notes = {
-        "These figures are of the tiles before they are merged, as the labels and the mAP are.": (
-            metric.merge_patches
-        ),
-        "The boxes are horizontal, so there is no angle error.": not rotated,
-        "The model detected nothing. Check the checkpoint, and score_thr in its test_cfg.": not any(
-            len(image.found.labels) for image in images
-        ),
-    }
-    return [note for note, applies in notes.items() if applies]
+def _notes(metric: DOTAMetric, images: Sequence[EvalImage], rotated: bool) -> list[str]:
+    notes = []
+    if metric.merge_patches:
+        notes.append(
+            "These figures are of the tiles before they are merged, as the labels and the mAP are."
+        )
+    if not rotated:
+        notes.append("The boxes are horizontal, so there is no angle error.")
+    if not any(len(image.found.labels) for image in images):
+        notes.append(
+            "The model detected nothing. Check the checkpoint, and score_thr in its test_cfg."
+        )
+    return notes
