@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
-# A decision at the threshold may go either way, and then changes the fate of a few neighbours.
+# An IoU at the NMS threshold may round either way, which changes a few of the kept boxes.
 _FLIPPED_SHARE = 0.005
 _CHUNK = 1 << 20
 
 
 def agreement(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], dtype: str, suppresses: bool = False
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], dtype: str, is_nms: bool = False
 ) -> tuple[bool, str]:
     """Whether the results agree, and a note on any difference that is more than rounding.
 
@@ -24,19 +24,18 @@ def agreement(
     if len(ours) != len(theirs):
         return False, f"{len(theirs)} results for mmext's {len(ours)}"
     ours, notes = [tensor.detach().cpu() for tensor in ours], []
-    if suppresses:
-        sides = (ours, theirs[1]), (theirs, ours[1])
-        shared = [torch.isin(own[1], other) for own, other in sides]
-        if flipped := sum(int((~mask).sum()) for mask in shared):
-            notes.append(f"{flipped} boxes are kept by one side only, of mmext's {len(ours[1])}")
-            if flipped > _FLIPPED_SHARE * len(ours[1]):
+    if is_nms:
+        (our_rows, our_keep), (their_rows, their_keep) = ours, theirs
+        in_theirs, in_ours = torch.isin(our_keep, their_keep), torch.isin(their_keep, our_keep)
+        if flipped := int((~in_theirs).sum() + (~in_ours).sum()):
+            notes.append(f"{flipped} boxes are kept by one side only, of mmext's {len(our_keep)}")
+            if flipped > _FLIPPED_SHARE * len(our_keep):
                 return False, notes[0]
-        ours, theirs = (
-            [own[0][mask][own[1][mask].argsort()]]
-            for (own, _), mask in zip(sides, shared, strict=True)
-        )
-        if ours[0].shape == theirs[0].shape:  # Coordinates would drown the scores.
-            ours, theirs = (rows[0].tensor_split([-1], 1) for rows in (ours, theirs))
+        # Compare the rows that both kept, in the order of their indices.
+        ours = [our_rows[in_theirs][our_keep[in_theirs].argsort()]]
+        theirs = [their_rows[in_ours][their_keep[in_ours].argsort()]]
+        if ours[0].shape == theirs[0].shape:  # Apart, or the coordinates would hide the scores.
+            ours, theirs = ours[0].tensor_split([-1], 1), theirs[0].tensor_split([-1], 1)
 
     tolerance, outliers, count = _TOLERANCES[dtype], 0, 0
     for own, other in zip(ours, theirs, strict=True):

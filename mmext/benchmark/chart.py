@@ -1,4 +1,4 @@
-"""The chart: each contender's time for each workload, on a logarithmic axis."""
+"""The chart: each library's time for each workload, on a logarithmic axis."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from .rows import REFERENCE, Row, Timing
-from .tables import SETTINGS, number
+from .rows import REFERENCE, Measurement, Row
+from .tables import SETTINGS, format_number
 
 _PLAIN = "plain copy or convolution"
-# Shapes as well as colours tell the contenders apart.
+# Shapes as well as colours tell the libraries apart.
 _MARKS = {
     "mmext": ("#2563eb", "o"),
     "mmcv": ("#f08c1a", "s"),
@@ -31,8 +31,8 @@ _STYLE: Any = {
 }
 
 
-def _timings(row: Row) -> dict[str, Timing]:
-    return {"mmext": row.mmext, **row.peers, _PLAIN: next(iter(row.plain.values()), Timing())}
+def _timings(row: Row) -> dict[str, Measurement]:
+    return {"mmext": row.mmext, **row.peers, _PLAIN: next(iter(row.plain.values()), Measurement())}
 
 
 def draw(rows: Sequence[Row], device: str, path: Path) -> None:
@@ -43,7 +43,7 @@ def draw(rows: Sequence[Row], device: str, path: Path) -> None:
         figure = Figure(figsize=(10, 1.6 + 0.22 * len(rows)), layout="constrained")
         axes = figure.subplots()
         for name, (colour, marker) in _MARKS.items():
-            timed = [(y, _timings(row).get(name, Timing())) for y, row in enumerate(rows)]
+            timed = [(y, _timings(row).get(name, Measurement())) for y, row in enumerate(rows)]
             timed = [(y, timing) for y, timing in timed if timing.median_ms]
             if timed:
                 ys, turns = [y for y, _ in timed], [timing.turns_ms for _, timing in timed]
@@ -57,10 +57,10 @@ def draw(rows: Sequence[Row], device: str, path: Path) -> None:
         axes.grid(color="#e8ebf0")
         places = range(len(rows))
         axes.set_yticks(places, [f"{r.operator}, {r.workload}, {r.passes}" for r in rows])
-        ratios = [row.speed_up(row.peers.get(row.fastest_peer() or "")) for row in rows]
+        ratios = [row.speed_up_over_peers() for row in rows]
         if any(ratios):
             right = axes.secondary_yaxis("right", ylabel="speed-up over the fastest other library")
-            right.set_yticks(places, [number(ratio) if ratio else "" for ratio in ratios])
+            right.set_yticks(places, [format_number(ratio) if ratio else "" for ratio in ratios])
             right.spines["right"].set_visible(False)
         figure.suptitle("{}: {}, {}, threads: {}, {}".format(device, *setting))
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(_MARKS), frameon=False)

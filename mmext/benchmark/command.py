@@ -19,13 +19,15 @@ from mmext import __version__
 from mmext.ops.runtime.kernel_check import describe_device
 from mmext.ops.runtime.user_operators import import_operators
 from mmext.utils import UserError, atomic_write
+from mmext.utils.arguments import Arguments
 from mmext.utils.devices import usable_device
+from mmext.utils.files import PathLike
 
-from .measuring import Bench
 from .peers import start_peers
 from .rows import FORMAT_VERSION, Row
+from .runner import BenchmarkRunner
 from .selection import select
-from .tables import describe, describe_machine, render
+from .tables import describe_machine, format_timing, render
 
 # The variables that change how fast an operator runs.
 _VARIABLES = re.compile(r"(G?OMP|KMP|MKL|ONEDNN|DNNL|MALLOC)_\w+|ATEN_CPU_CAPABILITY|LD_PRELOAD")
@@ -33,7 +35,13 @@ _VARIABLES = re.compile(r"(G?OMP|KMP|MKL|ONEDNN|DNNL|MALLOC)_\w+|ATEN_CPU_CAPABI
 
 @dataclasses.dataclass(frozen=True)
 class BenchmarkResult:
-    """What the benchmark measured. As a string, it is the tables that the command prints."""
+    """What :func:`benchmark` measured. ``str()`` gives the tables that the command prints.
+
+    Attributes:
+        machine: The hardware, the versions of mmext and its peers, and the variables that matter.
+        rows: One for each workload and setting, with the fields of ``benchmark.json``.
+        files: The files that were written.
+    """
 
     machine: dict[str, Any]
     rows: list[Row]
@@ -52,7 +60,7 @@ def benchmark(
     words: str | Sequence[str] = (),
     *,
     device: str | torch.device = "cpu",
-    peers: Mapping[str, str | os.PathLike[str]] | None = None,
+    peers: Mapping[str, PathLike] | None = None,
     find_peers: bool = True,
     full: bool = False,
     sizes: Sequence[str] | None = None,
@@ -65,9 +73,11 @@ def benchmark(
     seconds: float = 0.1,
     limit: float = 60.0,
     imports: Sequence[str] = (),
-    out: str | os.PathLike[str] = "work_dirs/benchmark",
+    out: PathLike = "work_dirs/benchmark",
 ) -> BenchmarkResult:
-    """Time the registered operators beside their peers. Progress goes to standard error.
+    """Time the registered operators beside their peers, the same operators of other libraries.
+
+    Progress goes to standard error.
 
     Args:
         words: Only workloads with one of these in their operator's name or their own are run.
@@ -78,15 +88,29 @@ def benchmark(
         full: The settings from ``sizes`` to ``instruction_sets`` default to all of their values.
             Otherwise they default to the standard workloads in float32 and contiguous, with all
             threads and the instruction set in use.
-        rounds: The turns that each contender takes.
-        seconds: The length of a turn.
+        sizes: Of ``'small'``, ``'standard'`` and ``'large'``.
+        passes: Of ``'forward'``, ``'backward'`` and ``'both'``. The default is all three.
+        dtypes: Of ``'float32'``, ``'float64'``, ``'float16'`` and ``'bfloat16'``.
+        layouts: Of ``'contiguous'`` and ``'channels_last'``.
+        threads: Thread counts, where ``'all'`` is torch's present one.
+        instruction_sets: Of :func:`mmext.ops.instruction_sets`, on a CPU.
+        rounds: How often each library is timed. The libraries alternate.
+        seconds: For how long a library's calls are repeated in one round.
         limit: The seconds after which a peer's call is given up.
         imports: Modules that register operators of your own.
         out: The folder for ``benchmark.json``, ``benchmark.md`` and ``benchmark.svg``.
+
+    Returns:
+        A row of times for each workload and setting, and the files that were written.
+
+    Example:
+        >>> result = benchmark("prior_box", sizes=["small"], find_peers=False, seconds=0.001)
+        >>> result.passed, [row.workload for row in result.rows]
+        (True, ['SSD300, last level'])
     """
     for flag, value in (("--rounds", rounds), ("--seconds", seconds), ("--limit", limit)):
         if not 0 < value < math.inf:
-            raise UserError(f"{flag} must be a positive number, got {value}.")
+            raise Arguments().error(flag, "a positive number", value)
     place = usable_device(device)
     if place.type not in ("cpu", "cuda"):
         raise UserError(
@@ -109,17 +133,17 @@ def benchmark(
     with ExitStack() as stack:
         started, versions = start_peers(peers or {}, find_peers, place, stack)
         machine = _machine(place, versions)
-        bench = Bench(place, started, rounds, seconds, limit)
+        bench = BenchmarkRunner(place, started, rounds, seconds, limit)
         _save(data, machine, bench, complete=False)
         for stale in (text, chart):
             stale.unlink(missing_ok=True)
-        _say(describe_machine(machine))
+        _log(describe_machine(machine))
         for count, case in enumerate(cases, 1):
-            _say(f"[{count}/{len(cases)}] {case}", end="")
+            _log(f"[{count}/{len(cases)}] {case}", end="")
             rows = bench.measure(case)
             times = {f"mmext {row.instruction_set}": row.mmext for row in rows} | rows[0].peers
-            shown = (f"{n} {describe(t)}" for n, t in times.items() if t.status != "lacks")
-            _say(f" | ms: {', '.join(shown)}")
+            shown = (f"{n} {format_timing(t)}" for n, t in times.items() if t.status != "lacks")
+            _log(f" | ms: {', '.join(shown)}")
             _save(data, machine, bench, complete=count == len(cases))
 
     with atomic_write(text) as partial:
@@ -128,7 +152,7 @@ def benchmark(
     return BenchmarkResult(machine, bench.rows, [data, text, chart] if drawn else [data, text])
 
 
-def _say(text: str, end: str = "\n") -> None:
+def _log(text: str, end: str = "\n") -> None:
     print(text, end=end, file=sys.stderr, flush=True)
 
 
@@ -150,7 +174,7 @@ def _machine(device: torch.device, peers: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _save(path: Path, machine: dict[str, Any], bench: Bench, *, complete: bool) -> None:
+def _save(path: Path, machine: dict[str, Any], bench: BenchmarkRunner, *, complete: bool) -> None:
     document = {
         "version": FORMAT_VERSION,
         "complete": complete,
@@ -168,12 +192,12 @@ def _save(path: Path, machine: dict[str, Any], bench: Bench, *, complete: bool) 
 def _draw(rows: list[Row], device: str, path: Path) -> bool:
     timed = [row for row in rows if row.mmext.median_ms]
     if not timed:
-        _say("There is no chart, because nothing was timed.")
+        _log("There is no chart, because nothing was timed.")
         return False
     try:
         from .chart import draw
     except ImportError as error:
-        _say(f"There is no chart: it needs Matplotlib ({error}). Run `pip install matplotlib`.")
+        _log(f"There is no chart: it needs Matplotlib ({error}). Run `pip install matplotlib`.")
         return False
     with atomic_write(path) as partial:
         draw(timed, device, partial)

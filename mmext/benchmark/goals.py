@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .rows import Row
 
 _EITHER = ("mmcv", "torchvision")
-# By operator and by the passes or the start of the workload's name: the peers, of which the faster
-# counts, and how many times as fast as it. These are for the standard workloads.
+# (operator, the passes or a prefix of the workload's name): (peers, speed-up over the fastest of
+# them). These are for the standard workloads.
 _SPEED_UPS = {
     ("active_rotated_filter", ""): (("mmcv",), 20),
     ("box_iou_rotated", "assignment"): (("torchvision",), 120),
@@ -43,7 +43,7 @@ class Goal(NamedTuple):
 
 
 def goals(rows: Sequence[Row]) -> Iterator[Goal]:
-    """With AVX2 alone, half of each speed-up is asked for."""
+    """Yield the goals that apply to the rows. With AVX2 alone, half of each speed-up is enough."""
     for row in rows:
         share = {"avx512": 1.0, "avx2": 0.5}.get(row.instruction_set)
         if share is None or (row.dtype, row.layout, row.threads) != ("float32", "contiguous", 2):
@@ -62,4 +62,5 @@ def goals(rows: Sequence[Row]) -> Iterator[Goal]:
         if row.operator in _TIMES_PLAIN and share == 1:
             name, factor = _TIMES_PLAIN[row.operator]
             ratio = row.speed_up(row.plain.get(name))
-            yield Goal(row, f"time over a plain {name}", ratio and 1 / ratio, factor, at_most=True)
+            value = 1 / ratio if ratio else None
+            yield Goal(row, f"time over a plain {name}", value, factor, at_most=True)

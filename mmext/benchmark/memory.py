@@ -10,10 +10,10 @@ from .worker.job import Run, flatten
 
 
 def peak_memory(run: Run, device: torch.device) -> tuple[int | None, int | None]:
-    """The peak in bytes, and the peak less the results. Both are ``None`` on a system that cannot
-    tell: on the CPU it takes Linux and glibc.
+    """Measure a call's peak in bytes, and that peak without the size of its results.
 
-    There it is the process's resident memory, which also sees what kernels allocate without torch.
+    On the CPU it is the process's resident memory, which also sees what kernels allocate without
+    torch. That takes Linux and glibc; elsewhere both figures are ``None``.
     """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,4 @@
-"""Other libraries, each in a process of its own that is frozen between its turns."""
+"""Other libraries, each in a worker process that is paused by SIGSTOP between its turns."""
 
 import importlib.util
 import os
@@ -18,7 +18,7 @@ from torch import Tensor
 from mmext.utils import UserError
 
 from .worker import wire
-from .worker.job import Job
+from .worker.job import OpJob
 from .worker.libraries import LIBRARIES
 
 _START_SECONDS = 300.0
@@ -29,12 +29,12 @@ import importlib.util, sys
 sys.path[:] = filter(None, sys.path)
 spec = importlib.util.spec_from_file_location("mmext_worker", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("mmext_worker.serving").serve()
+importlib.import_module("mmext_worker.server").serve()
 """
 
 
-class NoTime(Exception):
-    """Why a peer has no time for a job. ``status`` is one of :class:`Timing`'s."""
+class PeerError(Exception):
+    """Why a peer has no time for a job. ``status`` is one of :class:`Measurement`'s."""
 
     def __init__(self, status: str, note: str) -> None:
         super().__init__(note)
@@ -42,7 +42,7 @@ class NoTime(Exception):
 
 
 class Peer:
-    """A worker. One that crashes or overruns is started again for the next job."""
+    """A worker process. One that crashes or times out is restarted for the next job."""
 
     def __init__(self, name: str, python: str, device: torch.device) -> None:
         self.name, self.python, self.device = name, python, device
@@ -59,16 +59,16 @@ class Peer:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env={**os.environ, "MMEXT_NO_AUTOLOAD": "1"},
-                # The system ends a frozen group whose parent is killed.
+                # In a group of its own, a stopped worker gets SIGHUP if this process is killed.
                 preexec_fn=os.setpgrp,
             )
         except OSError as error:
             self._log.close()
-            raise NoTime("failed", f"{self.python}: {error.strerror}") from None
-        started = self._ask(_START_SECONDS, do="start", name=self.name, device=str(self.device))
+            raise PeerError("failed", f"{self.python}: {error.strerror}") from None
+        started = self._request(_START_SECONDS, do="start", name=self.name, device=str(self.device))
         self.version = started["version"]
 
-    def load(self, job: Job, threads: int, limit: float) -> tuple[list[Tensor], float]:
+    def load(self, job: OpJob, threads: int, limit: float) -> tuple[list[Tensor], float]:
         """Do a job once, and keep it for the turns. Returns its results and its seconds."""
         if self._process is None:
             self.start()
@@ -78,11 +78,11 @@ class Peer:
         ]
         options = {key: value for key, value in job.options.items() if key != "device"}
         sent = job._replace(calls=calls, options=options)
-        answer = self._ask(limit, do="load", job=sent, threads=threads)
+        answer = self._request(limit, do="load", job=sent, threads=threads)
         return [torch.from_numpy(array.values) for array in answer["results"]], answer["seconds"]
 
     def turn(self, seconds: float, limit: float) -> float:
-        return self._ask(seconds + limit, do="turn", seconds=seconds)["ms"]
+        return self._request(seconds + limit, do="turn", seconds=seconds)["ms"]
 
     def close(self) -> None:
         if self._process is None:
@@ -99,23 +99,23 @@ class Peer:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 
-    def _ask(self, limit: float, **request: Any) -> dict[str, Any]:
+    def _request(self, limit: float, **request: Any) -> dict[str, Any]:
         self._signal(signal.SIGCONT)
         try:
             wire.send(self._process.stdin, request)
             if not select.select([self._process.stdout], [], [], limit)[0]:
                 self.close()
-                raise NoTime("too slow", f"stopped after {limit:g} s")
+                raise PeerError("too slow", f"stopped after {limit:g} s")
             answer = wire.receive(self._process.stdout)
         except (EOFError, BrokenPipeError):
-            raise NoTime("crashed", self._last_words()) from None
+            raise PeerError("crashed", self._crash_message()) from None
         # OpenMP's threads spin for a while after their work, which would slow the next turn.
         self._signal(signal.SIGSTOP)
         if "status" in answer:
-            raise NoTime(**answer)
+            raise PeerError(**answer)
         return answer
 
-    def _last_words(self) -> str:
+    def _crash_message(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         code = self._process.returncode or 0
@@ -126,7 +126,7 @@ class Peer:
         return ", after printing: ".join([str(cause), *lines[-1:]])
 
 
-def _installed_here(name: str) -> bool:
+def _is_installed(name: str) -> bool:
     try:
         spec = importlib.util.find_spec(name)
     except ValueError:
@@ -137,23 +137,23 @@ def _installed_here(name: str) -> bool:
 
 
 def start_peers(
-    named: Mapping[str, Any], look_here: bool, device: torch.device, stack: ExitStack
+    named: Mapping[str, Any], find_local: bool, device: torch.device, stack: ExitStack
 ) -> tuple[list[Peer], dict[str, str]]:
-    """The named peers and those of this environment, with a line about every known one."""
+    """The named peers and those of this environment, and each known peer's version or state."""
     if unknown := set(named) - set(LIBRARIES):
         raise UserError(f"--peer knows {', '.join(LIBRARIES)}, got {', '.join(sorted(unknown))}.")
     peers, lines = [], {}
     for name in LIBRARIES:
         if name == "release" and name not in named:
             continue
-        if name not in named and not (look_here and _installed_here(name)):
-            lines[name] = "not installed" if look_here else "left out"
+        if name not in named and not (find_local and _is_installed(name)):
+            lines[name] = "not installed" if find_local else "left out"
             continue
         peer = Peer(name, os.path.expanduser(named.get(name, sys.executable)), device)
         stack.callback(peer.close)
         try:
             peer.start()
-        except NoTime as error:
+        except PeerError as error:
             if name in named:
                 raise UserError(
                     f"The peer {name} did not start ({error}). --peer {name}=PYTHON must name "

@@ -33,7 +33,9 @@ class Case(NamedTuple):
         )
 
 
-def _chosen(flag: str, given: Any, known: Sequence[str], default: Sequence[str]) -> list[str]:
+def _parse_choices(
+    flag: str, given: Any, known: Sequence[str], default: Sequence[str]
+) -> list[str]:
     values = [given] if isinstance(given, str) else given or default
     if wrong := [value for value in values if value not in known]:
         raise UserError(f"{flag} takes {', '.join(known)}, got {wrong[0]!r}.")
@@ -60,17 +62,17 @@ def select(
     threads: Any = None,
     instruction_sets: Any = None,
 ) -> list[Case]:
-    """The cases in the order to run them. A setting that is ``None`` is the headline one, or
-    with ``full`` every one."""
+    """The cases in the order to run them. ``None`` is a setting's default, or with ``full`` all."""
     on_cpu = device.type == "cpu"
-    sizes = _chosen("--size", sizes, SIZES, SIZES if full else ["standard"])
-    passes = _chosen("--passes", passes, PASSES, PASSES)
-    dtypes = _chosen("--dtype", dtypes, DTYPES, DTYPES if full else DTYPES[:1])
-    layouts = _chosen("--layout", layouts, LAYOUTS, LAYOUTS if full else LAYOUTS[:1])
-    counts = _thread_counts(["all", 1][: 1 + (full and on_cpu)] if threads is None else threads)
+    sizes = _parse_choices("--size", sizes, SIZES, SIZES if full else ["standard"])
+    passes = _parse_choices("--passes", passes, PASSES, PASSES)
+    dtypes = _parse_choices("--dtype", dtypes, DTYPES, DTYPES if full else DTYPES[:1])
+    layouts = _parse_choices("--layout", layouts, LAYOUTS, LAYOUTS if full else LAYOUTS[:1])
+    default_threads = ["all", 1] if full and on_cpu else ["all"]
+    counts = _thread_counts(default_threads if threads is None else threads)
     known = ops.instruction_sets()[::-1] if on_cpu else ["cuda"]
     default = [ops.instruction_set()] if on_cpu and not full else known
-    sets = tuple(_chosen("--instruction-set", instruction_sets, known, default))
+    sets = tuple(_parse_choices("--instruction-set", instruction_sets, known, default))
 
     everything = workloads()
     for word in words:
@@ -79,14 +81,14 @@ def select(
             raise UserError(f"No workload has {word!r} in its name. The operators: {operators}.")
     wanted = {*sizes, "sample"} if sizes != ["large"] else {"large"}
     cases = [
-        Case(workload, own, dtype, layout, count, sets)
+        Case(workload, one_pass, dtype, layout, count, sets)
         for dtype, layout, count, workload in itertools.product(dtypes, layouts, counts, everything)
         if workload.size in wanted and (layout == "contiguous" or workload.maps)
         if not words or any(_matches(workload, word) for word in words)
         # Priors are float32 whatever the model's type.
         if dtype == "float32" or workload.operator != "prior_box"
-        for own in workload.passes
-        if own in passes
+        for one_pass in workload.passes
+        if one_pass in passes
     ]
     if not cases:
         raise UserError(

@@ -8,33 +8,35 @@ from typing import Any, NamedTuple
 from mmext.utils import format_table
 
 from .goals import goals
-from .rows import REFERENCE, Row, Timing
+from .rows import REFERENCE, Measurement, Row
 
 SETTINGS = ("dtype", "layout", "threads", "instruction_set")
 
 
 class _Table(NamedTuple):
-    """``figures`` is the number of columns at the end that are aligned to the right."""
+    """``numeric_columns`` is the number of columns at the end that are aligned to the right."""
 
     caption: str
     header: list[str]
     cells: list[list[str]]
-    figures: int
+    numeric_columns: int
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """Three digits, and no exponent."""
     if value is None:
         return "-"
     return f"{value:.{max(0, 2 - math.floor(math.log10(value))) if value else 0}f}"
 
 
-def describe(timing: Timing | None) -> str:
+def format_timing(timing: Measurement | None) -> str:
     if timing is None or timing.status == "lacks":
         return "-"
     if timing.status != "timed":
         return timing.status
-    return number(timing.median_ms) + ("" if timing.spread is None else f" ±{timing.spread:.0%}")
+    return format_number(timing.median_ms) + (
+        "" if timing.spread is None else f" ±{timing.spread:.0%}"
+    )
 
 
 def _megabytes(size: int | None) -> str:
@@ -45,8 +47,8 @@ def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def _over(top: float | None, bottom: float | None) -> str:
-    return number(top / bottom if top and bottom else None)
+def _format_ratio(top: float | None, bottom: float | None) -> str:
+    return format_number(top / bottom if top and bottom else None)
 
 
 class _Tables:
@@ -70,10 +72,10 @@ class _Tables:
             cells.append(
                 [
                     *self.label(row),
-                    *map(describe, [row.mmext, *map(row.peers.get, peers)]),
-                    number(row.speed_up(row.peers.get(row.fastest_peer() or ""))),
-                    describe(plain),
-                    _over(row.mmext.median_ms, plain.median_ms if plain else None),
+                    *map(format_timing, [row.mmext, *map(row.peers.get, peers)]),
+                    format_number(row.speed_up_over_peers()),
+                    format_timing(plain),
+                    _format_ratio(row.mmext.median_ms, plain.median_ms if plain else None),
                     *map(_megabytes, (row.peak_bytes, row.extra_bytes)),
                     *map(_percent, (row.io_efficiency, row.compute_efficiency)),
                 ]
@@ -88,9 +90,9 @@ class _Tables:
         cells = [
             [
                 *self.label(row),
-                number(row.work_over(base)),
-                _over(row.mmext.median_ms, base.mmext.median_ms),
-                _over(row.peak_bytes, base.peak_bytes),
+                format_number(row.work_over(base)),
+                _format_ratio(row.mmext.median_ms, base.mmext.median_ms),
+                _format_ratio(row.peak_bytes, base.peak_bytes),
                 *map(_megabytes, (base.extra_bytes, row.extra_bytes)),
             ]
             for row in self.rows
@@ -106,7 +108,7 @@ class _Tables:
             [
                 *self.label(goal.row),
                 goal.measure,
-                number(goal.value),
+                format_number(goal.value),
                 f"{'<=' if goal.at_most else '>='} {goal.bound:g}",
                 verdicts[goal.met],
             ]
@@ -118,7 +120,7 @@ class _Tables:
     def slower(self) -> _Table | str:
         compared = [(row, peer) for row in self.rows if (peer := row.fastest_peer())]
         cells = [
-            [*self.label(row), peer, number(ratio)]
+            [*self.label(row), peer, format_number(ratio)]
             for row, peer in compared
             if (ratio := row.speed_up(row.peers[peer])) and ratio < 1
         ]
@@ -153,7 +155,7 @@ def render(machine: dict[str, Any], rows: Sequence[Row], *, markdown: bool = Fal
         if isinstance(part, str):
             parts.append(part)
         elif part.cells:
-            labels = len(part.header) - part.figures
+            labels = len(part.header) - part.numeric_columns
             plain = format_table(part.header, part.cells, labels=labels)
             parts += [part.caption, "\n".join(_markdown(part, labels)) if markdown else plain]
     return "\n\n".join(parts)
@@ -163,6 +165,6 @@ def _markdown(table: _Table, labels: int) -> Iterator[str]:
     def escaped(cell: str) -> str:
         return re.sub(r"[\\|`*]|<(?!=)|(?<=\])\(", r"\\\g<0>", cell)
 
-    rule = ["---"] * labels + ["---:"] * table.figures
+    rule = ["---"] * labels + ["---:"] * table.numeric_columns
     for cells in (table.header, rule, *table.cells):
         yield f"| {' | '.join(map(escaped, cells))} |"

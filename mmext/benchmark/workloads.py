@@ -14,7 +14,7 @@ from mmext.ops.runtime import observers
 from mmext.ops.spec import Args, OpSpec
 from mmext.ops.specs.samples import Draw
 
-from .worker.job import Job, Run, torch_run
+from .worker.job import OpJob, Run, make_torch_run
 
 SIZES = ("small", "standard", "large")
 _FORWARD_AND_BOTH = ("forward", "both")
@@ -36,7 +36,7 @@ class Workload:
         options: Keyword arguments.
         plain: The name of a plain operation to time beside it, and what prepares that.
         cheap_reference: Whether the reference is affordable at the standard size too.
-        suppresses: Whether the results are kept rows and then their indices.
+        is_nms: Whether the operator is an NMS, whose results are kept rows and then their indices.
         function: What takes the calls, if the function in ``mmext.ops`` has other arguments.
         spec: For a sample, the spec that it comes from.
     """
@@ -50,26 +50,26 @@ class Workload:
     leaves: tuple[int, ...] = ()
     maps: tuple[int, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
-    plain: tuple[str, Callable[[Job], Run]] | None = None
+    plain: tuple[str, Callable[[OpJob], Run]] | None = None
     cheap_reference: bool = False
-    suppresses: bool = False
+    is_nms: bool = False
     spec: OpSpec | None = None
     function: Callable[..., Any] | None = None
 
-    def job(self, passes: str, dtype: torch.dtype, layout: str, device: torch.device) -> Job:
+    def job(self, passes: str, dtype: torch.dtype, layout: str, device: torch.device) -> OpJob:
         calls = [list(args) for args in self.calls(Draw(dtype, device))]
         if layout == "channels_last":
             for index in self.maps:
                 calls[0][index] = calls[0][index].contiguous(memory_format=torch.channels_last)
         options = {k: device if k == "device" else v for k, v in self.options.items()}
         # A backward spec's sample is a plain call of its kernel.
-        return Job(self.operator, calls, options, "forward" if self.spec else passes, self.leaves)
+        return OpJob(self.operator, calls, options, "forward" if self.spec else passes, self.leaves)
 
-    def prepare(self, job: Job) -> Run:
+    def prepare(self, job: OpJob) -> Run:
         spec = self.spec
         if spec is not None:
-            return torch_run(lambda *args: observers.call(spec, args), job)
-        return torch_run(self.function or getattr(ops, self.operator), job)
+            return make_torch_run(lambda *args: observers.call(spec, args), job)
+        return make_torch_run(self.function or getattr(ops, self.operator), job)
 
 
 def _sized(
@@ -103,7 +103,7 @@ def _anchors(draw: Draw, image: int) -> Tensor:
     return torch.cat(levels).to(draw.device, draw.dtype)
 
 
-def _upright(boxes: Tensor) -> Tensor:
+def _to_xyxy(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
 
 
@@ -118,7 +118,7 @@ def _corners(boxes: Tensor) -> Tensor:
     return _points(boxes, boxes.new_tensor([[-1, -1], [1, -1], [1, 1], [-1, 1]]))
 
 
-def _clouds(draw: Draw, boxes: Tensor) -> Tensor:
+def _point_sets(draw: Draw, boxes: Tensor) -> Tensor:
     return _points(boxes, draw.uniform(-1, 1, len(boxes), 9, 2))
 
 
@@ -126,8 +126,8 @@ def _jittered(draw: Draw, boxes: Tensor) -> Tensor:
     return boxes + draw.normal(*boxes.shape) * boxes.new_tensor([4, 4, 2, 2, 0.1])
 
 
-def _precise(draw: Draw) -> Draw:
-    """For the boxes beside half-precision features."""
+def _box_draw(draw: Draw) -> Draw:
+    """A generator in float32 or wider, for the boxes beside half-precision features."""
     return Draw(torch.promote_types(draw.dtype, torch.float32), draw.device, seed=1)
 
 
@@ -135,7 +135,7 @@ def _filter_rotation() -> Iterator[Workload]:
     def make(draw: Draw, *shape: int) -> Args:
         return draw.normal(*shape, 3, 3), ops.rotation_indices(shape[2], 8).to(draw.device)
 
-    def copy(job: Job) -> Run:
+    def copy(job: OpJob) -> Run:
         return ops.active_rotated_filter(*job.calls[0]).clone
 
     for shapes in (
@@ -193,7 +193,9 @@ def _polygons() -> Iterator[Workload]:
 
     def hulls(draw: Draw, _: int, objects: int, image: int) -> Args:
         """As in RepPoints, there are nine points round each anchor's centre."""
-        return _clouds(draw, _anchors(draw, image)), _corners(_boxes(draw, objects, image, 8, 128))
+        return _point_sets(draw, _anchors(draw, image)), _corners(
+            _boxes(draw, objects, image, 8, 128)
+        )
 
     def points(draw: Draw, _: int, objects: int, image: int) -> Args:
         centres = _anchors(draw, image)[:, :2].contiguous()
@@ -201,10 +203,10 @@ def _polygons() -> Iterator[Workload]:
 
     def pairs(draw: Draw, count: int) -> Args:
         boxes = scattered(draw, count)
-        return _clouds(draw, boxes), _corners(_jittered(draw, boxes))
+        return _point_sets(draw, boxes), _corners(_jittered(draw, boxes))
 
     def sets(draw: Draw, count: int) -> Args:
-        return (_clouds(draw, scattered(draw, count)),)
+        return (_point_sets(draw, scattered(draw, count)),)
 
     def outlines(draw: Draw, count: int) -> Args:
         return draw.uniform(0, 96, count, 40, 2), draw.uniform(0, 96, count, 40, 2)
@@ -229,7 +231,7 @@ def _suppression() -> Iterator[Workload]:
     def clustered(draw: Draw, count: int, objects: int) -> tuple[Tensor, Tensor]:
         """There are always 200 objects to a square of 1024 px. No two scores tie."""
         boxes = _boxes(draw, objects, 1024 * math.sqrt(objects / 200), 16, 96)
-        scores = (_precise(draw).normal(count).argsort(stable=True) + 1) / count
+        scores = (_box_draw(draw).normal(count).argsort(stable=True) + 1) / count
         return _jittered(draw, boxes.repeat(count // objects, 1)), scores.to(draw.dtype)
 
     def rotated(draw: Draw, *shape: int) -> Args:
@@ -241,7 +243,7 @@ def _suppression() -> Iterator[Workload]:
 
     def upright(draw: Draw, *shape: int) -> Args:
         boxes, scores = clustered(draw, *shape)
-        return _upright(boxes), scores, 0.5
+        return _to_xyxy(boxes), scores, 0.5
 
     def classes(draw: Draw, count: int, objects: int) -> Args:
         labels = draw.integers(15, objects).repeat(count // objects)
@@ -259,7 +261,7 @@ def _suppression() -> Iterator[Workload]:
         ("batched_nms", classes, many),
         ("soft_nms", upright, few),
     ):
-        yield from _sized(operator, "{} boxes", make, *shapes, suppresses=True)
+        yield from _sized(operator, "{} boxes", make, *shapes, is_nms=True)
 
 
 def _convolutions() -> Iterator[Workload]:
@@ -275,11 +277,11 @@ def _convolutions() -> Iterator[Workload]:
         mask = draw.uniform(0, 1, batch, 9, side, side)
         return input, offset, mask, weight, draw.normal(channels), *rest
 
-    def convolution(job: Job) -> Run:
+    def convolution(job: OpJob) -> Run:
         args = job.calls[0]
         weight = args[2 if job.operator == "deform_conv2d" else 3]
         plain = job._replace(calls=[(args[0], weight, None, 1, 1)], leaves=(0, 1))
-        return torch_run(torch.conv2d, plain)
+        return make_torch_run(torch.conv2d, plain)
 
     shapes = (1, 16, 8), (2, 256, 64), (20, 256, 64)
     for operator, make, tensors in (
@@ -303,8 +305,8 @@ def _sampling() -> Iterator[Workload]:
         """RoIs with sides of 32 to 400 px on a map of stride 16, pooled to 7x7."""
 
         def make(draw: Draw, count: int, channels: int, side: int) -> Args:
-            boxes = _boxes(_precise(draw), count, 16 * side, 32, 400)
-            boxes = boxes if rotated else _upright(boxes).clamp(0, 16 * side - 1)
+            boxes = _boxes(_box_draw(draw), count, 16 * side, 32, 400)
+            boxes = boxes if rotated else _to_xyxy(boxes).clamp(0, 16 * side - 1)
             rois = torch.cat([torch.arange(count, device=draw.device)[:, None] % 2, boxes], 1)
             return draw.normal(2, channels, side, side), rois, 7, 1 / 16, *settings
 
@@ -323,7 +325,7 @@ def _sampling() -> Iterator[Workload]:
 
     def refinement(draw: Draw, batch: int, channels: int, side: int) -> Args:
         """Each cell's box lies near that cell."""
-        boxes = _boxes(_precise(draw), batch * side**2, 16, 16, 96).view(batch, side, side, 5)
+        boxes = _boxes(_box_draw(draw), batch * side**2, 16, 16, 96).view(batch, side, side, 5)
         steps = torch.arange(side, device=draw.device) * 8 - 8
         boxes[..., :2] += torch.cartesian_prod(steps, steps).view(side, side, 2)
         return draw.normal(batch, channels, side, side), boxes, 1 / 8, 5

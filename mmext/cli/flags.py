@@ -66,6 +66,14 @@ def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def keywords(args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
+    """A command's flags as the keyword arguments of its function, which has the same names."""
+    values = {name: value for name, value in vars(args).items() if name not in ("command", "run")}
+    if "cfg_options" in values:
+        values["cfg_options"] = cfg_options(args)
+    return values | changes
+
+
 def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cfg-options",

@@ -158,8 +158,9 @@ def _open_pt2(path: Path) -> Run:
 
 def _require_standard(custom_ops: set[str]) -> None:
     if custom_ops:
+        names = ", ".join(sorted(custom_ops))
         raise UserError(
-            f"The model needs operators that are not standard: {', '.join(sorted(custom_ops))}. Only "
+            f"The model needs operators that are not standard: {names}. Only "
             "S2ANet's own AlignConv and ORConv2d have a standard form, so train without the "
             "layers that call these."
         )

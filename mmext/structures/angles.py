@@ -1,7 +1,7 @@
 """Angle conventions, which pick one of the many ways to write the same rectangle.
 
 A box is ``(cx, cy, w, h, angle)``: the upright ``w`` by ``h`` rectangle about ``(cx, cy)``,
-turned by ``angle`` radians clockwise on screen, where y points down. A half turn leaves it
+rotated by ``angle`` radians clockwise on screen, where y points down. A half turn leaves it
 unchanged, and so does a quarter turn with ``w`` and ``h`` swapped.
 
 ========= ==================== ==========
@@ -25,7 +25,17 @@ CONVENTIONS = tuple(_LOWEST_ANGLE)
 
 
 def check_convention(convention: str) -> str:
-    """Return ``convention``, or raise a ``ValueError`` that lists the known ones."""
+    """Check the name of an angle convention.
+
+    Args:
+        convention: ``'oc'``, ``'le90'`` or ``'le135'``.
+
+    Returns:
+        The same name.
+
+    Raises:
+        ValueError: It is none of these.
+    """
     if convention not in CONVENTIONS:
         raise ValueError(f"The angle convention must be one of {CONVENTIONS}, got {convention!r}.")
     return convention
@@ -38,10 +48,21 @@ def angle_range(convention: str) -> tuple[float, float]:
 
 
 def normalize_angle(angle: Tensor, convention: str) -> Tensor:
-    """Add whole half turns to angles (radians, any shape) to bring them into a convention's range.
+    """Bring angles into a convention's range by adding multiples of pi.
 
-    Under ``'oc'`` the angles come back unchanged, as in MMRotate: its range is a quarter turn
-    wide, so reaching it may swap the sides, which takes :func:`regularize_boxes`.
+    Under ``'oc'`` the angles come back unchanged, as in MMRotate: its range is only pi/2 wide, so
+    reaching it may swap the sides, which takes :func:`regularize_boxes`.
+
+    Args:
+        angle: Radians, of any shape.
+        convention: ``'oc'``, ``'le90'`` or ``'le135'``.
+
+    Returns:
+        Angles of the same shape.
+
+    Example:
+        >>> normalize_angle(torch.tensor([2.0]), "le90")
+        tensor([-1.1416])
     """
     if check_convention(convention) == "oc":
         return angle
@@ -50,9 +71,20 @@ def normalize_angle(angle: Tensor, convention: str) -> Tensor:
 
 
 def regularize_boxes(boxes: Tensor, convention: str) -> Tensor:
-    """Rewrite ``[..., 5]`` boxes in a convention. The result is a new tensor of the same regions.
+    """Rewrite boxes in a convention, without changing the regions that they cover.
 
-    Under ``'le90'`` and ``'le135'`` a square gains a quarter turn, as in MMRotate.
+    Under ``'le90'`` and ``'le135'`` a square's angle gains pi/2, as in MMRotate.
+
+    Args:
+        boxes: ``[..., 5]`` as ``(cx, cy, w, h, angle)``, with any angle in radians.
+        convention: ``'oc'``, ``'le90'`` or ``'le135'``.
+
+    Returns:
+        A new ``[..., 5]`` tensor.
+
+    Example:
+        >>> regularize_boxes(torch.tensor([50.0, 30, 10, 40, 0]), "le90")
+        tensor([50.0000, 30.0000, 40.0000, 10.0000, -1.5708])
     """
     if boxes.shape[-1:] != (5,):
         raise ValueError(f"regularize_boxes: boxes must be [..., 5], got {list(boxes.shape)}.")

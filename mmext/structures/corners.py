@@ -9,9 +9,18 @@ from .angles import regularize_boxes
 
 
 def boxes_to_corners(boxes: Tensor) -> Tensor:
-    """Turn ``[..., 5]`` boxes into ``[..., 4, 2]`` corners ``(x, y)``.
+    """Convert rotated boxes to their four corners.
 
-    The corners run clockwise on screen, from the one that is top left when the angle is 0.
+    Args:
+        boxes: ``[..., 5]`` as ``(cx, cy, w, h, angle)``, with the angle in radians.
+
+    Returns:
+        ``[..., 4, 2]`` corners ``(x, y)``, clockwise on screen from the one that is top left when
+        the angle is 0.
+
+    Example:
+        >>> boxes_to_corners(torch.tensor([50.0, 30, 40, 10, 0])).tolist()
+        [[30.0, 25.0], [70.0, 25.0], [70.0, 35.0], [30.0, 35.0]]
     """
     if boxes.shape[-1:] != (5,):
         raise ValueError(f"boxes_to_corners: boxes must be [..., 5], got {list(boxes.shape)}.")
@@ -19,12 +28,12 @@ def boxes_to_corners(boxes: Tensor) -> Tensor:
     cos, sin = angle.cos(), angle.sin()
     along = torch.cat([cos, sin], dim=-1) * (w / 2)
     across = torch.cat([-sin, cos], dim=-1) * (h / 2)
-    spokes = torch.stack([-along - across, along - across, along + across, across - along], dim=-2)
-    return center.unsqueeze(-2) + spokes
+    offsets = torch.stack([-along - across, along - across, along + across, across - along], dim=-2)
+    return center.unsqueeze(-2) + offsets
 
 
 def corners_to_boxes(corners: Tensor) -> Tensor:
-    """Fit the rectangle of least area around each set of four points.
+    """Fit the minimum-area rectangle around each set of four points.
 
     Args:
         corners: ``[..., 4, 2]`` points ``(x, y)``, in any order. Points on one line give a box
@@ -32,6 +41,10 @@ def corners_to_boxes(corners: Tensor) -> Tensor:
 
     Returns:
         ``[..., 5]`` boxes in the ``'le90'`` convention; float32 if the points are integers.
+
+    Example:
+        >>> corners_to_boxes(torch.tensor([[30, 25], [70, 25], [70, 35], [30, 35]]))
+        tensor([50., 30., 40., 10.,  0.])
     """
     if corners.shape[-2:] != (4, 2):
         raise ValueError(

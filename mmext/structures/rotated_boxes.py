@@ -30,6 +30,12 @@ class RotatedBoxes(BaseBoxes):
         dtype: The type to convert to.
         device: The device to move to.
         clone: Whether to copy ``data``.
+
+    Example:
+        >>> boxes = RotatedBoxes([[50, 30, 40, 10, 0]])
+        >>> boxes.translate_((5, 0))
+        >>> boxes.convert_to("hbox").tensor
+        tensor([[35., 25., 75., 35.]])
     """
 
     box_dim = 5
@@ -73,7 +79,12 @@ class RotatedBoxes(BaseBoxes):
         return self.tensor[..., 3]
 
     def flip_(self, img_shape: tuple[int, int], direction: str = "horizontal") -> None:
-        """Mirror the boxes with an image of ``(height, width)``; ``'diagonal'`` is both ways."""
+        """Flip the boxes with their image, in place.
+
+        Args:
+            img_shape: The image's ``(height, width)``.
+            direction: ``'horizontal'``, ``'vertical'``, or ``'diagonal'`` for both.
+        """
         if direction not in ("horizontal", "vertical", "diagonal"):
             raise ValueError(
                 f"direction must be 'horizontal', 'vertical' or 'diagonal', got {direction!r}."
@@ -86,17 +97,29 @@ class RotatedBoxes(BaseBoxes):
             self.tensor[..., 4] = -self.tensor[..., 4]
 
     def translate_(self, distances: tuple[float, float]) -> None:
-        """Move the boxes by ``(dx, dy)`` pixels."""
+        """Move the boxes, in place.
+
+        Args:
+            distances: ``(dx, dy)`` in pixels.
+        """
         self.tensor[..., :2] += self._pair(distances, "distances")
 
     def clip_(self, img_shape: tuple[int, int]) -> None:
         """Leave the boxes whole, since a rotated rectangle cut by a border is no rectangle.
 
         MMDetection's transforms call this and then drop what :meth:`is_inside` refuses.
+
+        Args:
+            img_shape: The image's ``(height, width)``, which is not used.
         """
 
     def rotate_(self, center: tuple[float, float], angle: float) -> None:
-        """Turn the boxes about ``(x, y)`` by ``angle`` *degrees* clockwise, as MMDetection asks."""
+        """Rotate the boxes about a point, in place.
+
+        Args:
+            center: The point ``(x, y)``.
+            angle: In *degrees* clockwise, as MMDetection's transforms give it.
+        """
         pivot = self._pair(center, "center")
         turn = math.radians(angle)
         cos, sin = math.cos(turn), math.sin(turn)
@@ -105,7 +128,11 @@ class RotatedBoxes(BaseBoxes):
         self.tensor[..., 4] += turn
 
     def project_(self, homography_matrix: Tensor | np.ndarray) -> None:
-        """Map the corners through a ``[3, 3]`` matrix, and fit the least rectangle around them."""
+        """Map the corners through a homography and fit minimum-area rectangles, in place.
+
+        Args:
+            homography_matrix: ``[3, 3]``.
+        """
         boxes = to_float64(self.tensor)
         matrix = torch.as_tensor(homography_matrix, dtype=torch.float64, device=boxes.device)
         if matrix.shape != (3, 3):
@@ -116,11 +143,14 @@ class RotatedBoxes(BaseBoxes):
         )
 
     def rescale_(self, scale_factor: tuple[float, float]) -> None:
-        """Follow an image that is scaled by ``(sx, sy)``.
+        """Scale the boxes with their image, in place.
 
         Unequal factors make a parallelogram of a slanted box. The result has that shape's centre,
         its area, and the length and direction of what was the longer side. MMRotate follows the
         direction of ``h`` instead, which turns a long box away from its object.
+
+        Args:
+            scale_factor: The image's factors ``(sx, sy)``.
         """
         scale = self._pair(scale_factor, "scale_factor")
         sx, sy = scale.unbind()
@@ -138,15 +168,25 @@ class RotatedBoxes(BaseBoxes):
         self.tensor = torch.cat([center * scale, w, h, torch.atan2(sin, cos)], dim=-1)
 
     def resize_(self, scale_factor: tuple[float, float]) -> None:
-        """Multiply ``(w, h)`` by two factors. Centres and angles stay."""
+        """Scale the sides of the boxes, in place. Centres and angles stay.
+
+        Args:
+            scale_factor: The factors of ``w`` and ``h``.
+        """
         self.tensor[..., 2:4] *= self._pair(scale_factor, "scale_factor")
 
     def is_inside(
         self, img_shape: tuple[int, int], all_inside: bool = False, allowed_border: int = 0
     ) -> Tensor:
-        """Tell which boxes have their centre, or with ``all_inside`` every corner, on the image.
+        """Find the boxes that lie on an image.
 
-        The image is ``(height, width)``, grown by ``allowed_border`` pixels on each side.
+        Args:
+            img_shape: The image's ``(height, width)``.
+            all_inside: Require all four corners to be on it, and not only the centre.
+            allowed_border: The pixels by which the image is grown on each side.
+
+        Returns:
+            A bool ``[...]`` mask.
         """
         points = boxes_to_corners(self.tensor) if all_inside else self.centers.unsqueeze(-2)
         (x, y), (height, width) = points.unbind(-1), img_shape[:2]
@@ -154,9 +194,14 @@ class RotatedBoxes(BaseBoxes):
         return (within & (x >= -allowed_border) & (y >= -allowed_border)).all(dim=-1)
 
     def find_inside_points(self, points: Tensor, is_aligned: bool = False) -> Tensor:
-        """Tell which of ``[M, 2]`` points lie in which of ``[N, 5]`` boxes, or on their border.
+        """Find which points lie in which of ``[N, 5]`` boxes, or on their border.
 
-        The result is ``[M, N]``, or ``[M]`` if ``is_aligned`` pairs each point with one box.
+        Args:
+            points: ``[M, 2]`` as ``(x, y)``.
+            is_aligned: Pair point ``i`` with box ``i`` only. M must equal N.
+
+        Returns:
+            A bool ``[M, N]`` mask, or ``[M]`` if aligned.
         """
         if self.dim() != 2 or points.dim() != 2 or points.size(1) != 2:
             raise ValueError(
@@ -178,16 +223,31 @@ class RotatedBoxes(BaseBoxes):
         is_aligned: bool = False,
         eps: float = 1e-6,
     ) -> Tensor:
-        """Give the ``[M, N]`` IoU or IoF of rotated or horizontal boxes; ``[M]`` if aligned.
+        """Compute the IoU or IoF of rotated or horizontal boxes.
 
-        ``eps`` belongs to MMDetection's interface and has no effect: a box without area gives 0.
+        Args:
+            boxes1: M boxes.
+            boxes2: N boxes.
+            mode: ``'iou'``, or ``'iof'`` for the intersection over the area of the first box.
+            is_aligned: Pair box ``i`` with box ``i`` only. M must equal N.
+            eps: Part of MMDetection's interface, with no effect: a box without area gives 0.
+
+        Returns:
+            ``[M, N]``, or ``[M]`` if aligned.
         """
         first, second = boxes1.convert_to(RotatedBoxes), boxes2.convert_to(RotatedBoxes)
         return ops.box_iou_rotated(first.tensor, second.tensor, mode, is_aligned)
 
     @staticmethod
     def from_instance_masks(masks: BitmapMasks | PolygonMasks) -> "RotatedBoxes":
-        """Fit the least rectangle around each mask, in ``'le90'``. An empty mask has no area."""
+        """Fit the minimum-area rectangle around each mask.
+
+        Args:
+            masks: N masks.
+
+        Returns:
+            ``[N, 5]`` boxes in the ``'le90'`` convention. An empty mask's box has no area.
+        """
         if isinstance(masks, BitmapMasks):
             outlines = [_pixel_corners(mask) for mask in masks.masks]
         elif isinstance(masks, PolygonMasks):

@@ -1,6 +1,7 @@
 """Checks of the arguments of hooks, transforms, models and commands, with one form of message."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -76,6 +77,30 @@ def check_keys(
     for key in required:
         if key not in settings:
             raise UserError(f"{name} needs the setting {key!r}.")
+
+
+def check_integer(name: str, argument: str, value: Any, least: int = 1) -> int:
+    """Return ``value`` as an ``int``, or raise ``ValueError`` as torch's layers do.
+
+    NumPy's integers pass; floats and booleans do not.
+    """
+    try:
+        # Converting a size that torch.compile holds as a symbol would tie the graph to its value.
+        number = value if isinstance(value, int) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise ValueError(
+            f"{name}: {argument} must be an integer of at least {least}, got {value!r}."
+        )
+    return number
+
+
+def check_choice(name: str, argument: str, value: object, choices: Sequence[str]) -> None:
+    """Raise ``ValueError``, as torch's layers do, for a value that is not among ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name}: {argument} must be one of {listed}, got {value!r}.")
 
 
 def _is_finite(value: Any) -> bool:

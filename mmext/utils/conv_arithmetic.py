@@ -11,9 +11,7 @@ A kernel spans ``K = (kernel_size - 1) * dilation + 1`` cells, and an input of l
 Lengths are at least 1. Every function raises ``ValueError`` on a bad argument.
 """
 
-import operator
-from collections.abc import Sequence
-from typing import Any
+from .arguments import check_choice, check_integer
 
 PADDINGS = ("valid", "same", "full", "causal")
 SIDES = ("right", "left")
@@ -29,20 +27,27 @@ def conv_padding(
     *,
     extra: str = "right",
 ) -> tuple[int, int]:
-    """Give the cells ``(left, right)`` that a padding adds to the input.
+    """Compute the padding of one axis of a convolution's input.
 
     Args:
-        input_length: Cells of the input.
-        kernel_size: Taps of the kernel.
+        input_length: The input's length.
+        kernel_size: The kernel's size.
         padding: ``'valid'``, ``'same'``, ``'full'`` or ``'causal'``.
-        stride: Cells from one window to the next.
-        dilation: Cells from one tap to the next.
+        stride: The convolution's stride.
+        dilation: The spacing of the kernel's elements.
         extra: The side that gets the odd cell of ``'same'``: ``'right'``, as in TensorFlow and
             PyTorch, or ``'left'``.
+
+    Returns:
+        The cells ``(left, right)`` to add.
+
+    Example:
+        >>> conv_padding(8, kernel_size=3, padding="same", stride=2)
+        (0, 1)
     """
     name = "conv_padding"
     length = check_integer(name, "input_length", input_length)
-    span, stride = _window(name, kernel_size, padding, stride, dilation)
+    span, stride = _kernel_span(name, kernel_size, padding, stride, dilation)
     check_choice(name, "extra", extra, SIDES)
     total = _total_padding(length, span, padding, stride)
     if padding == "causal":
@@ -54,13 +59,28 @@ def conv_padding(
 def conv_output_length(
     input_length: int, kernel_size: int, padding: str, stride: int = 1, dilation: int = 1
 ) -> int:
-    """Give the length of a convolution's output. The arguments are those of `conv_padding`.
+    """Compute the length of a convolution's output along one axis.
 
-    Like torch, it refuses an input that the kernel does not fit, which only ``'valid'`` can have.
+    Args:
+        input_length: The input's length, before padding.
+        kernel_size: The kernel's size.
+        padding: ``'valid'``, ``'same'``, ``'full'`` or ``'causal'``.
+        stride: The convolution's stride.
+        dilation: The spacing of the kernel's elements.
+
+    Returns:
+        The output's length.
+
+    Raises:
+        ValueError: The kernel does not fit the input, which can happen only with ``'valid'``.
+
+    Example:
+        >>> conv_output_length(8, kernel_size=3, padding="valid", stride=2)
+        3
     """
     name = "conv_output_length"
     length = check_integer(name, "input_length", input_length)
-    span, stride = _window(name, kernel_size, padding, stride, dilation)
+    span, stride = _kernel_span(name, kernel_size, padding, stride, dilation)
     padded = length + _total_padding(length, span, padding, stride)
     if padded < span:
         raise ValueError(
@@ -73,14 +93,26 @@ def conv_output_length(
 def conv_input_length_range(
     output_length: int, kernel_size: int, padding: str, stride: int = 1, dilation: int = 1
 ) -> range:
-    """Give every input length for which `conv_output_length` is ``output_length``.
+    """Find every input length for which :func:`conv_output_length` is ``output_length``.
 
-    There are ``stride`` of them. Only ``'full'`` can have fewer, or none, since it makes several
-    outputs of even one cell.
+    Args:
+        output_length: The output's length.
+        kernel_size: The kernel's size.
+        padding: ``'valid'``, ``'same'``, ``'full'`` or ``'causal'``.
+        stride: The convolution's stride.
+        dilation: The spacing of the kernel's elements.
+
+    Returns:
+        ``stride`` lengths. Only ``'full'`` can have fewer, or none, since it makes several outputs
+        of even one cell.
+
+    Example:
+        >>> list(conv_input_length_range(3, kernel_size=3, padding="valid", stride=2))
+        [7, 8]
     """
     name = "conv_input_length_range"
     length = check_integer(name, "output_length", output_length)
-    span, stride = _window(name, kernel_size, padding, stride, dilation)
+    span, stride = _kernel_span(name, kernel_size, padding, stride, dilation)
     least, most = _input_bounds(length, span, padding, stride)
     return range(least, most + 1)
 
@@ -93,14 +125,29 @@ def conv_input_length(
     dilation: int = 1,
     policy: str = "nearest",
 ) -> int:
-    """Pick one length from `conv_input_length_range`, which must not be empty.
+    """Pick one length from :func:`conv_input_length_range`, which must not be empty.
 
-    ``policy`` is ``'min'``, ``'max'`` or ``'nearest'``. The last is the length closest to
-    ``output_length * stride``, except that for ``'full'`` it is the least.
+    Args:
+        output_length: The output's length.
+        kernel_size: The kernel's size.
+        padding: ``'valid'``, ``'same'``, ``'full'`` or ``'causal'``.
+        stride: The convolution's stride.
+        dilation: The spacing of the kernel's elements.
+        policy: ``'min'``, ``'max'`` or ``'nearest'``. The last is the length closest to
+            ``output_length * stride``, except that for ``'full'`` it is the least.
+
+    Returns:
+        The input's length, before padding.
+
+    Example:
+        >>> conv_input_length(4, kernel_size=3, padding="same", stride=2)
+        8
     """
     name = "conv_input_length"
     check_choice(name, "policy", policy, _POLICIES)
-    lengths = _choices(name, "output_length", output_length, kernel_size, padding, stride, dilation)
+    lengths = _lengths_by_policy(
+        name, "output_length", output_length, kernel_size, padding, stride, dilation
+    )
     return lengths[policy]
 
 
@@ -112,13 +159,28 @@ def deconv_output_length(
     dilation: int = 1,
     output_padding: int | None = None,
 ) -> int:
-    """Give the length of a transposed convolution's output.
+    """Compute the length of a transposed convolution's output along one axis.
 
-    It is a length that the convolution with these settings maps to ``input_length``: the least
-    plus ``output_padding``, which is below ``stride``, or the ``'nearest'`` one if that is None.
+    Args:
+        input_length: The length of the transposed convolution's input.
+        kernel_size: The kernel's size.
+        padding: ``'valid'``, ``'same'``, ``'full'`` or ``'causal'``.
+        stride: The convolution's stride.
+        dilation: The spacing of the kernel's elements.
+        output_padding: What is added to the least possible length, below ``stride``. With None the
+            length is the ``'nearest'`` of :func:`conv_input_length`.
+
+    Returns:
+        A length that the ordinary convolution with these settings maps to ``input_length``.
+
+    Example:
+        >>> deconv_output_length(4, kernel_size=3, padding="same", stride=2, output_padding=0)
+        7
     """
     name = "deconv_output_length"
-    lengths = _choices(name, "input_length", input_length, kernel_size, padding, stride, dilation)
+    lengths = _lengths_by_policy(
+        name, "input_length", input_length, kernel_size, padding, stride, dilation
+    )
     if output_padding is None:
         return lengths["nearest"]
     length = lengths["min"] + check_integer(name, "output_padding", output_padding, least=0)
@@ -130,28 +192,7 @@ def deconv_output_length(
     return length
 
 
-def check_integer(name: str, argument: str, value: Any, least: int = 1) -> int:
-    """Give ``value`` as an ``int``. NumPy's integers pass; floats and booleans do not."""
-    try:
-        # Converting a size that torch.compile holds as a symbol would tie the graph to its value.
-        number = value if isinstance(value, int) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or number < least:
-        raise ValueError(
-            f"{name}: {argument} must be an integer of at least {least}, got {value!r}."
-        )
-    return number
-
-
-def check_choice(name: str, argument: str, value: object, choices: Sequence[str]) -> None:
-    """Refuse a value that is not among ``choices``."""
-    if not isinstance(value, str) or value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name}: {argument} must be one of {listed}, got {value!r}.")
-
-
-def _window(
+def _kernel_span(
     name: str, kernel_size: int, padding: str, stride: int, dilation: int
 ) -> tuple[int, int]:
     """Check the settings, and give the kernel's span and the stride."""
@@ -176,7 +217,7 @@ def _input_bounds(outputs: int, span: int, padding: str, stride: int) -> tuple[i
     return max(least, 1), least + stride - 1
 
 
-def _choices(
+def _lengths_by_policy(
     name: str,
     argument: str,
     outputs: int,
@@ -187,7 +228,7 @@ def _choices(
 ) -> dict[str, int]:
     """Check the arguments, and give the input length that each policy picks."""
     outputs = check_integer(name, argument, outputs)
-    span, stride = _window(name, kernel_size, padding, stride, dilation)
+    span, stride = _kernel_span(name, kernel_size, padding, stride, dilation)
     least, most = _input_bounds(outputs, span, padding, stride)
     if most < least:
         fewest = conv_output_length(1, kernel_size, padding, stride, dilation)

@@ -1,4 +1,4 @@
-"""Choosing a device, copying to it, and working round one that has no float64."""
+"""Choosing a device, copying to it, and working around one that has no float64."""
 
 import torch
 from torch import Tensor

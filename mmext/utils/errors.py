@@ -2,4 +2,7 @@
 
 
 class UserError(Exception):
-    """A problem that the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy.
+
+    A command prints it as one message, with no traceback.
+    """

@@ -14,9 +14,20 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yield a hidden path beside ``path``, and rename it to ``path`` if the block succeeds.
+    """Write a file under a temporary name, and rename it if the block succeeds.
 
-    The hidden path keeps the suffix, for writers that choose a format by it.
+    Args:
+        path: The file. Its folder is made if it is missing.
+
+    Yields:
+        A hidden path beside ``path`` to write to. It keeps the suffix, for writers that choose a
+        format by it.
+
+    Example:
+        >>> with atomic_write("notes.txt") as partial:
+        ...     _ = partial.write_text("done")
+        >>> Path("notes.txt").read_text()
+        'done'
     """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +45,7 @@ def make_work_dir(path: PathLike) -> None:
 
 
 def make_writable_folder(path: PathLike, what: str, flag: str) -> None:
-    """Make the folder that ``flag`` names and try a file in it, or raise :class:`UserError`."""
+    """Make the folder that ``flag`` names and check it is writable, or raise :class:`UserError`."""
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()

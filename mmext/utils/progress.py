@@ -51,22 +51,22 @@ class ImageProgress:
         self._bar.update(self._task, completed=self._done + done / total, description=text)
         late = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._shown and self._bar.disable and late:
-            self._say(text)
+            self._log(text)
 
     def finish(self, text: str, *, failed: bool = False) -> None:
-        """Say what became of the current image. A failure is told even if progress is not shown."""
+        """Log the current image's result. A failure is logged even if progress is not shown."""
         self._done += 1
         self._bar.update(self._task, completed=self._done, description="")
         if self._shown or failed:
             outcome = f"skipped: {text}" if failed else text
-            self._say(f"[{self._done}/{self._images}] {outcome}")
+            self._log(f"[{self._done}/{self._images}] {outcome}")
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         self._last_line = time.monotonic()
         self._bar.console.out(printable(text), highlight=False)
 
 
 def skipped_message(paths: Collection[Path]) -> str:
-    """The last word of a command that went on past inputs that it could not read."""
+    """The closing error message of a command that skipped unreadable inputs."""
     listed = format_names([printable(str(path)) for path in paths])
     return f"{len(paths)} input(s) were skipped: {listed}. The lines above say why."

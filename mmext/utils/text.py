@@ -1,4 +1,4 @@
-"""Users' names and text, made fit for a message."""
+"""Formatting users' names and text for messages."""
 
 from collections.abc import Sequence
 
@@ -10,5 +10,5 @@ def format_names(names: Sequence[str], limit: int = 5) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape what a file's name may hold and a terminal must not get."""
+    """Escape control characters and surrogates, which a file's name may hold, for a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -14,10 +14,10 @@ import torch
 from mmext import apis, ops
 from mmext.benchmark.agreement import agreement
 from mmext.benchmark.goals import goals
-from mmext.benchmark.measuring import Bench
 from mmext.benchmark.memory import peak_memory
 from mmext.benchmark.peers import start_peers
-from mmext.benchmark.rows import Row, Timing
+from mmext.benchmark.rows import Measurement, Row
+from mmext.benchmark.runner import BenchmarkRunner
 from mmext.benchmark.selection import select
 from mmext.benchmark.tables import render
 from mmext.benchmark.worker import wire
@@ -78,7 +78,7 @@ def fault(tmp_path, monkeypatch):
 def bench(fault):
     with ExitStack() as stack:
         peers, _ = start_peers({"paddle": sys.executable}, False, CPU, stack)
-        yield Bench(CPU, peers, rounds=2, seconds=1e-4, limit=60)
+        yield BenchmarkRunner(CPU, peers, rounds=2, seconds=1e-4, limit=60)
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_each_row_runs_in_its_own_setting(register, tmp_path):
 
     register("mine $|", kernel, no_reference)
     before = torch.get_num_threads()
-    bench = Bench(CPU, [], rounds=1, seconds=1e-4, limit=1)
+    bench = BenchmarkRunner(CPU, [], rounds=1, seconds=1e-4, limit=1)
     for case in select(["mine"], CPU, True, dtypes=["float64"], threads=[1, 2]):
         assert all(row.mmext.median_ms and row.flops == 9 for row in bench.measure(case))
     assert seen == {(9, torch.float64, n, name) for n in (1, 2) for name in ops.instruction_sets()}
@@ -253,7 +253,7 @@ def test_suppression_may_flip_at_the_threshold():
     rows = torch.stack([keep * 100.0, keep / 1000], 1)
 
     def against(rows_too, keep_too):
-        return agreement([rows, keep], [rows_too, keep_too], "float32", suppresses=True)
+        return agreement([rows, keep], [rows_too, keep_too], "float32", is_nms=True)
 
     assert against(rows.flip(0), keep.flip(0)) == (True, "")
     assert against(rows[2:], keep[2:])[0]
@@ -275,7 +275,7 @@ def test_memory_that_torch_never_sees_is_counted():
 
 
 def timed(ms):
-    timing = Timing()
+    timing = Measurement()
     timing.add(ms)
     return timing
 
@@ -291,7 +291,7 @@ def test_goals_count_the_faster_peer_and_half_for_avx2():
     rows = [
         row_of("a", 10, peers=peers, plain={"convolution": timed(8)}),
         row_of("a", 10, "avx2", peers=peers),
-        row_of("a", 10, "avx2", peers={**peers, "torchvision": Timing("crashed")}),
+        row_of("a", 10, "avx2", peers={**peers, "torchvision": Measurement("crashed")}),
     ]
     found = [(goal.value, goal.bound, goal.met) for goal in goals(rows)]
     assert found == [(5, 8, False), (1.25, 1.5, True), (5, 4, True), (None, 4, None)]

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -239,3 +240,12 @@ def test_tiles_read_back_whatever_their_classes_are_called(tmp_path, monkeypatch
     assert (found.classes, found.problems) == (("0-deg", "#-5", "car", "car_2"), [])
     labels = found.images[0].labels
     assert (labels.class_ids.tolist(), labels.difficulty.tolist()) == ([0, 1, 2, 3], [2] * 4)
+
+
+def test_the_help_states_the_functions_defaults(capsys):
+    with pytest.raises(SystemExit):
+        main(["split", "--help"])
+    stated = re.findall(r"\(default: ([^)]*)\)", " ".join(capsys.readouterr().out.split()))
+    names = ["tile_size", "overlap", "iof_thr", "image_rate_thr", "image_format", "rates"]
+    defaults = [np.atleast_1d(split.__kwdefaults__[name]) for name in [*names, "padding"]]
+    assert stated[:7] == [" ".join(str(x).removesuffix(".0") for x in one) for one in defaults]

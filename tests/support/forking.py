@@ -70,7 +70,11 @@ def _serve(modules):
     gc.freeze()
     gc.enable()
     for line in sys.stdin:
-        statuses = {os.fork() or _become(*job): None for job in json.loads(line)}
+        statuses = {}
+        for job in json.loads(line):
+            if (child := os.fork()) == 0:
+                _run_in_child(*job)
+            statuses[child] = None
         while None in statuses.values():
             ended, status = os.wait()
             statuses[ended] = os.waitstatus_to_exitcode(status)
@@ -81,8 +85,8 @@ def _serve(modules):
     os._exit(0)
 
 
-def _become(words, environment, cwd, output):
-    """Never returns. It ends as Python does, but for the second that freeing each module takes."""
+def _run_in_child(words, environment, cwd, output):
+    """Run one program and exit as Python would, but without its slow teardown of modules."""
     status = 1
     try:
         signal.alarm(_SECONDS)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 Run = Callable[[], Any]
 
-# A GPU is waited for once in this many seconds, as in a model, and not after each call.
+# A GPU is synchronised once in this many seconds, as in a model, and not after each call.
 _BATCH_SECONDS = 1e-3
 GRADIENT_PERIOD = 17
 
 
-class Job(NamedTuple):
+class OpJob(NamedTuple):
     """Calls of one of ``mmext.ops``' functions.
 
     ``passes`` is ``'forward'``, ``'backward'`` or ``'both'``. ``leaves`` are the positions of the
@@ -33,13 +33,15 @@ def flatten(result: Any) -> list[Any]:
     return [result]
 
 
-def gradient_of(steps: Any) -> Any:
-    """A result's gradient, from its elements' positions modulo ``GRADIENT_PERIOD``. Eighths are
-    exact in every type, so each library gets the very same one."""
+def grad_output_of(steps: Any) -> Any:
+    """The ``grad_output`` for element indices modulo ``GRADIENT_PERIOD``.
+
+    Its values are eighths, which are exact in every dtype, so all libraries get the same one.
+    """
     return (steps - 7) / 8
 
 
-def torch_run(function: Callable[..., Any], job: Job) -> Run:
+def make_torch_run(function: Callable[..., Any], job: OpJob) -> Run:
     """A function that does the job once. It returns the results, and then the gradients."""
     import torch
 
@@ -56,7 +58,7 @@ def torch_run(function: Callable[..., Any], job: Job) -> Run:
     for out in outputs:
         steps = torch.arange(out.numel(), dtype=torch.int32, device=out.device)
         grads.append(
-            gradient_of(torch.empty_like(out).copy_(steps.view(out.shape) % GRADIENT_PERIOD))
+            grad_output_of(torch.empty_like(out).copy_(steps.view(out.shape) % GRADIENT_PERIOD))
         )
     if job.passes == "backward":
         return lambda: torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
@@ -68,7 +70,7 @@ def torch_run(function: Callable[..., Any], job: Job) -> Run:
     return both
 
 
-def take_turn(run: Run, wait: Run, seconds: float) -> float:
+def time_calls(run: Run, wait: Run, seconds: float) -> float:
     """The median milliseconds of a call, over a burst of at least one call and ``seconds``."""
     times: list[float] = []
     calls, end = 1, time.perf_counter() + seconds

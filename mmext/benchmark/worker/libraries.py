@@ -5,17 +5,18 @@ import sys
 from functools import partial
 from typing import Any
 
-from .job import GRADIENT_PERIOD, Job, Run, gradient_of, torch_run
+from .job import GRADIENT_PERIOD, OpJob, Run, grad_output_of, make_torch_run
 from .wire import Array, from_torch, to_torch
 
 
-class Lacks(Exception):
+class Unsupported(Exception):
     """The peer has no such operator, or not for this device or type."""
 
 
 class TorchLibrary:
     """A library of operators on torch's tensors."""
 
+    ops: Any
     version: str
 
     def __init__(self, device: str) -> None:
@@ -24,17 +25,19 @@ class TorchLibrary:
         self.torch, self.device = torch, torch.device(device)
         torch.empty(1, device=device)
 
-    def prepare(self, job: Job, threads: int) -> Run:
+    def prepare(self, job: OpJob, threads: int) -> Run:
         self.torch.set_num_threads(threads)
         calls = [
             [to_torch(arg, self.device) if isinstance(arg, Array) else arg for arg in args]
             for args in job.calls
         ]
-        return torch_run(*self.translate(job._replace(calls=calls)))
+        return make_torch_run(*self.translate(job._replace(calls=calls)))
 
-    def translate(self, job: Job) -> tuple[Any, Job]:
+    def translate(self, job: OpJob) -> tuple[Any, OpJob]:
         """The library's function, and the job in that function's terms."""
-        raise NotImplementedError
+        if not hasattr(self.ops, job.operator):
+            raise Unsupported
+        return getattr(self.ops, job.operator), job
 
     def wait(self) -> None:
         if self.device.type == "cuda":
@@ -54,12 +57,10 @@ class MMCV(TorchLibrary):
         self.ops = mmcv.ops
         self.version = f"{mmcv.__version__} on torch {self.torch.__version__}"
 
-    def translate(self, job: Job) -> tuple[Any, Job]:
-        if not hasattr(self.ops, job.operator):
-            raise Lacks
+    def translate(self, job: OpJob) -> tuple[Any, OpJob]:
         if job.options:
-            raise Lacks(f"it has no {', '.join(job.options)} option")
-        return getattr(self.ops, job.operator), job
+            raise Unsupported(f"it has no {', '.join(job.options)} option")
+        return super().translate(job)
 
 
 class Release(TorchLibrary):
@@ -70,11 +71,6 @@ class Release(TorchLibrary):
         self.ops = importlib.import_module("mmext.ops")
         self.version = f"mmext {sys.modules['mmext'].__version__} on torch {self.torch.__version__}"
 
-    def translate(self, job: Job) -> tuple[Any, Job]:
-        if not hasattr(self.ops, job.operator):
-            raise Lacks
-        return getattr(self.ops, job.operator), job
-
 
 class Torchvision(TorchLibrary):
     def __init__(self, device: str) -> None:
@@ -84,10 +80,10 @@ class Torchvision(TorchLibrary):
         self.ops = torchvision.ops
         self.version = f"{torchvision.__version__} on torch {self.torch.__version__}"
 
-    def translate(self, job: Job) -> tuple[Any, Job]:
+    def translate(self, job: OpJob) -> tuple[Any, OpJob]:
         ops, args = self.ops, job.calls[0]
 
-        def call(function: Any, *args: Any, **options: Any) -> tuple[Any, Job]:
+        def call(function: Any, *args: Any, **options: Any) -> tuple[Any, OpJob]:
             return function, job._replace(calls=[args], options=options)
 
         def modulated(input: Any, offset: Any, mask: Any, *rest: Any) -> Any:
@@ -119,7 +115,7 @@ class Torchvision(TorchLibrary):
                 return call(
                     ops.sigmoid_focal_loss, logits, ones.to(logits), alpha, gamma, reduction
                 )
-        raise Lacks
+        raise Unsupported
 
     def _in_degrees(self, boxes: Any) -> Any:
         """torchvision's angles are also counter-clockwise."""
@@ -136,7 +132,7 @@ class Paddle:
         self.paddle, self.version, self.on_gpu = paddle, paddle.__version__, device != "cpu"
         self._order: Any = None
 
-    def prepare(self, job: Job, threads: int) -> Run:
+    def prepare(self, job: OpJob, threads: int) -> Run:
         paddle, ops = self.paddle, self.paddle.vision.ops
         paddle.base.core.set_num_threads(threads)
         self._order = None
@@ -148,10 +144,10 @@ class Paddle:
             return lambda: [ops.prior_box(*args) for args in calls]
 
         if job.operator not in self._ON_TENSORS:
-            raise Lacks
+            raise Unsupported
         arrays = [arg for arg in job.calls[0] if isinstance(arg, Array)]
         if any(array.channels_last or array.dtype == "bfloat16" for array in arrays):
-            raise Lacks("it is not given channels-last or bfloat16 tensors")
+            raise Unsupported("it is not given channels-last or bfloat16 tensors")
         args = [paddle.to_tensor(a.values) if isinstance(a, Array) else a for a in job.calls[0]]
         match job.operator:
             case "deform_conv2d":
@@ -180,7 +176,7 @@ class Paddle:
             leaf.stop_gradient = False
         output = run()
         steps = self.paddle.arange(output.size).reshape(output.shape) % GRADIENT_PERIOD
-        grad = gradient_of(steps.astype(output.dtype))
+        grad = grad_output_of(steps.astype(output.dtype))
         grad = grad if self._order is None else grad[self._order]
 
         def both() -> Any:

@@ -1,11 +1,15 @@
-"""Messages between processes: a line of JSON, and then the bytes of its arrays."""
+"""Messages between processes: a line of JSON, and then the bytes of its arrays.
+
+``pickle`` and ``multiprocessing.connection`` will not do: a peer has its own release of NumPy,
+whose pickles need not match ours, and it imports this package under another name.
+"""
 
 import json
 from typing import IO, Any, NamedTuple
 
 
 class Array(NamedTuple):
-    """A tensor on its way. ``dtype`` is its own, which NumPy may lack."""
+    """A tensor as a NumPy array. ``dtype`` is the tensor's, which NumPy may lack."""
 
     values: Any
     dtype: str

@@ -19,27 +19,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--peer",
+        dest="peers",
         action="append",
         default=[],
         metavar="NAME=PYTHON",
         help="mmcv, torchvision, paddle or release (another mmext), and a Python that has it",
     )
     parser.add_argument(
-        "--no-local-peers", action="store_true", help="leave out the peers of this environment"
+        "--no-local-peers",
+        dest="find_peers",
+        action="store_false",
+        help="leave out the peers of this environment",
     )
     parser.add_argument(
         "--full", action="store_true", help="the next six flags default to all of their values"
     )
-    for flag, values in [
-        ("--size", "small, standard (default), large"),
-        ("--passes", "forward, backward, both (default: all three)"),
-        ("--dtype", "float32 (default), float64, float16, bfloat16"),
-        ("--layout", "contiguous (default), channels_last"),
-        ("--threads", "numbers, all (default)"),
-        ("--instruction-set", "baseline, avx2, avx512 (default: the one in use)"),
+    for flag, dest, values in [
+        ("--size", "sizes", "small, standard (default), large"),
+        ("--passes", "passes", "forward, backward, both (default: all three)"),
+        ("--dtype", "dtypes", "float32 (default), float64, float16, bfloat16"),
+        ("--layout", "layouts", "contiguous (default), channels_last"),
+        ("--threads", "threads", "numbers, all (default)"),
+        ("--instruction-set", "instruction_sets", "baseline, avx2, avx512 (default: that in use)"),
     ]:
         parser.add_argument(
-            flag, type=lambda text: text.split(","), action="extend", metavar="A,B", help=values
+            flag, dest=dest, type=_list, action="extend", metavar="A,B", help=values
         )
     for flag, default, meaning in [
         ("--rounds", 5, "turns that each library takes"),
@@ -60,28 +64,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     peers = {}
-    for text in args.peer:
+    for text in args.peers:
         name, _, peers[name] = text.partition("=")
         if not peers[name]:
             raise UserError(f"--peer takes NAME=PYTHON, as in mmcv=env/bin/python, got {text!r}.")
-    result = apis.benchmark(
-        args.words,
-        device=args.device,
-        peers=peers,
-        find_peers=not args.no_local_peers,
-        full=args.full,
-        sizes=args.size,
-        passes=args.passes,
-        dtypes=args.dtype,
-        layouts=args.layout,
-        threads=args.threads,
-        instruction_sets=args.instruction_set,
-        rounds=args.rounds,
-        seconds=args.seconds,
-        limit=args.limit,
-        imports=args.imports,
-        out=args.out,
-    )
+    result = apis.benchmark(**flags.keywords(args, peers=peers))
     print(result)
     if not result.passed:
         raise UserError("An operator failed or gave wrong results. The notes above say which.")
+
+
+def _list(text: str) -> list[str]:
+    return text.split(",")

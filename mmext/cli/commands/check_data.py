@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+from mmext import apis
 from mmext.utils import UserError
 
 from .. import flags
@@ -38,9 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmext.data_tools.check.checker import check_data
-
-    report = check_data(
+    report = apis.check_data(
         args.source,
         sheet=args.sheet,
         write_config=args.write_config,

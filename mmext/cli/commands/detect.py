@@ -2,6 +2,7 @@
 
 import argparse
 
+from mmext import apis
 from mmext.utils import UserError
 
 from .. import flags
@@ -44,22 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmext.inference.detect import detect
-
-    result = detect(
-        args.config,
-        args.checkpoint,
-        args.images,
-        out=args.out,
-        score_thr=args.score_thr,
-        scale=args.scale,
-        tile_size=args.tile_size,
-        overlap=args.overlap,
-        whole=args.whole,
-        picture_size=args.picture_size,
-        device=args.device,
-        cfg_options=flags.cfg_options(args),
-    )
+    result = apis.detect(**flags.keywords(args))
     print(result)
     if result.skipped:
         from mmext.utils.progress import skipped_message

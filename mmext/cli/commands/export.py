@@ -2,6 +2,8 @@
 
 import argparse
 
+from mmext import apis
+
 from .. import flags
 
 SUMMARY = "write a trained S2ANet in standard ONNX operators, and check the file"
@@ -26,10 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmext.export.exporter import export
-
-    options = flags.cfg_options(args)
-    print(export(args.config, args.checkpoint, args.out, size=args.size, cfg_options=options))
+    print(apis.export(**flags.keywords(args)))
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -2,7 +2,10 @@
 
 import argparse
 
+from mmext import apis
 from mmext.utils import UserError
+
+from .. import flags
 
 SUMMARY = "cut large images and their labels into tiles"
 
@@ -12,25 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folders", nargs="+", metavar="FOLDER", help="images, with labels of any format or none"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    for flag, default, name, meaning in [
-        ("--tile-size", 1024, "PIXELS", "side of a tile"),
-        ("--overlap", 200, "PIXELS", "what neighbouring tiles share"),
-        ("--iof-thr", 0.7, "SHARE", "a tile gets an object if it shows this much of it"),
-        ("--image-rate-thr", 0.6, "SHARE", "leave out tiles that the image fills no better"),
-        ("--image-format", "png", "SUFFIX", "png, jpg, tif or bmp"),
+    for flag, kind, name, meaning in [
+        ("--tile-size", int, "PIXELS", "side of a tile (default: 1024)"),
+        ("--overlap", int, "PIXELS", "what neighbouring tiles share (default: 200)"),
+        ("--iof-thr", float, "SHARE", "of an object that a tile must show (default: 0.7)"),
+        ("--image-rate-thr", float, "SHARE", "of a tile that the image must fill (default: 0.6)"),
+        ("--image-format", str, "SUFFIX", "png, jpg, tif or bmp (default: png)"),
     ]:
-        parser.add_argument(
-            flag,
-            type=type(default),
-            default=default,
-            metavar=name,
-            help=f"{meaning} (default: %(default)s)",
-        )
+        parser.add_argument(flag, type=kind, metavar=name, help=meaning)
     parser.add_argument(
         "--rates",
         nargs="+",
         type=float,
-        default=[1.0],
         metavar="RATE",
         help="cut once for each, with the size and the overlap divided by it (default: 1)",
     )
@@ -56,24 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mmext.data_tools.split.splitter import split
-    from mmext.datasets.tiling import PADDING
     from mmext.utils.progress import skipped_message
 
-    result = split(
-        args.folders,
-        args.out,
-        tile_size=args.tile_size,
-        overlap=args.overlap,
-        rates=args.rates,
-        iof_thr=args.iof_thr,
-        image_rate_thr=args.image_rate_thr,
-        padding=None if args.no_padding else args.padding or PADDING,
-        image_format=args.image_format,
-        format=args.format,
-        classes=args.classes,
-        value_range=args.value_range and _value_range(args.value_range),
-    )
+    # A flag that is not given is left out, so that the function's default holds.
+    options = {name: value for name, value in flags.keywords(args).items() if value is not None}
+    if options.pop("no_padding"):
+        options["padding"] = None
+    if args.value_range:
+        options["value_range"] = _value_range(args.value_range)
+    result = apis.split(**options)
     print(result)
     if result.skipped:
         raise UserError(skipped_message(result.skipped))

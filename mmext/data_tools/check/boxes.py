@@ -78,20 +78,13 @@ def _check_stated_sizes(anns: SplitAnnotations, measured: np.ndarray) -> Iterato
     ]
     # The stated size may merely be outdated. The boxes show at which size they were drawn.
     affected = measured & differs[anns.image_index]
-    claimed, sizes = (
-        stated[anns.image_index[affected]],
-        anns.sizes[anns.image_index[affected]],
-    )
-    wrong = (
-        affected.sum() > measured.sum() / 2
-        and (anns.boxes[affected, :2] <= claimed).all(axis=1).mean() > 0.99
-        and (
-            anns.off_image[affected].mean() > 0.1
-            or (
-                _is_large_sample(anns, affected) and np.median((claimed / sizes).prod(axis=1)) < 0.7
-            )
-        )
-    )
+    images = anns.image_index[affected]
+    claimed, sizes = stated[images], anns.sizes[images]
+    wrong = False
+    if len(images) > measured.sum() / 2:
+        fit_claim = (anns.boxes[affected, :2] <= claimed).all(axis=1).mean() > 0.99
+        enlarged = _is_large_sample(anns, affected) and np.median((claimed / sizes).prod(1)) < 0.7
+        wrong = fit_claim and (anns.off_image[affected].mean() > 0.1 or enlarged)
     verdict = "The boxes fit the stated size." if wrong else "The boxes may miss their objects."
     transposed = (stated[differs] == anns.sizes[differs, ::-1]).all()
     remedy = "Save the images the way up that they were labelled." if transposed else _SCALE_REMEDY

@@ -89,11 +89,8 @@ def check_data(
     report = checker.report()
 
     annotations = checker.annotations()
-    if sheet_path.exists() and any(
-        sheet_path.resolve() == image.path.resolve()
-        for anns in annotations
-        for image in anns.images
-    ):
+    images = (image.path.resolve() for anns in annotations for image in anns.images)
+    if sheet_path.exists() and sheet_path.resolve() in images:
         raise UserError(f"{sheet_path} is one of the images. Name another file with --sheet.")
     if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path):
         report.sheet = sheet_path
@@ -233,10 +230,7 @@ class _Checker:
 
     def _label_problems(self, reported: Collection[str] = ()) -> Iterator[Problem]:
         # A split that could not be read is empty, and its error has been reported already.
-        unread = {
-            *reported,
-            *(name for name, found in self._reader.labels.items() if found.errors),
-        }
+        unread = {*reported, *(name for name, one in self._reader.labels.items() if one.errors)}
         for role in ("train", "val"):
             parts = self.annotations(role)
             if parts and not any(one.usable.any() or one.name in unread for one in parts):

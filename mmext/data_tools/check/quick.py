@@ -81,28 +81,26 @@ class _QuickCheck:
         model = unwrapped(self._runner.model)
         yield from self._class_problems(train, val, model)
 
-        annotations = self._annotations("train", train)
-        empty = len(annotations) == len(train) and not any(
-            anns.usable.any() for anns in annotations
-        )
+        samples = self._sample("train", train)
+        empty = len(samples) == len(train) and not any(anns.usable.any() for anns in samples)
         if empty and all(label < 0 for label in _highest_labels(train)):
             yield classes.no_objects("train", training=True)
-        for anns in annotations:
+        for anns in samples:
             yield from boxes.check_positions(anns)
             yield from boxes.check_transform_order(anns, training=True)
 
         metrics = getattr(self._runner.val_evaluator, "metrics", ()) if val else ()
-        for anns in self._annotations("val", val):
+        for anns in self._sample("val", val):
             yield from boxes.check_positions(anns)
             if any(has_class_name(metric, *boxes.SCORED_BY_PIPELINE) for metric in metrics):
                 yield from boxes.check_transform_order(anns, training=False)
-            if annotations:
-                yield from boxes.check_same_scale(annotations[0], anns)
+            if samples:
+                yield from boxes.check_same_scale(samples[0], anns)
 
         if (stage := find_anchor_head(model)) is None:
             self._skipped.append("anchors, as the model assigns no fixed ones by IoU")
             return
-        for anns in annotations:
+        for anns in samples:
             matches = match_anchors(anns, *stage, _ANCHOR_IMAGES)
             # A few unmatched objects are normal. Look at more images only if most are unmatched.
             if matches and (matches.unmatched.sum() > (matches.best_iou >= 0).sum() / 2):
@@ -131,8 +129,8 @@ class _QuickCheck:
                 names, classes_of(part.dataset), "val", same_ids=same
             )
 
-    def _annotations(self, name: str, parts: Sequence[DatasetPart]) -> list[SplitAnnotations]:
-        annotations = []
+    def _sample(self, name: str, parts: Sequence[DatasetPart]) -> list[SplitAnnotations]:
+        samples = []
         for number, part in enumerate(parts, 1):
             title = name if len(parts) == 1 else f"{name} {number}"
             indices = evenly_spaced(len(part.dataset), max(_IMAGES // len(parts), 20))
@@ -146,10 +144,10 @@ class _QuickCheck:
             if unknown := sizes.count(None):
                 self._skipped.append(f"{unknown} {title} image(s) whose size could not be read")
             self._image_count += len(images)
-            annotations.append(
+            samples.append(
                 SplitAnnotations(title, classes_of(part.dataset), images, sizes, part.steps)
             )
-        return annotations
+        return samples
 
 
 def _highest_labels(parts: Sequence[DatasetPart]) -> Iterator[int]:

@@ -86,7 +86,7 @@ def split(
 ) -> SplitResult:
     """Cut images and their labels into tiles with DOTA text labels, as the DOTA recipe does.
 
-    An image that cannot be read is reported on standard error and listed in the result's ``skipped``.
+    An image that cannot be read is reported on standard error and listed in the result.
 
     Args:
         folders: Data in any layout that :func:`~mmext.datasets.find_splits` knows, or splits

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mmext.utils import conv_input_length_range, conv_padding, deconv_output_length
-from mmext.utils.conv_arithmetic import PADDINGS, check_choice, check_integer
+from mmext.utils.arguments import check_choice, check_integer
+from mmext.utils.conv_arithmetic import PADDINGS
 
 Size = int | Sequence[int]
 Padding = int | str | Sequence[int | str]

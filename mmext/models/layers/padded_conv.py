@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmext.registry import MODELS
-from mmext.utils.conv_arithmetic import SIDES, check_choice
+from mmext.utils.arguments import check_choice
+from mmext.utils.conv_arithmetic import SIDES
 
 from .conv_axes import Padding, Size, axes_of, check_padding, check_sizes, spatial_size
 from .fill import FILLS, pad

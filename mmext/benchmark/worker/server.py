@@ -6,8 +6,8 @@ import sys
 import time
 from typing import Any
 
-from .job import Job, Run, flatten, take_turn
-from .libraries import LIBRARIES, Lacks
+from .job import OpJob, Run, flatten, time_calls
+from .libraries import LIBRARIES, Unsupported
 from .wire import receive, send
 
 # How MMCV, torch and Paddle say that a device or a type has no kernel.
@@ -25,7 +25,7 @@ class _Worker:
         return {"version": self.library.version}
 
     def load(self, job: list[Any], threads: int) -> dict[str, Any]:
-        self.run = self.library.prepare(Job(*job), threads)
+        self.run = self.library.prepare(OpJob(*job), threads)
         start = time.perf_counter()
         result = self.run()
         self.library.wait()
@@ -33,7 +33,7 @@ class _Worker:
         return {"seconds": seconds, "results": self.library.export(flatten(result))}
 
     def turn(self, seconds: float) -> dict[str, Any]:
-        return {"ms": take_turn(self.run, self.library.wait, seconds)}
+        return {"ms": time_calls(self.run, self.library.wait, seconds)}
 
 
 def serve() -> None:
@@ -48,7 +48,7 @@ def serve() -> None:
             return
         try:
             answer = getattr(worker, request.pop("do"))(**request)
-        except Lacks as error:
+        except Unsupported as error:
             answer = {"status": "lacks", "note": str(error)}
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
