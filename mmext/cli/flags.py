@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+_NOT_ARGUMENTS = ("command", "run", "local_rank", "show_hooks")
+
 
 def add_device(
     parser: argparse.ArgumentParser, default: str | None = "cpu", meaning: str = "%(default)s"
@@ -55,20 +57,15 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_settings(args: argparse.Namespace) -> dict[str, Any]:
+def export_local_rank(args: argparse.Namespace) -> None:
+    """torch.distributed.launch passes the rank as a flag, and MMEngine reads it as a variable."""
     if args.launcher != "none":
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    return {
-        "work_dir": args.work_dir,
-        "cfg_options": cfg_options(args),
-        "launcher": args.launcher,
-        "device": args.device,
-    }
 
 
 def keywords(args: argparse.Namespace, **changes: Any) -> dict[str, Any]:
     """A command's flags as the keyword arguments of its function, which has the same names."""
-    values = {name: value for name, value in vars(args).items() if name not in ("command", "run")}
+    values = {name: value for name, value in vars(args).items() if name not in _NOT_ARGUMENTS}
     if "cfg_options" in values:
         values["cfg_options"] = cfg_options(args)
     return values | changes

@@ -11,6 +11,7 @@ from mmext.datasets.tiling import parse_tile_name
 from mmext.utils import UserError
 
 from .instances import Detections
+from .matching import concatenate_images
 
 
 def locate_tile(name: str) -> tuple[str, float, int, int]:
@@ -60,16 +61,10 @@ def merge_patches(
 
     merged = []
     for image, group in groups.items():
-        boxes = np.concatenate([found.boxes for found in group])
-        labels = np.concatenate([found.labels for found in group])
+        boxes, labels, _ = concatenate_images(group)
         scores = np.concatenate([found.scores for found in group])
-        _, kept = ops.nms_rotated(
-            torch.from_numpy(boxes),
-            torch.from_numpy(scores).float(),
-            iou_thr,
-            labels=torch.from_numpy(labels),
-        )
-        keep = kept.numpy()
+        tensors = torch.from_numpy(boxes), torch.from_numpy(scores).float()
+        keep = ops.nms_rotated(*tensors, iou_thr, labels=torch.from_numpy(labels))[1].numpy()
         merged.append((image, Detections(boxes[keep], labels[keep], scores[keep])))
     return merged
 

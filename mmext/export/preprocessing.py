@@ -13,14 +13,7 @@ from mmext.registry import DATASETS
 from mmext.utils import UserError
 
 MAX_SIDE = 8192
-# The transforms that leave the pixels as they are.
-_PIXEL_PRESERVING = (
-    "LoadImage",
-    "LoadImageFromFile",
-    "LoadAnnotations",
-    "LoadRotatedAnnotations",
-    "PackDetInputs",
-)
+_LOADING = ("LoadImage", "LoadImageFromFile", "LoadAnnotations", "LoadRotatedAnnotations")
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
                 others.append("Resize without keep_ratio")
         elif kind == "Resize" and isinstance(step.get("scale_factor"), float):
             factor = None if factor is None else factor * step["scale_factor"]
-        elif kind not in _PIXEL_PRESERVING:
+        elif kind not in (*_LOADING, "PackDetInputs"):  # These leave the pixels as they are.
             others.append(kind)
             if kind == "Pad" and step.get("size") is not None:
                 fixed = step["size"]

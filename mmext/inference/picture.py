@@ -9,7 +9,7 @@ import torch
 
 from mmext.evaluation import Detections
 from mmext.structures import boxes_to_corners
-from mmext.visualization.drawing import Outline, class_colour, draw_outlines_inplace
+from mmext.visualization.drawing import Outline, class_colour, draw_outlines
 
 _MIN_SIDE = 512
 
@@ -38,5 +38,5 @@ def detection_picture(
         for points, label, score in zip(corners, found.labels.tolist(), found.scores, strict=True)
     ]
     # A thick line would hide the objects of a shrunken image.
-    draw_outlines_inplace(image, outlines, 1 if zoom < 1 else 2, 12)
+    draw_outlines(image, outlines, 1 if zoom < 1 else 2, 12)
     return image

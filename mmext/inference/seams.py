@@ -16,6 +16,7 @@ import torch
 
 from mmext import ops
 from mmext.evaluation.instances import Detections
+from mmext.evaluation.matching import concatenate_images
 from mmext.structures import boxes_to_corners
 
 # The least IoU, inside two tiles' overlap, of two boxes of one object. It is low because a box of
@@ -40,10 +41,8 @@ def join_tiles(
         horizontal: The boxes are a horizontal detector's, so merged ones must be horizontal too.
     """
     bounds = _extend_borders(tiles)
-    boxes = np.concatenate([found.boxes for found in per_tile])
-    labels = np.concatenate([found.labels for found in per_tile])
+    boxes, labels, tile_ids = concatenate_images(per_tile)
     scores = np.concatenate([found.scores for found in per_tile])
-    tile_ids = np.repeat(np.arange(len(per_tile)), [len(found.boxes) for found in per_tile])
     corners = boxes_to_corners(torch.from_numpy(boxes)).numpy()
     extents = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     distance = _seam_distance(extents, bounds[tile_ids])

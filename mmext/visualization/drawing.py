@@ -41,18 +41,9 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def draw_outlines(
-    image: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
-) -> np.ndarray:
-    """Return a copy of the uint8 ``[H, W, 3]`` image after :func:`draw_outlines_inplace`."""
-    canvas = np.array(image, order="C")
-    draw_outlines_inplace(canvas, outlines, line_width, font_size)
-    return canvas
-
-
-def draw_outlines_inplace(
     canvas: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
 ) -> None:
-    """Draw the outlines on a contiguous uint8 ``[H, W, 3]`` image, the first ones on top.
+    """Draw the outlines in place on a contiguous uint8 ``[H, W, 3]`` image, the first on top.
 
     A tag that would cover an earlier one is left out, so that crowds stay readable. So is an
     outline with a corner that is not finite, or is beyond ``MAX_COORDINATE``.

@@ -125,7 +125,8 @@ class RotatedVisualizer(DetLocalVisualizer):
             for instances, ignored in groups:
                 outlines += self._outlines(instances, ignored, zoom, legend)
             titles.append(draw_caption([(title, _WHITE)], image.shape[1], font_size + 2))
-            drawn.append(draw_outlines(image, outlines, max(round(self.line_width), 1), font_size))
+            drawn.append(image.copy())
+            draw_outlines(drawn[-1], outlines, max(round(self.line_width), 1), font_size)
         body = np.vstack([np.hstack(titles), np.hstack(drawn)])
         return np.vstack([body, draw_caption(sorted(legend.items()), body.shape[1], font_size + 2)])
 

@@ -48,15 +48,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    apis.test(
-        args.config,
-        args.checkpoint,
-        out=args.out,
-        show=args.show,
-        show_dir=args.show_dir,
-        wait_time=args.wait_time,
-        errors=args.errors,
-        errors_dir=args.errors_dir,
-        errors_score_thr=args.errors_score_thr,
-        **flags.run_settings(args),
-    )
+    flags.export_local_rank(args)
+    apis.test(**flags.keywords(args))

@@ -39,10 +39,6 @@ def run(args: argparse.Namespace) -> None:
         print(apis.show_hooks(args.config, cfg_options=flags.cfg_options(args)))
         return
     end_with_torchrun()  # Before the seconds that importing torch takes.
-    apis.train(
-        args.config,
-        resume=True if args.resume == "auto" else args.resume or False,
-        amp=args.amp,
-        auto_scale_lr=args.auto_scale_lr,
-        **flags.run_settings(args),
-    )
+    flags.export_local_rank(args)
+    resume = True if args.resume == "auto" else args.resume or False
+    apis.train(**flags.keywords(args, resume=resume))

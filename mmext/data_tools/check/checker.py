@@ -101,9 +101,7 @@ def check_data(
     return report
 
 
-def _check_options(
-    path: Path, write_config: PathLike | None, format: str | None, cfg_options: Any
-) -> None:
+def _check_options(path: Path, write_config: Any, format: str | None, cfg_options: Any) -> None:
     if path.is_dir():
         if cfg_options:
             raise UserError(f"--cfg-options changes a config, but {path} is a folder.")

@@ -144,9 +144,8 @@ class _QuickCheck:
             if unknown := sizes.count(None):
                 self._skipped.append(f"{unknown} {title} image(s) whose size could not be read")
             self._image_count += len(images)
-            samples.append(
-                SplitAnnotations(title, classes_of(part.dataset), images, sizes, part.steps)
-            )
+            names = classes_of(part.dataset)
+            samples.append(SplitAnnotations(title, names, images, sizes, part.steps))
         return samples
 
 

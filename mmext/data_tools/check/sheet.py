@@ -132,7 +132,7 @@ def _draw_cell(
             colour = class_colour(names.index(name)) if name in names else _WHITE
             first = all(outline.colour != colour for outline in plain if outline.tag)
             plain.append(Outline(points, colour, _shorten(name) if first else ""))
-    canvas = draw_outlines(canvas, marked + plain, 1, _FONT - 1)
+    draw_outlines(canvas, marked + plain, 1, _FONT - 1)
 
     title = f"{anns.name}: {_shorten(anns.images[image].path.name)}"
     words = [(f"{title} (part)" if (high - low < extent).any() else title, _WHITE)]

@@ -50,7 +50,8 @@ def draw_errors(
             tag = f"{classes[boxes.labels[index]]}: {MatchOutcome(results[index]).words}"
             outlines.append(Outline(corners[index], COLOURS[name], tag if len(kinds) > 1 else ""))
 
-    drawn = draw_outlines(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), outlines, 2, _FONT_SIZE)
+    drawn = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+    draw_outlines(drawn, outlines, 2, _FONT_SIZE)
     legend = draw_caption(list(COLOURS.items()), drawn.shape[1], _FONT_SIZE + 2)
     file = io.BytesIO()
     # Colour at half the resolution would smear thin lines.
