@@ -36,7 +36,7 @@ def built(cfg, role):
         return DATASETS.build({**cfg[f"{role}_dataloader"].dataset, "serialize_data": False})
 
 
-def survey_of(boxes, size):
+def annotations_of(boxes, size):
     corners = boxes_to_corners(torch.as_tensor(boxes, dtype=torch.float64)).numpy()
     zeros = np.zeros(len(corners), np.int64)
     labels = Labels(corners, zeros, zeros, zeros, zeros.astype(bool))
@@ -140,12 +140,12 @@ def test_it_finds_what_the_models_own_loss_leaves_unmatched(family, monkeypatch)
     with DefaultScope.overwrite_default_scope("mmdet"):
         model = MODELS.build(cfg.model)
     boxes = np.random.default_rng(0).uniform((0, 0, 4, 4, -1), (160, 96, 50, 20, 1), (40, 5))
-    survey, (name, head) = survey_of(boxes, (160, 96)), anchors.first_stage(model)
-    matches = anchors.match_anchors(survey, name, head, 1)
+    anns, (name, head) = annotations_of(boxes, (160, 96)), anchors.find_anchor_head(model)
+    matches = anchors.match_anchors(anns, name, head, 1)
 
-    truth = survey.boxes
+    truth = anns.boxes
     if family == "faster_rcnn":
-        truth = np.hstack([survey.corners.min(axis=1), survey.corners.max(axis=1)])
+        truth = np.hstack([anns.corners.min(axis=1), anns.corners.max(axis=1)])
     objects = InstanceData(bboxes=torch.tensor(truth).float(), labels=torch.zeros(40).long())
     meta = {"img_shape": (96, 160), "pad_shape": (96, 160)}
     counter = PositiveCounter(model)
@@ -154,13 +154,13 @@ def test_it_finds_what_the_models_own_loss_leaves_unmatched(family, monkeypatch)
     head.loss(features, [DetDataSample(metainfo=meta, gt_instances=objects)])
     (tally,) = counter.take().values()
     assert 0 < matches.unmatched.sum() == tally.unmatched < 40
-    assert sorted(survey.boxes[matches.unmatched, 0]) == pytest.approx(
+    assert sorted(anns.boxes[matches.unmatched, 0]) == pytest.approx(
         sorted(example[0] for example in tally.examples), abs=1e-3
     )
 
     monkeypatch.setattr(anchors, "_CROP_SIZE", 768)
-    far = survey_of(boxes + np.array([9984, 4992, 0, 0, 0]), (20000, 20000))
-    near = survey_of(boxes + np.array([192, 192, 0, 0, 0]), (640, 640))
+    far = annotations_of(boxes + np.array([9984, 4992, 0, 0, 0]), (20000, 20000))
+    near = annotations_of(boxes + np.array([192, 192, 0, 0, 0]), (640, 640))
     ious = [anchors.match_anchors(one, name, head, 1).best_iou for one in (far, near)]
     np.testing.assert_allclose(*ious, atol=1e-3)
 
@@ -176,7 +176,9 @@ def test_mmrotates_assigners_get_the_boxes_that_they_take(family):
         parts = [TASK_UTILS.build(one) for one in (generator, train_cfg.assigner)]
     head = SimpleNamespace(prior_generator=parts[0], assigner=parts[1], train_cfg=train_cfg)
     # Both have a square anchor of 32 px here.
-    matches = anchors.match_anchors(survey_of([(128, 128, 32, 32, 0)], (256, 256)), "", head, 1)
+    matches = anchors.match_anchors(
+        annotations_of([(128, 128, 32, 32, 0)], (256, 256)), "", head, 1
+    )
     assert matches.best_iou == pytest.approx([1])
     assert not matches.unmatched.any()
 
@@ -257,11 +259,13 @@ def test_each_mistake_is_named(words, message, capsys):
     ],
 )
 def test_the_sizes_follow_the_data(sides, image, scale, crop_size, tiles):
-    chosen = train_settings.choose_train_settings(survey_of([(64, 64, *sides, 0.5)], image), [])
+    chosen = train_settings.choose_train_settings(
+        annotations_of([(64, 64, *sides, 0.5)], image), []
+    )
     assert (chosen.scale, chosen.crop_size, chosen.tiles) == (scale, crop_size, tiles)
     assert chosen.rotate
     assert not train_settings.choose_train_settings(
-        survey_of([(64, 64, *sides, 0)], image), []
+        annotations_of([(64, 64, *sides, 0)], image), []
     ).rotate
 
 

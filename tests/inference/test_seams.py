@@ -104,7 +104,7 @@ def test_a_box_of_one_tile_stays_unless_it_is_a_fragment_that_another_tile_denie
 
 def test_the_parts_of_an_upright_box_join_upright():
     parts = detections([[200, 50, 200, 40, 0]]), detections([[300, 60, 200, 40, 0]])
-    assert joined(*parts, upright=True).boxes.tolist() == [[250, 55, 300, 50, 0]]
+    assert joined(*parts, horizontal=True).boxes.tolist() == [[250, 55, 300, 50, 0]]
 
 
 def test_no_detections():
