@@ -63,7 +63,7 @@ def size_options(stages: int, width: int) -> dict[str, Any]:
 
 
 def own_config(recipe: str, width: int) -> Any:
-    """mmext's published recipe, changed as docs/reference/models.md says."""
+    """mmext's published recipe, changed as docs/how_to/configs.md says."""
     config = load_config(find_config("s2anet/s2anet_r50_dota.py"))
     model, stages = config.model, 2 if recipe == "cascade" else 1
     if recipe == "le90":

@@ -1,5 +1,5 @@
 # S2ANet with ResNet-50, as published: 15 classes and the le135 convention.
-# docs/reference/models.md shows how to change the classes, the size and the convention.
+# docs/how_to/configs.md shows how to change the classes, the size and the convention.
 
 _strides = [8, 16, 32, 64, 128]
 _head = dict(
