@@ -30,7 +30,12 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # A static reader cannot see the arguments that a class inherits from MMEngine.
+              warn_missing_types: false
+              warn_unknown_params: false
             extensions: [docs/api_reference.py]
             filters: public
             merge_init_into_class: true
@@ -48,9 +53,12 @@ nav:
       - how_to/configs.md
       - how_to/runs.md
       - how_to/scoring.md
+      - how_to/debugging.md
       - how_to/large_images.md
       - how_to/export.md
       - how_to/mmrotate.md
+      - how_to/checking_a_gpu.md
+      - how_to/writing_a_hook.md
       - how_to/adding_an_operator.md
   - Reference:
       - reference/commands.md
@@ -63,6 +71,7 @@ nav:
       - reference/convolutions.md
       - reference/hooks.md
       - reference/model_accuracy.md
+      - reference/records.md
       - reference/report.md
       - reference/operators.md
       - reference/cuda.md
