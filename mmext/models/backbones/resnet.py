@@ -28,7 +28,15 @@ class ResNet(resnet.ResNet):
     A batch norm that uses its stored statistics, as in inference or with ``norm_eval``, is an
     affine map. On the CPU it is applied to the convolution's weight, which spares a pass over the
     features and a copy of them for the backward pass. Its own parameters still get their gradients.
+
+    Args:
+        *args: Those of MMDetection's ``ResNet``, beginning with ``depth``.
+        **kwargs: Likewise.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The released signature, whichever MMDetection is installed.
+        super().__init__(*args, **kwargs)
 
     def make_res_layer(self, block: type[nn.Module], **kwargs: Any) -> nn.Module:
         """Build a stage of the blocks that fold."""
