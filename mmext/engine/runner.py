@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from mmext.compat.mending import describe_source_patches, install_mends
 from mmext.compat.mmengine_patches.devices import running_on
+from mmext.compat.patching import applied_patches
 from mmext.registry import RUNNERS
 from mmext.utils import atomic_write
 from mmext.utils.files import make_work_dir
@@ -171,7 +172,8 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
         if device is not None and device.index is not None:
             # MMEngine gives the data preprocessor no index, and the model outlasts the block.
             runner.model.to(device)
-        for note in filter(None, [device_note, *notes, describe_source_patches()]):
+        patches = f"mmext's patches of other packages so far: {', '.join(applied_patches())}."
+        for note in filter(None, [device_note, *notes, describe_source_patches(), patches]):
             runner.logger.info(note)
         if cfg.get("channels_last") and (limit := feed_channels_last(unwrapped(runner.model))):
             runner.logger.warning(limit)

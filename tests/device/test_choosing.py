@@ -56,6 +56,7 @@ def test_a_run_on_the_cpu_keeps_off_the_gpu(tiny_config, tmp_path, monkeypatch):
     assert "dota/AP50" in apis.test(tiny_config, tmp_path / "epoch_2.pth", errors=False, **settings)
     log = Path(runner.log_dir, f"{runner.timestamp}.log").read_text("utf-8")
     assert "The run is on cpu. Until it ends, MMEngine's device is cpu in place of cuda" in log
+    assert "device" in log.split("patches of other packages so far: ")[1].split(".")[0].split(", ")
 
     assert get_device() == "cuda"
     assert torch.cuda.is_available()

@@ -7,7 +7,7 @@ from mmdet.models.dense_heads import RetinaHead
 from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes, regularize_boxes
@@ -106,7 +106,7 @@ class S2AHead(RetinaHead):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
             self.assigner.min_pos_iou = max(self.assigner.min_pos_iou, least)
-        self.retina_reg = speed_up(self.retina_reg, sparse_grad=True)
+        self.retina_reg: nn.Conv2d = speed_up(self.retina_reg, sparse_grad=True)
         # A normalisation spreads the gradient over every cell.
         if norm_cfg is None:
             for layer in self.reg_convs:
