@@ -27,9 +27,19 @@ class AccelerateHook(Hook):
         self._acceleration: Acceleration | None = None
 
     def before_run(self, runner: Runner) -> None:
+        """Replace MMCV's kernels with mmext's.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         self.after_run(runner)  # The last run may have ended in an error.
         self._acceleration = accelerate(self.operators)
 
     def after_run(self, runner: Runner) -> None:
+        """Restore MMCV's kernels.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         if self._acceleration is not None:
             self._acceleration.undo()

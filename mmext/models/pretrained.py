@@ -35,7 +35,11 @@ class Pretrained:
         self.prefix = f"{prefix.rstrip('.')}." if prefix else ""
 
     def __call__(self, module: nn.Module) -> None:
-        """Load the weights into ``module``, or raise a ``UserError`` and leave it unchanged."""
+        """Load the weights into ``module``, or raise a ``UserError`` and leave it unchanged.
+
+        Args:
+            module: The module to load them into.
+        """
         weights = self._matching(self._read(), module)
         # MMEngine puts off only its own 'Pretrained' until the children have initialised
         # themselves. Here they do so first, or they would overwrite what is loaded.

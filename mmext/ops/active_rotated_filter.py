@@ -34,6 +34,12 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
 
     Returns:
         ``[O * R, I * P, k, k]``, with the R copies of a filter next to each other.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import active_rotated_filter, rotation_indices
+        >>> active_rotated_filter(torch.rand(4, 16, 1, 3, 3), rotation_indices(1, 8)).shape
+        torch.Size([32, 16, 3, 3])
     """
     refuse_tangents("active_rotated_filter", input)
     return _FORWARD(input, indices)
@@ -49,6 +55,9 @@ def rotation_indices(orientations: int, rotations: int, kernel_size: int = 3) ->
         orientations: A power of two up to 128.
         rotations: 1, 2, 4 or 8.
         kernel_size: 1 or 3.
+
+    Returns:
+        The position, counted from 1, of each entry of a filter in each rotated copy.
     """
     for name, value, allowed in (
         ("orientations", orientations, (1, 2, 4, 8, 16, 32, 64, 128)),

@@ -39,6 +39,13 @@ def box_iou_rotated(
 
     Returns:
         ``[N, M]``, or ``[N]`` if aligned: float64 if either input is, and otherwise float32.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import box_iou_rotated
+        >>> boxes = torch.tensor([[0.0, 0, 4, 2, 0], [0, 0, 4, 2, torch.pi / 2]])
+        >>> box_iou_rotated(boxes[:1], boxes)
+        tensor([[1.0000, 0.3333]])
     """
     return _IOU(bboxes1, bboxes2, mode, aligned, clockwise)
 

@@ -38,12 +38,20 @@ def deform_conv2d(
         padding: As in ``conv2d``.
         dilation: As in ``conv2d``.
         groups: As in ``conv2d``.
-        deform_groups: How many equal runs of channels have offsets of their own.
+        deform_groups: The number of channel groups that have offsets of their own.
         bias: Must be False, as in MMCV.
         im2col_step: MMCV's bound on memory. Here memory is bounded whatever its value.
 
     Returns:
         ``[N, filters, outH, outW]``, in the input's type and layout.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import deform_conv2d
+        >>> x, weight = torch.rand(1, 4, 8, 8), torch.rand(6, 4, 3, 3)
+        >>> y = deform_conv2d(x, torch.zeros(1, 18, 8, 8), weight, padding=1)
+        >>> torch.allclose(y, torch.conv2d(x, weight, padding=1))
+        True
     """
     if bias is not False and bias is not None:
         raise ValueError(
@@ -67,10 +75,23 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    """:func:`deform_conv2d` with a factor on each sample, and a bias.
+    """:func:`deform_conv2d` with a factor on each sample, and a bias (DCNv2).
 
-    ``mask`` is ``[N, deform_groups * kH * kW, outH, outW]``, of any floating type. ``bias`` is
-    ``[filters]``, of the input's type.
+    Args:
+        input: ``[N, C, H, W]``, for any N, 0 too. Channels-last is the fastest layout.
+        offset: ``[N, deform_groups * kH * kW * 2, outH, outW]``: ``(dy, dx)`` for each tap, in
+            cells. It may have another floating type than the input.
+        mask: ``[N, deform_groups * kH * kW, outH, outW]`` factors, of any floating type.
+        weight: ``[filters, C / groups, kH, kW]``, of the input's type.
+        bias: ``[filters]``, of the input's type.
+        stride: As in ``conv2d``.
+        padding: As in ``conv2d``.
+        dilation: As in ``conv2d``.
+        groups: As in ``conv2d``.
+        deform_groups: The number of channel groups that have offsets of their own.
+
+    Returns:
+        ``[N, filters, outH, outW]``, in the input's type and layout.
     """
     refuse_tangents("modulated_deform_conv2d", input, offset, mask, weight, bias)
     sizes = pairs("modulated_deform_conv2d", stride=stride, padding=padding, dilation=dilation)

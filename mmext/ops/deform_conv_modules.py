@@ -60,7 +60,27 @@ class _DeformableBase(nn.Module):
 
 
 class DeformConv2d(_DeformableBase):
-    """:func:`deform_conv2d` with its own weight. Call it with the input and the offsets."""
+    """:func:`deform_conv2d` with its own weight. Call it with the input and the offsets.
+
+    Args:
+        in_channels: Channels of the input, C.
+        out_channels: Channels of the output: the number of filters.
+        kernel_size: ``(kH, kW)``, or one number for both.
+        stride: As in ``conv2d``.
+        padding: As in ``conv2d``.
+        dilation: As in ``conv2d``.
+        groups: As in ``conv2d``.
+        deform_groups: The number of channel groups that have offsets of their own.
+        bias: Must be False, as in MMCV.
+        im2col_step: MMCV's bound on memory. Here memory is bounded whatever its value.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import DeformConv2d
+        >>> conv = DeformConv2d(4, 6, 3, padding=1)
+        >>> conv(torch.rand(1, 4, 8, 8), torch.randn(1, 18, 8, 8)).shape
+        torch.Size([1, 6, 8, 8])
+    """
 
     def __init__(
         self,
@@ -86,14 +106,37 @@ class DeformConv2d(_DeformableBase):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the weight by Kaiming's uniform rule."""
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
 
     def forward(self, x: Tensor, offset: Tensor) -> Tensor:
+        """Convolve at the given offsets.
+
+        Args:
+            x: ``[N, in_channels, H, W]``.
+            offset: ``[N, deform_groups * kH * kW * 2, outH, outW]``: ``(dy, dx)`` for each tap, in
+                cells. It may have another floating type than the input.
+
+        Returns:
+            ``[N, out_channels, outH, outW]``.
+        """
         return deform_conv2d(x, offset, self.weight, *self._settings())
 
 
 class ModulatedDeformConv2d(_DeformableBase):
-    """:func:`modulated_deform_conv2d` with its own weight and bias."""
+    """:func:`modulated_deform_conv2d` with its own weight and bias.
+
+    Args:
+        in_channels: Channels of the input, C.
+        out_channels: Channels of the output: the number of filters.
+        kernel_size: ``(kH, kW)``, or one number for both.
+        stride: As in ``conv2d``.
+        padding: As in ``conv2d``.
+        dilation: As in ``conv2d``.
+        groups: As in ``conv2d``.
+        deform_groups: The number of channel groups that have offsets of their own.
+        bias: Whether to learn a bias.
+    """
 
     def __init__(
         self,
@@ -114,10 +157,22 @@ class ModulatedDeformConv2d(_DeformableBase):
         self.init_weights()
 
     def init_weights(self) -> None:
+        """Initialise the weight uniformly within ``1 / sqrt(fan_in)``, and zero the bias."""
         bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        """Convolve at the given offsets.
+
+        Args:
+            x: ``[N, in_channels, H, W]``.
+            offset: ``[N, deform_groups * kH * kW * 2, outH, outW]``: ``(dy, dx)`` for each tap, in
+                cells. It may have another floating type than the input.
+            mask: ``[N, deform_groups * kH * kW, outH, outW]`` factors, of any floating type.
+
+        Returns:
+            ``[N, out_channels, outH, outW]``.
+        """
         return modulated_deform_conv2d(x, offset, mask, self.weight, self.bias, *self._settings())

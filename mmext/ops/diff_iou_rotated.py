@@ -36,6 +36,15 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 
     Returns:
         ``[B, N]``: float64 if either input is, and otherwise float32.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import diff_iou_rotated_2d
+        >>> box = torch.tensor([[[1.0, 0, 4, 2, 0]]], requires_grad=True)
+        >>> iou = diff_iou_rotated_2d(box, torch.tensor([[[0.0, 0, 4, 2, 0]]]))
+        >>> (1 - iou).sum().backward()
+        >>> round(iou.item(), 2), round(box.grad[0, 0, 0].item(), 2)
+        (0.6, 0.32)
     """
     refuse_tangents(_NAME, box1, box2)
     return _FORWARD(box1, box2)

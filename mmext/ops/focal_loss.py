@@ -32,6 +32,15 @@ def sigmoid_focal_loss(
         alpha: ``a`` for the label's own logit. For the others ``a`` is ``1 - alpha``.
         weight: ``[C]``. A whole row is multiplied by its label's weight, and a background row by 1.
         reduction: ``'none'`` for ``[N, C]``, ``'sum'``, or ``'mean'``, which is the sum over N.
+
+    Returns:
+        ``[N, C]`` with ``reduction='none'``, and otherwise a scalar.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import sigmoid_focal_loss
+        >>> sigmoid_focal_loss(torch.zeros(1, 2), torch.tensor([0]), reduction="none")
+        tensor([[0.0433, 0.1300]])
     """
     return _loss("sigmoid_focal_loss", SIGMOID, reduction, input, target, gamma, alpha, weight)
 
@@ -53,6 +62,9 @@ def softmax_focal_loss(
         alpha: A factor for all rows.
         weight: ``[C]``. A row is multiplied by its label's weight.
         reduction: ``'none'`` for ``[N]``, ``'sum'``, or ``'mean'``, which is the sum over N.
+
+    Returns:
+        ``[N]`` with ``reduction='none'``, and otherwise a scalar.
     """
     return _loss("softmax_focal_loss", SOFTMAX, reduction, input, target, gamma, alpha, weight)
 

@@ -57,6 +57,14 @@ def nms(
 
     Returns:
         The kept boxes with their scores, ``[K, 5]``, and their int64 indices, best first.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import nms
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 8], [20, 20, 30, 30]])
+        >>> scores = torch.tensor([0.9, 0.8, 0.7])
+        >>> nms(boxes, scores, iou_threshold=0.5)[1]
+        tensor([0, 2])
     """
     from_numpy = _is_numpy(boxes)
     boxes, scores = (torch.from_numpy(x.copy()) if _is_numpy(x) else x for x in (boxes, scores))
@@ -91,6 +99,14 @@ def nms_rotated(
 
     Returns:
         The kept boxes with their scores, ``[K, 6]``, and their int64 indices, best first.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import nms_rotated
+        >>> boxes = torch.tensor([[0.0, 0, 8, 2, 0], [0, 0, 8, 2, 0.1], [0, 0, 8, 2, 1.5]])
+        >>> dets, keep = nms_rotated(boxes, torch.tensor([0.9, 0.8, 0.7]), iou_threshold=0.5)
+        >>> keep
+        tensor([0, 2])
     """
     return _with_scores(dets, scores, NMS_ROTATED(dets, scores, iou_threshold, labels, clockwise))
 
@@ -146,13 +162,21 @@ def batched_nms(
         idxs: ``[N]`` integers. Only boxes with the same one compete.
         nms_cfg: ``iou_threshold``, and optionally ``type`` (by default the one that fits the
             boxes), ``class_agnostic``, ``score_threshold``, ``max_num``, and ``offset`` or
-            ``clockwise``. MMCV's ``split_thr`` is accepted; memory is linear in N without it.
-            The type ``'soft_nms'`` takes :func:`soft_nms`'s settings in place of
-            ``score_threshold``, and gives the lowered scores. ``None`` only sorts the boxes.
+            ``clockwise``. MMCV's ``split_thr`` is accepted; memory is linear in N without it. The
+            type ``'soft_nms'`` takes :func:`soft_nms`'s settings in place of ``score_threshold``,
+            and gives the lowered scores. ``None`` only sorts the boxes.
         class_agnostic: Let all boxes compete, unless ``nms_cfg`` says otherwise.
 
     Returns:
         The kept boxes with their scores as a last column, and their int64 indices, best first.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import batched_nms
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 8], [20, 20, 30, 30]])
+        >>> scores = torch.tensor([0.9, 0.8, 0.7])
+        >>> batched_nms(boxes, scores, torch.tensor([0, 1, 1]), dict(iou_threshold=0.5))[1]
+        tensor([0, 1, 2])
     """
     if not isinstance(nms_cfg, (Mapping, type(None))):
         raise TypeError(f"batched_nms: nms_cfg must be a dict or None, got {nms_cfg!r}")

@@ -38,8 +38,8 @@ def prior_box(
     Args:
         featmap_size: ``(height, width)`` in cells. A map with no cells gives empty results.
         image_size: ``(height, width)`` in pixels.
-        min_sizes: Each gives a box per ratio ``a``, ``size * sqrt(a)`` pixels wide and
-            ``size / sqrt(a)`` high.
+        min_sizes: Each gives a box per ratio ``a``, ``size * sqrt(a)`` pixels wide and ``size /
+            sqrt(a)`` high.
         max_sizes: None, or one above each min size. Each adds a square of side ``sqrt(min * max)``.
         aspect_ratios: They follow ratio 1. One that is already in the list (within 1e-6) is
             skipped.
@@ -56,6 +56,12 @@ def prior_box(
     Returns:
         Boxes ``(x1, y1, x2, y2)``, divided by the image's width and height, and their variances.
         Both are float32 ``[height, width, num_priors, 4]``.
+
+    Example:
+        >>> from mmext.ops import prior_box
+        >>> boxes, variances = prior_box((38, 38), (300, 300), [30], [60], [2], flip=True)
+        >>> boxes.shape
+        torch.Size([38, 38, 4, 4])
     """
     sizes = (featmap_size, image_size, min_sizes, max_sizes, aspect_ratios, variance)
     settings = (flip, clip, step_w, step_h, offset, min_max_aspect_ratios_order)

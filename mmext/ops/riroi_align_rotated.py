@@ -56,7 +56,15 @@ def riroi_align_rotated(
 
 
 class RiRoIAlignRotated(nn.Module):
-    """:func:`riroi_align_rotated` with its settings. Call it with the features and the RoIs."""
+    """:func:`riroi_align_rotated` with its settings. Call it with the features and the RoIs.
+
+    Args:
+        out_size: The bins, as ``(height, width)`` or one number for both.
+        spatial_scale: Cells for each unit of the RoIs.
+        num_samples: Samples along a bin's side, up to 1024, or 0 for about one a cell.
+        num_orientations: A divisor of C.
+        clockwise: Whether a positive angle turns a RoI clockwise on screen.
+    """
 
     def __init__(
         self,
@@ -81,6 +89,16 @@ class RiRoIAlignRotated(nn.Module):
         )
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        """Pool the features of each RoI.
+
+        Args:
+            features: ``[N, C, H, W]``, contiguous or channels-last. Each run of
+                ``num_orientations`` channels is one filter's orientations.
+            rois: ``[K, 6]``, as ``(batch, cx, cy, w, h, angle)`` with the angle in radians.
+
+        Returns:
+            ``[K, C, height, width]``, in the input's type and layout.
+        """
         return riroi_align_rotated(features, rois, *self._settings())
 
     def extra_repr(self) -> str:

@@ -36,6 +36,13 @@ def roi_align(
 
     Returns:
         ``[K, C, height, width]``, in the input's type and layout.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import roi_align
+        >>> features = torch.arange(16.0).view(1, 1, 4, 4)
+        >>> roi_align(features, torch.tensor([[0.0, 0, 0, 4, 4]]), 2)[0, 0].tolist()
+        [[2.5, 4.5], [10.5, 12.5]]
     """
     refuse_tangents("roi_align", input)
     (size,) = pairs("roi_align", output_size=output_size)
@@ -51,10 +58,28 @@ def roi_align_rotated(
     aligned: bool = True,
     clockwise: bool = False,
 ) -> Tensor:
-    """:func:`roi_align`'s mean, for ``[K, 6]`` RoIs ``(batch, cx, cy, w, h, angle)``.
+    """The mean of a grid of bilinear samples in each bin of each rotated RoI.
 
-    The angle is in radians. As in MMCV it turns anticlockwise on screen by default, so boxes from
-    the rest of mmext need ``clockwise=True``.
+    Args:
+        input: ``[N, C, H, W]``, contiguous or channels-last.
+        rois: ``[K, 6]``, as ``(batch, cx, cy, w, h, angle)`` with the angle in radians.
+        output_size: The bins, as ``(height, width)`` or one number for both.
+        spatial_scale: Cells for each unit of the RoIs.
+        sampling_ratio: Samples along a bin's side, up to 1024. With 0 it is the side's length in
+            cells, rounded up, so a RoI without area gives zeros.
+        aligned: Put a cell's value at its centre. Without it a RoI is at least one cell large.
+        clockwise: Whether a positive angle turns a RoI clockwise on screen. As in MMCV it does not
+            by default, so boxes from the rest of mmext need ``clockwise=True``.
+
+    Returns:
+        ``[K, C, height, width]``, in the input's type and layout.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import roi_align_rotated
+        >>> rois = torch.tensor([[0.0, 32, 32, 40, 20, 0.5]])
+        >>> roi_align_rotated(torch.rand(1, 8, 16, 16), rois, 7, 1 / 4, clockwise=True).shape
+        torch.Size([1, 8, 7, 7])
     """
     refuse_tangents("roi_align_rotated", input)
     (size,) = pairs("roi_align_rotated", output_size=output_size)
@@ -62,7 +87,17 @@ def roi_align_rotated(
 
 
 class RoIAlign(nn.Module):
-    """:func:`roi_align` with its settings. Call it with the features and the RoIs."""
+    """:func:`roi_align` with its settings. Call it with the features and the RoIs.
+
+    Args:
+        output_size: The bins, as ``(height, width)`` or one number for both.
+        spatial_scale: Cells for each unit of the RoIs.
+        sampling_ratio: Samples along a bin's side, up to 1024. With 0 it is the side's length in
+            cells, rounded up, so a RoI without area gives zeros.
+        pool_mode: ``'avg'`` or ``'max'``. The first maximum wins, and a NaN wins over all.
+        aligned: Put a cell's value at its centre. Without it a RoI is at least one cell large.
+        use_torchvision: Must be False. It is accepted for MMCV's configs.
+    """
 
     def __init__(
         self,
@@ -93,6 +128,15 @@ class RoIAlign(nn.Module):
         )
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        """Pool the features of each RoI.
+
+        Args:
+            input: ``[N, C, H, W]``, contiguous or channels-last.
+            rois: ``[K, 5]``, as ``(batch, x1, y1, x2, y2)``.
+
+        Returns:
+            ``[K, C, height, width]``, in the input's type and layout.
+        """
         return roi_align(input, rois, *self._settings())
 
     def extra_repr(self) -> str:
@@ -100,7 +144,17 @@ class RoIAlign(nn.Module):
 
 
 class RoIAlignRotated(nn.Module):
-    """:func:`roi_align_rotated` with its settings. Call it with the features and the RoIs."""
+    """:func:`roi_align_rotated` with its settings. Call it with the features and the RoIs.
+
+    Args:
+        output_size: The bins, as ``(height, width)`` or one number for both.
+        spatial_scale: Cells for each unit of the RoIs.
+        sampling_ratio: Samples along a bin's side, up to 1024. With 0 it is the side's length in
+            cells, rounded up, so a RoI without area gives zeros.
+        aligned: Put a cell's value at its centre. Without it a RoI is at least one cell large.
+        clockwise: Whether a positive angle turns a RoI clockwise on screen. As in MMCV it does not
+            by default, so boxes from the rest of mmext need ``clockwise=True``.
+    """
 
     def __init__(
         self,
@@ -125,6 +179,15 @@ class RoIAlignRotated(nn.Module):
         )
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        """Pool the features of each RoI.
+
+        Args:
+            input: ``[N, C, H, W]``, contiguous or channels-last.
+            rois: ``[K, 6]``, as ``(batch, cx, cy, w, h, angle)`` with the angle in radians.
+
+        Returns:
+            ``[K, C, height, width]``, in the input's type and layout.
+        """
         return roi_align_rotated(input, rois, *self._settings())
 
     def extra_repr(self) -> str:

@@ -46,7 +46,15 @@ def roi_pool(
         return_indices: Also return the int64 position ``y * W + x`` of each maximum, or -1.
 
     Returns:
-        ``[K, C, height, width]``, in the input's type and layout.
+        ``[K, C, height, width]``, in the input's type and layout. With ``return_indices``, a pair
+        of that and the positions, in the same shape.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import roi_pool
+        >>> features = torch.arange(16.0).view(1, 1, 4, 4)
+        >>> roi_pool(features, torch.tensor([[0.0, 0, 0, 3, 3]]), 2)[0, 0].tolist()
+        [[5.0, 7.0], [13.0, 15.0]]
     """
     refuse_tangents("roi_pool", input)
     (size,) = pairs("roi_pool", output_size=output_size)
@@ -95,7 +103,15 @@ def roi_pool_nhwc(input: Tensor, rois: Tensor, output_size: Size) -> tuple[Tenso
 
 
 class RoIPool(nn.Module):
-    """:func:`roi_pool` with its settings. Call it with the features and the RoIs."""
+    """:func:`roi_pool` with its settings. Call it with the features and the RoIs.
+
+    Args:
+        output_size: The bins, as ``(height, width)`` or one number for both.
+        spatial_scale: Cells for each unit of the RoIs.
+        convention: ``'mmcv'`` lets a RoI span ``y1 * scale`` to ``(y2 + 1) * scale``, and a
+            reversed one gives zeros. ``'torchvision'`` rounds the scaled corners, and makes a
+            reversed RoI one cell large. They agree on integer RoIs at scale 1.
+    """
 
     def __init__(
         self, output_size: Size, spatial_scale: float = 1.0, *, convention: str = "mmcv"
@@ -105,6 +121,16 @@ class RoIPool(nn.Module):
         self.spatial_scale, self.convention = float(spatial_scale), convention
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        """Pool the features of each RoI.
+
+        Args:
+            input: ``[N, C, H, W]``, contiguous or channels-last.
+            rois: ``[K, 5]``, as ``(batch, x1, y1, x2, y2)``, of any floating type. The far corner
+                is inclusive.
+
+        Returns:
+            ``[K, C, height, width]``, in the input's type and layout.
+        """
         return roi_pool(
             input, rois, self.output_size, self.spatial_scale, convention=self.convention
         )

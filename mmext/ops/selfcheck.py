@@ -13,13 +13,19 @@ from .runtime.kernel_check import Finding, check_kernel, report
 
 @dataclass(frozen=True)
 class SelfCheckResult:
-    """What the self-check found. As a string, it is the table that the command prints."""
+    """What the self-check found. As a string, it is the table that the command prints.
+
+    Attributes:
+        device: Where the kernels ran.
+        findings: The worst result of each kernel in each data type.
+    """
 
     device: torch.device
     findings: list[Finding]
 
     @property
     def passed(self) -> bool:
+        """Whether every kernel agrees with its reference."""
         return all(finding.worst.passed for finding in self.findings)
 
     def __str__(self) -> str:
@@ -27,9 +33,18 @@ class SelfCheckResult:
 
 
 def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
-    """Hold every operator to its reference on ``device``: both passes, in four types.
+    """Check every operator against its reference: forward and backward, in four data types.
 
-    float64 is left out on devices other than a CPU or CUDA.
+    Args:
+        device: Where to run the kernels. float64 is left out on devices other than a CPU or CUDA.
+
+    Returns:
+        The result of each check. A failed check raises nothing.
+
+    Example:
+        >>> from mmext.apis import selfcheck
+        >>> selfcheck("cpu").passed  # doctest: +SKIP
+        True
     """
     place = usable_device(device)
     findings = []

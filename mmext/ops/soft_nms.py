@@ -47,6 +47,15 @@ def soft_nms(
 
     Returns:
         The kept boxes with their new scores, ``[K, 5]``, and their int64 indices, best first.
+
+    Example:
+        >>> import torch
+        >>> from mmext.ops import soft_nms
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 8], [20, 20, 30, 30]])
+        >>> scores = torch.tensor([0.9, 0.8, 0.7])
+        >>> dets, keep = soft_nms(boxes, scores)
+        >>> dets[:, 4], keep
+        (tensor([0.9000, 0.7000, 0.1600]), tensor([0, 2, 1]))
     """
     from_numpy = hasattr(boxes, "__array_interface__")
     boxes, scores = (

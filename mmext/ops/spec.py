@@ -14,7 +14,12 @@ Rule = Literal["exact", "relative", "absolute"]
 
 
 class Cost(NamedTuple):
-    """The bytes that a call must read and write, and the arithmetic that it must do."""
+    """The bytes that a call must read and write, and the arithmetic that it must do.
+
+    Attributes:
+        bytes: The bytes of the inputs and outputs.
+        flops: The floating-point operations.
+    """
 
     bytes: int
     flops: int
@@ -42,7 +47,16 @@ Shrink = Callable[[Args, Outputs, random.Random], tuple[Args, Outputs]]
 
 
 def by_rule(*rules: Rule) -> Compare:
-    """Compare each output as it is. One rule serves all outputs; several go to one each."""
+    """Make an :class:`OpSpec`'s ``compare`` that checks each output unchanged.
+
+    Args:
+        *rules: ``'exact'``, ``'relative'`` or ``'absolute'``. One rule serves all outputs; several
+            go to one output each.
+
+    Returns:
+        A function from a call's arguments, the kernel's outputs and the reference's to the pairs to
+        measure.
+    """
 
     def compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
         each = rules * len(expected) if len(rules) == 1 else rules

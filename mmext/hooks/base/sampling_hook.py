@@ -40,6 +40,11 @@ class SamplingHook(Hook, ABC):
         self._patches = ExitStack()
 
     def before_run(self, runner: Runner) -> None:
+        """Set the hook up for this runner, if it is new.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         # One runner may train and then test.
         if runner is not self._runner:
             self._patches.close()
@@ -48,6 +53,11 @@ class SamplingHook(Hook, ABC):
             self._meet(runner)
 
     def after_run(self, runner: Runner) -> None:
+        """Undo the hook's patches, and write the report.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         self._patches.close()
         report_at_end(self, runner)
 

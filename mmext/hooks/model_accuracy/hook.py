@@ -54,6 +54,12 @@ class ModelAccuracyHook(Hook):
         on_failure: ``'warn'`` logs a warning. ``'raise'`` also stops the run, on all ranks, with a
             :class:`ModelAccuracyError`.
         report: Write ``op_report.html`` when the run ends.
+
+    Example:
+        >>> from mmengine.registry import HOOKS
+        >>> custom_hooks = [dict(type="mmext.ModelAccuracyHook", interval=500)]
+        >>> type(HOOKS.build(custom_hooks[0])).__name__
+        'ModelAccuracyHook'
     """
 
     priority = "NORMAL"
@@ -81,6 +87,11 @@ class ModelAccuracyHook(Hook):
         self._first_look = _FIRST_LOOK
 
     def before_train(self, runner: Runner) -> None:
+        """Choose the sample images, and start counting positives.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         warn_if_misplaced(self, runner)
         self._journal = Journal(runner)
         self._first_look = runner.iter + _FIRST_LOOK
@@ -97,12 +108,27 @@ class ModelAccuracyHook(Hook):
             )
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        """Start this step's count of positives.
+
+        Args:
+            runner: MMEngine's runner.
+            batch_idx: The index of the batch.
+            data_batch: The batch, as the data loader gave it.
+        """
         self._journal.move_to("train", batch_idx)
         self._checks.begin_step(data_batch)
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        """Score the sample if that is due, and report what is wrong.
+
+        Args:
+            runner: MMEngine's runner.
+            batch_idx: The index of the batch.
+            data_batch: The batch, as the data loader gave it.
+            outputs: What the step returned.
+        """
         self._checks.end_step()
         iteration = runner.iter + 1
         scoring = iteration % self.interval == 0 or iteration == runner.max_iters
@@ -122,6 +148,11 @@ class ModelAccuracyHook(Hook):
                 hook.t += time.time() - start
 
     def after_run(self, runner: Runner) -> None:
+        """Write the report.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         report_at_end(self, runner)
 
     def _publish(self, runner: Runner, record: dict[str, Any]) -> None:

@@ -47,11 +47,17 @@ class OpAccuracyHook(SamplingHook):
         on_failure: ``'warn'`` logs a warning. ``'raise'`` also stops the run with an
             :class:`OpAccuracyError`, before a checkpoint is saved, and for a step that is not
             finite before the optimiser. ``'fallback'`` goes on with the failed kernel's reference.
-        thresholds: The error to allow, by operator name, in place of the one that the operator
-            and the data type give. It holds for both directions.
+        thresholds: The error to allow, by operator name, in place of the one that the operator and
+            the data type give. It holds for both directions.
         check_finite: Look at the loss and the gradients of every training step.
         max_saved_mb: The disk space for failed calls, which ``mmext replay`` reruns.
         report: Write ``op_report.html`` when the run ends.
+
+    Example:
+        >>> from mmengine.registry import HOOKS
+        >>> custom_hooks = [dict(type="mmext.OpAccuracyHook", on_failure="raise")]
+        >>> type(HOOKS.build(custom_hooks[0])).__name__
+        'OpAccuracyHook'
     """
 
     priority = "HIGH"
@@ -92,10 +98,19 @@ class OpAccuracyHook(SamplingHook):
         self._failure: str | None = None  # Not yet told to the other ranks.
 
     def table(self) -> str:
-        """Each operator's checks and failures so far, with the measures of its worst call."""
+        """Summarise the checks so far.
+
+        Returns:
+            A text table of each operator's checks and failures, with the errors of its worst call.
+        """
         return self._checks.table() if self._runner else "No operator call was checked."
 
     def before_train(self, runner: Runner) -> None:
+        """Start checking the loss and the gradients for NaN and infinity.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         self._scaled = any(map(scales_loss, each_wrapper(runner.optim_wrapper)))
         if not self.check_finite or self._guard is not None:
             return
@@ -108,6 +123,11 @@ class OpAccuracyHook(SamplingHook):
             self._rescue = StepRescue(model, runner.optim_wrapper)
 
     def after_train(self, runner: Runner) -> None:
+        """Warn if no step could be checked for NaN.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         if self._guard is not None and self._seen["train"] and not self._guard.checks:
             runner.logger.warning(
                 "OpAccuracyHook never looked for a NaN, since train_step calls neither "
@@ -115,6 +135,11 @@ class OpAccuracyHook(SamplingHook):
             )
 
     def after_run(self, runner: Runner) -> None:
+        """Log :meth:`table`, and write the report.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         runner.logger.info(self.table())
         self._guard = self._rescue = None
         super().after_run(runner)

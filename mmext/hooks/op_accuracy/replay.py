@@ -28,7 +28,12 @@ _WHOLE_UP_TO = 1 << 21
 
 @dataclass(frozen=True)
 class ReplayResult:
-    """Whether the kernel agrees with its reference now. ``str()`` gives the account."""
+    """The outcome of :func:`replay`. ``str()`` gives the account.
+
+    Attributes:
+        passed: Whether the kernel agrees with its reference now.
+        account: The errors as saved and as rerun, and where the results differ.
+    """
 
     passed: bool
     account: str
@@ -46,6 +51,9 @@ def replay(
         file: A file in a log folder's ``failed_calls``.
         device: Where to run it. By default, where it ran.
         imports: Modules that register operators. Nothing that the file names is imported.
+
+    Returns:
+        Whether the call passes now, and where its results differ.
     """
     import_operators(imports)
     saved = SavedCall.load(Path(file), device)

@@ -57,6 +57,12 @@ class OpProfilerHook(SamplingHook):
             iteration of each phase and then after at least this many iterations. 0 means never.
         trace: Save the latest such iteration of each phase as ``op_trace.<phase>.json``.
         report: Write ``op_report.html`` when the run ends.
+
+    Example:
+        >>> from mmengine.registry import HOOKS
+        >>> custom_hooks = [dict(type="mmext.OpProfilerHook", interval=20)]
+        >>> type(HOOKS.build(custom_hooks[0])).__name__
+        'OpProfilerHook'
     """
 
     priority = "ABOVE_NORMAL"
@@ -92,10 +98,13 @@ class OpProfilerHook(SamplingHook):
         self._published: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
 
     def table(self, phase: str = "train") -> str:
-        """The parts of an iteration, as means over the run so far, and its bottleneck.
+        """Summarise the timings so far.
 
         Args:
             phase: ``'train'``, ``'val'`` or ``'test'``.
+
+        Returns:
+            A text table of the parts of an iteration, as means over the run, and its bottleneck.
         """
         totals = self._run.get(phase)
         if totals is None:
@@ -122,17 +131,32 @@ class OpProfilerHook(SamplingHook):
         return f"{title}\n{format_table(header, rows, labels=2)}\n{sentence}"
 
     def before_run(self, runner: Runner) -> None:
+        """Start timing the data loading.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         super().before_run(runner)
         if self._data_clock is None:
             self._data_clock = DataClock(runner, self._patches)
 
     def before_train(self, runner: Runner) -> None:
+        """Start timing the optimiser.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         if self._optimizer_clock is None:
             self._optimizer_clock = OptimizerClock(
                 runner.optim_wrapper, _device_of(runner), self._patches
             )
 
     def after_run(self, runner: Runner) -> None:
+        """Log :meth:`table` for each phase, and write the report.
+
+        Args:
+            runner: MMEngine's runner.
+        """
         for phase in self._seen:
             runner.logger.info(self.table(phase))
         self._data_clock = self._optimizer_clock = None

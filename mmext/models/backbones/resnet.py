@@ -39,13 +39,28 @@ class ResNet(resnet.ResNet):
         super().__init__(*args, **kwargs)
 
     def make_res_layer(self, block: type[nn.Module], **kwargs: Any) -> nn.Module:
-        """Build a stage of the blocks that fold."""
+        """Build a stage of blocks that fold their batch norms.
+
+        Args:
+            block: MMDetection's ``BasicBlock`` or ``Bottleneck``. Any other class is used as it is.
+            **kwargs: The other arguments of MMDetection's ``ResLayer``.
+
+        Returns:
+            The stage, a ``ResLayer``.
+        """
         # Not through arch_settings: MMDetection zeroes the residuals of its own classes only.
         folding = {resnet.BasicBlock: _BasicBlock, resnet.Bottleneck: _Bottleneck}
         return super().make_res_layer(block=folding.get(block, block), **kwargs)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Give the stages in ``out_indices`` for ``[B, C, H, W]`` images."""
+        """Extract features.
+
+        Args:
+            x: ``[B, C, H, W]`` images.
+
+        Returns:
+            The ``[B, C', H', W']`` output of each stage in ``out_indices``.
+        """
         x = self.stem(x) if self.deep_stem else self.relu(_normed(self.conv1, self.norm1, x))
         x = self.maxpool(x)
         stages = []

@@ -69,10 +69,15 @@ class OrientedRCNN(TwoStageDetector):
     def loss(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]
     ) -> dict[str, Tensor | list[Tensor]]:
-        """Give ``loss_rpn_cls``, ``loss_rpn_bbox``, ``loss_cls``, ``loss_bbox`` and ``acc``.
+        """Compute the losses of both stages. An object without area is left out.
 
-        ``gt_instances.bboxes`` are ``RotatedBoxes`` or ``[K, 5]`` tensors, in any angle range.
-        An object without area is left out.
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+            batch_data_samples: Each image's sample. ``gt_instances.bboxes`` are ``RotatedBoxes`` or
+                ``[K, 5]`` tensors, in any angle range.
+
+        Returns:
+            ``loss_rpn_cls``, ``loss_rpn_bbox``, ``loss_cls``, ``loss_bbox`` and ``acc``.
         """
         if self.train_cfg is None:
             raise UserError("OrientedRCNN cannot train without model.train_cfg.")

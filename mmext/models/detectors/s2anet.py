@@ -97,16 +97,30 @@ class S2ANet(BaseDetector):
         )
 
     def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
-        """Turn ``[B, C, H, W]`` images into a feature map for each level."""
+        """Run the backbone and the neck.
+
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+
+        Returns:
+            ``[B, C, H, W]`` for each level.
+        """
         x = self.backbone(batch_inputs)
         return x if self.neck is None else self.neck(x)
 
     def loss(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]
     ) -> dict[str, Tensor]:
-        """Give ``loss_{cls,bbox}_init``, and ``loss_{cls,bbox}_refine_<i>`` for each refine head.
+        """Compute the losses of all heads.
 
-        ``gt_instances.bboxes`` are ``RotatedBoxes`` or ``[K, 5]`` tensors, in any angle range.
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+            batch_data_samples: Each image's sample. ``gt_instances.bboxes`` are ``RotatedBoxes`` or
+                ``[K, 5]`` tensors, in any angle range.
+
+        Returns:
+            ``loss_cls_init`` and ``loss_bbox_init``, and ``loss_cls_refine_0``,
+            ``loss_bbox_refine_0`` and so on for each refine head.
         """
         objects, ignored, metas = unpack_gt_instances(batch_data_samples)
         x = self.extract_feat(batch_inputs)
@@ -126,9 +140,17 @@ class S2ANet(BaseDetector):
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True
     ) -> list[DetDataSample]:
-        """Add ``pred_instances`` to each sample: ``[K, 5]`` ``bboxes``, ``scores`` and ``labels``.
+        """Detect objects.
 
-        With ``rescale`` the boxes are in the pixels of the image before resizing.
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+            batch_data_samples: Each image's meta information and, for training, its
+                ``gt_instances``.
+            rescale: Whether to give boxes in the pixels of the image before resizing.
+
+        Returns:
+            The samples, each with ``pred_instances``: ``[K, 5]`` ``bboxes``, ``scores`` and
+            ``labels``.
         """
         scores, deltas, rois = self.last_stage(batch_inputs)
         metas = [sample.metainfo for sample in batch_data_samples]
@@ -138,9 +160,14 @@ class S2ANet(BaseDetector):
         return self.add_pred_to_datasample(batch_data_samples, detections)
 
     def last_stage(self, batch_inputs: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Give the last head's logits and deltas by level, and each refine head's anchors.
+        """Run the network up to the last head's outputs, skipping the scores of earlier heads.
 
-        The anchors are ``[B, N, 5]``. The scores of earlier heads are not computed.
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+
+        Returns:
+            The last head's ``[B, num_classes, H, W]`` logits by level, its ``[B, 5, H, W]`` deltas
+            by level, and each refine head's ``[B, N, 5]`` anchors.
         """
         x = self.extract_feat(batch_inputs)
         rois = [self.bbox_head_init.refine_bboxes(self.bbox_head_init.regress(x))]
@@ -152,15 +179,22 @@ class S2ANet(BaseDetector):
         return scores, deltas, rois
 
     def options_to_match(self, trained_as: Mapping[str, Any]) -> list[str]:
-        """Give the ``--cfg-options`` that this model needs to use another S2ANet's weights rightly.
+        """Find the settings to change before this model can use another S2ANet's weights.
 
-        ``trained_as`` is that model's config, from mmext or either release of MMRotate. Settings
-        that show in the tensors' shapes are left out.
+        Args:
+            trained_as: That model's config, from mmext or either release of MMRotate.
+
+        Returns:
+            The ``--cfg-options`` to pass. Settings that show in the tensors' shapes are left out.
         """
         return self._options_for(box_settings(trained_as))
 
     def state_dict_for_mmrotate0(self) -> dict[str, Tensor]:
-        """Give the tensors under the names of MMRotate 0.x."""
+        """Convert the weights for MMRotate 0.x.
+
+        Returns:
+            The tensors under that release's names.
+        """
         if len(self.bbox_head_refine) > 1 or self._box_settings[_ANCHOR_ANGLE] is not None:
             raise UserError(
                 "MMRotate 0.x has one refine head and anchors at the angle 0, so it cannot run "

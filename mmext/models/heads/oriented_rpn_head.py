@@ -48,7 +48,14 @@ class OrientedRPNHead(RPNHead):
         self._anchor_cache = AnchorCache()
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Give each level's ``[B, A, H, W]`` logits and ``[B, A * 6, H, W]`` deltas."""
+        """Score and regress the A anchors of each cell.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+
+        Returns:
+            Each level's ``[B, A, H, W]`` logits, and each level's ``[B, A * 6, H, W]`` deltas.
+        """
         if len(x) != self.prior_generator.num_levels:
             raise UserError(
                 f"OrientedRPNHead has {self.prior_generator.num_levels} strides but got "
@@ -66,10 +73,21 @@ class OrientedRPNHead(RPNHead):
         batch_img_metas: Sequence[dict],
         batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
     ) -> dict[str, list[Tensor]]:
-        """Give the terms of ``loss_rpn_cls`` and ``loss_rpn_bbox``, whose sums are ``RPNHead``'s.
+        """Compute the losses from the outputs of :meth:`forward`.
 
         With the published sampler and losses, only the sampled anchors are computed, for all levels
         at once, and the host waits for a GPU once.
+
+        Args:
+            cls_scores: ``[B, A, H, W]`` logits for each level.
+            bbox_preds: ``[B, A * 6, H, W]`` deltas for each level.
+            batch_gt_instances: Each image's ``bboxes``, ``[K, 5]``, and ``labels``, ``[K]``.
+            batch_img_metas: Each image's meta information, such as ``img_shape`` and
+                ``scale_factor``.
+            batch_gt_instances_ignore: Each image's ignored regions, if any.
+
+        Returns:
+            The terms of ``loss_rpn_cls`` and ``loss_rpn_bbox``, whose sums are ``RPNHead``'s.
         """
         objects, metas, ignored = batch_gt_instances, batch_img_metas, batch_gt_instances_ignore
         if not self._has_published_losses():
@@ -118,7 +136,22 @@ class OrientedRPNHead(RPNHead):
         rescale: bool = False,
         with_nms: bool = True,
     ) -> list[InstanceData]:
-        """Give each image's proposals, as ``RPNHead`` does, with one NMS for the whole batch."""
+        """Decode proposals as ``RPNHead`` does, with one NMS for the whole batch.
+
+        Args:
+            cls_scores: ``[B, A, H, W]`` logits for each level.
+            bbox_preds: ``[B, A * 6, H, W]`` deltas for each level.
+            score_factors: Unused.
+            batch_img_metas: Each image's meta information, such as ``img_shape`` and
+                ``scale_factor``.
+            cfg: Replaces ``test_cfg``.
+            rescale: Whether to give boxes in the pixels of the image before resizing.
+            with_nms: Whether to apply NMS.
+
+        Returns:
+            Each image's proposals, the best first: ``[K, 5]`` ``bboxes``, ``scores`` and
+            ``labels``.
+        """
         cfg = self.test_cfg if cfg is None else cfg
         anchors = self._anchor_cache.get(self.prior_generator, cls_scores, cls_scores[0].dtype)
         levels = anchors.split([s.shape[2:].numel() * self.num_base_priors for s in cls_scores])

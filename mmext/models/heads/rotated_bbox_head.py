@@ -75,9 +75,23 @@ class RotatedBBoxHead(ConvFCBBoxHead):
         bbox_weights: Tensor,
         reduction_override: str | None = None,
     ) -> dict[str, Tensor]:
-        """Give ``BBoxHead``'s ``loss_cls``, ``acc`` and ``loss_bbox``.
+        """Compute ``BBoxHead``'s losses for N sampled RoIs.
 
         With the cross entropy and an L1 or smooth L1 loss, the host does not wait for a GPU.
+
+        Args:
+            cls_score: ``[N, num_classes + 1]`` logits.
+            bbox_pred: ``[N, 5]`` deltas, or ``[N, 5 * num_classes]`` without
+                ``reg_class_agnostic``.
+            rois: ``[N, 6]``, as ``(batch, cx, cy, w, h, angle)``.
+            labels: ``[N]``, where ``num_classes`` is the background.
+            label_weights: ``[N]``.
+            bbox_targets: ``[N, 5]``.
+            bbox_weights: ``[N, 5]``.
+            reduction_override: Replaces the ``reduction`` of both losses.
+
+        Returns:
+            ``loss_cls``, ``acc`` and ``loss_bbox``.
         """
         plain = is_cross_entropy(self.loss_cls) and is_l1(self.loss_bbox)
         if not (plain and len(labels)) or reduction_override:

@@ -114,11 +114,26 @@ class S2AHead(RetinaHead):
         self._anchor_cache = AnchorCache()
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
-        """Give the ``[B, A * 5, H, W]`` deltas of each level, without the cost of the scores."""
+        """Run the box branch alone.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+
+        Returns:
+            ``[B, A * 5, H, W]`` deltas for each level.
+        """
         return [self._box_branch(level) for level in x]
 
     def refine_bboxes(self, bbox_preds: Sequence[Tensor], rois: Tensor | None = None) -> Tensor:
-        """Decode every anchor's deltas into the next head's ``rois``, which have no gradient."""
+        """Decode every anchor's deltas into the next head's ``rois``.
+
+        Args:
+            bbox_preds: ``[B, A * 5, H, W]`` deltas for each level.
+            rois: ``[B, N, 5]`` anchors. By default the anchor generator's.
+
+        Returns:
+            ``[B, N, 5]`` boxes, without a gradient.
+        """
         deltas = flatten_levels([level.detach() for level in bbox_preds], 5)
         return get_box_tensor(self.bbox_coder.decode(self._anchors(bbox_preds, rois), deltas))
 
@@ -131,10 +146,22 @@ class S2AHead(RetinaHead):
         batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
         rois: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """Give ``loss_cls`` and ``loss_bbox`` for the outputs of :meth:`forward`.
+        """Compute the losses from the outputs of :meth:`forward`.
 
-        Both are divided by the number of positive anchors, to which each image adds at least 1.
         An object without area, or one that touches no anchor, gets no positive anchor.
+
+        Args:
+            cls_scores: ``[B, A * num_classes, H, W]`` logits for each level, with A anchors a cell.
+            bbox_preds: ``[B, A * 5, H, W]`` deltas for each level.
+            batch_gt_instances: Each image's ``bboxes``, ``[K, 5]``, and ``labels``, ``[K]``.
+            batch_img_metas: Each image's meta information, such as ``img_shape`` and
+                ``scale_factor``.
+            batch_gt_instances_ignore: Each image's ignored regions, if any.
+            rois: ``[B, N, 5]`` anchors. By default the anchor generator's.
+
+        Returns:
+            ``loss_cls`` and ``loss_bbox``. Both are divided by the number of positive anchors, to
+            which each image adds at least 1.
         """
         if self.train_cfg is None:
             raise UserError(f"{type(self).__name__} cannot train without model.train_cfg.")
@@ -181,11 +208,21 @@ class S2AHead(RetinaHead):
         with_nms: bool = True,
         rois: Tensor | None = None,
     ) -> list[InstanceData]:
-        """Turn the outputs of :meth:`forward` into each image's detections, the best first.
+        """Turn the outputs of :meth:`forward` into detections.
 
-        Each has ``bboxes``, a ``[K, 5]`` tensor in the coder's convention, ``scores`` and
-        ``labels``. With ``rescale`` the boxes are in the pixels of the image before resizing.
-        ``cfg`` stands in for ``test_cfg``.
+        Args:
+            cls_scores: ``[B, A * num_classes, H, W]`` logits for each level, with A anchors a cell.
+            bbox_preds: ``[B, A * 5, H, W]`` deltas for each level.
+            batch_img_metas: Each image's meta information, such as ``img_shape`` and
+                ``scale_factor``.
+            cfg: Replaces ``test_cfg``.
+            rescale: Whether to give boxes in the pixels of the image before resizing.
+            with_nms: Whether to apply NMS.
+            rois: ``[B, N, 5]`` anchors. By default the anchor generator's.
+
+        Returns:
+            Each image's detections, the best first: ``bboxes``, a ``[K, 5]`` tensor in the coder's
+            convention, ``scores`` and ``labels``.
         """
         postprocess = Postprocess.from_config(self.test_cfg if cfg is None else cfg)
         level_sizes = [level.shape[2:].numel() * self.num_base_priors for level in bbox_preds]

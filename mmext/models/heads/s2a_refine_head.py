@@ -65,19 +65,40 @@ class S2ARefineHead(S2AHead):
         self.feat_refine_module = align
 
     def feature_refine(self, x: Sequence[Tensor], rois: Tensor) -> list[Tensor]:
-        """Align each ``[B, C, H, W]`` level with the ``[B, N, 5]`` boxes of its cells."""
+        """Align each level with the boxes of its cells.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+            rois: ``[B, N, 5]`` boxes from the head before.
+
+        Returns:
+            ``[B, C, H, W]`` for each level.
+        """
         return self.feat_refine_module(x, rois)
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Give the logits and the deltas of each aligned level."""
+        """Classify and regress on all levels.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level, from :meth:`feature_refine`.
+
+        Returns:
+            Each level's ``[B, num_classes, H, W]`` logits, and each level's ``[B, 5, H, W]``
+            deltas.
+        """
         filters = self.or_conv.rotate_arf()
         levels = [self.forward_single(level, filters) for level in x]
         return [scores for scores, _ in levels], [deltas for _, deltas in levels]
 
     def forward_single(self, x: Tensor, filters: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Give one aligned level's ``[B, num_classes, H, W]`` logits and its deltas.
+        """Classify and regress on one level.
 
-        ``filters`` is the result of ``or_conv.rotate_arf()``, if that is at hand.
+        Args:
+            x: ``[B, C, H, W]`` aligned features.
+            filters: The result of ``or_conv.rotate_arf()``, if it is already computed.
+
+        Returns:
+            ``[B, num_classes, H, W]`` logits and ``[B, 5, H, W]`` deltas.
         """
         oriented = self.or_conv(x, filters)
         invariant = self.or_pool(oriented)
@@ -86,7 +107,14 @@ class S2ARefineHead(S2AHead):
         return self.retina_cls(invariant), self._box_branch(oriented)
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
-        """Give the ``[B, 5, H, W]`` deltas of each aligned level, without the scores."""
+        """Run the box branch alone.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level, from :meth:`feature_refine`.
+
+        Returns:
+            ``[B, 5, H, W]`` deltas for each level.
+        """
         filters = self.or_conv.rotate_arf()
         return [self._box_branch(self.or_conv(level, filters)) for level in x]
 

@@ -29,7 +29,18 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         rpn_results_list: Sequence[InstanceData],
         batch_data_samples: Sequence[DetDataSample],
     ) -> dict[str, Tensor]:
-        """Give the box head's losses on a sample of each image's proposals."""
+        """Compute the losses on a sample of each image's proposals.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+            rpn_results_list: Each image's proposals, in ``bboxes``.
+            batch_data_samples: Each image's meta information and, for training, its
+                ``gt_instances``.
+
+        Returns:
+            The box head's ``loss_cls``, ``acc`` and ``loss_bbox``, and a mask head's loss if there
+            is one.
+        """
         if self.with_mask or not is_random_sampler(self.bbox_sampler):
             return super().loss(x, rpn_results_list, batch_data_samples)
         all_objects, all_ignored, _ = unpack_gt_instances(batch_data_samples)

@@ -28,6 +28,14 @@ class AlignConv(BaseModule):
         deform_groups: Groups of the deformable convolution. All have the same offsets.
         share_weights: Whether all levels use one ``deform_conv``, as in MMRotate 1.x. If not, each
             has its own in ``deform_convs``, as in 0.x.
+
+    Example:
+        >>> import torch
+        >>> from mmext.models import AlignConv
+        >>> align = AlignConv(feat_channels=4, kernel_size=3, strides=[8])
+        >>> boxes = torch.tensor([16.0, 16, 32, 16, 0.3]).repeat(1, 5 * 5, 1)
+        >>> align([torch.rand(1, 4, 5, 5)], boxes)[0].shape
+        torch.Size([1, 4, 5, 5])
     """
 
     def __init__(

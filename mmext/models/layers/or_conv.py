@@ -27,10 +27,20 @@ class ORConv2d(PaddedConv2d):
         in_channels: Input features, each of P channels.
         out_channels: Filters, each of which gives R channels.
         kernel_size: 1 or 3.
-        arf_config: ``(P, R)``, or one number for both. P is 1 for a plain feature map, and the R
-            of the layer before for the output of another ``ORConv2d``. R is 1, 2, 4 or 8.
-        stride: As in ``nn.Conv2d``, like ``dilation``, ``groups`` and ``bias``.
+        arf_config: ``(P, R)``, or one number for both. P is 1 for a plain feature map, and the R of
+            the layer before for the output of another ``ORConv2d``. R is 1, 2, 4 or 8.
+        stride: As in ``nn.Conv2d``.
         padding: As in `PaddedConv2d`: a number or a name, with any stride. The fill is zeros.
+        dilation: As in ``nn.Conv2d``.
+        groups: As in ``nn.Conv2d``.
+        bias: Whether to learn a bias.
+
+    Example:
+        >>> import torch
+        >>> from mmext.models import ORConv2d, RotationInvariantPooling
+        >>> oriented = ORConv2d(16, 4, arf_config=(1, 8), padding=1)(torch.rand(1, 16, 9, 9))
+        >>> oriented.shape, RotationInvariantPooling()(oriented).shape
+        (torch.Size([1, 32, 9, 9]), torch.Size([1, 4, 9, 9]))
     """
 
     indices: Tensor
@@ -78,11 +88,23 @@ class ORConv2d(PaddedConv2d):
             nn.init.zeros_(self.bias)
 
     def rotate_arf(self) -> Tensor:
-        """Give the weight of the equal plain convolution: ``[O * R, I * P, k, k]``."""
+        """Expand the active rotating filters into their rotated copies.
+
+        Returns:
+            The weight of the equivalent plain convolution, ``[O * R, I * P, k, k]``.
+        """
         return ops.active_rotated_filter(self.weight, self.indices)
 
     def forward(self, input: Tensor, filters: Tensor | None = None) -> Tensor:
-        """Convolve. Calls on several maps can share one :meth:`rotate_arf` as their ``filters``."""
+        """Convolve with each rotation of each filter.
+
+        Args:
+            input: ``[B, in_channels * P, H, W]``.
+            filters: The result of :meth:`rotate_arf`, which calls on several maps can share.
+
+        Returns:
+            ``[B, out_channels * R, H', W']``.
+        """
         filters = self.rotate_arf() if filters is None else filters
         if self.winograd:
             return conv3x3.convolve(input, filters, self.bias, by_winograd=True)

@@ -92,23 +92,55 @@ class _PaddedConv(nn.modules.conv._ConvNd):
 
 @MODELS.register_module()
 class PaddedConv1d(_PaddedConv, nn.Conv1d):
-    """`PaddedConv2d` for ``[B, C, L]``."""
+    """`PaddedConv2d` for ``[B, C, L]``.
+
+    Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.Conv1d``.
+        stride: As in ``nn.Conv1d``.
+        padding: As in `PaddedConv2d`.
+        dilation: As in ``nn.Conv1d``.
+        groups: As in ``nn.Conv1d``.
+        bias: As in ``nn.Conv1d``.
+        padding_mode: As in `PaddedConv2d`.
+        device: As in ``nn.Conv1d``.
+        dtype: As in ``nn.Conv1d``.
+        padding_value: As in `PaddedConv2d`.
+        extra: As in `PaddedConv2d`.
+    """
 
     _rank = 1
 
 
 @MODELS.register_module()
 class PaddedConv2d(_PaddedConv, nn.Conv2d):
-    """``nn.Conv2d`` with any padding, fill and stride. The other arguments and the state are its.
+    """``nn.Conv2d`` with any padding, fill and stride, and the same parameters.
 
     Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.Conv2d``.
+        stride: As in ``nn.Conv2d``.
         padding: ``'valid'``, ``'same'``, ``'full'``, ``'causal'`` or the cells on each side; or one
             of these for each axis. `mmext.utils.conv_padding` gives the cells that a name adds.
+        dilation: As in ``nn.Conv2d``.
+        groups: As in ``nn.Conv2d``.
+        bias: As in ``nn.Conv2d``.
         padding_mode: The fill: ``'zeros'``, ``'constant'``, ``'reflect'``, ``'replicate'`` or
             ``'circular'``. It may be wider than the input, and then repeats as in ``numpy.pad``.
+        device: As in ``nn.Conv2d``.
+        dtype: As in ``nn.Conv2d``.
         padding_value: What ``'constant'`` fills with.
         extra: Where the odd cell of ``'same'`` goes: ``'right'`` (the end of each axis) or
             ``'left'``.
+
+    Example:
+        >>> import torch
+        >>> from mmext.models import PaddedConv2d
+        >>> conv = PaddedConv2d(3, 8, 3, stride=2, padding="same")
+        >>> conv(torch.rand(1, 3, 9, 9)).shape
+        torch.Size([1, 8, 5, 5])
     """
 
     _rank = 2
@@ -116,6 +148,22 @@ class PaddedConv2d(_PaddedConv, nn.Conv2d):
 
 @MODELS.register_module()
 class PaddedConv3d(_PaddedConv, nn.Conv3d):
-    """`PaddedConv2d` for ``[B, C, D, H, W]``."""
+    """`PaddedConv2d` for ``[B, C, D, H, W]``.
+
+    Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.Conv3d``.
+        stride: As in ``nn.Conv3d``.
+        padding: As in `PaddedConv2d`.
+        dilation: As in ``nn.Conv3d``.
+        groups: As in ``nn.Conv3d``.
+        bias: As in ``nn.Conv3d``.
+        padding_mode: As in `PaddedConv2d`.
+        device: As in ``nn.Conv3d``.
+        dtype: As in ``nn.Conv3d``.
+        padding_value: As in `PaddedConv2d`.
+        extra: As in `PaddedConv2d`.
+    """
 
     _rank = 3

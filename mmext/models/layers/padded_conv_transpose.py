@@ -71,12 +71,15 @@ class _PaddedConvTranspose(nn.modules.conv._ConvNd):
         self.extra = extra
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        """Spread ``input`` over the result.
+        """Apply the transposed convolution.
 
         Args:
-            input: With or without a batch axis.
+            input: ``[B, in_channels, *size]``, with or without the batch axis.
             output_size: The result's lengths, or a whole shape that ends in them. They must be
                 lengths that the convolution maps to the input's. It overrides ``output_padding``.
+
+        Returns:
+            ``[B, out_channels, *lengths]``, without B if the input has none.
         """
         size = spatial_size(type(self).__name__, input, self._rank)
         if output_size is None:
@@ -134,7 +137,23 @@ class _PaddedConvTranspose(nn.modules.conv._ConvNd):
 
 @MODELS.register_module()
 class PaddedConvTranspose1d(_PaddedConvTranspose, nn.ConvTranspose1d):
-    """`PaddedConvTranspose2d` for ``[B, C, L]``."""
+    """`PaddedConvTranspose2d` for ``[B, C, L]``.
+
+    Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.ConvTranspose1d``.
+        stride: As in ``nn.ConvTranspose1d``.
+        padding: As in `PaddedConvTranspose2d`.
+        output_padding: As in `PaddedConvTranspose2d`.
+        groups: As in ``nn.ConvTranspose1d``.
+        bias: As in ``nn.ConvTranspose1d``.
+        dilation: As in ``nn.ConvTranspose1d``.
+        padding_mode: As in `PaddedConvTranspose2d`.
+        device: As in ``nn.ConvTranspose1d``.
+        dtype: As in ``nn.ConvTranspose1d``.
+        extra: As in `PaddedConvTranspose2d`.
+    """
 
     _rank = 1
 
@@ -147,10 +166,28 @@ class PaddedConvTranspose2d(_PaddedConvTranspose, nn.ConvTranspose2d):
     settings and weight: it cuts from its result the cells which that layer adds to its input.
 
     Args:
-        padding: As in `PaddedConv2d`, like ``extra``.
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.ConvTranspose2d``.
+        stride: As in ``nn.ConvTranspose2d``.
+        padding: As in `PaddedConv2d`.
         output_padding: Cells beyond the least possible length, fewer than ``stride``. With None, a
-            named padding gives the ``'nearest'`` length of `mmext.utils.conv_input_length`, so
-            that ``'same'`` multiplies the size by the stride. A number gives torch's length.
+            named padding gives the ``'nearest'`` length of `mmext.utils.conv_input_length`, so that
+            ``'same'`` multiplies the size by the stride. A number gives torch's length.
+        groups: As in ``nn.ConvTranspose2d``.
+        bias: As in ``nn.ConvTranspose2d``.
+        dilation: As in ``nn.ConvTranspose2d``.
+        padding_mode: Must be ``'zeros'``, as in torch.
+        device: As in ``nn.ConvTranspose2d``.
+        dtype: As in ``nn.ConvTranspose2d``.
+        extra: As in `PaddedConv2d`.
+
+    Example:
+        >>> import torch
+        >>> from mmext.models import PaddedConvTranspose2d
+        >>> conv = PaddedConvTranspose2d(3, 8, 3, stride=2, padding="same")
+        >>> conv(torch.rand(1, 3, 9, 9)).shape
+        torch.Size([1, 8, 18, 18])
     """
 
     _rank = 2
@@ -158,6 +195,22 @@ class PaddedConvTranspose2d(_PaddedConvTranspose, nn.ConvTranspose2d):
 
 @MODELS.register_module()
 class PaddedConvTranspose3d(_PaddedConvTranspose, nn.ConvTranspose3d):
-    """`PaddedConvTranspose2d` for ``[B, C, D, H, W]``."""
+    """`PaddedConvTranspose2d` for ``[B, C, D, H, W]``.
+
+    Args:
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        kernel_size: As in ``nn.ConvTranspose3d``.
+        stride: As in ``nn.ConvTranspose3d``.
+        padding: As in `PaddedConvTranspose2d`.
+        output_padding: As in `PaddedConvTranspose2d`.
+        groups: As in ``nn.ConvTranspose3d``.
+        bias: As in ``nn.ConvTranspose3d``.
+        dilation: As in ``nn.ConvTranspose3d``.
+        padding_mode: As in `PaddedConvTranspose2d`.
+        device: As in ``nn.ConvTranspose3d``.
+        dtype: As in ``nn.ConvTranspose3d``.
+        extra: As in `PaddedConvTranspose2d`.
+    """
 
     _rank = 3

@@ -28,6 +28,14 @@ class RotationInvariantPooling(nn.Module):
         self.nOrientation = nOrientation
 
     def forward(self, x: Tensor) -> Tensor:
+        """Take the maximum over each filter's rotations.
+
+        Args:
+            x: ``[B, C, H, W]``.
+
+        Returns:
+            ``[B, C / nOrientation, H, W]``.
+        """
         group = self.nOrientation
         if x.dim() != 4 or x.size(1) % group or self.nInputPlane not in (None, x.size(1)):
             channels = self.nInputPlane or f"a multiple of {group}"

@@ -65,5 +65,14 @@ class ORRoIExtractor(RoIExtractor):
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
-        """Give ``[N, out_channels, ph, pw]`` features for ``[N, 6]`` RoIs."""
+        """Pool and convolve the features of each RoI.
+
+        Args:
+            feats: ``[B, C, H, W]`` for each level, the finest first.
+            rois: ``[N, 6]``, as ``(batch, cx, cy, w, h, angle)``.
+            roi_scale_factor: Enlarges the RoIs after their levels are chosen.
+
+        Returns:
+            ``[N, out_channels, ph, pw]``.
+        """
         return self.or_pool(self.or_conv(super().forward(feats, rois, roi_scale_factor)))

@@ -54,7 +54,15 @@ class RoIExtractor(BaseRoIExtractor):
         self.rotated = isinstance(self.roi_layers[0], ops.RoIAlignRotated)
 
     def build_roi_layers(self, layer_cfg: dict, featmap_strides: Sequence[float]) -> nn.ModuleList:
-        """Give a layer of ``mmext.ops`` for each level."""
+        """Build the pooling layers.
+
+        Args:
+            layer_cfg: The constructor's ``roi_layer``.
+            featmap_strides: Pixels per cell for each level.
+
+        Returns:
+            A layer of ``mmext.ops`` for each level.
+        """
         name, settings = type(self).__name__, dict(layer_cfg)
         kind = str(settings.pop("type", None)).removeprefix("mmext.")
         if kind not in _LAYERS:
@@ -73,14 +81,30 @@ class RoIExtractor(BaseRoIExtractor):
             ) from error
 
     def map_roi_levels(self, rois: Tensor, num_levels: int) -> Tensor:
-        """Give each RoI's level, ``[N]``. One that has no size, or NaN, goes to the first."""
+        """Choose each RoI's level by its area. One that has no size, or NaN, goes to the first.
+
+        Args:
+            rois: ``[N, 5]``, or ``[N, 6]`` if rotated.
+            num_levels: The number of levels.
+
+        Returns:
+            ``[N]`` int64 levels.
+        """
         sides = rois[:, 3:5] if self.rotated else rois[:, 3:5] - rois[:, 1:3]
         scale = (sides[:, 0] * sides[:, 1]).sqrt()
         levels = torch.log2(scale / self.finest_scale + 1e-6).floor()
         return levels.nan_to_num(0).clamp(0, num_levels - 1).long()
 
     def roi_rescale(self, rois: Tensor, scale_factor: float) -> Tensor:
-        """Give the RoIs with their sides multiplied, about the same centres."""
+        """Scale RoIs about their centres.
+
+        Args:
+            rois: ``[N, 5]``, or ``[N, 6]`` if rotated.
+            scale_factor: The factor on both sides.
+
+        Returns:
+            RoIs in the shape of ``rois``.
+        """
         if self.rotated:
             return torch.cat([rois[:, :3], rois[:, 3:5] * scale_factor, rois[:, 5:]], 1)
         return super().roi_rescale(rois, scale_factor)
@@ -88,9 +112,15 @@ class RoIExtractor(BaseRoIExtractor):
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
-        """Give ``[N, C, ph, pw]`` features in the RoIs' order and the first level's layout.
+        """Pool the features of each RoI from its level.
 
-        ``roi_scale_factor`` enlarges the RoIs after their levels are chosen.
+        Args:
+            feats: ``[B, C, H, W]`` for each level, the finest first.
+            rois: ``[N, 5]``, or ``[N, 6]`` if rotated.
+            roi_scale_factor: Enlarges the RoIs after their levels are chosen.
+
+        Returns:
+            ``[N, C, ph, pw]``, in the RoIs' order and the first level's memory layout.
         """
         self._check(feats, rois)
         rois = precise(rois)

@@ -34,6 +34,15 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
             and lets sides shrink without limit. MMRotate skips the first under ``proj_xy``.
         ctr_clamp: See ``add_ctr_clamp``.
         use_box_type: Whether :meth:`decode` gives :class:`RotatedBoxes` for five columns.
+
+    Example:
+        >>> import torch
+        >>> from mmext.models import DeltaXYWHTRBBoxCoder
+        >>> coder = DeltaXYWHTRBBoxCoder(angle_version="le90", use_box_type=False)
+        >>> anchors = torch.tensor([[10.0, 10, 8, 4, 0]])
+        >>> boxes = torch.tensor([[12.0, 10, 8, 4, 0.5]])
+        >>> torch.allclose(coder.decode(anchors, coder.encode(anchors, boxes)), boxes)
+        True
     """
 
     encode_size = 5
@@ -66,7 +75,15 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         self.ctr_clamp = ctr_clamp
 
     def encode(self, bboxes: Tensor | BaseBoxes, gt_bboxes: Tensor | BaseBoxes) -> Tensor:
-        """Give the ``[..., 5]`` deltas from anchors to targets, which may be in any angle range."""
+        """Compute the deltas from anchors to targets.
+
+        Args:
+            bboxes: ``[..., 5]`` anchors.
+            gt_bboxes: ``[..., 5]`` targets, in any angle range.
+
+        Returns:
+            ``[..., 5]`` deltas.
+        """
         anchors, targets = precise(bboxes), precise(gt_bboxes)
         if anchors.shape != targets.shape or anchors.size(-1) != 5:
             raise ValueError(

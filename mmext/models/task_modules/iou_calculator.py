@@ -53,7 +53,17 @@ class RBbox2HBboxOverlaps2D:
         mode: str = "iou",
         is_aligned: bool = False,
     ) -> Tensor:
-        """Compare as :class:`RBboxOverlaps2D` does. Each set is ``[N, 5]`` or ``[N, 4]``."""
+        """Compare the upright rectangles of two sets of boxes. The result has no gradient.
+
+        Args:
+            bboxes1: ``[M, 5]`` if rotated, or ``[M, 4]`` if horizontal.
+            bboxes2: ``[N, 5]`` or ``[N, 4]``.
+            mode: ``'iou'``, or ``'iof'`` to divide by the area of the first box.
+            is_aligned: Whether to compare only the boxes in the same row.
+
+        Returns:
+            ``[M, N]``, or ``[M]`` if aligned.
+        """
         first, second = as_horizontal(bboxes1, "bboxes1"), as_horizontal(bboxes2, "bboxes2")
         return bbox_overlaps(first, second, mode, is_aligned)
 

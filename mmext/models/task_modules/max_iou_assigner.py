@@ -39,9 +39,17 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
         gt_instances_ignore: InstanceData | None = None,
         **kwargs: Any,
     ) -> AssignResult:
-        """Match ``pred_instances.priors`` to ``gt_instances``, numbered from 1.
+        """Match one image's anchors to its objects.
 
-        The match of background is 0, and that of an anchor to leave out is -1.
+        Args:
+            pred_instances: The anchors in ``priors``, ``[N, 4]`` or ``[N, 5]``.
+            gt_instances: The objects' ``bboxes`` and ``labels``.
+            gt_instances_ignore: The ``bboxes`` of ignored regions, if any.
+            **kwargs: Unused, as in MMDetection.
+
+        Returns:
+            For each anchor, ``gt_inds`` holds its object's number, counted from 1, or 0 for
+            background, or -1 for an anchor to ignore.
         """
         anchors, objects, labels = pred_instances.priors, gt_instances.bboxes, gt_instances.labels
         if not (len(anchors) and len(objects)):

@@ -55,7 +55,15 @@ class MidpointOffsetCoder(BaseBBoxCoder):
         self.angle_version = check_convention(angle_version)
 
     def encode(self, bboxes: Tensor | BaseBoxes, gt_bboxes: Tensor | BaseBoxes) -> Tensor:
-        """Give ``[N, 6]`` deltas from ``[N, 4]`` anchors to ``[N, 5]`` boxes at any angle."""
+        """Compute the deltas from anchors to targets.
+
+        Args:
+            bboxes: ``[N, 4]`` anchors.
+            gt_bboxes: ``[N, 5]`` targets, at any angle.
+
+        Returns:
+            ``[N, 6]`` deltas.
+        """
         anchors, targets = precise(bboxes), precise(gt_bboxes)
         if anchors.shape[1:] != (4,) or targets.shape != (len(anchors), 5):
             raise ValueError(

@@ -92,7 +92,11 @@ class PriorBoxGenerator(AnchorGenerator):
         self.base_anchors = self.gen_base_anchors()
 
     def gen_base_anchors(self) -> list[Tensor]:
-        """Give the uncut ``[A, 4]`` anchors of each level's first cell."""
+        """Generate the anchors of each level's first cell.
+
+        Returns:
+            ``[A, 4]`` for each level, not clipped.
+        """
         return [self._priors((1, 1), level, "cpu")[0] for level in range(self.num_levels)]
 
     def single_level_grid_priors(
@@ -102,7 +106,17 @@ class PriorBoxGenerator(AnchorGenerator):
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cuda",
     ) -> Tensor | HorizontalBoxes:
-        """Give the ``[H * W * A, 4]`` anchors of a level, by row, column and anchor."""
+        """Generate all anchors of one level.
+
+        Args:
+            featmap_size: The level's ``(H, W)``, in cells.
+            level_idx: The index of the level.
+            dtype: The result's type. It is raised to at least float32.
+            device: The result's device.
+
+        Returns:
+            ``[H * W * A, 4]``, by row, column and anchor.
+        """
         anchors = self._finish(self._priors(featmap_size, level_idx, device)[0], dtype)
         return HorizontalBoxes(anchors, clone=False) if self.use_box_type else anchors
 
@@ -114,13 +128,32 @@ class PriorBoxGenerator(AnchorGenerator):
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cuda",
     ) -> Tensor:
-        """Give the ``[K, 4]`` anchors of a level that have the given ``[K]`` indices."""
+        """Generate some of the anchors of one level.
+
+        Args:
+            prior_idxs: ``[K]`` indices into the level's anchors.
+            featmap_size: The level's ``(H, W)``, in cells.
+            level_idx: The index of the level.
+            dtype: The result's type. It is raised to at least float32.
+            device: The result's device.
+
+        Returns:
+            ``[K, 4]``.
+        """
         return self._finish(self._priors(featmap_size, level_idx, device)[0][prior_idxs], dtype)
 
     def grid_variances(
         self, featmap_sizes: Sequence[tuple[int, int]], device: str | torch.device = "cuda"
     ) -> list[Tensor]:
-        """Give ``[H * W * A, 4]`` variances for each level, a row for each anchor."""
+        """Repeat ``variance`` for each anchor.
+
+        Args:
+            featmap_sizes: Each level's ``(H, W)``, in cells.
+            device: The result's device.
+
+        Returns:
+            ``[H * W * A, 4]`` for each level.
+        """
         sizes = self._per_level(featmap_sizes, "featmap_sizes")
         return [self._priors(size, level, device)[1] for level, size in enumerate(sizes)]
 

@@ -24,12 +24,17 @@ class RotatedAnchorGenerator(AnchorGenerator):
         strides: Pixels per cell, for each level.
         ratios: Heights over widths.
         scales: Sides in strides; ``(4,)`` unless ``octave_base_scale`` is given.
-        angle_version: The convention to write anchors in, or ``None`` for the angle 0. This sets
-            a square's angle, and with it the order of ``AlignConv``'s taps, so it must match the
-            checkpoint: ``'le135'`` gives ``pi/2`` as in MMRotate 1.x, and ``None`` gives the 0
-            that MMRotate 0.x trained with.
+        angle_version: The convention to write anchors in, or ``None`` for the angle 0. This sets a
+            square's angle, and with it the order of ``AlignConv``'s taps, so it must match the
+            checkpoint: ``'le135'`` gives ``pi/2`` as in MMRotate 1.x, and ``None`` gives the 0 that
+            MMRotate 0.x trained with.
         use_box_type: Whether :meth:`grid_priors` gives :class:`RotatedBoxes` instead of tensors.
         **kwargs: The other arguments of MMDetection's ``AnchorGenerator``.
+
+    Example:
+        >>> from mmext.models import RotatedAnchorGenerator
+        >>> RotatedAnchorGenerator(strides=[8]).grid_priors([(1, 2)], device="cpu")[0].tolist()
+        [[0.0, 0.0, 32.0, 32.0, 0.0], [8.0, 0.0, 32.0, 32.0, 0.0]]
     """
 
     def __init__(
@@ -60,7 +65,17 @@ class RotatedAnchorGenerator(AnchorGenerator):
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cuda",
     ) -> Tensor | RotatedBoxes:
-        """Give the ``[H * W * A, 5]`` anchors of a level, by row, column and anchor."""
+        """Generate all anchors of one level.
+
+        Args:
+            featmap_size: The level's ``(H, W)``, in cells.
+            level_idx: The index of the level.
+            dtype: The result's type. It is raised to at least float32.
+            device: The result's device.
+
+        Returns:
+            ``[H * W * A, 5]``, by row, column and anchor.
+        """
         count = featmap_size[0] * featmap_size[1] * self.num_base_priors[level_idx]
         indices = torch.arange(count, device=device)
         anchors = self.sparse_priors(indices, featmap_size, level_idx, dtype, device)
@@ -74,7 +89,18 @@ class RotatedAnchorGenerator(AnchorGenerator):
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cuda",
     ) -> Tensor:
-        """Give the ``[K, 5]`` anchors of a level that have the given ``[K]`` indices."""
+        """Generate some of the anchors of one level.
+
+        Args:
+            prior_idxs: ``[K]`` indices into the level's anchors.
+            featmap_size: The level's ``(H, W)``, in cells.
+            level_idx: The index of the level.
+            dtype: The result's type. It is raised to at least float32.
+            device: The result's device.
+
+        Returns:
+            ``[K, 5]``.
+        """
         anchors = self._cell_anchors[level_idx]
         anchors = to_device(anchors.to(torch.promote_types(dtype, torch.float32)), device)
         indices = prior_idxs.to(device)

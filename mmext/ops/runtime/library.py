@@ -132,12 +132,22 @@ def compiler_version() -> str:
 
 
 def instruction_sets() -> list[str]:
-    """Those of ``'baseline'``, ``'avx2'`` and ``'avx512'`` that this CPU can run."""
+    """List the instruction sets that the CPU kernels can use on this machine.
+
+    Returns:
+        Those of ``'baseline'``, ``'avx2'`` and ``'avx512'`` that this CPU can run.
+    """
     return list(_SETS)
 
 
 def instruction_set() -> str:
-    """The variant in use: torch's choice, which ``ATEN_CPU_CAPABILITY`` lowers."""
+    """Give the instruction set that the CPU kernels use.
+
+    It follows torch's choice, which ``ATEN_CPU_CAPABILITY`` lowers.
+
+    Returns:
+        ``'baseline'``, ``'avx2'`` or ``'avx512'``.
+    """
     return _SETS[_isa]
 
 
@@ -153,7 +163,20 @@ def set_instruction_set(name: str) -> None:
 
 @contextmanager
 def use_instruction_set(name: str) -> Iterator[None]:
-    """Run the CPU kernels of the whole process on one variant, for the length of a block."""
+    """Run the CPU kernels of the whole process on one instruction set inside a ``with`` block.
+
+    Args:
+        name: One of :func:`instruction_sets`.
+
+    Yields:
+        Nothing. The earlier instruction set is restored on exit.
+
+    Example:
+        >>> from mmext.ops import instruction_set, use_instruction_set
+        >>> with use_instruction_set("baseline"):
+        ...     instruction_set()
+        'baseline'
+    """
     before = instruction_set()
     set_instruction_set(name)
     try:

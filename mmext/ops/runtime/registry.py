@@ -12,7 +12,17 @@ _OWN_SPECS: dict[Any, OpSpec] = {}
 
 
 def register_op(spec: OpSpec) -> Callable[..., Any]:
-    """Register ``spec``, and return the function to call so that the hooks see the operator."""
+    """Register an operator, so that the hooks profile and check it.
+
+    Args:
+        spec: One direction of the operator.
+
+    Returns:
+        The function to call in place of ``spec.kernel``. Only its calls are seen by the hooks.
+
+    Raises:
+        ValueError: If that name and direction are already registered.
+    """
     key = (spec.name, spec.direction)
     if key in _SPECS:
         raise ValueError(
@@ -31,7 +41,11 @@ def register_op(spec: OpSpec) -> Callable[..., Any]:
 
 
 def registered_ops() -> list[OpSpec]:
-    """Every spec, in the order of registration."""
+    """List the registered operators, mmext's and the user's.
+
+    Returns:
+        Every spec, in the order of registration.
+    """
     return list(_SPECS.values())
 
 
