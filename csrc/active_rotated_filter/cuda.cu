@@ -14,7 +14,7 @@ constexpr int kTilePacks = 288;
 // A tile is at least one filter, and the largest takes twice as many packs in float64.
 template <typename T>
 constexpr int kMostThreads = sizeof(T) == 8 ? 2 * kTilePacks : kTilePacks;
-// A table that went bad after it was checked has this source, which reads as NaN.
+// A table that was corrupted after its validation has this source, which reads as NaN.
 constexpr uint16_t kNoSource = 0xffff;
 
 // For one entry of a filter, where it reads at each rotation.
@@ -30,7 +30,8 @@ struct Job {
   bool aligned;
 };
 
-// A gap after each 128 bytes spreads the threads, which are a pack apart, over all the banks.
+// A gap after each 128 bytes avoids shared-memory bank conflicts between threads, which are a pack
+// apart.
 template <typename T>
 MMEXT_INLINE int skewed(int i) {
   constexpr int kLine = 128 / sizeof(T), kGap = sizeof(T) == 2 ? 2 : 1;
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1) backward_kernel(const Job<
   build_table<false>(job);
   for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
     const Place place = place_in(job, tile);
-    // All reads start together. The copies then pass through two buffers in turn.
+    // All reads start together. The copies are then double-buffered.
     Pack<T> copies[kMostRotations];
 #pragma unroll
     for (int r = 0; r < kMostRotations; ++r) {

@@ -17,7 +17,7 @@ struct Problem {
   const int32_t* table;
 };
 
-// T is an unsigned integer of the elements' size: they are only moved.
+// T is an unsigned integer of the elements' size: they are only copied.
 template <Isa, typename T>
 void cpu_forward(const Problem<T>& problem);
 

@@ -1,6 +1,6 @@
-// An image's anchors are cut into bands. A band meets few objects, and takes those a cached block
-// at a time. Each object's best IoU in each band is kept, so the search for the anchors that it
-// claims revisits only the bands that have one.
+// An image's anchors are split into bands of consecutive anchors. A band overlaps few objects, and
+// processes those in blocks that fit in cache. Each object's best IoU in each band is kept, so the
+// search for the anchors that it claims revisits only the bands that have one.
 #include "assign/math.h"
 #include "box_iou_rotated/kernel.h"
 #include "common/frames.h"
@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kLeastBand = 512, kMostBands = 256;
 constexpr int64_t kBlockPairs = 1 << 15;
 
-// Boxes whose bounds do not meet have an IoU of exactly 0. NaN meets nothing.
+// Boxes whose bounds are disjoint have an IoU of exactly 0. NaN overlaps nothing.
 struct Bounds {
   double left, top, right, bottom;
 };
@@ -63,7 +63,8 @@ class Image {
   // An object's best IoU among a band's usable anchors, or -1 if there are none.
   T& top(int64_t band, int64_t object) const { return band_tops_[band * object_count_ + object]; }
 
-  // Neighbouring bands cost alike, and the coarse levels come last, so threads take them in turn.
+  // Neighbouring bands cost alike, and the coarse levels come last, so they go to the threads
+  // round-robin.
   template <typename Body>
   void for_bands(const Body& body) const {
     constexpr int64_t kHands = 16;
@@ -137,8 +138,9 @@ class Image {
   template <typename Chosen, typename Visit>
   void for_rows(int64_t band, const Chosen& chosen, const Visit& visit) const {
     const int64_t start = start_of(band), width = start_of(band + 1) - start;
-    // The rotated kernel takes another way, which may round otherwise, through a tall matrix with
-    // fewer columns than lanes. Such a one is therefore taken whole, as the assigner would.
+    // For a matrix with fewer columns than lanes the rotated IoU kernel takes another code path,
+    // which may round differently. Such a matrix is therefore computed whole, as the assigner
+    // would.
     const bool whole = width < kLanes<T>;
     const int64_t block =
         whole ? object_count_ : lesser(ceil_div(kBlockPairs, width), object_count_);
@@ -160,7 +162,7 @@ class Image {
   }
 
   void overlaps(const T* boxes, int64_t rows, const T* anchors, int64_t width, T* ious) const {
-    // That very code, and not a copy that the compiler might round otherwise.
+    // Calls the IoU kernel itself: the compiler might round an inlined copy differently.
     if (columns_ == 5)
       return iou::cpu<kIsa, T>({boxes, anchors, rows, width, 1, false, false, ious});
     for (int64_t i = 0; i < width; i += kLanes<T>) {

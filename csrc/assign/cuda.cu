@@ -18,7 +18,8 @@ enum class Pass {
   kMatches,
 };
 
-// Of an object. Both rise from zero. The bits of a double that is not negative rise with it.
+// One per object. Both fields start at zero and only grow. Non-negative doubles are ordered as
+// their bit patterns are, so an integer atomicMax works on them.
 struct Record {
   unsigned long long top, anchors_from_first;
 };
@@ -38,7 +39,7 @@ MMEXT_DEVICE unsigned long long key_of(double iou) {
   return key;
 }
 
-// The look spares nearly all atomics. A stale value is too low, and so only costs one.
+// Reading first avoids nearly all atomics. A stale value is too low, and so costs only one more.
 MMEXT_DEVICE void raise_to(unsigned long long* record, unsigned long long value) {
   if (value > *record) atomicMax(record, value);
 }
@@ -142,7 +143,8 @@ void launch_passes(Job<T> job, gpu::Stream stream) {
 
 template <typename T>
 void cuda(const Problem<T>& p, unsigned long long* records, gpu::Stream stream) {
-  // The images' first objects travel in the arguments, since a copy to the card would wait.
+  // The images' first objects are passed as kernel arguments, since a copy to the device would
+  // synchronise.
   for (int64_t first = 0; first < p.images; first += kLaunchImages) {
     Job<T> job = {p,
                   reinterpret_cast<Record*>(records),

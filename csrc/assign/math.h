@@ -17,8 +17,8 @@ struct Upright {
 };
 
 // The assigner finds ties with ==, so this must round as bbox_overlaps does, to the last bit. Each
-// product therefore passes a minimum or maximum, which keeps it from fusing with the next sum. The
-// one here also makes a box with a NaN in it overlap nothing.
+// product therefore goes through a minimum or maximum, which keeps it from being fused into an FMA.
+// The one here also makes a box with a NaN in it overlap nothing.
 template <typename T>
 MMEXT_INLINE Upright<T> make_upright(const T* box) {
   const T area = lesser((box[2] - box[0]) * (box[3] - box[1]), T(INFINITY));

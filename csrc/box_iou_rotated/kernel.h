@@ -19,7 +19,7 @@ struct Problem {
 template <Isa, typename T>
 void cpu(const Problem<T>& problem);
 
-// `frames` has room for one per row and column, unless the problem is aligned.
+// `frames` is a workspace with one per row and column, unless the problem is aligned.
 template <typename T>
 void cuda(const Problem<T>& problem, Frame<T>* frames, gpu::Stream stream);
 

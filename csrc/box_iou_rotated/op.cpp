@@ -5,7 +5,7 @@
 namespace mmext::iou {
 namespace {
 
-// mmext/ops/kernels/box_iou_rotated.py makes room for the frames.
+// mmext/ops/kernels/box_iou_rotated.py allocates the workspace for the frames.
 static_assert(sizeof(Frame<float>) == 7 * sizeof(float));
 static_assert(sizeof(Frame<double>) == 7 * sizeof(double));
 

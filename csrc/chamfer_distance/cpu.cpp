@@ -1,4 +1,4 @@
-// A vector of points is held against each of the other set's in turn.
+// A SIMD vector of points is compared with each point of the other set.
 #include "chamfer_distance/kernel.h"
 #include "common/vec.h"
 

@@ -1,5 +1,5 @@
 // A thread takes a point and goes through the other set, whose points a warp reads together. The
-// backward pass does too, so it needs no atomics and always repeats exactly.
+// backward pass does too, so it needs no atomics and is deterministic.
 #include "chamfer_distance/kernel.h"
 #include "common/cuda.cuh"
 

@@ -1,4 +1,4 @@
-// What the CPU kernels of every instruction set share. common/op.cpp defines it.
+// Helpers shared by the CPU kernels of every instruction set. common/op.cpp defines it.
 #pragma once
 
 #include <cstddef>

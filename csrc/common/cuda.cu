@@ -1,4 +1,4 @@
-// What Python asks about the current GPU.
+// Queries about the current GPU, for Python.
 #include "common/cuda.cuh"
 
 namespace mmext::gpu {
@@ -10,7 +10,8 @@ __global__ void probe_kernel() {}
 
 #pragma GCC visibility push(default)
 
-// Null if the kernels can run there. Otherwise the driver is too old, or the card not built for.
+// Null if the kernels can run there. Otherwise the driver is too old, or the build lacks this GPU's
+// architecture.
 extern "C" const char* mmext_gpu_problem() {
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);

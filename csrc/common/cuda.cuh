@@ -1,4 +1,4 @@
-// Launching kernels, and what their threads share.
+// Kernel launches, and device-side helpers.
 //
 // Every kernel takes one struct and loops over its tiles, so it is right on a grid of any size.
 // Positions in global memory are 64-bit; positions in a tile are int.

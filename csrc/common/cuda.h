@@ -1,4 +1,4 @@
-// What the op.cpp files know of CUDA. It needs no header of the toolkit.
+// The CUDA declarations that the op.cpp files need, without any header of the toolkit.
 #pragma once
 
 namespace mmext::gpu {

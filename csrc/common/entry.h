@@ -53,7 +53,7 @@ using Sizes = std::array<int64_t, N>;
 // An entry's result is 0 or more, or one of these with a message in mmext_last_error().
 constexpr int64_t kBadArgument = -1, kFailed = -2;
 
-// For what only a look at a tensor's values can find. Python raises ValueError.
+// For invalid arguments that show only in a tensor's values. Python raises ValueError.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void refuse(const char* format, ...);
 
 void begin_call(const Call& call);
@@ -89,7 +89,7 @@ T take(const char*& words) {
 
 template <typename Result, typename... Parameters>
 int64_t enter(Result (*function)(const Call&, Parameters...), const char* words) {
-  // Braces fix the order in which the words are taken.
+  // Brace initialisation guarantees that the words are read from left to right.
   const std::tuple<Call, Parameters...> arguments{take<Call>(words), take<Parameters>(words)...};
   try {
     begin_call(std::get<0>(arguments));

@@ -1,4 +1,5 @@
-// Polygons on the CPU's vectors: envelopes a vector at a time, and four edges at once.
+// SIMD code for polygons: their envelopes (axis-aligned bounding boxes) a vector at a time, and
+// four edges at once.
 #pragma once
 
 #include "common/frames.h"

@@ -15,8 +15,8 @@ template <typename T>
 constexpr int kPanelWidth = 2 * kLanes<T>;
 // A panel of this depth stays in the first-level cache while the rows pass over it.
 constexpr int64_t kPanelDepth = kIsa == Isa::kAvx512 ? 128 : 256;
-// Panels are used in the order in which they lie. While one is, each block of rows fetches a share
-// of the next: this many bytes a step, so that 96 rows fetch it all.
+// Panels are used in memory order. While one is in use, each block of rows prefetches part of the
+// next: this many bytes a step, so that 96 rows prefetch it all.
 constexpr int64_t kPrefetchStep = 2 * kVectorBytes * kBlockRows / 96;
 
 template <typename T>

@@ -12,7 +12,7 @@
 
 namespace mmext {
 
-// What a pair needs of a box, worked out once per box.
+// The per-box values that a pair needs, precomputed once.
 //
 // `radius` is that of the bounding circle. It is NaN for a box that overlaps nothing, and infinite
 // for one whose size is out of range for fast_overlap().
@@ -38,7 +38,8 @@ MMEXT_INLINE Frame<T> make_frame(const T* box, T turn) {
     return {box[0], box[1], T(INFINITY), 0, 0, 1, 0};
   }
   const T angle = turn * box[4];
-  // The margin keeps rounding from parting two circles whose boxes share a corner's tip.
+  // The margin keeps rounding from separating two bounding circles whose boxes share a corner's
+  // tip.
   const T radius = T(0.50001 * ::sqrt(double(w * w + h * h)));
   if constexpr (sizeof(T) == sizeof(float)) {
     return {box[0], box[1], radius, w / 2, h / 2, ::cosf(angle), ::sinf(angle)};
@@ -60,7 +61,8 @@ MMEXT_INLINE Pose<V> relative_pose(const Frame<V>& a, const Frame<V>& b) {
           a.cos * b.sin - a.sin * b.cos};
 }
 
-// Whether no side of either box parts the two. This makes the overlap of parted boxes exactly 0.
+// The separating axis test: whether no side of either box separates the two. This makes the overlap
+// of disjoint boxes exactly 0.
 template <typename V>
 MMEXT_INLINE auto boxes_meet(const Frame<V>& a, const Frame<V>& b, const Pose<V>& p) {
   const V c = magnitude(p.cos), s = magnitude(p.sin);
@@ -76,8 +78,9 @@ template <typename V>
 MMEXT_INLINE V edge_integral(V x, V y, V slope, V y_from, V y_to, V half_w) {
   const V x_from = x + (y_from - y) * slope, x_to = x + (y_to - y) * slope;
   const V from = clamp(x_from, -half_w, half_w), to = clamp(x_to, -half_w, half_w);
-  // clamp(x) rests at `from`, ramps, then rests at `to`. `middle` is the share of the way at which
-  // the ramp is half done. It is 0/0 only if there is no ramp, and then any number will do.
+  // clamp(x) is constant at `from`, ramps, then is constant at `to`. `middle` is the fraction of
+  // the way at which the ramp is half done. It is 0/0 only if there is no ramp, and then any number
+  // will do.
   const V middle = clamp(((from + to) * 0.5f - x_from) / (x_to - x_from), V{}, V{} + 1);
   return (y_to - y_from) * (to - (to - from) * middle);
 }
@@ -90,7 +93,7 @@ MMEXT_INLINE V shared_area(const Frame<V>& a, const Frame<V>& b, const Pose<V>& 
   const V y0 = p.y - (uy + vy), y1 = p.y + (uy - vy), y2 = p.y + (uy + vy), y3 = p.y - (uy - vy);
   const V c0 = clamp(y0, -a.half_h, a.half_h), c1 = clamp(y1, -a.half_h, a.half_h);
   const V c2 = clamp(y2, -a.half_h, a.half_h), c3 = clamp(y3, -a.half_h, a.half_h);
-  // A level edge adds nothing, as long as its slope is finite.
+  // A horizontal edge adds nothing, as long as its slope is finite.
   const V steepest = V{} + 1e20f;
   const V along = clamp(p.cos / p.sin, -steepest, steepest);
   const V across = clamp(-p.sin / p.cos, -steepest, steepest);
@@ -100,7 +103,8 @@ MMEXT_INLINE V shared_area(const Frame<V>& a, const Frame<V>& b, const Pose<V>& 
           edge_integral(x3, y3, across, c3, c0, a.half_w));
 }
 
-// IoU, or with `over_first` the shared part of A, for boxes that meet. It lies in [0, 1].
+// IoU, or with `over_first` IoF (intersection over A's area), for boxes that intersect. It lies in
+// [0, 1].
 template <typename V>
 MMEXT_INLINE V fast_overlap(const Frame<V>& a, const Frame<V>& b, const Pose<V>& p,
                             bool over_first) {
@@ -144,13 +148,14 @@ MMEXT_INLINE CarefulPair careful_pair(const T* box_a, const T* box_b, T turn) {
   };
   const Frame<double> a = frame(box_a), b = frame(box_b);
   Pose<double> pose = relative_pose(a, b);
-  // Between near-parallel needles the product formula's cancellation is all that is left.
+  // For thin, near-parallel boxes, the product formula would lose the angle between them to
+  // cancellation.
   const double between = turn * (double(box_b[4]) - double(box_a[4]));
   if (magnitude(between) < 1e-4) pose.sin = ::sin(between), pose.cos = ::cos(between);
   return {a, b, pose, unit};
 }
 
-// fast_overlap() for the pairs that need care.
+// fast_overlap() for ill-conditioned pairs.
 template <typename T>
 MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over_first) {
   const CarefulPair p = careful_pair(box_a, box_b, turn);

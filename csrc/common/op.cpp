@@ -1,4 +1,4 @@
-// What the library says of itself, and the errors, memory and threads that its kernels use.
+// The library's build information, and the error handling, allocation and threading of its kernels.
 #include "common/op.h"
 
 #include <atomic>
@@ -16,7 +16,7 @@ namespace mmext {
 namespace {
 
 thread_local char last_error[512];
-// A worker's is 0, so a parallel loop inside another is a plain one.
+// It is 0 in a worker thread, so a nested parallel loop runs serially.
 thread_local int64_t threads = 0;
 
 // The functions of the OpenMP runtime that torch has loaded. Linking one of our own would start a
@@ -92,8 +92,8 @@ MMEXT_EXPORT int mmext_widest_isa() {
 #endif
 }
 
-// A large block is often fresh from the system, and the faults at its small pages can take longer
-// than the kernel that fills it. The system is free to refuse.
+// A large block is often fresh from the system, and its page faults can take longer than the kernel
+// that fills it, so this asks for huge pages. The system may refuse.
 MMEXT_EXPORT void mmext_advise_huge_pages([[maybe_unused]] void* memory,
                                           [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE

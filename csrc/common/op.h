@@ -1,5 +1,5 @@
-// What the op.cpp files share: choosing the kernel for a call's device, type and instruction set.
-// Arguments arrive checked, dense and in the kernels' types. mmext/ops/kernels sees to that.
+// Dispatch, for the op.cpp files: choosing the kernel for a call's device, type and instruction
+// set. mmext/ops/kernels ensures that arguments are validated, dense and of the kernels' types.
 #pragma once
 
 #include "common/entry.h"

@@ -14,7 +14,7 @@
 
 #include "common/scalar.h"
 
-// For the longer functions, which a host compiler should not build anew for each caller.
+// For the longer functions, which a host compiler should not inline into each caller.
 #ifdef __CUDACC__
 #define MMEXT_ROUTINE MMEXT_INLINE
 #else
@@ -27,7 +27,7 @@ struct Point {
   double x, y;
 };
 
-// Never fused with a sum, which would make cross(a, a) differ from 0.
+// Never fused into an FMA, which would make cross(a, a) differ from 0.
 MMEXT_INLINE double product(double a, double b) {
 #if defined(__CUDA_ARCH__)
   return __dmul_rn(a, b);
@@ -56,13 +56,13 @@ MMEXT_INLINE Point point_at(const T* xy, int i) {
   return {xy[2 * i], xy[2 * i + 1]};
 }
 
-// The horizontal box round a shape. It parts most pairs before any exact work.
+// A shape's axis-aligned bounding box. It rejects most pairs before any exact work.
 template <typename V>
 struct Envelope {
   V left, top, right, bottom;
 };
 
-// That of a broken shape. It meets no other.
+// The envelope of a broken shape. It intersects no other.
 template <typename T>
 MMEXT_INLINE Envelope<T> no_envelope() {
   return {T(INFINITY), T(INFINITY), -T(INFINITY), -T(INFINITY)};
@@ -224,7 +224,7 @@ struct Edge {
 template <typename V>
 MMEXT_INLINE Edge<V> make_edge(V x0, V y0, V x1, V y1) {
   const V dx = x1 - x0, one = V{} + 1;
-  // An upright edge adds nothing, as long as its slope is finite.
+  // A vertical edge adds nothing, as long as its slope is finite.
   const V slope = (y1 - y0) / (magnitude(dx) > 1e-200 ? dx : one);
   return {lesser(x0, x1), greater(x0, x1), dx > 0 ? y0 : y1, slope, dx > 0 ? one : -one};
 }
@@ -286,8 +286,8 @@ MMEXT_ROUTINE double shared_area(const Shape& a, const Quad& b, const Edges<V>& 
   return shared > noise(a.box, b.box) ? lesser(shared, lesser(a.area, b.area)) : 0;
 }
 
-// The part of an edge that lies in a shape, as a share of its length, dealt to its two ends by
-// nearness.
+// The part of an edge that lies in a shape, as a fraction of its length, split between its two ends
+// by linear interpolation.
 struct Share {
   double start, end;
 };
@@ -334,7 +334,7 @@ MMEXT_INLINE Point area_gradient(const Shape& shape, int i) {
   return outward(shape.at[after(shape, i)] - shape.at[(i ? i : shape.count) - 1]) * 0.5;
 }
 
-// IoU, or with `over_first` the shared part of A. It lies in [0, 1].
+// IoU, or with `over_first` IoF (intersection over A's area). It lies in [0, 1].
 template <typename Shape, typename V>
 MMEXT_ROUTINE double overlap(const Shape& a, const Quad& b, const Edges<V>& edges_b,
                              bool over_first) {
@@ -354,7 +354,7 @@ MMEXT_ROUTINE double overlap(const Shape& a, const Quad& b, const Edges<V>& edge
   return lesser(shared / (over_first ? a.area : a.area + (b.area - shared)), 1.0);
 }
 
-// The same from the given corners, of quadrilaterals whose envelopes meet.
+// The same from the given corners, of quadrilaterals whose envelopes intersect.
 template <typename V, typename T>
 MMEXT_INLINE T quad_overlap(const T* first, const T* second, bool over_first) {
   const Quad b = make_quad(second);

@@ -1,5 +1,5 @@
-// What the RoI operators' GPU kernels share: the maps' layouts, the patches that they are cut into
-// for an ordered sum, and the backward pass of a maximum over a bin.
+// Helpers for the RoI operators' GPU kernels: the maps' layouts, the patches that they are cut into
+// for a deterministic sum, and the backward pass of a maximum over a bin.
 #pragma once
 
 #include "common/cuda.cuh"
@@ -12,7 +12,7 @@ MMEXT_DEVICE int64_t map_at(const Shape& s, int64_t channel, int64_t cell) {
   return s.planar ? channel * s.cells + cell : cell * s.channels + channel;
 }
 
-// In an ordered backward pass each number has one owner. The maps are shared out in patches.
+// In a deterministic backward pass one thread owns each element. The maps are split into patches.
 struct Patch {
   int level;
   int64_t image, top, left;
@@ -98,7 +98,8 @@ __global__ void atomic_sources_kernel(const SourceJob<T, Record> job) {
   }
 }
 
-// A warp takes a RoI. The record decides, since a caller may pass any.
+// A warp takes a RoI. The extent comes from the recorded argmax and not from the RoI, since a
+// caller may pass any indices.
 template <typename Source, typename T, typename Record>
 __global__ void extents_kernel(const SourceJob<T, Record> job) {
   for (int64_t roi = gpu::first_warp(); roi < job.p.s.rois; roi += gpu::warp_stride()) {
@@ -143,7 +144,7 @@ __global__ void ordered_sources_kernel(const SourceJob<T, Record> job) {
   }
 }
 
-// `extents` has room for one per RoI.
+// `extents` is a workspace with one per RoI.
 template <typename Source, typename T, typename Record>
 void launch_add_at_sources(const char* name, const Backward<T>& p, const Record* record,
                            Extent* extents, gpu::Stream stream) {

@@ -1,11 +1,11 @@
-// What the kernels of the RoI operators share.
+// Types and helpers shared by the kernels of the RoI operators.
 #pragma once
 
 #include "common/scalar.h"
 
 namespace mmext::roi {
 
-// A position this near to a jump counts as on it, so that rounding never decides a tie.
+// A position this near to a discontinuity counts as on it, so that rounding never decides a tie.
 constexpr double kSlack = 1e-9;
 
 // Pooled tensors are [rois, channels, bins] if `planar`, and otherwise [rois, bins, channels]. A

@@ -7,7 +7,7 @@
 namespace mmext::roi {
 namespace {
 
-// Writes a dense rows x columns matrix turned over.
+// Writes the transpose of a dense rows x columns matrix.
 template <typename From, typename To>
 void transpose(const From* from, int64_t rows, int64_t columns, To* to) {
   mmext::transpose(from, columns, rows, columns, to, rows);
@@ -34,7 +34,8 @@ void for_roi_shares(const Shape& s, const Body& body) {
 }
 
 // Calls body(first, count) with each thread's channels, so that no two threads add to one number.
-// Cuts fall on whole cache lines, and a channel is in a vector or a tail on any thread count.
+// Splits fall on whole cache lines, and whether a channel is in a vector or in the scalar tail does
+// not depend on the thread count.
 template <typename Body>
 void for_channel_shares(const Shape& s, const Body& body) {
   constexpr int64_t kUnit = 16;
@@ -51,7 +52,7 @@ void add_channels_at_sources(const Backward<T> p, const Record* record, int64_t 
   for (int64_t roi = 0; roi < p.s.rois; ++roi) {
     const Level& level = p.pyramid.levels[level_of(p.pyramid, roi)];
     Shape s = on_level(p.s, level);
-    s.planar = kIsPlanar;  // A constant, so that the test leaves the inner loop.
+    s.planar = kIsPlanar;  // A constant, so that the branch leaves the inner loop.
     const int64_t image = image_of(s, p.rois + roi * s.columns);
     if (image < 0) continue;
     T* const map = map_of<T>(s, level, image);

@@ -1,4 +1,4 @@
-// What the entries of all RoI operators have in common.
+// Helpers shared by the entry points of the RoI operators.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +11,8 @@ namespace mmext::roi {
 // images, channels, rois, bins_h, bins_w, columns, planar
 using ShapeWords = Sizes<7>;
 
-// Refuses a RoI of an image that is not there. A GPU would need a synchronise to look, so there
-// such a RoI gives zeros.
+// Rejects a RoI whose batch index is out of range. A GPU would have to synchronise to check, so
+// there such a RoI gives zeros.
 inline Shape checked_shape(const Call& call, const ShapeWords& w, const double* rois) {
   const Shape s = {w[0], w[1], w[2], w[3], w[4], int(w[5]), w[6] != 0};
   for (int64_t i = 0; call.isa >= 0 && i < s.rois; ++i) {

@@ -1,4 +1,4 @@
-// Turning a matrix over, a square of vectors at a time.
+// Matrix transpose, one square block of SIMD vectors at a time.
 #pragma once
 
 #include <utility>

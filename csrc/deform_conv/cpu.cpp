@@ -1,4 +1,4 @@
-// Samples are multiplied tile by tile while they are in cache; no whole column matrix is made.
+// Samples are multiplied tile by tile while they are in cache; no whole im2col matrix is made.
 //
 // Threads split the work so that each result has one owner, who sums it in a fixed order. Results
 // therefore do not depend on the thread count.
@@ -9,7 +9,7 @@ namespace mmext::deform {
 namespace {
 
 constexpr int64_t kTilePixels = 96;
-// Pixels are dealt to threads in units of whole register blocks, channels in whole cache lines.
+// Pixels are split among threads in units of whole register blocks, channels in whole cache lines.
 constexpr int64_t kPixelUnit = 12;
 constexpr int64_t kChannelUnit = 16;
 // The backward pass takes as many pixels at once as keep its column gradients to this size.
@@ -165,9 +165,10 @@ class Backward {
     }
   }
 
-  // Deals out channels so that no two threads add to one number. There are `repeats` passes over
-  // them, and body(pass, channel, count) gets at most `longest` channels of one `segment`. Cuts
-  // fall on whole units, so a channel is in a vector or in a tail whatever the thread count.
+  // Splits the channels among threads so that no two threads add to one number. There are `repeats`
+  // passes over them, and body(pass, channel, count) gets at most `longest` channels of one
+  // `segment`. Cuts fall on whole units, so a channel is in a vector or in a tail whatever the
+  // thread count.
   template <typename Body>
   void for_channel_shares(int64_t repeats, int64_t segment, int64_t longest,
                           const Body& body) const {

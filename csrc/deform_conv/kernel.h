@@ -16,7 +16,7 @@ struct Layout {
   int64_t deform_channels = channels / deform_groups;
 };
 
-// Some images of the batch. Maps are channels-last; a null gradient is not wanted.
+// A slab is some images of the batch. Maps are channels-last; a null gradient is not computed.
 template <typename T>
 struct Slab {
   int64_t images;

@@ -1,4 +1,4 @@
-// mmext/ops/kernels/deform_conv.py walks the batch, and calls these for each slab of it.
+// mmext/ops/kernels/deform_conv loops over the batch, and calls these for each slab of it.
 #include "common/op.h"
 
 #include "deform_conv/kernel.h"

@@ -98,7 +98,8 @@ class Sampler {
     return (point.image * cells_ + point.sample.cells[corner]) * channels_;
   }
 
-  // Cells off the map read zeros. A weight of zero on a real cell would let its NaN through.
+  // Cells off the map read zeros. Multiplying a real cell by a weight of zero would propagate its
+  // NaN.
   Cells cells_of(const T* map, const Point<T>& point, int64_t channel) const {
     Cells corners;
     for (int i = 0; i < 4; ++i) {

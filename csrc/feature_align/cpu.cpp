@@ -1,5 +1,5 @@
-// Each link serves a vector of channels. A planar map is turned over a few planes at a time, while
-// they are in cache.
+// Each link serves a vector of channels. A planar (NCHW) map is transposed a few planes at a time,
+// while they are in cache.
 #include "common/roi_cpu.h"
 #include "feature_align/kernel.h"
 

@@ -1,4 +1,4 @@
-// Both passes gather, so neither needs atomics and both always repeat exactly.
+// Both passes gather, so neither needs atomics and both are deterministic.
 #include "common/cuda.cuh"
 #include "feature_align/kernel.h"
 

@@ -37,7 +37,7 @@ struct Libm {
 // Math::log1p only those from 0 to 1.
 template <typename Math, typename V, typename A>
 MMEXT_INLINE V term(V u, A gamma, bool slope) {
-  // Its exponential is already zero. Stopping there keeps zero from meeting infinity.
+  // Its exponential is already zero. Clamping there avoids 0 * inf.
   constexpr A kFar = 1e4;
   const V zero = {}, far = lesser(zero + kFar, magnitude(u));
   const V e = Math::exp(-far), tail = Math::log1p(e), large = 1 / (1 + e), small = e * large;
@@ -62,7 +62,7 @@ MMEXT_INLINE Sum<T> factor_of(const Problem<T>& p, Sum<T> weight, bool own) {
 }
 
 // For the softmax: where the search for the largest of the other logits starts. It is finite, so
-// that logits of minus infinity count as nothing.
+// that logits of minus infinity contribute zero.
 template <typename A>
 MMEXT_INLINE A lowest() {
   return A(sizeof(A) == sizeof(float) ? -FLT_MAX : -DBL_MAX);

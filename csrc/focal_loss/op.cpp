@@ -26,7 +26,7 @@ void run(const Call& call, bool softmax, int64_t rows, int64_t classes, Data inp
   dispatch(
       call,
       [&](auto isa, auto zero) {
-        // A GPU would need a synchronise to look. There such a label gives NaN.
+        // A GPU would have to synchronise to check. There such a label gives NaN.
         check_labels(softmax, target, rows, classes);
         cpu<isa.value>(problem(zero));
       },

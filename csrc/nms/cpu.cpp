@@ -1,5 +1,5 @@
-// Each box is held against the kept ones only, a vector at a time, until one suppresses it. That
-// needs no N x N mask, and a cluster's members leave at their first hit.
+// Each box is compared only with the kept boxes, a vector at a time, until one suppresses it. That
+// needs no N x N mask, and a suppressed box exits the loop at its first overlap.
 #include "common/envelopes.h"
 #include "common/frames.h"
 #include "nms/kernel.h"
@@ -8,7 +8,8 @@
 namespace mmext::nms {
 namespace {
 
-// Threads hold a batch of boxes against those kept before it; one thread then settles the batch.
+// Threads compare a batch of boxes with those kept before it; one thread then runs NMS within the
+// batch.
 constexpr int64_t kBatch = 256;
 constexpr int64_t kPairsPerThread = 8192;
 
@@ -73,7 +74,8 @@ void suppress(const Problem<T>& p) {
   const Buffer<int64_t> kept_rows(p.count);
   int64_t kept_count = 0;
 
-  // Against the kept boxes from number `from` on, and the earlier ones that share their vector.
+  // Compares with the kept boxes from number `from` on, and the earlier ones that share their
+  // vector.
   const auto survives = [&](const Record<T>& record, int64_t row, int64_t from) {
     const Record<Vec<T>> box = Shape::spread(record);
     const int64_t groups = ceil_div(kept_count, kLanes<T>);

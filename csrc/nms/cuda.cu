@@ -1,6 +1,6 @@
-// Boxes are settled a batch at a time, best first, with two launches for each and no word to the
-// host. The whole device holds the batch against the boxes kept so far and against itself; one
-// block then decides. Memory is an entry per box and one batch's mask, never N x N.
+// Boxes are processed a batch at a time, best first, with two launches for each and no host
+// synchronisation. The whole device compares the batch with the boxes kept so far and with itself;
+// one block then decides. Memory is an entry per box and one batch's mask, never N x N.
 #include "common/cuda.cuh"
 #include "common/geometry.h"
 #include "common/polygon.h"
@@ -33,7 +33,7 @@ template <typename T, typename Record>
 struct Job {
   DeviceProblem<T> p;
   Verdicts* verdicts;
-  // By rank. Kept entries move to the front, over those that are already settled.
+  // By rank. Kept entries move to the front, over those that are already decided.
   Entry<Record>* entries;
   int64_t first;
   int size;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kBatch) decide_kernel(const Job<T, Record> job
   for (int w = 0; w < kWords; ++w) {
     if (w >= warps) break;
     if (w == warp) {
-      // A lane depends only on lower lanes, so each round settles at least one more for good.
+      // A lane depends only on lower lanes, so each round finally decides at least one more lane.
       unsigned kept = 0, before;
       do {
         before = kept;

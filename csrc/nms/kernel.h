@@ -39,7 +39,7 @@ struct DeviceProblem {
   int64_t* kept_count;
 };
 
-// Writes integers whose stable, rising sort gives the order.
+// Writes sort keys: their stable, ascending sort gives the order.
 template <typename T>
 void cuda_rank_keys(const T* scores, int64_t count, SignedKey<T>* keys, gpu::Stream stream);
 

@@ -17,7 +17,7 @@ using SignedKey = std::make_signed_t<Key<T>>;
 template <typename T>
 constexpr Key<T> kSignBit = Key<T>(1) << (8 * sizeof(T) - 1);
 
-// An integer that rises as the score falls, and is largest for NaN.
+// A sort key that increases as the score decreases, and is largest for NaN.
 template <typename T>
 MMEXT_INLINE Key<T> rank_key(T score) {
   if (score != score) return ~Key<T>(0);
@@ -34,7 +34,7 @@ struct Extent {
   V left, top, right, bottom, scale_x, scale_y;
 };
 
-// An extent that meets no other.
+// An extent that intersects no other.
 template <typename T>
 MMEXT_INLINE Extent<T> no_extent() {
   return {T(INFINITY), T(INFINITY), -T(INFINITY), -T(INFINITY), 1, 1};
@@ -63,7 +63,7 @@ MMEXT_INLINE auto extents_meet(const Extent<V>& a, const Extent<V>& b) {
   return (a.left < b.right) & (b.left < a.right) & (a.top < b.bottom) & (b.top < a.bottom);
 }
 
-// IoU, for extents that meet.
+// IoU, for extents that intersect.
 template <typename V>
 MMEXT_INLINE V extent_overlap(const Extent<V>& a, const Extent<V>& b) {
   const auto area = [&](V left, V top, V right, V bottom) {

@@ -11,8 +11,8 @@
 namespace mmext::nms {
 namespace {
 
-// Rows by falling score, ties by index, NaN last. A radix sort: a comparison sort would take longer
-// than the suppression itself.
+// Rows by descending score, ties by index, NaN last. A radix sort: a comparison sort would take
+// longer than the suppression itself.
 template <typename T>
 std::vector<int64_t> rank(const T* scores, int64_t count) {
   std::vector<Key<T>> keys(count);

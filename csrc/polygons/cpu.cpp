@@ -1,5 +1,6 @@
-// A row's envelope passes over the columns' a vector at a time, and only the pairs that meet are
-// worked out. The tasks with a result per row are scalar code, which op.cpp builds once.
+// A row's envelope (bounding box) is compared with the columns' a vector at a time, and only the
+// pairs that intersect are computed. The tasks with a result per row are scalar code, which op.cpp
+// builds once.
 #include "common/envelopes.h"
 #include "polygons/kernel.h"
 #include "polygons/math.h"
@@ -22,7 +23,7 @@ __attribute__((noinline)) double overlap_with(const Shape& shape, const Column& 
   return overlap(shape, column.quad, column.edges, over_first);
 }
 
-// Calls visit(column) for each column whose envelope meets `box`.
+// Calls visit(column) for each column whose envelope intersects `box`.
 template <typename T, typename Visit>
 MMEXT_INLINE void for_near(const Envelope<T>& box, const Envelope<Vec<T>>* groups, int64_t count,
                            const Visit& visit) {
@@ -61,7 +62,7 @@ void all_pairs(const Pairs<T>& p) {
         for_near<T>(envelope_of<N>(xy), groups, group_count,
                     [&](int64_t j) { row[j] = encloses(p.second + 8 * j, point_at(xy, 0)); });
       } else {
-        // Many rows meet no column, and never need their hull.
+        // Many rows intersect no column, and never need their hull.
         decltype(make_shape<N>(xy)) shape;
         bool made = false;
         for_near<T>(envelope_of<N>(xy), groups, group_count, [&](int64_t j) {

@@ -1,5 +1,5 @@
-// For all pairs, a first kernel works out each row's and column's envelope and shape. The second
-// has a thread per pair, which reads the shapes only if the envelopes meet. The other tasks have a
+// For all pairs, a first kernel computes each row's and column's envelope and shape. The second has
+// a thread per pair, which reads the shapes only if the envelopes intersect. The other tasks have a
 // thread per row.
 #include "common/cuda.cuh"
 #include "polygons/kernel.h"

@@ -69,7 +69,8 @@ MMEXT_INLINE void compute(const Rectangles<T>& task, int64_t row) {
   }
 }
 
-// GIoU = shared / either - 1 + either / enclosing, where the last is the hull of both shapes.
+// GIoU = shared / either - 1 + either / enclosing, where `either` is the union and the last is the
+// hull of both shapes.
 template <typename T>
 MMEXT_INLINE void compute(const GeneralizedIous<T>& task, int64_t row) {
   const T *xy = task.sets + 2 * kSetPoints * row, *corners = task.quads + 8 * row;

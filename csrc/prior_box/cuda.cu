@@ -1,4 +1,4 @@
-// A thread writes one box and its variances. The box sizes travel in the launch's own arguments, so
+// A thread writes one box and its variances. The box sizes are passed as kernel arguments, so
 // nothing is copied to the device first.
 #include "common/cuda.cuh"
 #include "prior_box/kernel.h"
@@ -7,7 +7,7 @@
 namespace mmext::prior {
 namespace {
 
-// As many as fit in the 4 KiB of a launch. More priors to a cell take more launches.
+// As many as fit in the 4 KiB of kernel arguments. More priors to a cell take more launches.
 constexpr int kPriorsPerLaunch = 240;
 
 struct Job {

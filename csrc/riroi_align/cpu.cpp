@@ -1,5 +1,5 @@
-// A shift that wraps round is one of two plain offsets, so it takes two loads and a choice, a
-// vector at a time, however few the orientations.
+// A cyclic shift is one of two plain offsets, so it takes two loads and a blend, a vector at a
+// time, however few the orientations.
 #include "common/roi_cpu.h"
 #include "riroi_align/kernel.h"
 

@@ -1,4 +1,5 @@
-// A block takes a run of one RoI's elements, so that its turn is worked out once for many.
+// A block takes a run of one RoI's elements, so that they share one computation of its orientation
+// shift.
 #include "common/cuda.cuh"
 #include "riroi_align/kernel.h"
 

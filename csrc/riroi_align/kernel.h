@@ -6,7 +6,7 @@
 
 namespace mmext::roi::invariant {
 
-// Turns the orientations of a pooled tensor. On a CPU `from` may be `to`.
+// Cyclically shifts the orientation channels of a pooled tensor. On a CPU `from` may be `to`.
 template <typename T>
 struct Turning {
   Shape s;

@@ -1,4 +1,4 @@
-// RiRoIAlign is rotated RoIAlign, and then this turn of the orientation channels.
+// RiRoIAlign is rotated RoIAlign, and then this cyclic shift of the orientation channels.
 #include "common/roi_op.h"
 #include "riroi_align/kernel.h"
 

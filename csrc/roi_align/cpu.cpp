@@ -1,6 +1,6 @@
-// A bin's mean is a weighted sum of cells. Each weight is worked out once and serves all channels,
-// a vector at a time. The backward pass adds by the same weights, with the channels split among
-// the threads.
+// A bin's mean is a weighted sum of cells. Each weight is computed once and serves all channels, a
+// vector at a time. The backward pass adds by the same weights, with the channels split among the
+// threads.
 #include "common/roi_cpu.h"
 #include "roi_align/kernel.h"
 

@@ -1,6 +1,6 @@
 // A team of threads takes a bin. Its members each locate a sample, in float64, and then each
-// applies them all to its own channels. On a channels-last map a team is a warp, which so reads a
-// cell's channels in order. On a planar map, or with few channels, it is one lane of each of a
+// applies them all to its own channels. On a channels-last map a team is a warp, whose reads of a
+// cell's channels are coalesced. On a planar map, or with few channels, it is one lane of each of a
 // block's warps, so that a warp takes neighbouring bins of one plane.
 #include "common/roi.cuh"
 #include "roi_align/kernel.h"
@@ -12,7 +12,8 @@ using gpu::kWarp;
 
 constexpr const char* kName = "roi_align";
 constexpr int kMemberChannels = 8;
-// In the ordered backward pass a warp owns a patch of cells, a lane each, in this many channels.
+// In the deterministic backward pass a warp owns a patch of cells, a lane each, in this many
+// channels.
 constexpr int kPatchRows = 4, kPatchColumns = kWarp / kPatchRows, kPatchChannels = 32;
 using WarpPatches = Patches<kPatchRows, kPatchColumns>;
 // A sample touches cells up to 1 away. The rest is for rounding.
@@ -67,7 +68,7 @@ struct Job {
   int members;  // of a team. With fewer than a warp has, they are in different warps.
 };
 
-// A thread's part in a tile: a bin, and every `members`th channel from `channel` on.
+// A seat is a thread's part in a tile: a bin, and every `members`th channel from `channel` on.
 struct Seat {
   int64_t roi, bin, channel;
   int member, members;

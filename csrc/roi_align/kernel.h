@@ -14,13 +14,13 @@ void cpu_forward(const Forward<T>& problem, const Settings& settings, T* points)
 template <Isa, typename T>
 void cpu_backward(const Backward<T>& problem, const Settings& settings, const T* points);
 
-// What a GPU works out once for each RoI. Its samples touch no cell outside the bounds.
+// What a GPU computes once for each RoI. Its samples touch no cell outside the bounds.
 struct Placed {
   Region region;
   int32_t level, top, bottom, left, right;
 };
 
-// `room` has space for a Placed for each RoI.
+// `room` is a workspace with one Placed per RoI.
 template <typename T>
 struct Cuda {
   static void forward(const Forward<T>& problem, const Settings& settings, Sum<T>* points,

@@ -127,8 +127,8 @@ MMEXT_INLINE Spot<A> spot_of(const Shape& s, const Region& r, const Run& rows, c
   return spot_at<A>(s, r.y + u * r.sin + v * r.cos, r.x + u * r.cos - v * r.sin);
 }
 
-// A sample off the map is zero. This tells whether such a one, or the lack of any, makes a maximum
-// 0.
+// A sample off the map is zero. This tells whether a bin's maximum is 0 because such a sample beats
+// `best`, or because no sample is on the map.
 template <typename A>
 MMEXT_INLINE bool zero_wins(const Region& r, int64_t samples_on_map, A best) {
   return samples_on_map == 0 ||

@@ -4,7 +4,7 @@
 namespace mmext::roi::align {
 namespace {
 
-// `points` is null for the mean. Only a GPU takes `room`: room_bytes() for each RoI.
+// `points` is null for the mean. Only a GPU takes the workspace `room`: room_bytes() for each RoI.
 void forward(const Call& call, ShapeWords shape, Data rois, Pyramid pyramid, Data output,
              int64_t ratio, bool aligned, bool clockwise, Data points, Data room) {
   const Shape s = checked_shape(call, shape, rois);

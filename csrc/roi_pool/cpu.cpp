@@ -1,4 +1,4 @@
-// Each cell of a bin is held against the best so far, a vector of channels at a time.
+// Each cell of a bin is compared with the maximum so far, a vector of channels at a time.
 #include "common/roi_cpu.h"
 #include "roi_pool/kernel.h"
 

@@ -13,7 +13,7 @@ void cpu_forward(const Forward<T>& problem, bool rounded, int32_t* indices);
 template <Isa, typename T>
 void cpu_backward(const Backward<T>& problem, const int32_t* indices);
 
-// `room` is as RoIAlign's.
+// `room` is a workspace, as in RoIAlign.
 template <typename T>
 struct Cuda {
   static void forward(const Forward<T>& problem, bool rounded, int32_t* indices,

@@ -1,4 +1,4 @@
-// Each round takes the best box that is left, and lowers the scores of those that it meets. Both
+// Each round takes the best box that is left, and lowers the scores of those that it overlaps. Both
 // searches run a vector at a time, so only the pairs that overlap cost an IoU.
 #include "common/vec.h"
 #include "nms/math.h"
@@ -17,7 +17,7 @@ double decay_of(double iou, const Settings& settings) {
   return settings.method == Method::kLinear ? 1 - iou : 0;
 }
 
-// The boxes that are left, a field to a column. Past the last, they meet nothing and score NaN.
+// The remaining boxes, as a struct of arrays. The padding overlaps nothing and scores NaN.
 class Pool {
  public:
   explicit Pool(const Problem& p)
@@ -97,7 +97,7 @@ void cpu(const Problem& p) {
 
     const nms::Extent<V> lanes = {
         splat(box.left), splat(box.top), splat(box.right), splat(box.bottom), {}, {}};
-    // From the end, so that the box which fills a gap has already had its turn.
+    // From the end, so that the box which fills a gap has already been processed.
     for (int64_t first = (ceil_div(pool.count(), kWidth) - 1) * kWidth; first >= 0;
          first -= kWidth) {
       for (unsigned met = bits(nms::extents_meet(lanes, pool.extent<V>(first))); met;) {

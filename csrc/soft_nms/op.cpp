@@ -10,7 +10,7 @@
 namespace mmext::soft_nms {
 namespace {
 
-// The kept rows by falling score. `scores` is lowered in place, and `labels` may be null.
+// The kept rows by descending score. `scores` is lowered in place, and `labels` may be null.
 std::vector<int64_t> suppress(const Call& call, const Settings& settings, const double* boxes,
                               double* scores, const int64_t* labels, int64_t count) {
   // Sorting these orders rows by a key, and ties by row.

@@ -27,7 +27,7 @@ class Planes {
   Buffer<T> data_;
 };
 
-// Where pack() would put an element of a matrix of this depth.
+// The position at which pack() would put an element of a matrix of this depth.
 template <typename T>
 MMEXT_INLINE int64_t packed_index(int64_t depth, int64_t row, int64_t column) {
   return (column / kPanelWidth<T> * depth + row) * kPanelWidth<T> + column % kPanelWidth<T>;

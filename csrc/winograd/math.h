@@ -8,7 +8,8 @@ namespace mmext::winograd {
 namespace {
 
 constexpr int kOut = 4, kIn = 6, kPoints = kIn * kIn;
-// With infinity as the sixth. Their powers stay small, and so does the rounding.
+// The interpolation points, with infinity as the sixth. Their powers stay small, and so does the
+// rounding.
 constexpr double kAt[kIn - 1] = {0, 1, -1, 0.5, -2};
 
 // Takes kTerms values along one axis to the six points.
