@@ -32,7 +32,7 @@ _SLOW_PEER_SECONDS, _MIN_TURNS = 5.0, 2
 _IDLE_SECONDS, _IDLE_TRIES = 0.005, 60
 
 
-class _Candidate(NamedTuple):
+class _TimedCall(NamedTuple):
     timing: Measurement
     turn: Callable[[], float]
     turns: int
@@ -71,14 +71,14 @@ class BenchmarkRunner:
         workload = case.workload
         job = workload.job(case.passes, getattr(torch, case.dtype), case.layout, self.device)
         run = workload.prepare(job)
-        passed, candidates = [], []
+        passed, timed = [], []
         for row in rows:
             with self._instruction_set(row):
                 checked = _check(row, run)
             if row.mmext.status == "timed":
                 results, calls = checked
                 passed.append(row)
-                candidates.append(self._local(row.mmext, run, row))
+                timed.append(self._local(row.mmext, run, row))
         if not passed:
             return
 
@@ -87,19 +87,19 @@ class BenchmarkRunner:
             name, prepare = workload.plain
             plain[name], run_plain = Measurement(), prepare(job)
             run_plain()
-            candidates.append(self._local(plain[name], run_plain))
+            timed.append(self._local(plain[name], run_plain))
         for peer in self.peers:
             try:
-                candidates.append(self._load_peer(peer, case, job, results, passed[0]))
-                peers[peer.name] = candidates[-1].timing
+                timed.append(self._load_peer(peer, case, job, results, passed[0]))
+                peers[peer.name] = timed[-1].timing
             except PeerError as error:
                 peers[peer.name] = Measurement(error.status, error.note)
         peers[REFERENCE] = _reference_timing(case, calls)
         if peers[REFERENCE].status == "timed":
             work = [functools.partial(call.spec.reference, *call.args) for call in calls]
-            candidates.append(self._local(peers[REFERENCE], lambda: [one() for one in work]))
+            timed.append(self._local(peers[REFERENCE], lambda: [one() for one in work]))
         del results, calls, checked
-        self._run_rounds(candidates)
+        self._run_rounds(timed)
 
         # A shared machine's speed drifts, so measure its peak rates again now.
         if workload.size in ("standard", "large"):
@@ -115,7 +115,7 @@ class BenchmarkRunner:
 
     def _load_peer(
         self, peer: Peer, case: Case, job: OpJob, results: list[Tensor], row: Row
-    ) -> _Candidate:
+    ) -> _TimedCall:
         if case.workload.spec is not None:
             raise PeerError("lacks", "")
         for smaller in filter(row.grew_from, self.rows):
@@ -133,19 +133,19 @@ class BenchmarkRunner:
             return peer.turn(self.seconds, self.limit)
 
         turns = max(_MIN_TURNS, int(_SLOW_PEER_SECONDS / max(seconds, 1e-3)))
-        return _Candidate(Measurement(note=note), turn, turns)
+        return _TimedCall(Measurement(note=note), turn, turns)
 
-    def _local(self, timing: Measurement, run: Run, row: Row | None = None) -> _Candidate:
+    def _local(self, timing: Measurement, run: Run, row: Row | None = None) -> _TimedCall:
         def turn() -> float:
             with self._instruction_set(row):
                 self._synchronize()
                 return time_calls(run, self._synchronize, self.seconds)
 
-        return _Candidate(timing, turn, self.rounds)
+        return _TimedCall(timing, turn, self.rounds)
 
-    def _run_rounds(self, candidates: list[_Candidate]) -> None:
+    def _run_rounds(self, timed: list[_TimedCall]) -> None:
         for number in range(self.rounds):
-            for timing, turn, turns in candidates:
+            for timing, turn, turns in timed:
                 # A slow peer's few turns are spread over the rounds.
                 due = len(timing.turns_ms) * self.rounds <= number * turns
                 if due and timing.status == "timed":

@@ -192,7 +192,7 @@ def _polygons() -> Iterator[Workload]:
         return tuple(_corners(_boxes(draw, count, 64, 32, 96)) for _ in range(2))
 
     def hulls(draw: Draw, _: int, objects: int, image: int) -> Args:
-        """As in RepPoints, there are nine points round each anchor's centre."""
+        """As in RepPoints, there are nine points around each anchor's centre."""
         return _point_sets(draw, _anchors(draw, image)), _corners(
             _boxes(draw, objects, image, 8, 128)
         )

@@ -13,7 +13,14 @@ from . import commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run a command. A :class:`UserError` is printed as one message, with no traceback.
+
+    Args:
+        argv: The words after ``mmext``. The default is this process's.
+
+    Returns:
+        The exit status: 0, 1 after a :class:`UserError`, or 130 after Ctrl-C.
+    """
     args = _parser().parse_args(argv)
     try:
         args.run(args)

@@ -153,7 +153,9 @@ def log_of(work_dir):
 
 
 def test_two_runs_in_one_second_each_get_their_log(files, tmp_path, monkeypatch):
-    monkeypatch.setattr("time.strftime", lambda *_: "20260101_120000")
+    now = [1.7e9]  # A clock that moves only in a sleep.
+    monkeypatch.setattr("time.time", lambda: now[0])
+    monkeypatch.setattr("time.sleep", lambda seconds: now.append(now.pop() + seconds))
     for name in ("first", "second"):
         apis.test(*files, work_dir=tmp_path / name, errors=False)
     assert [log_of(tmp_path / name).count("dota/mAP") for name in ("first", "second")] == [1, 1]

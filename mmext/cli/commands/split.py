@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=3,
         type=int,
         metavar=("B", "G", "R"),
-        help="what fills a tile round a small image (default: 104 116 124)",
+        help="what fills a tile around a small image (default: 104 116 124)",
     )
     padding.add_argument("--no-padding", action="store_true", help="leave such a tile small")
     parser.add_argument("--format", help="the labels' format (default: found from the files)")

@@ -78,6 +78,7 @@ class SplitAnnotations:
         """Say where the first few of the objects in the mask ``mask`` are labelled."""
         rows = np.flatnonzero(mask)
         names = [self._location(row) for row in rows[:3]]
+        # The rest are only counted, so they need no text.
         return format_names(names + [""] * (len(rows) - len(names)), limit=3)
 
     def _location(self, row: int) -> str:
