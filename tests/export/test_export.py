@@ -245,6 +245,16 @@ def test_each_setting_has_a_standard_form(config, options, stages):
     assert type(model.bbox_head_refine[0].feat_refine_module) is AlignConv
 
 
+@pytest.mark.parametrize("order", [{}, {"bgr_to_rgb": True}, {"rgb_to_bgr": True}])
+@pytest.mark.parametrize("scaling", [{}, {"mean": [10.0, 20, 30], "std": [2.0, 3, 4]}])
+def test_it_preprocesses_as_the_model_does(model, order, scaling, monkeypatch):
+    preprocessor = type(model.data_preprocessor)(pad_size_divisor=8, **order, **scaling)
+    monkeypatch.setattr(model, "data_preprocessor", preprocessor)
+    images = torch.arange(90.0).view(2, 3, 3, 5)
+    expected = preprocessor({"inputs": list(images)})["inputs"]
+    assert torch.equal(ExportableS2ANet(model)._preprocess(images), expected)
+
+
 @pytest.mark.parametrize(("size", "kernel", "groups"), [((1, 1), 3, 1), ((3, 4), 5, 2)])
 def test_sampling_has_the_deformable_convolutions_border(size, kernel, groups):
     generator = torch.Generator().manual_seed(0)

@@ -36,6 +36,19 @@ from mmext.utils.text import format_names, printable
 from .sources import Source, read_sources
 
 _MAX_TILE_SIZE = 16384
+# Warnings of what the tiles' labels lack. No later check of the tiles could notice it.
+_UNPLACED = (
+    "{} object(s) are left out, as no tile shows enough of them: {}. "
+    "Unless they lie off the image, raise --overlap or lower --iof-thr."
+)
+_CROWDS = (
+    "{} crowd region(s) are left out, as DOTA text cannot mark them: {}. "
+    "They now count as background; label their objects one by one to keep them."
+)
+_RESIZED = (
+    "{} image(s) have another size than their labels state: {}. "
+    "If they were resized or turned after labelling, the boxes are misplaced."
+)
 
 
 @dataclass
@@ -124,7 +137,7 @@ def split(
     several = [folders] if isinstance(folders, str | os.PathLike | Split) else folders
     groups, names = read_sources(several, format, classes)
     result = SplitResult(target, names)
-    warnings = _LabelWarnings()
+    warnings: dict[str, list[str]] = {_UNPLACED: [], _CROWDS: [], _RESIZED: []}
 
     def cut(source: Source, folder: Path, bar: ImageProgress) -> None:
         """Cut one image. Its pixels are freed on return, before the next is read."""
@@ -139,7 +152,8 @@ def split(
         tiles = dota_tiles(size, writer.grids, writer.image_rate_thr)
         writer.write_tiles(pixels, tiles, source.name, folder / "images", bar)
         placed = writer.write_labels(source, tiles, folder / "labelTxt", names)
-        warnings.add(source, size, placed)
+        for template, place in _label_warnings(source, size, placed):
+            warnings[template].append(place)
         result.images += 1
         result.tiles += len(tiles)
         result.objects += len(placed)
@@ -160,7 +174,9 @@ def split(
             # A name that starts with "# " or "0 " would be read back as a comment or an index.
             lines = (re.sub(r"^([#0]) ", r"\1-", name) + "\n" for name in names)
             (stage / "classes.txt").write_bytes("".join(lines).encode())
-    warnings.log()
+    for template, places in warnings.items():
+        if places:
+            warn(template.format(len(places), format_names(places)))
     return result
 
 
@@ -228,44 +244,18 @@ class _TileWriter:
         return placed
 
 
-class _LabelWarnings:
-    """Collects what cutting drops from the labels. No check of the tiles could notice it."""
-
-    def __init__(self) -> None:
-        self._unplaced: list[str] = []
-        self._crowds: list[str] = []
-        self._resized: list[str] = []
-
-    def add(self, source: Source, size: tuple[int, int], placed: np.ndarray) -> None:
-        image, labels = source.image, source.image.labels
-        name = printable(image.path.name)
-        # The reader has already warned of the objects without area.
-        unplaced = ~placed & ~labels.crowd & labels.has_area()
-        self._unplaced += [f"{name} (label {labels.unit} {n})" for n in labels.lines[unplaced]]
-        self._crowds += [f"{name} (label {labels.unit} {n})" for n in labels.lines[labels.crowd]]
-        if (stated := image.stated_size) and stated != size:
-            self._resized.append(f"{name} ({size[0]} x {size[1]}, not {stated[0]} x {stated[1]})")
-
-    def log(self) -> None:
-        for found, what, remedy in [
-            (
-                self._unplaced,
-                "object(s) are left out, as no tile shows enough of them",
-                "Unless they lie off the image, raise --overlap or lower --iof-thr.",
-            ),
-            (
-                self._crowds,
-                "crowd region(s) are left out, as DOTA text cannot mark them",
-                "They now count as background; label their objects one by one to keep them.",
-            ),
-            (
-                self._resized,
-                "image(s) have another size than their labels state",
-                "If they were resized or turned after labelling, the boxes are misplaced.",
-            ),
-        ]:
-            if found:
-                warn(f"{len(found)} {what}: {format_names(found)}. {remedy}")
+def _label_warnings(
+    source: Source, size: tuple[int, int], placed: np.ndarray
+) -> Iterator[tuple[str, str]]:
+    """Yield a message's template and the place, for all that cutting drops from the labels."""
+    image, labels = source.image, source.image.labels
+    name = printable(image.path.name)
+    # The reader has already warned of the objects without area.
+    unplaced = ~placed & ~labels.crowd & labels.has_area()
+    for template, mask in (_UNPLACED, unplaced), (_CROWDS, labels.crowd):
+        yield from ((template, f"{name} (label {labels.unit} {n})") for n in labels.lines[mask])
+    if (stated := image.stated_size) and stated != size:
+        yield _RESIZED, f"{name} ({size[0]} x {size[1]}, not {stated[0]} x {stated[1]})"
 
 
 def _grids(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[int, int]]:
