@@ -25,6 +25,7 @@ from mmext.benchmark.worker.job import flatten
 from mmext.benchmark.workloads import workloads
 from mmext.cli.main import main
 from mmext.ops.runtime import registry
+from mmext.ops.runtime.observers import observing
 from mmext.ops.spec import no_reference
 
 CPU = torch.device("cpu")
@@ -135,7 +136,7 @@ def test_every_kernel_is_reached_by_a_small_workload():
     reached = set()
     for case in select([], CPU, sizes=["small"]):
         job = case.workload.job(case.passes, torch.float32, case.layout, CPU)
-        with ops.observers.observing(lambda call: reached.add(call.spec)):
+        with observing(lambda call: reached.add(call.spec)):
             results = flatten(case.workload.prepare(job)())
         assert all(result.isfinite().all() for result in results), case
     assert reached == set(ops.registered_ops())

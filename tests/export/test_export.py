@@ -247,9 +247,10 @@ def test_each_setting_has_a_standard_form(config, options, stages):
 
 @pytest.mark.parametrize("order", [{}, {"bgr_to_rgb": True}, {"rgb_to_bgr": True}])
 @pytest.mark.parametrize("scaling", [{}, {"mean": [10.0, 20, 30], "std": [2.0, 3, 4]}])
-def test_it_preprocesses_as_the_model_does(model, order, scaling, monkeypatch):
+def test_it_preprocesses_as_the_model_does(model, order, scaling):
     preprocessor = type(model.data_preprocessor)(pad_size_divisor=8, **order, **scaling)
-    monkeypatch.setattr(model, "data_preprocessor", preprocessor)
+    model = copy.deepcopy(model)
+    model.data_preprocessor = preprocessor
     images = torch.arange(90.0).view(2, 3, 3, 5)
     expected = preprocessor({"inputs": list(images)})["inputs"]
     assert torch.equal(ExportableS2ANet(model)._preprocess(images), expected)

@@ -20,7 +20,7 @@ from mmext.evaluation import Detections, GroundTruth
 from mmext.hooks import ModelAccuracyError, ModelAccuracyHook
 from mmext.hooks.model_accuracy import diagnosis as accuracy_causes
 from mmext.hooks.model_accuracy import hook as model_accuracy
-from mmext.hooks.model_accuracy.positives import AnchorRange, Tally
+from mmext.hooks.model_accuracy.positives import AnchorRange, PositiveCounts
 from mmext.hooks.model_accuracy.sample_scores import Outcome, Score
 from mmext.hooks.model_accuracy.trend import Trend
 from mmext.ops import box_iou_rotated
@@ -228,7 +228,7 @@ def test_a_later_stage_is_given_time(tmp_path, root, backed_up, alarms):
     ],
 )
 def test_why_objects_get_no_positives(box, cause):
-    tally = Tally(examples=[box], anchors=AnchorRange(32, 128, 2, 200, 200))
+    tally = PositiveCounts(examples=[box], anchors=AnchorRange(32, 128, 2, 200, 200))
     assert cause in accuracy_causes.of_no_positives(tally)
 
 

@@ -15,7 +15,7 @@ from mmengine.runner import Runner
 from mmext.engine.dist import first_message, unwrapped
 
 from . import diagnosis as causes
-from .positives import PositiveCounter, Tally
+from .positives import PositiveCounter, PositiveCounts
 from .sample_images import SampleImage, load_sample, sample_source
 from .sample_scores import Outcome, Score, no_score_threshold, predict, score
 from .trend import Trend, is_zero
@@ -25,7 +25,7 @@ _LEAST_OBJECTS, _LEAST_IMAGES = 50, 100
 
 
 @dataclass(frozen=True)
-class Finding:
+class ModelProblem:
     """An event's kind, its message and its further fields."""
 
     kind: str
@@ -53,8 +53,8 @@ class ModelChecks:
         self._runner, self._patience, self._max_unmatched = runner, patience, max_unmatched
         self._model = unwrapped(runner.model)
         self._counter = PositiveCounter(self._model)
-        self._unpublished: defaultdict[str, Tally] = defaultdict(Tally)
-        self._unjudged: defaultdict[str, Tally] = defaultdict(Tally)
+        self._unpublished: defaultdict[str, PositiveCounts] = defaultdict(PositiveCounts)
+        self._unjudged: defaultdict[str, PositiveCounts] = defaultdict(PositiveCounts)
         # The training images so far, while none has had an object.
         self._empty_images: int | None = 0
         # Each is reported once. Accuracy is reported again after it has recovered.
@@ -91,7 +91,7 @@ class ModelChecks:
     def end_step(self) -> None:
         self._counter.detach()
 
-    def judge_positives(self) -> list[Finding]:
+    def judge_positives(self) -> list[ModelProblem]:
         """Take the assigners' counts, and find those that leave too many objects out."""
         ranks = all_gather_object((self._counter.take(), self._empty_images))
         for tallies, _ in ranks:
@@ -106,11 +106,11 @@ class ModelChecks:
                 "that the names in metainfo's classes are those in the labels, and that the "
                 "pipeline does not crop or filter all objects away."
             )
-            findings.append(Finding("no_positives", self._starved))
+            findings.append(ModelProblem("no_positives", self._starved))
         for stage, (name, tally) in enumerate(list(self._unjudged.items())):
             if tally.objects < _LEAST_OBJECTS:
                 continue
-            self._unjudged[name] = Tally()
+            self._unjudged[name] = PositiveCounts()
             # A later stage matches the boxes of an earlier one, which are poor at first.
             excused = tally.backed_up or (stage > 0 and self._iteration < self._patience)
             share = tally.unmatched / tally.objects
@@ -121,10 +121,10 @@ class ModelChecks:
                     f"{causes.of_no_positives(tally)}"
                 )
                 fields = {"assigner": name, **tally.metrics()}
-                findings.append(Finding("no_positives", self._starved, fields))
+                findings.append(ModelProblem("no_positives", self._starved, fields))
         return findings
 
-    def judge_accuracy(self) -> tuple[dict[str, Any], list[Finding]]:
+    def judge_accuracy(self) -> tuple[dict[str, Any], list[ModelProblem]]:
         """Score the sample, and give the record of this check with what it found."""
         outcomes, failure = self._predict()
         result = score(outcomes)
@@ -132,7 +132,7 @@ class ModelChecks:
         spoilt = first_message(_not_finite(self._model)) if is_zero(result) else None
         if failure and not spoilt:
             new = self._first_time("check_error")
-            return record, [Finding("check_error", _cannot_score(failure))] if new else []
+            return record, [ModelProblem("check_error", _cannot_score(failure))] if new else []
 
         if not failure:
             self.trend.add(result, self._iteration, self._lr)
@@ -146,7 +146,7 @@ class ModelChecks:
         if kind is None or not self._first_time("accuracy"):
             return record, []
         message = f"{self._symptom(kind, result)} {spoilt or self._cause(kind, outcomes, result)}"
-        return record, [Finding(kind, message, {"mAP": record["metrics"]["mAP"]})]
+        return record, [ModelProblem(kind, message, {"mAP": record["metrics"]["mAP"]})]
 
     @property
     def _iteration(self) -> int:
@@ -177,8 +177,8 @@ class ModelChecks:
         return [outcome for share in shares for outcome in share], None
 
     def _record(self, outcomes: Sequence[Outcome], result: Score) -> dict[str, Any]:
-        tallies, self._unpublished = self._unpublished, defaultdict(Tally)
-        first_stage = next((tally for tally in tallies.values() if tally.objects), Tally())
+        tallies, self._unpublished = self._unpublished, defaultdict(PositiveCounts)
+        first_stage = next((tally for tally in tallies.values() if tally.objects), PositiveCounts())
         return {
             "metrics": {
                 "mAP": result.mean_ap if result.objects else None,

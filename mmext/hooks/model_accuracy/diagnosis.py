@@ -10,7 +10,7 @@ import torch
 from mmext import ops
 from mmext.structures import regularize_boxes
 
-from .positives import Tally
+from .positives import PositiveCounts
 from .sample_scores import Outcome, score
 
 # A change to the detections explains a failure if it finds this share of the objects, and this
@@ -18,7 +18,7 @@ from .sample_scores import Outcome, score
 _EXPLAINS, _GAIN = 0.3, 3
 
 
-def of_no_positives(tally: Tally) -> str:
+def of_no_positives(tally: PositiveCounts) -> str:
     """Why an assigner matched no anchor to so many objects."""
     thresholds = "lower the assigner's pos_iou_thr and min_pos_iou, with match_low_quality=True"
     if not tally.examples:

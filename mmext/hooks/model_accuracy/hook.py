@@ -18,7 +18,7 @@ from ..base.journal import Journal
 from ..base.order import warn_if_misplaced
 
 if TYPE_CHECKING:
-    from .checks import Finding, ModelChecks
+    from .checks import ModelChecks, ModelProblem
 
 # The assigners are also judged this early, since wrong anchors need no training to show.
 _FIRST_LOOK = 20
@@ -97,7 +97,7 @@ class ModelAccuracyHook(Hook):
         self._first_look = runner.iter + _FIRST_LOOK
         with random_state_kept():
             # This imports MMDetection, which the operator hooks do without.
-            from .checks import ModelChecks
+            from .checks import ModelChecks, ModelProblem
 
             self._checks = ModelChecks(
                 runner,
@@ -167,7 +167,7 @@ class ModelAccuracyHook(Hook):
             values = ", ".join(f"{key} {value:.3f}" for key, value in known.items())
             runner.logger.info(f"Model check at train iteration {runner.iter + 1}: {values}")
 
-    def _report(self, runner: Runner, findings: list["Finding"]) -> None:
+    def _report(self, runner: Runner, findings: list["ModelProblem"]) -> None:
         if runner.rank == 0:
             for finding in findings:
                 self._journal.event(finding.kind, finding.message, **finding.fields)

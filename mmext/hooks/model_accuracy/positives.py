@@ -32,7 +32,7 @@ class AnchorRange(NamedTuple):
 
 
 @dataclass
-class Tally:
+class PositiveCounts:
     """One assigner's work over some iterations, in plain numbers.
 
     Attributes:
@@ -49,7 +49,7 @@ class Tally:
     anchors: AnchorRange | None = None
     backed_up: bool = False
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "PositiveCounts") -> None:
         self.objects += other.objects
         self.positives += other.positives
         self.unmatched += other.unmatched
@@ -86,7 +86,7 @@ class PositiveCounter:
         for tap in self._taps:
             tap.detach()
 
-    def take(self) -> dict[str, Tally]:
+    def take(self) -> dict[str, PositiveCounts]:
         """Hand over the counts since the last time, by assigner, in the order of their calls."""
         return {name: tap.take() for name, tap in self._first_calls.items()}
 
@@ -112,8 +112,8 @@ class _Tap:
     def detach(self) -> None:
         self._patch.close()
 
-    def take(self) -> Tally:
-        tally = Tally(objects=self._objects, backed_up=self._backed_up)
+    def take(self) -> PositiveCounts:
+        tally = PositiveCounts(objects=self._objects, backed_up=self._backed_up)
         self._sum_up()
         if self._counts:
             tally.positives, tally.unmatched = self._counts[0].tolist()

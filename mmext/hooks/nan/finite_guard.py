@@ -31,7 +31,7 @@ _NO_RECURRENCE = (
 )
 
 
-class Finding(NamedTuple):
+class NonFiniteStep(NamedTuple):
     """A step that was not finite. ``fields`` are those of its event."""
 
     message: str
@@ -55,7 +55,7 @@ class FiniteGuard:
         self,
         replayer: Replayer,
         journal: Journal,
-        found: Callable[[Finding], None],
+        found: Callable[[NonFiniteStep], None],
         patches: ExitStack,
     ) -> None:
         self.checks = 0
@@ -106,7 +106,7 @@ class FiniteGuard:
                 own = self._explain(wrapper, not flags[0], *self._kept) if flags.any() else None
                 self._report(own)
 
-    def _report(self, own: Finding | None) -> None:
+    def _report(self, own: NonFiniteStep | None) -> None:
         findings = [finding for finding in (own, *all_gather_object(own)) if finding]
         if findings:
             self._in_streak = True
@@ -117,7 +117,7 @@ class FiniteGuard:
 
     def _explain(
         self, wrapper: Any, loss_finite: bool, batch: Any, state: RandomState
-    ) -> Finding | None:
+    ) -> NonFiniteStep | None:
         may_overflow = loss_finite and scales_loss(wrapper)
         origin: Origin | None = None
         try:
@@ -136,7 +136,7 @@ class FiniteGuard:
             message += f" The batch's images: {', '.join(images)}."
         place = {name: getattr(origin, name, None) for name in ("op", "direction", "layer")}
         fields = {**place, "images": images, "inputs_finite": place["op"] is not None}
-        return Finding(message, fields, origin is not None)
+        return NonFiniteStep(message, fields, origin is not None)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from ..base.optimizers import each_wrapper, scales_loss
 from ..base.own_time import own_work
 from ..base.sampling_hook import SamplingHook
 from ..base.watched_step import WatchedStep
-from ..nan.finite_guard import Finding, FiniteGuard
+from ..nan.finite_guard import FiniteGuard, NonFiniteStep
 from ..nan.origin import Replayer
 from ..nan.tracer import all_finite
 from ..records import Site
@@ -215,7 +215,7 @@ class OpAccuracyHook(SamplingHook):
         if self.on_failure == "raise" and (failure := first_message(own)):
             self._stop(runner, failure, ", or allow more error in its thresholds")
 
-    def _found(self, runner: Runner, finding: Finding) -> None:
+    def _found(self, runner: Runner, finding: NonFiniteStep) -> None:
         """Every rank comes here in the same step, before the optimiser."""
         fell_back = self._checks.fell_back
         self._journal.event("not_finite", finding.message, **finding.fields)

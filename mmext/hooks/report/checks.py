@@ -9,7 +9,7 @@ from .lines import Record, train_iteration
 
 
 @dataclass
-class Tally:
+class CheckCounts:
     """The checks of one operator, in one direction and data type, with the worst of them."""
 
     checks: int = 0
@@ -31,7 +31,7 @@ class Checks:
     """Sums of ``op_accuracy.jsonl``. ``bins`` has each operator's error over its threshold."""
 
     def __init__(self) -> None:
-        self.tallies: defaultdict[tuple[str, str, str], Tally] = defaultdict(Tally)
+        self.tallies: defaultdict[tuple[str, str, str], CheckCounts] = defaultdict(CheckCounts)
         self.bins = Bins()
 
     @property

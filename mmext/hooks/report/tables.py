@@ -16,7 +16,7 @@ from mmext.visualization.html.cells import (
 )
 
 from . import colours
-from .checks import Checks, Tally
+from .checks import CheckCounts, Checks
 from .timing import Place, Timing, Work
 
 
@@ -105,7 +105,7 @@ def ranks_table(timing: Timing) -> Table:
 
 
 def checks_table(runs: Sequence[Checks], palette: Mapping[str, str]) -> Table:
-    def measures(tally: Tally | None) -> list[Cell]:
+    def measures(tally: CheckCounts | None) -> list[Cell]:
         if tally is None:
             return [Cell(ABSENT)] * 4
         style = "bad" if tally.failures else ""
