@@ -97,7 +97,7 @@ class ModelAccuracyHook(Hook):
         self._first_look = runner.iter + _FIRST_LOOK
         with random_state_kept():
             # This imports MMDetection, which the operator hooks do without.
-            from .checks import ModelChecks, ModelProblem
+            from .checks import ModelChecks
 
             self._checks = ModelChecks(
                 runner,
