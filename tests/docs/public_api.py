@@ -26,12 +26,14 @@ def _exported_names():
 
 
 def _methods(cls):
-    """The public methods and properties that mmext defines for a class, inherited ones too."""
+    """The public methods that mmext defines for a class, inherited ones too."""
+    fields = getattr(cls, "__dataclass_fields__", ())  # A field's default may be a function.
     for owner in filter(is_ours, cls.__mro__):
         for name, member in vars(owner).items():
-            public = name == "__call__" or not name.startswith("_")
-            if public and inspect.getattr_static(cls, name) is member:
-                yield name, member.fget if isinstance(member, property) else getattr(cls, name)
+            # Only torch calls `extra_repr`, to print a module.
+            public = name == "__call__" or not (name.startswith("_") or name == "extra_repr")
+            if public and name not in fields and inspect.getattr_static(cls, name) is member:
+                yield name, getattr(cls, name)
 
 
 def public_objects():
@@ -44,6 +46,6 @@ def public_objects():
             names.setdefault(thing, name)
         if inspect.isclass(thing):
             for method_name, method in _methods(thing):
-                if inspect.isroutine(method):
+                if inspect.isfunction(method) or inspect.ismethod(method):
                     names.setdefault(method, f"{name}.{method_name}")
     return {name: thing for thing, name in names.items() if is_ours(thing)}

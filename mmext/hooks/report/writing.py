@@ -13,7 +13,12 @@ from .run import read_run
 
 @dataclass(frozen=True)
 class ReportResult:
-    """Where the page is, and its notes on which records were read and which were left out."""
+    """The page that was written.
+
+    Attributes:
+        path: The file.
+        notes: Which records were read, and which were left out.
+    """
 
     path: Path
     notes: list[str]
@@ -30,6 +35,9 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
             newest run with records, together with the runs that this one resumed.
         out: The file to write. By default it is ``op_report.html`` in the log folder, or for a
             comparison ``op_comparison.html`` in the second run's.
+
+    Returns:
+        The page's path.
 
     Raises:
         UserError: A folder has no records, they are of a newer version, or ``out`` cannot be
