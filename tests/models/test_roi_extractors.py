@@ -177,3 +177,14 @@ def test_the_filters_get_a_gradient_without_rois(pool_orientations):
 def test_mistakes_are_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_hook_on_one_layer_runs(kind):
+    module, feats, calls = extractor("RoIAlign"), pyramid(), []
+    expected = module(feats, HORIZONTAL)
+    getattr(module.roi_layers[1], f"register_{kind}_hook")(lambda *_: calls.append(kind))
+    pooled = module(feats, HORIZONTAL)
+    pooled.sum().backward()
+    assert calls == [kind]
+    torch.testing.assert_close(pooled, expected)

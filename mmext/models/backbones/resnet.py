@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mmext.registry import MODELS
 
 from ..layers.cpu.conv3x3 import Conv3x3
+from ..module_hooks import has_hooks
 from ..tracing import is_traced
 
 # Exactly these, since a subclass may compute something else.
@@ -92,7 +93,7 @@ def _residual(block: Any, pairs: Iterable[tuple[nn.Module, nn.Module]], x: Tenso
         out = block.relu(_normed(conv, norm, out))
     out = _normed(*last, out)
     if block.downsample is not None:
-        if len(block.downsample) == 2 and not _is_watched(block.downsample):
+        if len(block.downsample) == 2 and not has_hooks(block.downsample):
             x = _normed(block.downsample[0], block.downsample[1], x)
         else:
             x = block.downsample(x)
@@ -121,14 +122,8 @@ def _worth_folding(conv: Any, norm: Any, x: Tensor) -> bool:
         return False
     if norm.training or not norm.affine or norm.running_var is None or conv.bias is not None:
         return False
-    if norm.weight.dtype != conv.weight.dtype or _is_watched(conv) or _is_watched(norm):
+    if norm.weight.dtype != conv.weight.dtype or has_hooks(conv) or has_hooks(norm):
         return False
     # On a small map, the weight is the larger tensor.
     cells = x.numel() // (conv.in_channels * conv.stride[0] * conv.stride[1])
     return cells * conv.out_channels > conv.weight.numel()
-
-
-def _is_watched(module: nn.Module) -> bool:
-    """Whether the module has a hook, which a folded call would miss."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

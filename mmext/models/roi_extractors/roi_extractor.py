@@ -11,6 +11,7 @@ from mmext.ops.multilevel_roi import can_extract_at_once
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
+from ..module_hooks import has_hooks
 from ..task_modules.precision import precise
 
 _LAYERS = ("RoIPool", "RoIAlign", "RoIAlignRotated")
@@ -128,12 +129,12 @@ class RoIExtractor(BaseRoIExtractor):
         if len(feats) == 1:
             return self.roi_layers[0](feats[0], scaled)
         levels = self.map_roi_levels(rois, len(feats))
-        if can_extract_at_once(self.roi_layers):
+        if can_extract_at_once(self.roi_layers) and not any(map(has_hooks, self.roi_layers)):
             return ops.multilevel_roi_extract(feats, scaled, levels, self.roi_layers)
         return self._level_by_level(feats, scaled, levels)
 
     def _level_by_level(self, feats: Sequence[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
-        """For a subclass's own layers, or over 8 levels. The host waits for a GPU once a level."""
+        """For other layers, hooked ones, or over 8 levels. It waits for a GPU once a level."""
         rows = [(levels == level).nonzero().squeeze(1) for level in range(len(feats))]
         # A level without RoIs is pooled too, which ties it to the graph with a zero gradient.
         parts = [
