@@ -177,3 +177,11 @@ def test_a_batch_is_its_images_without_the_anchors_that_are_not_usable(calculato
             None if regions is None else InstanceData(bboxes=regions),
         )
         assert torch.equal(own[kept], expected.gt_inds)
+
+
+def test_horizontal_objects_may_be_integers():
+    anchors = torch.tensor([[0.0, 0, 10, 10], [4, 0, 14, 10], [30, 30, 40, 40]])
+    objects = InstanceData(bboxes=torch.tensor([[0, 0, 10, 9]]), labels=torch.tensor([2]))
+    arguments = InstanceData(priors=anchors), objects
+    result = assert_same(arguments, iou_calculator=dict(type="mmdet.BboxOverlaps2D"))
+    assert result.gt_inds.tolist() == [1, 0, 0]

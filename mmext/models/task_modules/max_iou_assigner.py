@@ -15,6 +15,7 @@ from mmext import ops
 from mmext.registry import TASK_UTILS
 
 from .iou_calculator import RBbox2HBboxOverlaps2D, RBboxOverlaps2D, as_horizontal, as_rotated
+from .precision import precise
 
 Boxes: TypeAlias = Tensor | BaseBoxes
 
@@ -195,7 +196,7 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
 
 
 def _without_scores(boxes: Boxes) -> Tensor:
-    tensor = get_box_tensor(boxes).detach()
+    tensor = precise(boxes).detach()
     if not len(tensor):
         return tensor.new_empty(0, 4)
     return tensor[:, :4] if tensor.shape[1] == 5 else tensor
