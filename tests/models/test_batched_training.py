@@ -5,6 +5,7 @@ import torch
 
 from mmext.models import OrientedRPNHead, RotatedBBoxHead, StandardRoIHead
 from mmext.models.constants import constant
+from mmext.models.heads.anchors import AnchorCache
 from mmext.models.task_modules.sampling import draw_samples
 from mmext.utils import UserError
 from tests.models.test_oriented_rcnn import small_model
@@ -12,7 +13,7 @@ from tests.models.test_s2anet import BOXES, batch
 
 # isort: split
 from mmdet.models import BBoxHead, RPNHead, roi_heads
-from mmdet.models.task_modules import AssignResult, RandomSampler
+from mmdet.models.task_modules import AnchorGenerator, AssignResult, RandomSampler
 from mmengine.structures import InstanceData
 
 
@@ -111,6 +112,43 @@ def test_a_replaced_assign_is_called(how):
         assigner.assign = assign
     losses_and_gradients(model)
     assert seen == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("step", "times"), [("get_anchors", 1), ("get_targets", 1), ("_get_targets_single", 3)]
+)
+def test_a_subclass_step_of_the_rpn_loss_is_called(step, times):
+    model, calls = small_model(), []
+
+    def overridden(*args, **kwargs):
+        calls.append(step)
+        return getattr(RPNHead, step)(*args, **kwargs)
+
+    model.rpn_head.__class__ = type("OwnHead", (OrientedRPNHead,), {step: overridden})
+    losses_and_gradients(model)
+    assert len(calls) == times
+
+
+def test_a_subclass_loss_of_one_level_counts():
+    class OwnHead(OrientedRPNHead):
+        def loss_by_feat_single(self, *args, **kwargs):
+            loss_cls, loss_bbox = super().loss_by_feat_single(*args, **kwargs)
+            return 3 * loss_cls, loss_bbox
+
+    model = small_model()
+    before = losses_and_gradients(model)[0]["loss_rpn_cls"]
+    model.rpn_head.__class__ = OwnHead
+    torch.testing.assert_close(losses_and_gradients(model)[0]["loss_rpn_cls"], 3 * before)
+
+
+def test_anchors_from_inference_serve_in_training():
+    cache, generator = AnchorCache(), AnchorGenerator([8], [1.0], [2])
+    maps = [torch.zeros(1, 1, 2, 2)]
+    with torch.inference_mode():
+        cache.get(generator, maps)
+    weights = torch.ones(4, 4, requires_grad=True)
+    (weights * cache.get(generator, maps)).sum().backward()
+    assert weights.grad[0].tolist() == [-8, -8, 8, 8]
 
 
 def test_a_constant_from_inference_serves_in_training():

@@ -32,6 +32,9 @@ class AnchorCache:
         levels = generator.grid_priors(sizes, dtype=dtype, device=device)
         anchors = torch.cat([get_box_tensor(level) for level in levels])
         if not tracing:
+            # Autograd could not save a tensor that was made in inference mode.
+            with torch.inference_mode(False):
+                anchors = anchors.clone()
             self._last = ((sizes, dtype, device), anchors)
         return anchors
 

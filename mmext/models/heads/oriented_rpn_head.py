@@ -23,6 +23,9 @@ from .ground_truth import image_name
 from .losses import is_cross_entropy, is_l1
 from .postprocess import final_boxes
 
+# What RPNHead's loss calls, and the batched one does not.
+_LOSS_STEPS = ("get_anchors", "get_targets", "_get_targets_single", "loss_by_feat_single")
+
 
 @MODELS.register_module()
 class OrientedRPNHead(RPNHead):
@@ -90,7 +93,7 @@ class OrientedRPNHead(RPNHead):
             The terms of ``loss_rpn_cls`` and ``loss_rpn_bbox``, whose sums are ``RPNHead``'s.
         """
         objects, metas, ignored = batch_gt_instances, batch_img_metas, batch_gt_instances_ignore
-        if not self._has_published_losses():
+        if not self._has_published_losses() or self._overrides_a_loss_step():
             return super().loss_by_feat(cls_scores, bbox_preds, objects, metas, ignored)
         anchors = self._anchor_cache.get(self.prior_generator, cls_scores)
         usable = [self._usable(cls_scores, anchors, meta) for meta in metas]
@@ -173,6 +176,9 @@ class OrientedRPNHead(RPNHead):
         plain = is_cross_entropy(self.loss_cls) and is_l1(self.loss_bbox)
         random = is_random_sampler(self.sampler) and not self.sampler.add_gt_as_proposals
         return plain and random and self.use_sigmoid_cls and not self.reg_decoded_bbox
+
+    def _overrides_a_loss_step(self) -> bool:
+        return any(getattr(type(self), name) is not getattr(RPNHead, name) for name in _LOSS_STEPS)
 
     def _usable(self, maps: Sequence[Tensor], anchors: Tensor, meta: dict) -> Tensor:
         unpadded = unpadded_anchors(self.prior_generator, maps, meta)
