@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, by_rule, nbytes
 from .specs.samples import Draw
 
 _FORWARD = operator("active_rotated_filter")
@@ -172,25 +172,7 @@ def _cost_backward(grad_output: Tensor, indices: Tensor) -> Cost:
     return Cost(moved, grad_output.numel() // rotations * (rotations - 1))
 
 
-register_op(
-    OpSpec(
-        "active_rotated_filter",
-        kernel=_FORWARD,
-        reference=_reference,
-        cost=_cost,
-        samples=_samples,
-        compare=by_rule("exact"),
-        shrink=_shrink,
-    )
-)
-register_op(
-    OpSpec(
-        "active_rotated_filter",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=_cost_backward,
-        samples=_samples_backward,
-        shrink=_shrink_backward,
-    )
+register_spec(_FORWARD, _reference, _cost, _samples, compare=by_rule("exact"), shrink=_shrink)
+register_spec(
+    _BACKWARD, _reference_backward, _cost_backward, _samples_backward, shrink=_shrink_backward
 )

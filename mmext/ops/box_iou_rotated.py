@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes, pick
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, by_rule, nbytes, pick
 from .specs.samples import Draw
 
 _IOU = operator("box_iou_rotated")
@@ -171,14 +171,4 @@ def _cost(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise:
     return Cost(nbytes(bboxes1, bboxes2) + pairs * dtype.itemsize, pairs * FLOPS_PER_PAIR)
 
 
-register_op(
-    OpSpec(
-        "box_iou_rotated",
-        kernel=_IOU,
-        reference=reference,
-        cost=_cost,
-        samples=_samples,
-        compare=by_rule("absolute"),
-        shrink=shrink_pairs,
-    )
-)
+register_spec(_IOU, reference, _cost, _samples, compare=by_rule("absolute"), shrink=shrink_pairs)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake, register_gradient
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, Pair, nbytes, pick
 from .specs.samples import Draw
 
 _FORWARD = operator("chamfer_distance")
@@ -142,15 +142,5 @@ def _cost_backward(*args: Tensor) -> Cost:
     return Cost(nbytes(*args, *args[2:4]), 8 * (args[0].numel() + args[1].numel()))
 
 
-register_op(OpSpec("chamfer_distance", _FORWARD, _reference, _cost, _samples, _compare, _shrink))
-register_op(
-    OpSpec(
-        "chamfer_distance",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=_cost_backward,
-        samples=_samples_backward,
-        shrink=_shrink,
-    )
-)
+register_spec(_FORWARD, _reference, _cost, _samples, compare=_compare, shrink=_shrink)
+register_spec(_BACKWARD, _reference_backward, _cost_backward, _samples_backward, shrink=_shrink)

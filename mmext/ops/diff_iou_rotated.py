@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .runtime.dispatch import call_backward, operator, register_fake, register_gradient
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, Pair, by_rule, nbytes, pick
 from .specs import polygon_reference as reference
 from .specs.polygons import result_type
 from .specs.samples import Draw
@@ -139,26 +139,19 @@ def _cost_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> Cost:
     return Cost(nbytes(grad_output) + 2 * nbytes(box1, box2), grad_output.numel() * _FLOPS_BACKWARD)
 
 
-register_op(
-    OpSpec(
-        _NAME,
-        kernel=_FORWARD,
-        reference=reference.diff_iou_rotated_2d,
-        cost=_cost,
-        samples=_samples,
-        compare=by_rule("absolute"),
-        shrink=_shrink,
-    )
+register_spec(
+    _FORWARD,
+    reference.diff_iou_rotated_2d,
+    _cost,
+    _samples,
+    compare=by_rule("absolute"),
+    shrink=_shrink,
 )
-register_op(
-    OpSpec(
-        _NAME,
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=_cost_backward,
-        samples=_samples_backward,
-        compare=_compare_backward,
-        shrink=_shrink,
-        direction="backward",
-    )
+register_spec(
+    _BACKWARD,
+    _reference_backward,
+    _cost_backward,
+    _samples_backward,
+    compare=_compare_backward,
+    shrink=_shrink,
 )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .kernels.prior_box import known_plan
 from .runtime.dispatch import operator, register_fake
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, by_rule
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, by_rule
 
 _PRIOR_BOX = operator("prior_box")
 _ON_CPU = torch.empty(0, dtype=torch.float32, device="cpu")
@@ -138,14 +138,6 @@ def _cost(*args: Any) -> Cost:
     return Cost(2 * 4 * numbers, numbers)
 
 
-register_op(
-    OpSpec(
-        "prior_box",
-        kernel=_PRIOR_BOX,
-        reference=_reference,
-        cost=_cost,
-        samples=_samples,
-        compare=by_rule("relative", "exact"),
-        shrink=_shrink,
-    )
+register_spec(
+    _PRIOR_BOX, _reference, _cost, _samples, compare=by_rule("relative", "exact"), shrink=_shrink
 )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from .runtime.dispatch import operator, register_fake
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
 from .runtime.layouts import Size, pairs
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs
 from .specs import roi
 from .specs.roi_align import mean_of_samples, sampling_flops
 from .specs.samples import Draw
@@ -169,17 +169,13 @@ def _cost(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> C
     return roi.cost(input, rois, size, _flops(settings[1]), record_bytes=0)
 
 
-register_op(OpSpec("riroi_align_rotated", _FORWARD, _reference, _cost, _samples, shrink=_shrink))
-register_op(
-    OpSpec(
-        "riroi_align_rotated",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=lambda *args: roi.cost_backward(args, _flops(args[5])),
-        samples=lambda dtype, device: (
-            roi.backward_sample(args, (), args[3:]) for args in _samples(dtype, device)
-        ),
-        shrink=_shrink_backward,
-    )
+register_spec(_FORWARD, _reference, _cost, _samples, shrink=_shrink)
+register_spec(
+    _BACKWARD,
+    reference=_reference_backward,
+    cost=lambda *args: roi.cost_backward(args, _flops(args[5])),
+    samples=lambda dtype, device: (
+        roi.backward_sample(args, (), args[3:]) for args in _samples(dtype, device)
+    ),
+    shrink=_shrink_backward,
 )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from .runtime.dispatch import operator, register_fake
 from .runtime.gradients import refuse_tangents
 from .runtime.layouts import Size, pairs
-from .runtime.registry import register_op
-from .spec import Args, OpSpec, Outputs, by_rule
+from .runtime.registry import register_spec
+from .spec import Args, Outputs, by_rule
 from .specs import roi
 
 _FORWARD = operator("roi_pool")
@@ -212,25 +212,18 @@ def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args
         yield roi.backward_sample(args, _reference(*args)[1:], ())
 
 
-register_op(
-    OpSpec(
-        "roi_pool",
-        kernel=_FORWARD,
-        reference=_reference,
-        cost=lambda input, rois, size, *_: roi.cost(input, rois, size, flops=1, record_bytes=4),
-        samples=_samples,
-        compare=by_rule("exact"),
-        shrink=roi.shrink,
-    )
+register_spec(
+    _FORWARD,
+    reference=_reference,
+    cost=lambda input, rois, size, *_: roi.cost(input, rois, size, flops=1, record_bytes=4),
+    samples=_samples,
+    compare=by_rule("exact"),
+    shrink=roi.shrink,
 )
-register_op(
-    OpSpec(
-        "roi_pool",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=lambda *args: roi.cost_backward(args, flops=1),
-        samples=_samples_backward,
-        shrink=roi.shrink_backward,
-    )
+register_spec(
+    _BACKWARD,
+    reference=_reference_backward,
+    cost=lambda *args: roi.cost_backward(args, flops=1),
+    samples=_samples_backward,
+    shrink=roi.shrink_backward,
 )

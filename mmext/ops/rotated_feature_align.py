@@ -10,8 +10,8 @@ from torch import Tensor
 from .runtime.dispatch import operator, register_fake, register_gradient
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
 from .runtime.layouts import empty_map, is_channels_last
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, nbytes, pick
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, nbytes, pick
 from .specs.roi import SLACK
 from .specs.samples import Draw
 
@@ -119,15 +119,5 @@ def _cost(features: Tensor, boxes: Tensor, _: float, points: int) -> Cost:
     return Cost(nbytes(features, features, boxes), 8 * points * features.numel())
 
 
-register_op(OpSpec("rotated_feature_align", _FORWARD, _reference, _cost, _samples, shrink=_shrink))
-register_op(
-    OpSpec(
-        "rotated_feature_align",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=_cost,
-        samples=_samples,
-        shrink=_shrink,
-    )
-)
+register_spec(_FORWARD, _reference, _cost, _samples, shrink=_shrink)
+register_spec(_BACKWARD, _reference_backward, _cost, _samples, shrink=_shrink)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake
-from .runtime.registry import register_op
-from .spec import Args, Cost, OpSpec, Outputs, by_rule, nbytes
+from .runtime.registry import register_spec
+from .spec import Args, Cost, Outputs, by_rule, nbytes
 from .specs.samples import Draw
 
 _KERNEL = operator("soft_nms")
@@ -144,6 +144,6 @@ def _cost(boxes: Tensor, scores: Tensor, *rest: Any) -> Cost:
     return Cost(nbytes(boxes, scores, scores, rest[-1]) + 8 * count, count * _FLOPS_PER_PAIR)
 
 
-register_op(
-    OpSpec("soft_nms", _KERNEL, _reference, _cost, _samples, by_rule("exact", "relative"), _shrink)
+register_spec(
+    _KERNEL, _reference, _cost, _samples, compare=by_rule("exact", "relative"), shrink=_shrink
 )

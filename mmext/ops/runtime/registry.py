@@ -40,6 +40,17 @@ def register_op(spec: OpSpec) -> Callable[..., Any]:
     return observed
 
 
+def register_spec(kernel: Any, *fields: Any, **named_fields: Any) -> Callable[..., Any]:
+    """:func:`register_op` for one of ``torch.ops.mmext``, whose name says what it is.
+
+    ``NAME_backward`` is the backward direction of ``NAME``. The other arguments are those that
+    follow ``kernel`` in :class:`OpSpec`.
+    """
+    name, backward, _ = kernel.__name__.removesuffix(".default").partition("_backward")
+    named_fields["direction"] = "backward" if backward else "forward"
+    return register_op(OpSpec(name, kernel, *fields, **named_fields))
+
+
 def registered_ops() -> list[OpSpec]:
     """List the registered operators, mmext's and the user's.
 

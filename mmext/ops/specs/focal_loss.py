@@ -10,8 +10,8 @@ from torch.nn.functional import logsigmoid
 
 from ..runtime.dispatch import operator, register_fake, register_gradient
 from ..runtime.gradients import gradients_by_autograd
-from ..runtime.registry import register_op
-from ..spec import Args, Cost, OpSpec, Outputs, nbytes, pick
+from ..runtime.registry import register_spec
+from ..spec import Args, Cost, Outputs, nbytes, pick
 from .samples import Draw
 
 _CHECKED_ELEMENTS = 50_000
@@ -121,18 +121,8 @@ def _register(name: str, reference: Callable[..., Tensor], loss_rank: int) -> An
     register_fake(forward, fake)
     register_fake(backward, lambda grad, input, *_: input.new_empty(input.shape))
     register_gradient(forward, gradient, save)
-    register_op(OpSpec(name, forward, reference, cost, samples, shrink=_shrink))
-    register_op(
-        OpSpec(
-            name,
-            direction="backward",
-            kernel=backward,
-            reference=reference_backward,
-            cost=cost_backward,
-            samples=samples_backward,
-            shrink=_shrink,
-        )
-    )
+    register_spec(forward, reference, cost, samples, shrink=_shrink)
+    register_spec(backward, reference_backward, cost_backward, samples_backward, shrink=_shrink)
     return forward
 
 

@@ -13,8 +13,8 @@ from ..box_iou_rotated import FLOPS_PER_PAIR, box_iou_rotated
 from ..box_iou_rotated import reference as rotated_reference
 from ..runtime.accuracy import ABSOLUTE_THRESHOLD
 from ..runtime.dispatch import operator, register_fake
-from ..runtime.registry import register_op
-from ..spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick
+from ..runtime.registry import register_spec
+from ..spec import Args, Cost, Outputs, Pair, nbytes, pick
 from .samples import Draw
 
 KERNEL = operator("max_iou_assign")
@@ -172,14 +172,4 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
 
 
 register_fake(KERNEL, _fake)
-register_op(
-    OpSpec(
-        "max_iou_assign",
-        kernel=KERNEL,
-        reference=_reference,
-        cost=_cost,
-        samples=_samples,
-        compare=_compare,
-        shrink=_shrink,
-    )
-)
+register_spec(KERNEL, _reference, _cost, _samples, compare=_compare, shrink=_shrink)

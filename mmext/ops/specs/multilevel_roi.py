@@ -16,7 +16,7 @@ from ..kernels.roi import MOST_LEVELS
 from ..runtime.dispatch import operator, register_fake, register_gradient
 from ..runtime.layouts import empty_map, is_channels_last
 from ..runtime.observers import as_tuple
-from ..runtime.registry import register_op, spec_of
+from ..runtime.registry import register_spec, spec_of
 from ..spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick
 from . import roi
 from . import roi_align as roi_align_spec
@@ -223,17 +223,7 @@ def _cost_backward(grad: Tensor, *rest: Any) -> Cost:
     return Cost(nbytes(grad, *rest[:3]) + written, grad.numel() * flops)
 
 
-register_op(
-    OpSpec("multilevel_roi_extract", FORWARD, _reference, _cost, _samples, _compare, _shrink)
-)
-register_op(
-    OpSpec(
-        "multilevel_roi_extract",
-        direction="backward",
-        kernel=_BACKWARD,
-        reference=_reference_backward,
-        cost=_cost_backward,
-        samples=_samples_backward,
-        shrink=_shrink_backward,
-    )
+register_spec(FORWARD, _reference, _cost, _samples, compare=_compare, shrink=_shrink)
+register_spec(
+    _BACKWARD, _reference_backward, _cost_backward, _samples_backward, shrink=_shrink_backward
 )

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..box_iou_rotated import FLOPS_PER_PAIR
 from ..box_iou_rotated import reference as rotated_iou
 from ..runtime.dispatch import operator, register_fake
-from ..runtime.registry import register_op
-from ..spec import Args, Cost, OpSpec, Outputs, Pair, nbytes
+from ..runtime.registry import register_spec
+from ..spec import Args, Cost, Outputs, Pair, nbytes
 from .polygon_reference import box_iou_quadri as quadrilateral_iou
 from .samples import Draw
 
@@ -104,16 +104,13 @@ def _register(
             yield from arguments(draw, count)
 
     register_fake(operator(name), _fake)
-    return register_op(
-        OpSpec(
-            name,
-            kernel=operator(name),
-            reference=lambda *args: _suppress(task_of(*args)),
-            cost=_cost,
-            samples=samples,
-            compare=compare,
-            shrink=_shrink,
-        )
+    return register_spec(
+        operator(name),
+        reference=lambda *args: _suppress(task_of(*args)),
+        cost=_cost,
+        samples=samples,
+        compare=compare,
+        shrink=_shrink,
     )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..box_iou_rotated import shrink_pairs
 from ..runtime.dispatch import operator, register_fake
 from ..runtime.gradients import gradients_by_autograd
-from ..runtime.registry import register_op
-from ..spec import Args, Cost, OpSpec, Outputs, Pair, by_rule, nbytes, pick
+from ..runtime.registry import register_spec
+from ..spec import Args, Cost, Outputs, Pair, by_rule, nbytes, pick
 from . import polygon_reference as reference
 from .samples import Draw
 
@@ -50,7 +50,7 @@ def _register(
         return Cost(nbytes(*(a for a in args if isinstance(a, Tensor))) + written, flops(*args))
 
     register_fake(operator(name), fake)
-    return register_op(OpSpec(name, kernel=operator(name), cost=cost, **fields))
+    return register_spec(operator(name), cost=cost, **fields)
 
 
 def _pairs(first: Tensor, second: Tensor, mode: str = "", aligned: bool = False) -> list[list[int]]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..runtime.dispatch import operator, register_fake
 from ..runtime.gradients import gradients_by_autograd
-from ..runtime.registry import register_op
-from ..spec import Args, Cost, OpSpec, Outputs, Pair
+from ..runtime.registry import register_spec
+from ..spec import Args, Cost, Outputs, Pair
 from . import roi
 
 HORIZONTAL = operator("roi_align")
@@ -237,35 +237,21 @@ def _cost(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> C
     return roi.cost(input, rois, size, sampling_flops(settings[1]), point_bytes)
 
 
-register_op(OpSpec("roi_align", HORIZONTAL, _reference, _cost, _samples, _compare, roi.shrink))
-register_op(
-    OpSpec(
-        "roi_align",
-        direction="backward",
-        kernel=HORIZONTAL_BACKWARD,
-        reference=_reference_backward,
-        cost=lambda *args: roi.cost_backward(
-            args, sampling_flops(args[6] if args[2] is None else 1)
-        ),
-        samples=_samples_backward,
-        shrink=roi.shrink_backward,
-    )
+register_spec(HORIZONTAL, _reference, _cost, _samples, compare=_compare, shrink=roi.shrink)
+register_spec(
+    HORIZONTAL_BACKWARD,
+    reference=_reference_backward,
+    cost=lambda *args: roi.cost_backward(args, sampling_flops(args[6] if args[2] is None else 1)),
+    samples=_samples_backward,
+    shrink=roi.shrink_backward,
 )
-register_op(
-    OpSpec(
-        "roi_align_rotated", ROTATED, mean_of_samples, _cost, _samples_rotated, shrink=roi.shrink
-    )
-)
-register_op(
-    OpSpec(
-        "roi_align_rotated",
-        direction="backward",
-        kernel=ROTATED_BACKWARD,
-        reference=lambda grad, rois, *rest: _reference_backward(grad, rois, None, *rest),
-        cost=lambda *args: roi.cost_backward(args, sampling_flops(args[5])),
-        samples=lambda dtype, device: (
-            roi.backward_sample(args, (), args[3:]) for args in _samples_rotated(dtype, device)
-        ),
-        shrink=roi.shrink_backward,
-    )
+register_spec(ROTATED, mean_of_samples, _cost, _samples_rotated, shrink=roi.shrink)
+register_spec(
+    ROTATED_BACKWARD,
+    reference=lambda grad, rois, *rest: _reference_backward(grad, rois, None, *rest),
+    cost=lambda *args: roi.cost_backward(args, sampling_flops(args[5])),
+    samples=lambda dtype, device: (
+        roi.backward_sample(args, (), args[3:]) for args in _samples_rotated(dtype, device)
+    ),
+    shrink=roi.shrink_backward,
 )
