@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import composed, detection, polygons, sampling  # noqa: F401 - They fill FUNCTIONS.
+from . import composed, direct, sort_vertices  # noqa: F401 - They fill FUNCTIONS.
 from .supply import FUNCTIONS
 
 

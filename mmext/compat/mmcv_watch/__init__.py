@@ -27,8 +27,7 @@ from ..compiled_mmcv.wrappers import (
     original_function,
     remove_wrapper,
 )
-from . import detection, polygons, sampling  # noqa: F401 - They fill ADAPTERS.
-from .adapters import ADAPTERS, Call, CallAdapter
+from ..mmcv_adapters.base import ADAPTERS, Call, CallAdapter, direction_of
 from .tolerances import with_tolerances
 
 __all__ = ["mmcv_specs", "watch_mmcv"]
@@ -73,16 +72,9 @@ def mmcv_specs() -> dict[str, OpSpec]:
     """
     module = compiled_extension(load=True)
     names = [] if module is None else operator_names(module)
-    specs = (
-        _checked_spec(ADAPTERS[name].operator, _direction(name))
-        for name in names
-        if name in ADAPTERS
-    )
+    adapters = (ADAPTERS[name] for name in names if name in ADAPTERS)
+    specs = (_checked_spec(adapter.operator, adapter.direction) for adapter in adapters)
     return {spec.name + "_backward" * (spec.direction == "backward"): spec for spec in specs}
-
-
-def _direction(function: str) -> Any:
-    return "backward" if "_backward" in function else "forward"
 
 
 @functools.cache
@@ -92,7 +84,7 @@ def _checked_spec(operator: str, direction: str) -> OpSpec:
     adapters = {
         name: adapter
         for name, adapter in ADAPTERS.items()
-        if (adapter.operator, _direction(name)) == (operator, direction)
+        if (adapter.operator, adapter.direction) == (operator, direction)
     }
 
     def kernel(*args: Any) -> Outputs:
@@ -119,7 +111,7 @@ def _timed_spec(name: str, function: Function) -> OpSpec:
     """For a call that mmext cannot check. All that is known of its cost is its tensors' size."""
     return OpSpec(
         f"mmcv.{operator_of(name)}",
-        direction=_direction(name),
+        direction=direction_of(name),
         kernel=function,
         reference=no_reference,
         cost=lambda *args: Cost(nbytes(*(a for a in args if isinstance(a, Tensor))), 0),

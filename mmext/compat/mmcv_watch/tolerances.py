@@ -18,7 +18,7 @@ from mmext.ops.runtime.accuracy import measure
 from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 
-from ..mmcv_ext.detection import points_on_map
+from ..mmcv_ext.direct import points_on_map
 from .underflow import with_underflow
 
 # A float32 position some hundred cells from the origin is off by 1e-5 of a cell, and a plain

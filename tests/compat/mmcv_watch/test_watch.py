@@ -8,8 +8,8 @@ import torch
 
 from mmext import ops
 from mmext.compat.compiled_mmcv.wrappers import compiled_extension
+from mmext.compat.mmcv_adapters.base import ADAPTERS
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
-from mmext.compat.mmcv_watch.adapters import ADAPTERS
 from mmext.hooks.op_accuracy.replay import replay
 from mmext.ops.runtime import observers
 from mmext.ops.runtime.accuracy import beside_reference, check, measure

@@ -1,7 +1,4 @@
-"""Translating between the calls of ``mmcv._ext`` and those of mmext's operators.
-
-MMCV's functions write into tensors that the caller passes. mmext's return their results.
-"""
+"""What an adapter is, and the table of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmext.ops.spec import Args, Outputs
-
+Args = tuple[Any, ...]
+Outputs = tuple[Tensor, ...]
 Written = tuple[Args, dict[str, Any]]
 
 
@@ -52,11 +49,13 @@ class CallAdapter(NamedTuple):
 
     Attributes:
         operator: The name of mmext's operator.
+        direction: ``'forward'`` or ``'backward'``.
         read: From the arguments of MMCV's function, the :class:`Call`. It must be cheap.
         write: From the operator's arguments, those of MMCV's function, with fresh buffers.
     """
 
     operator: str
+    direction: str
     read: Callable[..., Call]
     write: Callable[..., Written]
 
@@ -64,11 +63,15 @@ class CallAdapter(NamedTuple):
 ADAPTERS: dict[str, CallAdapter] = {}
 
 
+def direction_of(function: str) -> Any:
+    return "backward" if "_backward" in function else "forward"
+
+
 def adapter(function: str, operator: str, read: Callable[..., Call]) -> Callable[..., Any]:
     """Register the decorated function as the ``write`` of ``function``'s adapter."""
 
     def register(write: Callable[..., Written]) -> Callable[..., Written]:
-        ADAPTERS[function] = CallAdapter(operator, read, write)
+        ADAPTERS[function] = CallAdapter(operator, direction_of(function), read, write)
         return write
 
     return register

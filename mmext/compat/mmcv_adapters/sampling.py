@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmext.ops.spec import Outputs
-
-from .adapters import Call, Written, adapter
+from .base import Call, Outputs, Written, adapter
 from .detection import bins, pooled, zeros
 
 _TURNING = ("spatial_scale", "num_samples", "num_orientations", "clockwise")

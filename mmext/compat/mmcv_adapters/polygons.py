@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .adapters import Call, Written, adapter
+from .base import Call, Written, adapter
 
 
 def _read_iou(first: Tensor, second: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> Call:

@@ -1,59 +1,15 @@
-"""The operators on polygons and sets of points."""
+"""The one compiled step of MMCV's ``diff_iou_rotated_2d``, composed of torch's operators."""
 
 import torch
 from torch import Tensor
 
 from mmext.utils.devices import to_float64
 
-from .supply import kernels, supplied
+from .supply import supplied
 
 # Two rectangles share an outline of at most this many corners. MMCV lists the candidates for them
 # with the rectangles' own corners first, which are as many, and then the crossings of their edges.
 _CORNERS = 8
-
-
-@supplied
-def box_iou_quadri(
-    boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
-) -> None:
-    mode = ("iou", "iof")[mode_flag]
-    # MMRotate's mAP leaves the scores in a ninth column, which MMCV's CPU kernel never reads.
-    boxes1, boxes2 = (b[:, :8] if b.shape[1:] == (9,) else b for b in (boxes1, boxes2))
-    ious.copy_(kernels().box_iou_quadri(boxes1, boxes2, mode, aligned).view_as(ious))
-
-
-@supplied
-def nms_quadri(
-    dets: Tensor,
-    scores: Tensor,
-    order: Tensor,
-    dets_sorted: Tensor,
-    iou_threshold: float,
-    multi_label: bool,
-) -> Tensor:
-    if multi_label:  # mmcv.ops has appended the labels as a last column.
-        return kernels().nms_quadri(dets[:, :-1], scores, iou_threshold, dets[:, -1].long())
-    return kernels().nms_quadri(dets, scores, iou_threshold, None)
-
-
-@supplied
-def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
-    output.copy_(kernels().points_in_polygons(points, polygons))
-
-
-@supplied
-def min_area_polygons(pointsets: Tensor, polygons: Tensor) -> None:
-    polygons.copy_(kernels().min_area_polygons(pointsets))
-
-
-@supplied
-def convex_iou(pointsets: Tensor, polygons: Tensor, ious: Tensor) -> None:
-    ious.copy_(kernels().convex_iou(pointsets, polygons))
-
-
-@supplied
-def convex_giou(pointsets: Tensor, polygons: Tensor, output: Tensor) -> None:
-    output[:, -1], output[:, :-1] = kernels().convex_giou(pointsets, polygons)
 
 
 @supplied

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmext.ops.spec import Args
+from .base import Args, Call, Written, adapter
 
-from ..mmcv_ext.detection import MODULATED, PLAIN, geometry, sampling
-from .adapters import Call, Written, adapter
+PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
+MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
 
 
 def zeros(like: Tensor) -> Tensor:
@@ -23,11 +23,8 @@ def _read_filter(tensor: Tensor, indices: Tensor, output: Tensor) -> Call:
 @adapter("active_rotated_filter_forward", "active_rotated_filter", _read_filter)
 def _write_filter(input: Tensor, indices: Tensor) -> Written:
     filters, channels, planes, *taps = input.shape
-    return (
-        input,
-        indices,
-        input.new_zeros(filters * indices.shape[3], channels * planes, *taps),
-    ), {}
+    output = input.new_zeros(filters * indices.shape[3], channels * planes, *taps)
+    return (input, indices, output), {}
 
 
 @adapter("active_rotated_filter_backward", "active_rotated_filter", _read_filter)
@@ -63,15 +60,8 @@ def _write_nms(boxes: Tensor, scores: Tensor, threshold: float, offset: int) -> 
     return (boxes, scores), {"iou_threshold": threshold, "offset": offset}
 
 
-def _read_nms_rotated(
-    dets: Tensor,
-    scores: Tensor,
-    order: Tensor,
-    _: Tensor,
-    labels: Tensor,
-    threshold: float,
-    multi: bool,
-) -> Call:
+def _read_nms_rotated(*args: Any) -> Call:
+    dets, scores, _order, _sorted_dets, _labels, threshold, _multi_label = args
     # MMCV takes labels, and lets boxes compete whatever theirs are.
     return Call((dets[:, :5], scores, threshold, None, True))
 
@@ -84,6 +74,12 @@ def _write_nms_rotated(
         raise ValueError("mmcv.nms_rotated: MMCV's kernel ignores labels. Pass None.")
     dets, order = _clockwise(dets, clockwise), scores.argsort(descending=True)
     return (dets, scores, order, dets[order], order.new_empty(0).int(), threshold, False), {}
+
+
+def geometry(settings: dict[str, int], *names: str) -> tuple[Any, ...]:
+    """Stride, padding and dilation, each from two of ``names``, then the two group counts."""
+    values = [settings[name] for name in names]
+    return values[:2], values[2:4], values[4:], settings["group"], settings["deformable_group"]
 
 
 def _convolution(
@@ -222,6 +218,10 @@ def _write_pool_backward(
 ) -> Written:
     # MMCV asks for the scale, and does not use it.
     return (grad, rois, argmax, grad.new_zeros(size)), bins("pooled", grad.shape[2:], 1.0)
+
+
+def sampling(settings: dict[str, Any], *names: str) -> list[Any]:
+    return [settings[name] for name in ("spatial_scale", "sampling_ratio", *names)]
 
 
 def _read_align(
