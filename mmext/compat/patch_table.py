@@ -21,6 +21,7 @@ class Scope(Enum):
     SOURCE = "The module's import, after `mend()`", "`unmend()`, for later imports"
     CONFIG = "The read of a config's base", "The end of the read"
     CHECKPOINT = "The read of a checkpoint", "The end of the read"
+    SAVE = "`mmext.Runner`'s write of a checkpoint", "The end of the write"
     RUN = "A command, or a call of its function", "Its end"
     SAFE_CHECKPOINTS = "`safe_checkpoints()`", "The end of its block"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
@@ -167,6 +168,11 @@ PATCHES: dict[str, Patch] = {
         "mmengine.runner.checkpoint._load_checkpoint "
         "mmengine.runner.CheckpointLoader._get_checkpoint_loader",
         "Reads pretrained weights with `weights_only`, also in `safe_checkpoints()`",
+    ),
+    "checkpoint_writer": Patch(
+        Scope.SAVE,
+        "mmengine.runner.runner.save_checkpoint",
+        "MMEngine builds the whole file in memory, and writes it in place",
     ),
     "stock_runner": Patch(
         Scope.SAFE_CHECKPOINTS,

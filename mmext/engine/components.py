@@ -7,9 +7,6 @@ from mmengine._strategy import DDPStrategy, SingleDeviceStrategy
 from mmengine.config import Config
 from mmengine.registry import HOOKS, LOOPS, RUNNERS, STRATEGIES, Registry
 
-from .checkpoint.hook import CheckpointHook
-from .subclassing import resolve_type
-
 _LOOPS = {
     runner.EpochBasedTrainLoop: "mmext.ResumableEpochLoop",
     runner.IterBasedTrainLoop: "mmext.ResumableIterLoop",
@@ -44,22 +41,22 @@ def use_mmext_loops(cfg: Config) -> None:
 
 
 def use_mmext_hooks(cfg: Config) -> None:
-    """Give each checkpoint hook in ``cfg`` mmext's behaviour, and add ``ResumeStateHook``."""
+    """Replace MMEngine's ``CheckpointHook`` in ``cfg`` by mmext's. Add ``ResumeStateHook``."""
     if cfg.get("default_hooks") is None:
         cfg.default_hooks = {}
     if "checkpoint" not in cfg.default_hooks:
         cfg.default_hooks.checkpoint = {"type": "CheckpointHook", "interval": 1}  # As MMEngine's.
     cfg.default_hooks.resume_state = {"type": "mmext.ResumeStateHook"}
     for hook in [*cfg.default_hooks.values(), *(cfg.get("custom_hooks") or ())]:
-        kind = _resolve(HOOKS, cfg, hook, object) if isinstance(hook, dict) else object
-        if kind is hooks.CheckpointHook:
+        if isinstance(hook, dict) and _resolve(HOOKS, cfg, hook, object) is hooks.CheckpointHook:
             hook["type"] = "mmext.CheckpointHook"
-        elif issubclass(kind, hooks.CheckpointHook) and not issubclass(kind, CheckpointHook):
-            named = isinstance(hook["type"], str)
-            hook["subclass"] = hook["type"] if named else f"{kind.__module__}.{kind.__qualname__}"
-            hook["type"] = "mmext.extend_checkpoint_hook"
 
 
 def _resolve(registry: Registry, cfg: Config, settings: Any, default: type) -> type:
-    scope = settings.get("_scope_") or cfg.get("default_scope", "mmengine")
-    return resolve_type(registry, settings.get("type") or default, scope)
+    """The class that ``settings`` name for the config's runner, or ``object`` if there is none."""
+    kind = settings.get("type") or default
+    if isinstance(kind, str):
+        scope = settings.get("_scope_") or cfg.get("default_scope", "mmengine")
+        with registry.switch_scope_and_registry(scope) as scoped:
+            kind = scoped.get(kind)
+    return kind if isinstance(kind, type) else object

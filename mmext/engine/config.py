@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -112,12 +113,10 @@ def dicts_in(tree: Any) -> Iterator[dict[str, Any]]:
 def _explain(error: Exception) -> str:
     """The error in one line, with the line of the config that raised it, if one did."""
     place = ""
-    trace = error.__traceback__
-    while trace is not None:
+    for frame, line in traceback.walk_tb(error.__traceback__):
         # MMEngine runs each config file with `_base_` among its globals.
-        if "_base_" in trace.tb_frame.f_globals:
-            place = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})"
-        trace = trace.tb_next
+        if "_base_" in frame.f_globals:
+            place = f" ({frame.f_code.co_filename}, line {line})"
     # MMEngine wraps what `custom_imports` raises, which hides a missing library.
     first: BaseException = error
     while isinstance(first, ImportError) and isinstance(first.__context__, ImportError):

@@ -18,13 +18,13 @@ from torch.utils.data import DataLoader
 
 from mmext.compat.mending import describe_source_patches, install_mends
 from mmext.compat.mmengine_patches.devices import running_on
-from mmext.compat.patching import applied_patches
+from mmext.compat.patching import applied_patches, patch
 from mmext.registry import RUNNERS
 from mmext.utils import atomic_write
 from mmext.utils.files import make_work_dir
 
 from .amp import adapt_amp_to_cpu
-from .checkpoint.files import durable_write, encode, is_local, load_checkpoint
+from .checkpoint.files import load_checkpoint, save_checkpoint
 from .checkpoint.fit import load_into_model
 from .checkpoint.mmengine_io import safe_checkpoint_readers
 from .checkpoint.resume import find_latest_checkpoint, use_checkpoint_seed
@@ -108,29 +108,15 @@ class Runner(mmengine.runner.Runner):
         self.logger.info(f"Load checkpoint from {filename}")
         return checkpoint
 
-    @master_only
-    def save_checkpoint(
-        self, out_dir: str, filename: str, file_client_args: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Write a checkpoint in mmext's format. A local file appears whole or not at all.
 
         Args:
-            out_dir: The folder, or a file backend's address.
-            filename: The file's name.
-            file_client_args: As for MMEngine's method.
-            *args: Likewise.
+            *args: As for MMEngine's method.
             **kwargs: Likewise.
         """
-        if file_client_args or kwargs.get("backend_args") or not is_local(str(out_dir)):
-            super().save_checkpoint(out_dir, filename, file_client_args, *args, **kwargs)
-            return
-        with durable_write(Path(out_dir, filename)) as path:
-            super().save_checkpoint(str(path.parent), path.name, None, *args, **kwargs)
-
-    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        super().call_hook(fn_name, **kwargs)
-        if fn_name == "before_save_checkpoint":  # The last step before MMEngine writes the dict.
-            kwargs["checkpoint"].update(encode(kwargs["checkpoint"]))
+        with patch("checkpoint_writer", mmengine.runner.runner, save_checkpoint=save_checkpoint):
+            super().save_checkpoint(*args, **kwargs)
 
     @master_only
     def dump_config(self) -> None:

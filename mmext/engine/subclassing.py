@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from mmengine.registry import Registry
-
 
 def combine_subclasses(theirs: type, ours: type) -> Any:
     """Return a class that inherits from two subclasses of one base.
@@ -17,9 +15,14 @@ def combine_subclasses(theirs: type, ours: type) -> Any:
     return type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__})
 
 
-def resolve_type(registry: Registry, kind: Any, scope: str | None = None) -> type:
-    """Return the class that a config's ``type`` names in ``scope``, or else ``object``."""
-    if isinstance(kind, str):
-        with registry.switch_scope_and_registry(scope) as scoped:
-            kind = scoped.get(kind)
-    return kind if isinstance(kind, type) else object
+def with_subclass(instance: object, ours: type) -> Any:
+    """Return ``instance`` if it is one of ``ours``, or else a twin of the combined class.
+
+    The two share their attributes, so whoever holds the first still sees and sets their values.
+    """
+    if isinstance(instance, ours):
+        return instance
+    # No constructor is called, since that of a subclass may take any arguments.
+    twin = object.__new__(combine_subclasses(type(instance), ours))
+    twin.__dict__ = instance.__dict__
+    return twin

@@ -12,10 +12,10 @@ from mmengine.runner import Runner
 from mmext.compat.mmengine_patches.devices import running_on
 from mmext.compat.patching import environment
 from mmext.datasets import generate_scenes
+from mmext.engine.any_boxes import rotated
 from mmext.engine.config import find_config
 from mmext.evaluation import DOTAMetric
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
-from mmext.structures import RotatedBoxes, boxes_to_corners
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike, make_work_dir
 
@@ -130,8 +130,5 @@ def _map50(runner: Runner, samples: Sequence[Mapping[str, Any]]) -> float:
 def _axis_aligned(sample: Mapping[str, Any]) -> dict[str, Any]:
     """The sample with each detection replaced by the upright rectangle around it."""
     found = sample["pred_instances"]
-    boxes = found["bboxes"]
-    corners = boxes_to_corners(boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes)
-    low, high = corners.amin(dim=1), corners.amax(dim=1)
-    upright = torch.cat([(low + high) / 2, high - low, torch.zeros_like(low[:, :1])], dim=1)
+    upright = rotated(getattr(found["bboxes"], "tensor", found["bboxes"]), upright=True)
     return {**sample, "pred_instances": {**found, "bboxes": upright}}

@@ -13,7 +13,7 @@ import torch
 from mmengine.config import Config
 
 from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
-from mmext.engine.config import load_config
+from mmext.engine.config import dicts_in, load_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
 from mmext.evaluation import DOTAMetric
@@ -124,15 +124,8 @@ def _enable_drawing(cfg: Config, show: bool, show_dir: PathLike | None, wait_tim
 
 
 def _enable_dota_files(cfg: Config, out: PathLike) -> None:
-    # MMEngine takes one metric, a list of them, or an evaluator with either under `metrics`.
-    metrics = cfg.test_evaluator
-    if isinstance(metrics, dict):
-        metrics = metrics.get("metrics", metrics)
-    writers = [
-        metric
-        for metric in ([metrics] if isinstance(metrics, dict) else metrics)
-        if metric.get("type") in ("mmext.DOTAMetric", DOTAMetric)
-    ]
+    kinds = ("mmext.DOTAMetric", DOTAMetric)
+    writers = [one for one in dicts_in(cfg.test_evaluator) if one.get("type") in kinds]
     if not writers:
         raise UserError(
             f"--out {out} asks for a folder of DOTA files, but test_evaluator has no "

@@ -1,5 +1,7 @@
 """The saved config says what ran, and other runners and checkpoint hooks keep the behaviour."""
 
+import tracemalloc
+
 import pytest
 import torch
 from mmengine import hooks, runner
@@ -35,6 +37,12 @@ class OwnSaver(hooks.CheckpointHook):
         checkpoint["note"] = self.note
 
 
+class Registering(hooks.Hook):
+    def __init__(self, stage):
+        self.saver = hooks.CheckpointHook(interval=1, by_epoch=False)
+        setattr(self, stage, lambda runner: runner.register_hook(self.saver))
+
+
 FLEXIBLE = {"runner_type": "FlexibleRunner", "env_cfg": {}}
 OWN_RUNNER = {"runner_type": f"{__name__}.OwnRunner"}
 OWN_SAVER = {"type": f"{__name__}.OwnSaver", "note": "mine", "interval": 1, "by_epoch": False}
@@ -55,8 +63,8 @@ def test_the_saved_config_names_what_ran(saved):
     for key, loop in (("train_cfg", done.train_loop), ("val_cfg", done.val_loop)):
         assert cfg[key].type == f"mmext.{type(loop).__name__}"
     assert cfg.test_cfg.type == "mmext.WholeBatchTestLoop"
-    extended = {**OWN_SAVER, "type": "mmext.extend_checkpoint_hook", "subclass": OWN_SAVER["type"]}
-    assert cfg.default_hooks.checkpoint == extended
+    assert cfg.default_hooks.checkpoint == OWN_SAVER
+    assert cfg.default_hooks.resume_state.type == "mmext.ResumeStateHook"
 
 
 def test_the_saved_config_resumes(saved, tmp_path):
@@ -108,6 +116,30 @@ def test_a_runner_of_ones_own_gets_mmexts_files(toy_config, tmp_path):
     torch.save(checkpoint, tmp_path / "less.pth")
     with pytest.raises(UserError, match="1 missing"):
         train(toy_config, tmp_path / "b", OWN_RUNNER, resume=tmp_path / "less.pth")
+
+
+@pytest.mark.parametrize("stage", ["before_run", "before_train"])
+def test_a_checkpoint_hook_that_code_registers_resumes_exactly(toy_config, tmp_path, stage):
+    custom = [{"type": f"{__name__}.Registering", "stage": stage}]
+    options = {"default_hooks.checkpoint": None, "custom_hooks": custom}
+    unbroken = train(toy_config, tmp_path, options)
+    resumed = train(toy_config, tmp_path / "b", options, resume=tmp_path / "iter_4.pth")
+    assert weights(resumed) == weights(unbroken)
+    (own,) = (hook.saver for hook in unbroken.hooks if isinstance(hook, Registering))
+    assert own.last_ckpt == str(tmp_path / "iter_9.pth")
+
+
+def test_a_checkpoint_is_not_built_in_memory(toy_config, tmp_path):
+    done = train(toy_config, tmp_path, {"train_cfg.max_epochs": 1})
+    done.model.register_buffer("large", torch.zeros(32 << 20, dtype=torch.uint8))
+    tracemalloc.start()
+    try:
+        with toy.quick_runners():
+            done.save_checkpoint(str(tmp_path), "large.pth")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < (tmp_path / "large.pth").stat().st_size / 4
 
 
 def test_resuming_needs_no_checkpoint_hook(toy_config, tmp_path):

@@ -23,7 +23,6 @@ from mmext import __version__
 from mmext.compat.safe_load import SavedConfig, mmengine_classes_allowed, weights_only_forced
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.utils import UserError, atomic_write
-from mmext.utils.files import PathLike
 
 FORMAT_VERSION = 1
 
@@ -33,30 +32,19 @@ def is_local(location: str) -> bool:
     return "://" not in location
 
 
-def encode(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint in mmext's format. The tensors are shared, and not copied."""
-    stored = _plain(checkpoint)
-    versions = {"mmext_format": FORMAT_VERSION, "mmext_version": __version__}
-    return {**stored, "meta": {**stored.get("meta", {}), **versions}}
-
-
-@contextmanager
-def durable_write(filename: PathLike) -> Iterator[Path]:
-    """``atomic_write``, which also flushes the file to the disk before it renames it."""
-    with atomic_write(filename) as path:
-        yield path
-        # Without this, a power cut can leave the new name on a file with no contents.
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
-
-
 def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -> None:
     """Write a checkpoint in mmext's format. A local file appears whole or not at all."""
+    stored = _plain(checkpoint)
+    versions = {"mmext_format": FORMAT_VERSION, "mmext_version": __version__}
+    stored["meta"] = {**stored.get("meta", {}), **versions}
     if not is_local(filename) or any(backend.values()):
-        _checkpoint.save_checkpoint(encode(checkpoint), filename, **backend)
+        _checkpoint.save_checkpoint(stored, filename, **backend)
         return
-    with durable_write(filename) as path, path.open("wb") as file:
-        torch.save(encode(checkpoint), file)
+    with atomic_write(filename) as path, path.open("wb") as file:
+        torch.save(stored, file)
+        file.flush()
+        # Without this, a power cut can leave the new name on a file with no contents.
+        os.fsync(file.fileno())
 
 
 def load_checkpoint(

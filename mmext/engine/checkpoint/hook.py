@@ -1,18 +1,17 @@
 """The hooks that save checkpoints in a kill-safe order, and that carry the resume state."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmengine import hooks, registry
+from mmengine import hooks
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
 from mmext.registry import HOOKS
-from mmext.utils import UserError, atomic_write
+from mmext.utils import atomic_write
 
-from ..subclassing import combine_subclasses, resolve_type
+from ..subclassing import with_subclass
 from ..train_loops import ResumableLoop
 from . import state
 from .files import is_local
@@ -43,8 +42,7 @@ class CheckpointHook(hooks.CheckpointHook):
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
         if is_main_process():
-            for path in _unfinished_files(runner.work_dir, str(self.out_dir)):
-                path.unlink(missing_ok=True)
+            _remove_unfinished(runner.work_dir, str(self.out_dir))
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         # FlexibleRunner overwrites these, and is one ahead when it saves after a validation.
@@ -109,29 +107,12 @@ class CheckpointHook(hooks.CheckpointHook):
 
 
 @HOOKS.register_module()
-def extend_checkpoint_hook(subclass: str, **settings: Any) -> Any:
-    """Build a user's subclass of MMEngine's ``CheckpointHook`` on top of :class:`CheckpointHook`.
-
-    Args:
-        subclass: The hook's type, as a config names it.
-        **settings: Its arguments.
-
-    Returns:
-        An instance of both classes, in which the methods of ``subclass`` come first.
-    """
-    kind = resolve_type(registry.HOOKS, subclass)
-    if not issubclass(kind, hooks.CheckpointHook):
-        raise UserError(
-            f"{subclass} is no subclass of CheckpointHook. Check its spelling and custom_imports."
-        )
-    return combine_subclasses(kind, CheckpointHook)(**settings)
-
-
-@HOOKS.register_module()
 class ResumeStateHook(hooks.Hook):
     """Carries the state of mmext's training loops into a checkpoint's ``mmext_run``, and back.
 
-    It takes no arguments. With a loop of another kind, it warns that resuming is not exact.
+    It takes no arguments. With a loop of another kind, it warns that resuming is not exact. Any
+    other hook of MMEngine's ``CheckpointHook`` class, such as a user's subclass or one that code
+    has registered, gets ``mmext.CheckpointHook`` beneath its own methods.
 
     Example:
         >>> default_hooks = dict(resume_state=dict(type="mmext.ResumeStateHook"))
@@ -139,6 +120,9 @@ class ResumeStateHook(hooks.Hook):
 
     priority = "LOWEST"
     _loaded: dict[str, Any] | None = None
+
+    def before_run(self, runner: Runner) -> None:
+        _extend_checkpoint_hooks(runner)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if isinstance(loop := runner.train_loop, ResumableLoop) and loop.state_to_save:
@@ -151,6 +135,7 @@ class ResumeStateHook(hooks.Hook):
             self._loaded = {**checkpoint[state.KEY], "lacks": lacks}
 
     def before_train(self, runner: Runner) -> None:
+        _extend_checkpoint_hooks(runner)  # Another hook may have registered one since.
         loaded, self._loaded = self._loaded, None
         if not runner.iter:  # A new run, perhaps from the weights in `load_from`.
             return
@@ -159,6 +144,12 @@ class ResumeStateHook(hooks.Hook):
             state.warn_of_drift(runner, reason)
         elif loaded is not None:
             runner.train_loop.load_resume_state(loaded)
+
+
+def _extend_checkpoint_hooks(runner: Runner) -> None:
+    for place, hook in enumerate(runner.hooks):
+        if isinstance(hook, hooks.CheckpointHook):
+            runner.hooks[place] = with_subclass(hook, CheckpointHook)
 
 
 class _DeferredRemoval:
@@ -175,7 +166,8 @@ class _DeferredRemoval:
         return getattr(self._backend, name)
 
 
-def _unfinished_files(*folders: str) -> Iterator[Path]:
+def _remove_unfinished(*folders: str) -> None:
     for folder in filter(is_local, folders):
         for pattern in _UNFINISHED:
-            yield from filter(Path.is_file, Path(folder).glob(pattern))
+            for path in filter(Path.is_file, Path(folder).glob(pattern)):
+                path.unlink(missing_ok=True)

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from mmext.compat.mmengine_patches.checkpoint_io import patch_checkpoint_readers, patch_stock_runner
+from mmengine.runner import CheckpointLoader, checkpoint, runner
+
+from mmext.compat.patching import patch
 from mmext.compat.safe_load import mmengine_classes_allowed
 
 from .files import load_checkpoint, save_checkpoint, weights_only_loading
@@ -20,7 +22,18 @@ def safe_checkpoint_readers() -> Iterator[None]:
     def read(filename: str, map_location: Any = None, logger: Any = None) -> dict[str, Any]:
         return load_checkpoint(os.fspath(filename), map_location)
 
-    with mmengine_classes_allowed(), patch_checkpoint_readers(read, weights_only_loading):
+    find_loader = CheckpointLoader._get_checkpoint_loader
+
+    def find_safe_loader(filename: str) -> Any:
+        return weights_only_loading(filename)(find_loader(filename))
+
+    with (
+        mmengine_classes_allowed(),
+        # For `init_cfg=dict(type='Pretrained')`, and for FlexibleRunner's strategies.
+        patch("checkpoint_readers", checkpoint, _load_checkpoint=read),
+        # For models that read their own pretrained weights, as MMDetection's Swin and PVT do.
+        patch("checkpoint_readers", CheckpointLoader, _get_checkpoint_loader=find_safe_loader),
+    ):
         yield
 
 
@@ -40,9 +53,10 @@ def safe_checkpoints(*, resuming: bool = False) -> Iterator[None]:
         >>> with safe_checkpoints():  # doctest: +SKIP
         ...     mmengine.runner.load_checkpoint(model, "work_dirs/my_config/epoch_12.pth")
     """
-    load = partial(load_checkpoint, resuming=resuming)
-    with (
-        safe_checkpoint_readers(),
-        patch_stock_runner(save_checkpoint, load, find_latest_checkpoint),
-    ):
+    functions = {
+        "save_checkpoint": save_checkpoint,
+        "_load_checkpoint": partial(load_checkpoint, resuming=resuming),
+        "find_latest_checkpoint": find_latest_checkpoint,
+    }
+    with safe_checkpoint_readers(), patch("stock_runner", runner, **functions):
         yield
