@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from mmext.engine import load_weights, safe_checkpoints
 
 __all__ = ["load_weights", "safe_checkpoints"]
-__getattr__ = lazy_exports(__name__, dict.fromkeys(__all__, "mmext.engine"))
+__getattr__ = lazy_exports(__name__, {"mmext.engine": __all__})

@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from mmext.engine.amp import BFloat16OptimWrapper
 
 __all__ = ["BFloat16OptimWrapper"]
-__getattr__ = lazy_exports(__name__, dict.fromkeys(__all__, "mmext.engine.amp"))
+__getattr__ = lazy_exports(__name__, {"mmext.engine.amp": __all__})

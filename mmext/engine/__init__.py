@@ -16,10 +16,9 @@ __all__ = ["ResumableEpochLoop", "ResumableIterLoop", "Runner", "load_weights", 
 __getattr__ = lazy_exports(
     __name__,
     {
-        "ResumableEpochLoop": ".train_loops",
-        "ResumableIterLoop": ".train_loops",
-        "Runner": ".runner",
-        "load_weights": ".checkpoint.fit",
-        "safe_checkpoints": ".checkpoint.mmengine_io",
+        ".checkpoint.fit": ["load_weights"],
+        ".checkpoint.mmengine_io": ["safe_checkpoints"],
+        ".runner": ["Runner"],
+        ".train_loops": ["ResumableEpochLoop", "ResumableIterLoop"],
     },
 )

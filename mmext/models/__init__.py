@@ -78,4 +78,4 @@ __all__ = [
 ]
 
 
-__getattr__ = lazy_exports(__name__, {"ExportableS2ANet": "mmext.export.s2anet"})
+__getattr__ = lazy_exports(__name__, {"mmext.export.s2anet": ["ExportableS2ANet"]})

@@ -5,8 +5,9 @@ from importlib import import_module
 from typing import Any
 
 
-def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """The module ``__getattr__`` of ``package``. ``homes`` gives the module of each name."""
+def lazy_exports(package: str, modules: Mapping[str, list[str]]) -> Callable[[str], Any]:
+    """The module ``__getattr__`` of ``package``. ``modules`` lists the names that each one has."""
+    homes = {name: module for module, names in modules.items() for name in names}
 
     def get(name: str) -> Any:
         if name not in homes:

@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 __all__ = ["RotatedVisualizer"]
 
 # It needs MMDetection, which the pages do without.
-__getattr__ = lazy_exports(__name__, {"RotatedVisualizer": ".visualizer"})
+__getattr__ = lazy_exports(__name__, {".visualizer": ["RotatedVisualizer"]})

@@ -42,17 +42,8 @@ def _run(
         raise bad_value("alpha", "finite", alpha)
 
     logits = dense(input, input.dtype if on_gpu(input) else sum_type)
-    call = (
-        logits,
-        softmax,
-        rows,
-        classes,
-        logits,
-        dense(target, torch.int64),
-        weight,
-        gamma,
-        alpha,
-    )
+    labels = dense(target, torch.int64)
+    call = (logits, softmax, rows, classes, logits, labels, weight, gamma, alpha)
     loss_shape = (rows,) if softmax else (rows, classes)
     if grad_output is None:
         loss = new_tensor(logits, *loss_shape, dtype=sum_type)
