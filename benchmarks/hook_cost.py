@@ -28,7 +28,7 @@ from mmext.apis import load_config
 from mmext.engine.config import parse_cfg_options
 from mmext.engine.runner import open_runner
 from mmext.hooks import ModelAccuracyHook, OpAccuracyHook, OpProfilerHook
-from mmext.hooks.base.own_time import own_seconds
+from mmext.hooks.base.overhead import overhead_seconds
 from mmext.utils import format_table
 
 PROFILER = {"type": "mmext.OpProfilerHook"}
@@ -66,16 +66,16 @@ class Turns(Hook):
 
     def _timed(self, stage: Any) -> Any:
         def timed(*args: Any, **kwargs: Any) -> None:
-            start = time.perf_counter() - own_seconds()
+            start = time.perf_counter() - overhead_seconds()
             stage(*args, **kwargs)
-            self.in_stages += time.perf_counter() - own_seconds() - start
+            self.in_stages += time.perf_counter() - overhead_seconds() - start
 
         return timed
 
     def _take_turn(self, iteration: Any) -> None:
         self._wait()
         operators: Counter[str] = Counter()
-        in_hooks, start = self.in_stages + own_seconds(), time.perf_counter()
+        in_hooks, start = self.in_stages + overhead_seconds(), time.perf_counter()
         if self.under_torch_profiler:
             with torch.profiler.profile() as profile:
                 iteration()
@@ -90,7 +90,7 @@ class Turns(Hook):
         self.pipe.send(
             {
                 "seconds": seconds,
-                "in_hooks": self.in_stages + own_seconds() - in_hooks,
+                "in_hooks": self.in_stages + overhead_seconds() - in_hooks,
                 "megabytes": pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
                 "operators": operators,
             }

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 Record = dict[str, Any]
 
 
-class Kinks(TorchFunctionMode):
+class BranchRecorder(TorchFunctionMode):
     """Notes the branch that each ReLU and each maximum over rotations takes, or dictates it.
 
     Rounding can tip an input that lies at a kink to either side. The output hardly changes, but
@@ -120,15 +120,15 @@ def measure(model: Any, images: list[Record], box_type: type, lead: Record | Non
     def step(branches: list[Tensor] | None) -> Record:
         model.train().zero_grad()
         data = prepare(model, images, box_type)
-        with assignments(model, matches) as assigned, Kinks(branches) as kinks:
+        with assignments(model, matches) as assigned, BranchRecorder(branches) as recorder:
             total, losses = model.parse_losses(model(**data, mode="loss"))
         total.backward()
         return {
             "losses": {name: loss.detach() for name, loss in losses.items()},
             "gradients": {n: p.grad for n, p in model.named_parameters() if p.requires_grad},
             "assigned": assigned,
-            "branches": kinks.taken,
-            "pinning_change": kinks.largest_change,
+            "branches": recorder.taken,
+            "pinning_change": recorder.largest_change,
         }
 
     result = step(None)

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 from map_parity import mmrotate_arguments
-from s2anet_trial import Kinks, Record, assignments, prepare, samples_of
+from s2anet_trial import BranchRecorder, Record, assignments, prepare, samples_of
 
 from mmext.compat import mend
 from mmext.utils import UserError, atomic_write
@@ -108,7 +108,7 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
     model.train()
     data = prepare(model, images, box_type)
     matches, branches = (lead["assigned"], lead["branches"]) if lead else (None, None)
-    with assignments(model, matches) as assigned, Kinks(branches) as kinks:
+    with assignments(model, matches) as assigned, BranchRecorder(branches) as recorder:
         total, losses = model.parse_losses(model(**data, mode="loss"))
     total.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
@@ -118,8 +118,8 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
         "losses": {name: loss.detach() for name, loss in losses.items()},
         "gradients": gradients,
         "assigned": assigned,
-        "branches": kinks.taken,
-        "pinning_change": kinks.largest_change,
+        "branches": recorder.taken,
+        "pinning_change": recorder.largest_change,
         "detections": [(get_box_tensor(d.bboxes), d.scores, d.labels) for d in found],
     }
 

@@ -15,11 +15,11 @@ def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """Give ``like.new_tensor(values)``. The caller must not change it."""
     if is_traced() or is_transformed():
         return like.new_tensor(values)
-    return _kept(tuple(values), like.dtype, like.device)
+    return _cached(tuple(values), like.dtype, like.device)
 
 
 @functools.lru_cache(maxsize=256)
-def _kept(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _cached(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     # Autograd could not save a tensor that was made in inference mode.
     with torch.inference_mode(False):
         return to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)

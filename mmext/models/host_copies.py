@@ -10,7 +10,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .task_modules.precision import precise
+from .task_modules.precision import to_float32
 
 # For a tensor on a device, the version of it that equals a tensor on the host, and that tensor.
 _copies = WeakIdKeyDictionary()
@@ -27,28 +27,28 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Give the tensors' values on the CPU. Those that have no copy there share one wait."""
     if all(tensor.is_cpu for tensor in tensors):
         return list(tensors)
-    found = [tensor if tensor.is_cpu else _recall(tensor) for tensor in tensors]
+    found = [tensor if tensor.is_cpu else _stored_copy(tensor) for tensor in tensors]
     missing = [tensor for tensor, copy in zip(tensors, found, strict=True) if copy is None]
     fetched = iter(_fetch(missing) if missing else ())
     return [next(fetched) if copy is None else copy for copy in found]
 
 
 def _fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-    joined = torch.cat([precise(tensor.detach()).flatten() for tensor in tensors]).cpu()
+    joined = torch.cat([to_float32(tensor.detach()).flatten() for tensor in tensors]).cpu()
     parts = joined.split([tensor.numel() for tensor in tensors])
     copies = [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
     for tensor, copy in zip(tensors, copies, strict=True):
-        _remember(tensor, copy)
+        _store_copy(tensor, copy)
     return copies
 
 
-def _remember(tensor: Tensor, copy: Tensor) -> None:
+def _store_copy(tensor: Tensor, copy: Tensor) -> None:
     # A tensor of inference mode has no version, so a change to it would not show.
     if copy.is_cpu and not (tensor.is_cpu or tensor.is_inference()):
         _copies[tensor] = tensor._version, copy
 
 
-def _recall(tensor: Tensor) -> Tensor | None:
+def _stored_copy(tensor: Tensor) -> Tensor | None:
     version, copy = _copies.get(tensor, (None, None))
     return copy if copy is not None and version == tensor._version else None
 
@@ -59,7 +59,7 @@ def _after_moving(preprocessor: Any, args: tuple[Any, ...], result: Mapping[str,
     samples = (batch.get("data_samples") or () for batch in (result, args[0]))
     for moved, given in zip(*samples, strict=True):
         for tensor, copy in zip(_labels(moved), _labels(given), strict=True):
-            _remember(tensor, copy)
+            _store_copy(tensor, copy)
 
 
 def _labels(sample: DetDataSample) -> Iterator[Tensor]:

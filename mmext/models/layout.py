@@ -19,7 +19,9 @@ def feed_channels_last(model: Any) -> str | None:
     """
     narrow = next((name for name, layer in model.named_modules() if _is_unsafe(layer)), None)
     model.data_preprocessor.register_forward_hook(_in_evaluation if narrow else _always)
-    return narrow and (
+    if not narrow:
+        return None
+    return (
         f"channels_last applies to inference only: {narrow} has under {_LEAST_CHANNELS} channels, "
         "and torch's backward pass of such a layer corrupts memory in that layout."
     )

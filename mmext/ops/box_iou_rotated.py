@@ -70,7 +70,7 @@ def _fake(
 register_fake(_IOU, _fake)
 
 
-def _turn(points: Tensor, angle: Tensor) -> Tensor:
+def _rotate(points: Tensor, angle: Tensor) -> Tensor:
     """``[N, K, 2]`` points, each row turned about the origin by its angle."""
     cos, sin, (x, y) = angle.cos()[:, None], angle.sin()[:, None], points.unbind(-1)
     return torch.stack([x * cos - y * sin, x * sin + y * cos], -1)
@@ -102,7 +102,7 @@ def _paired_reference(a: Tensor, b: Tensor, mode: str) -> Tensor:
     )
     corners = a.new_tensor([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]]) * size_b[:, None]
     centres = ((b[:, :2] - a[:, :2]) / unit)[:, None]
-    polygons = _turn(corners, angle_b - angle_a) + _turn(centres, -angle_a)
+    polygons = _rotate(corners, angle_b - angle_a) + _rotate(centres, -angle_a)
     for axis in (0, 1):
         for sign in (1, -1):
             polygons = _clip(polygons, axis, sign, size_a[:, axis] / 2)

@@ -204,7 +204,9 @@ def _reference_backward(
 
 
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
-    return roi.in_turn(roi.sample_calls(dtype, device, rotated=False), ("mmcv",), ("torchvision",))
+    return roi.with_settings(
+        roi.sample_calls(dtype, device, rotated=False), ("mmcv",), ("torchvision",)
+    )
 
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:

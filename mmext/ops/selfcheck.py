@@ -7,8 +7,8 @@ import torch
 from mmext import ops
 from mmext.utils.devices import usable_device
 
-from .runtime.first_use import put_off, remember
-from .runtime.kernel_check import Finding, check_kernel, report
+from .runtime.first_use import cache_selfcheck, skip_selfcheck
+from .runtime.kernel_check import KernelResult, check_kernel, report
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class SelfCheckResult:
     """
 
     device: torch.device
-    findings: list[Finding]
+    findings: list[KernelResult]
 
     @property
     def passed(self) -> bool:
@@ -49,9 +49,9 @@ def selfcheck(device: str | torch.device = "cpu") -> SelfCheckResult:
     place = usable_device(device)
     findings = []
     # The check at first use would stop at the first failure, where the table should show them all.
-    with put_off():
+    with skip_selfcheck():
         for spec in ops.registered_ops():
             findings += (own := check_kernel(spec, place))
             if place.type == "cuda":
-                remember(own, place)
+                cache_selfcheck(own, place)
     return SelfCheckResult(place, findings)

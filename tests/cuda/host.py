@@ -9,7 +9,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from mmext.ops.build import compiler as build
+from mmext.ops.build import compiler
 from mmext.ops.build.processes import run_together
 from tests.support.forking import ForkServer
 
@@ -26,8 +26,8 @@ SANITIZED = (
 )
 
 
-def compiler(*arguments):
-    command = [*build.find_compiler(), *arguments]
+def run_compiler(*arguments):
+    command = [*compiler.find_compiler(), *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
@@ -35,24 +35,26 @@ class HostBuild:
     def __init__(self, folder, changeable):
         """``changeable`` names the operators that may get a fault."""
         self.folder = folder
-        entries, *cpu, _ = build.units(cuda=True)
+        entries, *cpu, _ = compiler.units(cuda=True)
         # The CPU kernels are there to link. Few operators call them in this build.
         sources = {f"cpu{i}": (unit.files(), (*unit.flags, "-O0")) for i, unit in enumerate(cpu)}
         sources["entries"] = (entries.files(), (*entries.flags, "-O0", "-DMMEXT_CUDA_ON_HOST"))
         # As in a real build, kernels are compiled together, so that their headers are read once.
-        kernels = {path.parent.name: path for path in sorted(build.source_folder().glob("*/*.cu"))}
+        kernels = {
+            path.parent.name: path for path in sorted(compiler.source_folder().glob("*/*.cu"))
+        }
         sources |= {name: ([kernels.pop(name)], SANITIZED) for name in changeable}
         sources["kernels"] = ([*kernels.values()], SANITIZED)
         self.objects = self._compile(sources)
         scheduler = folder / "scheduler.o"
         flags = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none"]
-        compiler(*flags, "-c", SHIM / "scheduler.cpp", "-o", scheduler)
+        run_compiler(*flags, "-c", SHIM / "scheduler.cpp", "-o", scheduler)
         self.objects["scheduler"] = scheduler
         self.library = self._link("whole", self.objects)
         runtimes = ["libasan.so", "libubsan.so", "libstdc++.so"]
         self._environment = {
             **{name: value for name, value in os.environ.items() if name != "MMEXT_MEND"},
-            "LD_PRELOAD": " ".join(compiler(f"-print-file-name={name}") for name in runtimes),
+            "LD_PRELOAD": " ".join(run_compiler(f"-print-file-name={name}") for name in runtimes),
             # Python frees little at exit, and fibers do not tell the sanitizer about their stacks.
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
             "MMEXT_CACHE": str(folder / "cache"),
@@ -70,18 +72,18 @@ class HostBuild:
     def _compile(self, sources):
         """``sources`` has the files and the flags for each name. Returns the objects by name."""
         objects = {name: self.folder / f"{name}.o" for name in sources}
-        run_together(build.compile_job(*sources[name], objects[name]) for name in sources)
+        run_together(compiler.compile_job(*sources[name], objects[name]) for name in sources)
         return objects
 
     def _link(self, name, objects):
         # The sanitizers' functions come from the libraries that the server preloads.
         target = self.folder / f"libmmext-{name}.so"
-        build.link(list(objects.values()), target)
+        compiler.link(list(objects.values()), target)
         return target
 
     def with_fault(self, operator, right, wrong):
         """A build in which one piece of an operator's kernels is replaced."""
-        text = (build.source_folder() / operator / "cuda.cu").read_text()
+        text = (compiler.source_folder() / operator / "cuda.cu").read_text()
         assert text.count(right) == 1, f"{right!r} is no longer in {operator}/cuda.cu just once"
         source = self.folder / "faulty.cu"
         source.write_text(text.replace(right, wrong))

@@ -60,7 +60,7 @@ def test_the_first_use_proves_a_kernel_once_unseen_by_observers_and_the_generato
 
 def test_a_later_process_would_not_repeat_it():
     spec = spec_of(torch.ops.mmext.box_iou_rotated.default)
-    assert launches(first_use.prove, spec, torch.device("cpu")) == 0
+    assert launches(first_use.selfcheck_kernel, spec, torch.device("cpu")) == 0
 
 
 def test_deterministic_mode_is_proved_apart():
@@ -87,7 +87,7 @@ def test_a_backward_kernel_is_proved_in_the_middle_of_a_backward_pass():
 
 def test_empty_input_launches_nothing():
     none = torch.ones(0, 2, 3, 3, requires_grad=True)
-    with first_use.put_off():
+    with first_use.skip_selfcheck():
         assert not launches(ops.box_iou_rotated, BOXES, BOXES[:0])
         assert not launches(ops.nms_rotated, BOXES[:0], torch.ones(0), 0.5)
         assert not launches(ops.prior_box, (0, 3), (9, 9), [2])
@@ -100,7 +100,7 @@ def test_empty_input_launches_nothing():
 def test_all_levels_of_a_planar_pyramid_are_read_in_place_by_one_kernel(layer, expected):
     """RoIAlign has a launch before it, to place the RoIs."""
     inputs, rois = [torch.ones(1, 3, 40, 40)] * 4, torch.tensor([[0.0, 0, 0, 4, 4]] * 4)
-    with first_use.put_off(), torch.profiler.profile(profile_memory=True) as profile:
+    with first_use.skip_selfcheck(), torch.profiler.profile(profile_memory=True) as profile:
         count = launches(ops.multilevel_roi_extract, inputs, rois, torch.arange(4), [layer] * 4)
     assert count == expected
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < inputs[0].nbytes

@@ -21,7 +21,7 @@ from mmext.evaluation import DOTAMetric
 from mmext.evaluation.dota_metric import EvalImage
 from mmext.evaluation.error_report import pictures, writer
 from mmext.utils import UserError
-from mmext.workflows import error_report as during_test
+from mmext.workflows import error_report
 from tests.evaluation.test_analysis import box, image, one_of_each
 
 CLASSES = ("$\\bad{ <script>alert(1)</script>", "_船 {{ 7 * 7 }}")
@@ -124,8 +124,8 @@ def test_pictures_are_read_as_the_test_reads_them():
     own = LoadImage(value_range=(0, 4095))
     plain = SimpleNamespace(pipeline=SimpleNamespace(transforms=[own]))
     for dataset in plain, SimpleNamespace(dataset=SimpleNamespace(datasets=[plain])):
-        assert during_test._image_loader(dataset) is own
-    assert during_test._image_loader([]).value_range is None
+        assert error_report._image_loader(dataset) is own
+    assert error_report._image_loader([]).value_range is None
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,7 @@ from benchmarks.export_parity import documented_detectors
 from mmext.apis import ExportResult, export, find_config, load_config
 from mmext.cli.main import main
 from mmext.compat.torch_versions import torch_before
-from mmext.export import exporter as exporting
-from mmext.export import formats as export_formats
+from mmext.export import exporter, formats
 from mmext.export.check import box_distances, check_export
 from mmext.export.layers import SampledAlignConv
 from mmext.export.preprocessing import export_input
@@ -128,19 +127,19 @@ def page(config, checkpoint):
     def trace_once(network, shape):
         key = (network.with_anchors, *shape)
         if key not in programs:
-            programs[key] = export_formats.trace(network, shape)
+            programs[key] = formats.trace(network, shape)
         return programs[key]
 
-    if torch_before(export_formats.ONNX_TORCH):
+    if torch_before(formats.ONNX_TORCH):
         pytest.skip("This torch cannot write ONNX")
     reader = Reader()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(config.parent)
         patch.setattr(conv3x3, "is_channels_last", lambda input: True)
-        patch.setattr(winograd, "pays", lambda input, weight: True)
+        patch.setattr(winograd, "is_profitable", lambda input, weight: True)
         patch.setattr(winograd, "convolve", watched_convolve)
-        patch.setattr(exporting, "export", watched_export)
-        patch.setattr(exporting, "trace", trace_once)
+        patch.setattr(exporter, "export", watched_export)
+        patch.setattr(exporter, "trace", trace_once)
         (config.parent / "images").mkdir()
         cv2.imwrite("images/0001.png", IMAGE)
         for block in Page(ROOT / "docs/how_to/export.md").blocks():
@@ -303,8 +302,8 @@ def test_a_wrong_file_is_not_kept(
     def write(network, metadata, path):
         onnx.save(file, path)
 
-    faulty = replace(export_formats.FORMATS[".onnx"], write=write)
-    monkeypatch.setitem(export_formats.FORMATS, ".onnx", faulty)
+    faulty = replace(formats.FORMATS[".onnx"], write=write)
+    monkeypatch.setitem(formats.FORMATS, ".onnx", faulty)
     monkeypatch.setattr("mmext.export.exporter.trace", lambda network, shape: network)
     out = tmp_path / "model.onnx"
     out.write_text("an earlier file")
@@ -419,7 +418,7 @@ def test_a_torch_too_old_for_onnx_is_named(config, checkpoint, tmp_path, monkeyp
         export(config, checkpoint, tmp_path / "model.onnx")
 
 
-@pytest.mark.skipif(not torch_before(export_formats.ONNX_TORCH), reason="The page covers it")
+@pytest.mark.skipif(not torch_before(formats.ONNX_TORCH), reason="The page covers it")
 def test_a_torch_too_old_for_onnx_writes_a_program(config, checkpoint, tmp_path):
     result = export(config, checkpoint, tmp_path / "model.pt2", size=(50, 30))
     boxes, _ = torch.export.load(str(result.path)).module()(torch.zeros(5, *SHAPE))
@@ -442,13 +441,13 @@ def test_layers_that_cannot_be_exported_are_named(model):
             return x if x.sum() > 0 else -x
 
     with pytest.raises(UserError, match=r"not standard: mmext\.active_rotated_filter"):
-        export_formats.trace(Rotating(), (8, 4, 4))
+        formats.trace(Rotating(), (8, 4, 4))
     with pytest.raises(UserError, match="cannot trace the model"):
-        export_formats.trace(Branching(), (8, 4, 4))
+        formats.trace(Branching(), (8, 4, 4))
 
 
 def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(export_formats, "ONNX_TORCH", "2.4")  # No export is reached.
+    monkeypatch.setattr(formats, "ONNX_TORCH", "2.4")  # No export is reached.
     (tmp_path / "folder.onnx").mkdir()
     (tmp_path / "link.onnx").symlink_to(checkpoint)
     other = find_config("oriented_rcnn/oriented_rcnn_r50_dota.py")
@@ -496,7 +495,7 @@ def test_a_full_disk_is_named(config, checkpoint, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     program = torch.export.export(torch.nn.Identity(), (torch.zeros(1),))
-    monkeypatch.setattr(exporting, "trace", lambda network, shape: program)
+    monkeypatch.setattr(exporter, "trace", lambda network, shape: program)
     monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
     with pytest.raises(UserError, match="No space left on device"):
         export(config, checkpoint, tmp_path / "model.pt2")

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from mmext import ops
-from mmext.ops.runtime.first_use import put_off
+from mmext.ops.runtime.first_use import skip_selfcheck
 from mmext.ops.runtime.kernel_check import DTYPES
 
 if __name__ == "__main__":
@@ -16,7 +16,7 @@ if __name__ == "__main__":
         (False, True), ops.registered_ops(), DTYPES
     ):
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
-        with put_off():
+        with skip_selfcheck():
             for args in spec.samples(dtype, device):
                 spec.kernel(*args)
                 calls += 1

@@ -18,8 +18,8 @@ from mmext.engine.amp import BFloat16OptimWrapper
 from mmext.engine.eval_context import inference
 from mmext.evaluation import Detections, GroundTruth
 from mmext.hooks import ModelAccuracyError, ModelAccuracyHook
-from mmext.hooks.model_accuracy import diagnosis as accuracy_causes
-from mmext.hooks.model_accuracy import hook as model_accuracy
+from mmext.hooks.model_accuracy import diagnosis
+from mmext.hooks.model_accuracy import hook as hook_module
 from mmext.hooks.model_accuracy.positives import AnchorRange, PositiveCounts
 from mmext.hooks.model_accuracy.sample_scores import Outcome, Score
 from mmext.hooks.model_accuracy.trend import Trend
@@ -152,7 +152,7 @@ def test_angles_of_the_wrong_sign():
     boxes, labels = np.float32([[50, 50, 40, 8, 0.6]]), np.int64([0])
     found = Detections(boxes * np.float32([1, 1, 1, 1, -1]), labels, np.float32([0.9]))
     outcome = Outcome(found, GroundTruth(boxes, labels, np.array([False])), 1.0)
-    assert "wrong sign" in accuracy_causes.of_boxes([outcome], ["ship"])
+    assert "wrong sign" in diagnosis.diagnose_boxes([outcome], ["ship"])
 
 
 def test_class_names_that_differ(tmp_path, root):
@@ -192,8 +192,10 @@ def test_objects_without_positives_are_found_early(tmp_path, root):
     assert events(runner)[0]["assigner"] == "assigner"
 
 
-@pytest.mark.parametrize(("backed_up", "alarms"), [(False, [("no_positives", 8)]), (True, [])])
-def test_a_later_stage_is_given_time(tmp_path, root, backed_up, alarms):
+@pytest.mark.parametrize(
+    ("adds_gt_as_proposals", "alarms"), [(False, [("no_positives", 8)]), (True, [])]
+)
+def test_a_later_stage_is_given_time(tmp_path, root, adds_gt_as_proposals, alarms):
     class TwoStages(Scripted):
         def forward(self, inputs, data_samples, mode):
             result = super().forward(inputs, data_samples, mode)
@@ -208,7 +210,7 @@ def test_a_later_stage_is_given_time(tmp_path, root, backed_up, alarms):
     model = TwoStages(root)
     model.head = torch.nn.Module()
     model.head.assigner = [BlindAssigner()]
-    model.head.bbox_sampler = SimpleNamespace(add_gt_as_proposals=backed_up)
+    model.head.bbox_sampler = SimpleNamespace(add_gt_as_proposals=adds_gt_as_proposals)
     runner = run(tmp_path, model, {"patience": 7}, iters=10)
     assert when(runner) == alarms
     assigners = read_records(runner.log_dir, "model_accuracy")[0]["assigners"]
@@ -229,7 +231,7 @@ def test_a_later_stage_is_given_time(tmp_path, root, backed_up, alarms):
 )
 def test_why_objects_get_no_positives(box, cause):
     tally = PositiveCounts(examples=[box], anchors=AnchorRange(32, 128, 2, 200, 200))
-    assert cause in accuracy_causes.of_no_positives(tally)
+    assert cause in diagnosis.diagnose_no_positives(tally)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +246,7 @@ def test_why_objects_get_no_positives(box, cause):
     ],
 )
 def test_what_the_loss_suggests(losses, lr_at_best, cause):
-    assert cause in accuracy_causes.of_training(losses, 0.01, lr_at_best)
+    assert cause in diagnosis.diagnose_training(losses, 0.01, lr_at_best)
 
 
 @pytest.mark.parametrize(
@@ -342,7 +344,7 @@ def test_it_only_watches(tmp_path, root, val):
     assert_same(on.model, off.model)
     assert_same(on_average, off_average)
     added = on.message_hub.log_scalars.keys() - off.message_hub.log_scalars.keys()
-    assert added == {f"train/{name}" for name in model_accuracy._SCALARS.values()}
+    assert added == {f"train/{name}" for name in hook_module._SCALARS.values()}
 
 
 def test_inference_restores_each_modules_state_and_is_not_observed():
@@ -366,7 +368,7 @@ def test_inference_restores_each_modules_state_and_is_not_observed():
 def test_its_time_is_not_data_time(tmp_path, root, monkeypatch):
     model = Scripted(root)
     clock = SimpleNamespace(time=lambda: float(len(model.scored)))
-    for module in (iter_timer_hook, model_accuracy):
+    for module in (iter_timer_hook, hook_module):
         monkeypatch.setattr(module, "time", clock)
     hub = run(tmp_path, model, {}).message_hub
     assert clock.time() == 24

@@ -8,7 +8,7 @@ from mmengine.hooks import Hook
 from torch.autograd.profiler_util import FunctionEvent
 
 from mmext.hooks import OpProfilerHook
-from mmext.hooks.base import own_time, watched_step
+from mmext.hooks.base import overhead, watched_step
 from mmext.hooks.op_accuracy import call_checks
 from mmext.hooks.op_profiler import step_times
 from mmext.hooks.op_profiler.torch_times import kind_of
@@ -37,7 +37,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (timer, own_time, step_times, watched_step):
+    for module in (timer, overhead, step_times, watched_step):
         monkeypatch.setattr(module, "time", clock)
     # The peaks are cached for the process, and must not be measured by this clock.
     monkeypatch.setattr("mmext.hooks.op_profiler.hook.peak_bandwidth", lambda *_: 1e9)

@@ -26,7 +26,7 @@ def ways(monkeypatch):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a: taken.append(name) or function(*a))
 
-    note(sparse_grad, "gradients_from")
+    note(sparse_grad, "sparse_backward")
     note(winograd, "convolve")
     note(winograd, "weight_gradient")
     monkeypatch.setattr(conv3x3, "_LEAST_SPARSE_ELEMENTS", 0)
@@ -66,7 +66,7 @@ def test_a_sparse_gradient_gives_a_plain_convolutions(layout, share, bias, ways)
         # In the corners, and with a sum of 0 over the channels.
         grad[:, :, ::6, ::8] = torch.tensor([1, -1, 0, 0]).view(4, 1, 1)
     assert_same(convs, image(7, 9, layout=layout), grad)
-    assert ways == ["gradients_from"] * (share < 1)
+    assert ways == ["sparse_backward"] * (share < 1)
 
 
 @pytest.mark.parametrize("size", [(1, 2), (4, 4), (16, 8), (13, 10), (19, 5), (3, 23)])
@@ -137,7 +137,7 @@ def test_winograd_serves_rotated_filters(ways):
 def test_winograds_rounding_at_a_heads_width():
     fast, plain = pair(nn.Conv2d(256, 256, 3, padding=1), winograd=True)
     x = torch.randn(1, 256, 32, 32).relu().contiguous(memory_format=LAST)
-    assert winograd.pays(x, fast.weight)
+    assert winograd.is_profitable(x, fast.weight)
     with torch.no_grad():
         result, expected = fast.float()(x), plain(x.double())
     assert (result - expected).abs().max() < 1e-5 * expected.abs().max()
@@ -202,7 +202,7 @@ def test_nan_in_the_gradient_is_passed_on(ways):
     grad[0, 1, 2, 2] = torch.nan
     conv(image(5, 5)).backward(grad)
     assert conv.weight.grad[1].isnan().all()
-    assert ways == ["gradients_from"]
+    assert ways == ["sparse_backward"]
 
 
 def test_second_derivatives_at_a_gradient_of_zero(ways):

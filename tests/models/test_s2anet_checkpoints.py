@@ -12,7 +12,7 @@ from mmext import apis
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.datasets import generate_scenes
 from mmext.engine import safe_checkpoints
-from mmext.engine.checkpoint import fit as checkpoint_fit
+from mmext.engine.checkpoint import fit
 from mmext.engine.checkpoint.fit import load_weights
 from mmext.models import AlignConv
 from mmext.models.heads.postprocess import Postprocess
@@ -196,7 +196,7 @@ def test_other_settings_get_the_options_that_mend_them(stages, tmp_path, monkeyp
     torch.testing.assert_close(model(**data, mode="tensor"), source(**data, mode="tensor"))
 
     model, warnings = build(config("le135")), []
-    monkeypatch.setattr(checkpoint_fit, "print_log", lambda line, *_: warnings.append(line))
+    monkeypatch.setattr(fit, "print_log", lambda line, *_: warnings.append(line))
     load_weights(model, path, fine_tuning=True)
     assert warnings == [str(error.value)]
     assert_same_weights(model, source)

@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 
 from mmext import ops
-from mmext.ops.build import cache
-from mmext.ops.build import compiler as build
+from mmext.ops.build import cache, compiler
 from mmext.utils import UserError
 
 HERE = Path(__file__).parent
@@ -36,12 +35,12 @@ def small_sources(tmp_path, monkeypatch):
     source = tmp_path / "a folder's csrc" / "thing" / "cpu.cpp"
     source.parent.mkdir(parents=True)
     source.write_text("int answer() { return 42; }\n")
-    monkeypatch.setattr(build, "source_folder", lambda: source.parents[1])
+    monkeypatch.setattr(compiler, "source_folder", lambda: source.parents[1])
     monkeypatch.setenv("MMEXT_CACHE", str(tmp_path / "cache"))
     return source
 
 
-PLAN = [build.Unit("cpu.cpp", ("-O0",))]
+PLAN = [compiler.Unit("cpu.cpp", ("-O0",))]
 
 
 def test_many_first_uses_build_once(small_sources, capsys):
@@ -54,10 +53,10 @@ def test_many_first_uses_build_once(small_sources, capsys):
 def test_a_change_of_source_flags_or_compiler_builds_anew_and_one_of_torch_does_not(
     small_sources, monkeypatch
 ):
-    paths = [cache.cached_library(PLAN), cache.cached_library([build.Unit("cpu.cpp", ("-O1",))])]
+    paths = [cache.cached_library(PLAN), cache.cached_library([compiler.Unit("cpu.cpp", ("-O1",))])]
     small_sources.write_text("int answer() { return 43; }\n")
     paths.append(cache.cached_library(PLAN))
-    monkeypatch.setenv("CXX", f"{build.find_compiler()[0]} -g")
+    monkeypatch.setenv("CXX", f"{compiler.find_compiler()[0]} -g")
     paths.append(cache.cached_library(PLAN))
     monkeypatch.setattr("torch.__version__", "9.9")
     paths.append(cache.cached_library(PLAN))
@@ -103,7 +102,7 @@ def test_a_killed_build_leaves_no_compiler_running(tmp_path, how):
     )
     command, environment = [sys.executable, "-c", code], os.environ | settings
     with subprocess.Popen(command, env=environment, cwd=HERE.parents[1]) as process:
-        wait_until(lambda: len(started.read_text().splitlines()) == len(build.units()))
+        wait_until(lambda: len(started.read_text().splitlines()) == len(compiler.units()))
         assert all(map(is_running, started.read_text().split()))
         process.send_signal(how)
     wait_until(lambda: not any(map(is_running, started.read_text().split())))
@@ -188,9 +187,9 @@ def test_an_unknown_instruction_set_is_refused():
 def test_the_avx512_variant_built_from_avx2_instructions(tmp_path):
     target = tmp_path / "libmmext-wide.so"
     # Only that variant is under test. The rest compiles several times as fast without optimising.
-    *rest, wide = build.units(avx512_on_avx2=True)
+    *rest, wide = compiler.units(avx512_on_avx2=True)
     plain = [dataclasses.replace(unit, flags=(*unit.flags, "-O0")) for unit in rest]
-    build.compile_library([wide, *plain], target)
+    compiler.compile_library([wide, *plain], target)
     printed = python(f"""
         import os, sys, pytest
         os.environ["MMEXT_LIBRARY"] = {str(target)!r}

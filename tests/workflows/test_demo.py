@@ -4,11 +4,11 @@ import os
 import torch
 
 from mmext.cli.main import main
-from mmext.workflows import demo as demonstration
+from mmext.workflows import demo
 
 
 def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(demonstration, "_SCENES", {"train": 16, "val": 2})
+    monkeypatch.setattr(demo, "_SCENES", {"train": 16, "val": 2})
     monkeypatch.setenv("MMEXT_DATA", "the user's own")
     brief = ["train_dataloader.batch_size=4", "train_cfg.max_iters=3", "param_scheduler=None"]
     for _ in range(2):
@@ -22,6 +22,6 @@ def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
 
 def test_a_detection_is_made_axis_aligned_by_its_upright_rectangle():
     boxes = torch.tensor([[10, 20, 8, 2, math.pi / 2], [0, 0, 2, 2, math.pi / 4]])
-    sample = demonstration._axis_aligned({"pred_instances": {"bboxes": boxes}})
+    sample = demo._axis_aligned({"pred_instances": {"bboxes": boxes}})
     expected = torch.tensor([[10, 20, 2, 8, 0], [0, 0, 8**0.5, 8**0.5, 0]])
     torch.testing.assert_close(sample["pred_instances"]["bboxes"], expected)

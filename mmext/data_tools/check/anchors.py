@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mmext.datasets import Problem
 from mmext.engine.any_boxes import rotated
-from mmext.hooks.model_accuracy.diagnosis import of_no_positives
+from mmext.hooks.model_accuracy.diagnosis import diagnose_no_positives
 from mmext.hooks.model_accuracy.positives import AnchorRange, PositiveCounts, anchor_range
 from mmext.structures import RotatedBoxes, corners_to_boxes
 
@@ -121,7 +121,9 @@ def check_matches(anns: SplitAnnotations, matches: AnchorMatches) -> Iterator[Pr
         remedy = "Train on larger images, or add a finer level of anchors."
         if mask is not crowded:
             examples = matches.scaled[mask].tolist()
-            remedy = of_no_positives(PositiveCounts(examples=examples, anchors=matches.anchors))
+            remedy = diagnose_no_positives(
+                PositiveCounts(examples=examples, anchors=matches.anchors)
+            )
         yield problem(
             "anchors",
             f"{anns.name}: {mask.sum()} of {tried.sum()} objects {fault}: "

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.runner import Runner
 
@@ -10,6 +10,14 @@ from ..records import append_records
 
 # The hub copies a scalar's whole history at each update, and into each checkpoint.
 _SCALAR_HISTORY = 1000
+
+
+class Event(NamedTuple):
+    """A failure or a warning that is yet to be given to :meth:`Journal.event`."""
+
+    kind: str
+    message: str
+    fields: Mapping[str, Any] = {}
 
 
 class Journal:

@@ -20,7 +20,7 @@ def scales_loss(wrapper: Any) -> bool:
     return scaler is not None and bool(scaler.is_enabled())
 
 
-def surround(
+def wrap_method(
     wrapper: Any,
     name: str,
     *,
@@ -37,7 +37,7 @@ def surround(
     last = torch.compiler.disable(after) if after else None
 
     @functools.wraps(method)  # MMEngine's schedulers look for a mark that they left on `step`.
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         if first:
             first(*args, **kwargs)
         result = method(*args, **kwargs)
@@ -45,4 +45,4 @@ def surround(
             last(*args, **kwargs)
         return result
 
-    return patch("optimizer_stages", wrapper, **{name: surrounded})
+    return patch("optimizer_stages", wrapper, **{name: wrapped})

@@ -34,7 +34,7 @@ class SamplingHook(Hook, ABC):
         self._seen: Counter[str] = Counter()
         self._journal: Journal
         self._runner: Runner | None = None
-        self._may_be_blind = True
+        self._no_call_seen = True
         self._step: WatchedStep | None = None
         # Those of the runner and its optimiser wrapper, which last for one run.
         self._patches = ExitStack()
@@ -50,7 +50,7 @@ class SamplingHook(Hook, ABC):
             self._patches.close()
             self._runner, self._journal = runner, Journal(runner)
             warn_if_misplaced(self, runner)
-            self._meet(runner)
+            self._setup(runner)
 
     def after_run(self, runner: Runner) -> None:
         """Undo the hook's patches, and write the report.
@@ -62,7 +62,7 @@ class SamplingHook(Hook, ABC):
         report_at_end(self, runner)
 
     @abstractmethod
-    def _meet(self, runner: Runner) -> None:
+    def _setup(self, runner: Runner) -> None:
         """Prepare for a runner, once."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class SamplingHook(Hook, ABC):
         self._step = None
         if past_warmup < 0 or past_warmup % self.interval:
             return
-        self._step = WatchedStep.attach(runner.model, mode, self._notice)
+        self._step = WatchedStep.attach(runner.model, mode, self._on_call)
         self._begin_sample(runner, mode, self._step)
 
     def _after_iter(
@@ -107,8 +107,8 @@ class SamplingHook(Hook, ABC):
                 f"{type(self).__name__} watches the model's {mode}_step, which this loop did not "
                 f"call. Call runner.model.{mode}_step in the loop, or remove the hook."
             )
-        if self._may_be_blind:
-            self._may_be_blind = False
+        if self._no_call_seen:
+            self._no_call_seen = False
             self._journal.event(
                 "no_operator",
                 f"{type(self).__name__} saw no operator at {self._journal.when}. It sees those of "
@@ -118,6 +118,6 @@ class SamplingHook(Hook, ABC):
             )
         self._end_sample(runner, mode, step.ms)
 
-    def _notice(self, call: OpCall, site: Site) -> None:
-        self._may_be_blind = False
+    def _on_call(self, call: OpCall, site: Site) -> None:
+        self._no_call_seen = False
         self._watch(call, site)

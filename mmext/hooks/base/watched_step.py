@@ -14,7 +14,7 @@ from mmext.ops.runtime.observers import OpCall, observing
 
 from ..records import Site
 from .layer_lookup import LayerFinder
-from .own_time import own_seconds, own_work, wait_for_gpu
+from .overhead import hook_overhead, overhead_seconds, wait_for_gpu
 
 Watcher = Callable[[OpCall, Site], None]
 
@@ -57,17 +57,17 @@ class WatchedStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.detach()
-        with observing(self._tell_watchers), watch_mmcv(), ExitStack() as stack:
+        with observing(self._notify_watchers), watch_mmcv(), ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context)
-            start = time.perf_counter() - own_seconds()
+            start = time.perf_counter() - overhead_seconds()
             result = self._step(*args, **kwargs)
             wait_for_gpu()  # MMEngine is about to wait in any case, to read the losses or boxes.
-            self.ms = (time.perf_counter() - own_seconds() - start) * 1e3
+            self.ms = (time.perf_counter() - overhead_seconds() - start) * 1e3
         return result
 
-    def _tell_watchers(self, call: OpCall) -> None:
-        with own_work():
+    def _notify_watchers(self, call: OpCall) -> None:
+        with hook_overhead():
             site = Site.of(call, self._layers.layer_of(call))
         for watcher in self._watchers:
             watcher(call, site)

@@ -5,7 +5,6 @@ Every rank holds the same evidence, so all reach the same verdicts and make the 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from mmengine.runner import Runner
 
 from mmext.engine.dist import first_message, unwrapped
 
-from . import diagnosis as causes
+from ..base.journal import Event
+from . import diagnosis
 from .positives import PositiveCounter, PositiveCounts
 from .sample_images import SampleImage, load_sample, sample_source
 from .sample_scores import Outcome, Score, no_score_threshold, predict, score
@@ -22,15 +22,6 @@ from .trend import Trend, is_zero
 
 # Fewer than these say too little about an assigner, or about the labels.
 _LEAST_OBJECTS, _LEAST_IMAGES = 50, 100
-
-
-@dataclass(frozen=True)
-class ModelProblem:
-    """An event's kind, its message and its further fields."""
-
-    kind: str
-    message: str
-    fields: dict[str, Any] = field(default_factory=dict)
 
 
 class ModelChecks:
@@ -59,11 +50,11 @@ class ModelChecks:
         self._empty_images: int | None = 0
         # Each is reported once. Accuracy is reported again after it has recovered.
         self._reported: set[str] = set()
-        self._starved: str | None = None
+        self._no_positives: str | None = None
 
         self._source, dataset = sample_source(runner)
         self._classes = _classes(dataset)
-        self._mismatch = causes.of_class_lists(
+        self._mismatch = diagnosis.diagnose_class_lists(
             _classes(runner.train_dataloader.dataset), self._classes
         )
         if self._mismatch:
@@ -91,7 +82,7 @@ class ModelChecks:
     def end_step(self) -> None:
         self._counter.detach()
 
-    def judge_positives(self) -> list[ModelProblem]:
+    def judge_positives(self) -> list[Event]:
         """Take the assigners' counts, and find those that leave too many objects out."""
         ranks = all_gather_object((self._counter.take(), self._empty_images))
         for tallies, _ in ranks:
@@ -101,30 +92,30 @@ class ModelChecks:
         findings = []
         empty = [images for _, images in ranks]
         if None not in empty and sum(empty) >= _LEAST_IMAGES and self._first_time("labels"):
-            self._starved = (
+            self._no_positives = (
                 f"None of the {sum(empty)} training images so far had an object. Check ann_file, "
                 "that the names in metainfo's classes are those in the labels, and that the "
                 "pipeline does not crop or filter all objects away."
             )
-            findings.append(ModelProblem("no_positives", self._starved))
+            findings.append(Event("no_positives", self._no_positives))
         for stage, (name, tally) in enumerate(list(self._unjudged.items())):
             if tally.objects < _LEAST_OBJECTS:
                 continue
             self._unjudged[name] = PositiveCounts()
             # A later stage matches the boxes of an earlier one, which are poor at first.
-            excused = tally.backed_up or (stage > 0 and self._iteration < self._patience)
+            excused = tally.adds_gt_as_proposals or (stage > 0 and self._iteration < self._patience)
             share = tally.unmatched / tally.objects
             if share > self._max_unmatched and not excused and self._first_time(name):
-                self._starved = (
+                self._no_positives = (
                     f"{name} gave no positive anchor to {share:.0%} of {tally.objects} objects by "
                     f"train iteration {self._iteration}, so it teaches nothing of them. "
-                    f"{causes.of_no_positives(tally)}"
+                    f"{diagnosis.diagnose_no_positives(tally)}"
                 )
                 fields = {"assigner": name, **tally.metrics()}
-                findings.append(ModelProblem("no_positives", self._starved, fields))
+                findings.append(Event("no_positives", self._no_positives, fields))
         return findings
 
-    def judge_accuracy(self) -> tuple[dict[str, Any], list[ModelProblem]]:
+    def judge_accuracy(self) -> tuple[dict[str, Any], list[Event]]:
         """Score the sample, and give the record of this check with what it found."""
         outcomes, failure = self._predict()
         result = score(outcomes)
@@ -132,7 +123,7 @@ class ModelChecks:
         spoilt = first_message(_not_finite(self._model)) if is_zero(result) else None
         if failure and not spoilt:
             new = self._first_time("check_error")
-            return record, [ModelProblem("check_error", _cannot_score(failure))] if new else []
+            return record, [Event("check_error", _cannot_score(failure))] if new else []
 
         if not failure:
             self.trend.add(result, self._iteration, self._lr)
@@ -146,7 +137,7 @@ class ModelChecks:
         if kind is None or not self._first_time("accuracy"):
             return record, []
         message = f"{self._symptom(kind, result)} {spoilt or self._cause(kind, outcomes, result)}"
-        return record, [ModelProblem(kind, message, {"mAP": record["metrics"]["mAP"]})]
+        return record, [Event(kind, message, {"mAP": record["metrics"]["mAP"]})]
 
     @property
     def _iteration(self) -> int:
@@ -214,21 +205,21 @@ class ModelChecks:
                 "ann_file, and that the names in metainfo's classes are those in the labels."
             )
         collapsed = kind == "collapse"
-        if not collapsed and (known := self._mismatch or self._starved):
+        if not collapsed and (known := self._mismatch or self._no_positives):
             return known
-        if wrong := causes.of_boxes(outcomes, self._classes):
+        if wrong := diagnosis.diagnose_boxes(outcomes, self._classes):
             return wrong
         with no_score_threshold(self._model):
             unfiltered, _ = self._predict()
-        if hidden := causes.of_threshold(outcomes, unfiltered):
+        if hidden := diagnosis.diagnose_threshold(outcomes, unfiltered):
             return hidden
-        if wrong := causes.of_boxes(unfiltered, self._classes):
+        if wrong := diagnosis.diagnose_boxes(unfiltered, self._classes):
             return wrong
         history = self._runner.message_hub.log_scalars.get("train/loss")
         losses = [] if history is None else history.data[0]
         silent = "" if result.detections else "The model detects nothing. "
         lr_at_best = self.trend.best_lr if collapsed else None
-        return silent + causes.of_training(losses, self._lr, lr_at_best)
+        return silent + diagnosis.diagnose_training(losses, self._lr, lr_at_best)
 
 
 def _classes(dataset: Any) -> Sequence[str]:

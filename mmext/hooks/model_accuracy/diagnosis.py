@@ -18,7 +18,7 @@ from .sample_scores import Outcome, score
 _EXPLAINS, _GAIN = 0.3, 3
 
 
-def of_no_positives(tally: PositiveCounts) -> str:
+def diagnose_no_positives(tally: PositiveCounts) -> str:
     """Why an assigner matched no anchor to so many objects."""
     thresholds = "lower the assigner's pos_iou_thr and min_pos_iou, with match_low_quality=True"
     if not tally.examples:
@@ -62,7 +62,7 @@ def of_no_positives(tally: PositiveCounts) -> str:
     return f"{typical}, which the anchors cover, so the assigner is too strict: {thresholds}."
 
 
-def of_class_lists(training: Sequence[str], sample: Sequence[str]) -> str | None:
+def diagnose_class_lists(training: Sequence[str], sample: Sequence[str]) -> str | None:
     """Whether a label means one class in training and another in the sample."""
     for label, (taught, asked) in enumerate(zip(training, sample, strict=False)):
         if taught != asked:
@@ -73,7 +73,7 @@ def of_class_lists(training: Sequence[str], sample: Sequence[str]) -> str | None
     return None
 
 
-def of_threshold(outcomes: Sequence[Outcome], unfiltered: Sequence[Outcome]) -> str | None:
+def diagnose_threshold(outcomes: Sequence[Outcome], unfiltered: Sequence[Outcome]) -> str | None:
     """Whether good detections are hidden, as ``unfiltered``, made with no threshold, shows."""
     shown, hidden = score(outcomes).mean_ap, score(unfiltered).mean_ap
     if hidden < max(0.1, _GAIN * shown):
@@ -85,7 +85,7 @@ def of_threshold(outcomes: Sequence[Outcome], unfiltered: Sequence[Outcome]) -> 
     )
 
 
-def of_boxes(outcomes: Sequence[Outcome], classes: Sequence[str]) -> str | None:
+def diagnose_boxes(outcomes: Sequence[Outcome], classes: Sequence[str]) -> str | None:
     """Whether the best detections would be right with another class, angle or scale."""
     outcomes = [_best_detections(outcome) for outcome in outcomes]
     objects = max(sum(len(outcome.truth.labels) for outcome in outcomes), 1)
@@ -135,7 +135,7 @@ def of_boxes(outcomes: Sequence[Outcome], classes: Sequence[str]) -> str | None:
     return None
 
 
-def of_training(losses: Sequence[float], lr: float, lr_at_best: float | None) -> str:
+def diagnose_training(losses: Sequence[float], lr: float, lr_at_best: float | None) -> str:
     """What the loss and the learning rate suggest. ``lr_at_best`` is given after a collapse."""
     if lr_at_best and lr > 2 * lr_at_best:
         return (

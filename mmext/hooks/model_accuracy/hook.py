@@ -14,11 +14,11 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
 from ..base.final_report import report_at_end, report_before_stopping
-from ..base.journal import Journal
+from ..base.journal import Event, Journal
 from ..base.order import warn_if_misplaced
 
 if TYPE_CHECKING:
-    from .checks import ModelChecks, ModelProblem
+    from .checks import Event, ModelChecks
 
 # The assigners are also judged this early, since wrong anchors need no training to show.
 _FIRST_LOOK = 20
@@ -167,7 +167,7 @@ class ModelAccuracyHook(Hook):
             values = ", ".join(f"{key} {value:.3f}" for key, value in known.items())
             runner.logger.info(f"Model check at train iteration {runner.iter + 1}: {values}")
 
-    def _report(self, runner: Runner, findings: list["ModelProblem"]) -> None:
+    def _report(self, runner: Runner, findings: list[Event]) -> None:
         if runner.rank == 0:
             for finding in findings:
                 self._journal.event(finding.kind, finding.message, **finding.fields)

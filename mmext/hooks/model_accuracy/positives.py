@@ -39,7 +39,7 @@ class PositiveCounts:
         unmatched: The objects that got no positive.
         examples: Some of those, as ``(cx, cy, w, h, angle)``.
         anchors: The range of the anchors that they failed to match, where these are fixed boxes.
-        backed_up: Whether a sampler then adds each object itself as a positive.
+        adds_gt_as_proposals: Whether a sampler then adds each object itself as a positive.
     """
 
     objects: int = 0
@@ -47,7 +47,7 @@ class PositiveCounts:
     unmatched: int = 0
     examples: list[list[float]] = field(default_factory=list)
     anchors: AnchorRange | None = None
-    backed_up: bool = False
+    adds_gt_as_proposals: bool = False
 
     def add(self, other: "PositiveCounts") -> None:
         self.objects += other.objects
@@ -55,7 +55,7 @@ class PositiveCounts:
         self.unmatched += other.unmatched
         self.examples = (self.examples + other.examples)[-_EXAMPLES:]
         self.anchors = other.anchors or self.anchors
-        self.backed_up |= other.backed_up
+        self.adds_gt_as_proposals |= other.adds_gt_as_proposals
 
     def metrics(self) -> dict[str, float | None]:
         """The mean number of positives, and the share of objects with none."""
@@ -70,50 +70,58 @@ class PositiveCounter:
     """Reads the results of every assigner that a model's modules hold, and changes none of them."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._first_calls: dict[str, _Tap] = {}
-        taps: dict[int, _Tap] = {}
+        self._first_calls: dict[str, _AssignerProbe] = {}
+        probes: dict[int, _AssignerProbe] = {}
         for name, assigner, owner in _assigners(model):
-            if id(assigner) not in taps:
-                taps[id(assigner)] = _Tap(name, assigner, _adds_objects(owner), self._first_calls)
-        self._taps = list(taps.values())
+            if id(assigner) not in probes:
+                probes[id(assigner)] = _AssignerProbe(
+                    name, assigner, _adds_objects(owner), self._first_calls
+                )
+        self._probes = list(probes.values())
 
     def attach(self) -> None:
         """Begin to count. Between steps the model should be as it was, to be copied or pickled."""
-        for tap in self._taps:
-            tap.attach()
+        for probe in self._probes:
+            probe.attach()
 
     def detach(self) -> None:
-        for tap in self._taps:
-            tap.detach()
+        for probe in self._probes:
+            probe.detach()
 
     def take(self) -> dict[str, PositiveCounts]:
         """Hand over the counts since the last time, by assigner, in the order of their calls."""
-        return {name: tap.take() for name, tap in self._first_calls.items()}
+        return {name: probe.take() for name, probe in self._first_calls.items()}
 
 
-class _Tap:
+class _AssignerProbe:
     """Counts on the matches' device, so that only :meth:`take` makes the host wait."""
 
     def __init__(
-        self, name: str, assigner: Any, backed_up: bool, first_calls: dict[str, "_Tap"]
+        self,
+        name: str,
+        assigner: Any,
+        adds_gt_as_proposals: bool,
+        first_calls: dict[str, "_AssignerProbe"],
     ) -> None:
         self._name, self._assigner, self._first_calls = name, assigner, first_calls
-        self._backed_up = backed_up
+        self._adds_gt_as_proposals = adds_gt_as_proposals
         # One function for the whole run, or a compiled step would be compiled again.
-        self._stand_ins = {"assign": _followed_by(assigner.assign, self._count_image)}
+        self._wrappers = {"assign": _followed_by(assigner.assign, self._count_image)}
         if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
-            self._stand_ins["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
+            self._wrappers["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
         self._patch = ExitStack()
         self._reset()
 
     def attach(self) -> None:
-        self._patch.push(patch("assigners", self._assigner, **self._stand_ins))
+        self._patch.push(patch("assigners", self._assigner, **self._wrappers))
 
     def detach(self) -> None:
         self._patch.close()
 
     def take(self) -> PositiveCounts:
-        tally = PositiveCounts(objects=self._objects, backed_up=self._backed_up)
+        tally = PositiveCounts(
+            objects=self._objects, adds_gt_as_proposals=self._adds_gt_as_proposals
+        )
         self._sum_up()
         if self._counts:
             tally.positives, tally.unmatched = self._counts[0].tolist()
@@ -200,12 +208,12 @@ def _followed_by(assign: Callable[..., Any], count: Callable[..., None]) -> Call
     """Wrap ``assign``. torch.compile still compiles it, and neither the wrapper nor ``count``."""
     count = torch.compiler.disable(count)
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         result = assign(*args, **kwargs)
         count(result, *args, **kwargs)
         return result
 
-    return torch.compiler.disable(stand_in, recursive=False)
+    return torch.compiler.disable(wrapped, recursive=False)
 
 
 def _assigners(model: torch.nn.Module) -> Iterator[tuple[str, Any, torch.nn.Module]]:

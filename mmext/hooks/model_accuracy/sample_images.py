@@ -146,7 +146,8 @@ def _with_scale_factor(results: dict[str, Any]) -> dict[str, Any]:
 def _label_steps(steps: Sequence[Step]) -> list[Step]:
     """The steps that read the labels. Conversions after the first weaken them for training."""
     readers = [step for step in steps if _is(step, _READS_LABELS)]
-    return readers and readers + [step for step in steps if _is(step, _CONVERTS_BOXES)][:1]
+    conversions = [step for step in steps if _is(step, _CONVERTS_BOXES)]
+    return readers + conversions[:1] if readers else []
 
 
 def _is(step: Step, name: re.Pattern[str]) -> bool:

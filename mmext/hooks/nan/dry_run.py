@@ -16,7 +16,7 @@ from ..base.optimizers import each_wrapper
 
 
 @contextmanager
-def rehearsing(
+def dry_run_step(
     model: torch.nn.Module, optim_wrapper: Any, backward: Callable[..., None]
 ) -> Iterator[None]:
     """In this block a step calls ``backward`` in place of the wrapper's, and updates nothing.
@@ -28,22 +28,22 @@ def rehearsing(
     with ExitStack() as undo:
         undo.enter_context(random_state_kept())
         # DDP would count a gradient that reached a real weight as part of its next step.
-        stand_ins = {weight: _stand_in(weight) for weight in model.parameters()}
+        aliases = {weight: _detached_alias(weight) for weight in model.parameters()}
         for module in model.modules():
-            undo.callback(_put_back, vars(module), dict(vars(module)))
-            undo.callback(_put_back, module._buffers, dict(module._buffers))
+            undo.callback(_restore_dict, vars(module), dict(vars(module)))
+            undo.callback(_restore_dict, module._buffers, dict(module._buffers))
             weights = module._parameters
-            undo.callback(_put_back, weights, dict(weights))
-            weights.update({name: stand_ins[w] for name, w in weights.items() if w is not None})
+            undo.callback(_restore_dict, weights, dict(weights))
+            weights.update({name: aliases[w] for name, w in weights.items() if w is not None})
         for buffer in model.buffers():
-            undo.callback(_refill, buffer, buffer.detach().clone())
-        for weight in stand_ins:  # A model may hold its weights elsewhere too.
+            undo.callback(_restore_buffer, buffer, buffer.detach().clone())
+        for weight in aliases:  # A model may hold its weights elsewhere too.
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         for wrapper in each_wrapper(optim_wrapper):
-            undo.callback(_put_back, vars(wrapper), dict(vars(wrapper)))
+            undo.callback(_restore_dict, vars(wrapper), dict(vars(wrapper)))
             undo.enter_context(
-                patch("dry_run", wrapper, backward=backward, step=_nothing, zero_grad=_nothing)
+                patch("dry_run", wrapper, backward=backward, step=_noop, zero_grad=_noop)
             )
         # SyncBatchNorm, MMEngine and MMDetection all ask this before a collective.
         undo.enter_context(patch("single_process", torch.distributed, is_initialized=lambda: False))
@@ -51,7 +51,7 @@ def rehearsing(
         yield
 
 
-def _stand_in(weight: Parameter) -> Parameter:
+def _detached_alias(weight: Parameter) -> Parameter:
     twin = Parameter(weight.detach(), weight.requires_grad)
     vars(twin).update(vars(weight))
     if weight.requires_grad:
@@ -60,16 +60,16 @@ def _stand_in(weight: Parameter) -> Parameter:
     return twin
 
 
-def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+def _restore_dict(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     for name in attributes.keys() - before.keys():
         del attributes[name]
     attributes.update(before)
 
 
-def _refill(buffer: Tensor, before: Tensor) -> None:
+def _restore_buffer(buffer: Tensor, before: Tensor) -> None:
     if not torch.equal(buffer, before):
         buffer.detach().copy_(before)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _noop(*args: Any, **kwargs: Any) -> None:
     pass

@@ -14,8 +14,8 @@ from mmext.engine.dist import largest_of_ranks
 from mmext.engine.random_state import RandomState
 
 from ..base.journal import Journal
-from ..base.optimizers import each_wrapper, scales_loss, surround
-from ..base.own_time import own_work
+from ..base.optimizers import each_wrapper, scales_loss, wrap_method
+from ..base.overhead import hook_overhead
 from .batches import image_files
 from .origin import Replayer
 from .overflows import OverflowJudge
@@ -65,7 +65,7 @@ class FiniteGuard:
         self._reports = 0
         for wrapper in each_wrapper(replayer.optim_wrapper):
             check = functools.partial(self._check, wrapper, OverflowJudge())
-            patches.push(surround(wrapper, "backward", after=check))
+            patches.push(wrap_method(wrapper, "backward", after=check))
 
     def keep(self, batch: Any) -> None:
         """Hold the batch of the step that is about to run. Nothing is copied."""
@@ -84,7 +84,7 @@ class FiniteGuard:
         if self._kept is None:
             return
         self.checks += 1
-        with own_work():
+        with hook_overhead():
             groups = wrapper.optimizer.param_groups
             grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
             totals = _totals([loss.detach(), *grads])
@@ -102,7 +102,7 @@ class FiniteGuard:
         if not bad:
             self._in_streak = False
         elif not (ordinary or self._in_streak or self._reports == _MOST_REPORTS):
-            with own_work():
+            with hook_overhead():
                 own = self._explain(wrapper, not flags[0], *self._kept) if flags.any() else None
                 self._report(own)
 
@@ -112,7 +112,7 @@ class FiniteGuard:
             self._in_streak = True
             self._reports += 1
             best = max(findings, key=lambda finding: finding.explained)
-            last = " Later ones will not be reported." * (self._reports == _MOST_REPORTS)
+            last = " Later ones will not be reported." if self._reports == _MOST_REPORTS else ""
             self._found(best._replace(message=best.message + last))
 
     def _explain(

@@ -15,7 +15,7 @@ from mmext.ops.runtime.observers import Observer, OpCall, observing_alone
 
 from ..records import Site
 from .batches import bad_labels, without
-from .dry_run import rehearsing
+from .dry_run import dry_run_step
 from .tracer import NaNTracer, Origin, all_finite
 
 _IN_THE_BATCH = Origin(
@@ -114,7 +114,7 @@ class Replayer:
         observe: Observer,
         tracer: AbstractContextManager[Any],
     ) -> None:
-        with rehearsing(self.model, self.optim_wrapper, backward), observing_alone(observe):
+        with dry_run_step(self.model, self.optim_wrapper, backward), observing_alone(observe):
             state.restore()
             with watch_mmcv(), tracer:
                 # The class's method, since the instance may hold a compiled or a watched one.

@@ -13,11 +13,13 @@ class OverflowJudge:
         self._settled = 1.0
         self._settling = True
         self._skipped_at: float | None = None  # The scale of the last update, if it was skipped.
-        self._spoilt = False
+        self._accumulated_overflow = False
 
     def is_ordinary(self, scale: float, *, has_nan: bool) -> bool:
         """Whether gradients that are not finite, of a finite loss, are the scaler's doing."""
-        if self._spoilt:  # They have been accumulated onto some that were judged already.
+        if (
+            self._accumulated_overflow
+        ):  # They have been accumulated onto some that were judged already.
             return True
         if scale <= 1 or scale == self._skipped_at:
             return False
@@ -26,7 +28,7 @@ class OverflowJudge:
 
     def note(self, scale: float, *, finite: bool, updates: bool) -> None:
         """Take note of a backward pass. ``updates`` says that the optimiser's turn follows."""
-        self._spoilt = not finite and not updates
+        self._accumulated_overflow = not finite and not updates
         if not updates:
             return
         if finite and self._settling:

@@ -4,14 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from mmext.ops.runtime.accuracy import Comparison, check, severity
 from mmext.ops.runtime.observers import OpCall
 from mmext.ops.spec import no_reference
 from mmext.utils import format_table
 
-from ..base.journal import Journal
+from ..base.journal import Event, Journal
 from ..nan.tracer import all_finite
 from ..records import Site
 from .call_sampler import Kernel
@@ -22,14 +21,8 @@ from .fallback import Fallback
 _SAMPLES_OF_A_SUSPECT = 16
 
 
-class _Event(NamedTuple):
-    kind: str
-    message: str
-    fields: dict[str, Any]
-
-
 @dataclass
-class _Tally:
+class _KernelStats:
     """One kernel's checks over the run."""
 
     checks: int = 0
@@ -59,10 +52,10 @@ class CallChecks:
         self._journal, self._thresholds = journal, thresholds
         self._failed_calls, self._fallback = failed_calls, fallback
         self._results: list[tuple[Site, Comparison]] = []
-        self._events: list[_Event] = []
+        self._events: list[Event] = []
         self._not_finite = 0  # Among the results.
         self._not_finite_phases: set[str] = set()
-        self._tallies: defaultdict[Kernel, _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[Kernel, _KernelStats] = defaultdict(_KernelStats)
         self._seed = 0
 
     @property
@@ -133,7 +126,7 @@ class CallChecks:
                     break
         except Exception as error:  # A reference that runs out of memory must not end training.
             message = f"{self._place(site)} could not be checked: {type(error).__name__}: {error}"
-            self._events.append(_Event("check_error", message, site._asdict()))
+            self._events.append(Event("check_error", message, site._asdict()))
             return
         self._results.append((site, result))
         if result.passed:
@@ -146,14 +139,14 @@ class CallChecks:
             f"threshold of {result.threshold:g}.{note}"
         )
         fields = {**site._asdict(), **result._asdict(), "replay": file}
-        self._events.append(_Event("op_mismatch", message, fields))
+        self._events.append(Event("op_mismatch", message, fields))
         if self._fallback is not None:
             self._fallback.kernels.add((site.op, site.direction))
             message = (
                 f"From {self._journal.when} on, every call of {site.op} {site.direction} returns "
                 "its reference's result, which is much slower."
             )
-            self._events.append(_Event("fallback", message, site._asdict()))
+            self._events.append(Event("fallback", message, site._asdict()))
 
     def _note_not_finite(self, call: OpCall, site: Site) -> None:
         """Kernel and reference agree on NaN in a diverged model, so such a call passes."""
@@ -174,7 +167,7 @@ class CallChecks:
         )
         message = f"{self._place(site)} gave values that are not finite. {origin}"
         fields = {**site._asdict(), "inputs_finite": inputs_finite}
-        self._events.append(_Event("not_finite", message, fields))
+        self._events.append(Event("not_finite", message, fields))
 
 
 def _measures(result: Comparison) -> dict[str, str]:

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from mmext.ops.runtime.accuracy import quietly
+from mmext.ops.runtime.accuracy import isolated_check
 from mmext.ops.runtime.observers import OpCall, device_of
 
 from ..base.journal import Journal
@@ -41,7 +41,7 @@ class FailedCalls:
         stem = re.sub(r"[^A-Za-z0-9_]", "_", site.op)[:60]
         name = f"{FOLDER}/{stem}_{site.direction}_rank{self._rank}_{len(self._saved)}.safetensors"
         try:
-            with quietly(device_of(call.args)):
+            with isolated_check(device_of(call.args)):
                 # The whole call is the better evidence, but one must not crowd out the others.
                 if saved.size() > self._room / 2 and call.spec.shrink is not None:
                     args, outputs = call.spec.shrink(call.args, call.outputs, random.Random(seed))

@@ -10,7 +10,7 @@ from mmext.ops.spec import no_reference
 from mmext.utils import UserError
 
 from ..base.optimizers import each_wrapper, scales_loss
-from ..base.own_time import own_work
+from ..base.overhead import hook_overhead
 from ..nan.tracer import floats_in
 from .call_sampler import Kernel
 
@@ -35,7 +35,7 @@ class Fallback:
         # A user's kernel that is made of torch's operators gets its gradient from autograd.
         differentiable = any(output.requires_grad for output in call.outputs)
         with (
-            own_work(waits_for_gpu=True),
+            hook_overhead(waits_for_gpu=True),
             torch.set_grad_enabled(differentiable),
             torch.autocast(device_of(call.args).type, enabled=False),
         ):

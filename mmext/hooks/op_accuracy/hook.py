@@ -16,7 +16,7 @@ from mmext.utils.arguments import Arguments
 
 from ..base.final_report import report_before_stopping
 from ..base.optimizers import each_wrapper, scales_loss
-from ..base.own_time import own_work
+from ..base.overhead import hook_overhead
 from ..base.sampling_hook import SamplingHook
 from ..base.watched_step import WatchedStep
 from ..nan.finite_guard import FiniteGuard, NonFiniteStep
@@ -88,8 +88,8 @@ class OpAccuracyHook(SamplingHook):
         }
         self.check_finite = valid.boolean("check_finite", check_finite)
         self.max_saved_mb = valid.number("max_saved_mb", max_saved_mb)
-        self._rotations: dict[str, CallSampler] = {}
-        self._rotation = CallSampler(self.max_calls)
+        self._samplers: dict[str, CallSampler] = {}
+        self._sampler = CallSampler(self.max_calls)
         self._checks: CallChecks
         self._fallback = Fallback()
         self._guard: FiniteGuard | None = None
@@ -144,7 +144,7 @@ class OpAccuracyHook(SamplingHook):
         self._guard = self._rescue = None
         super().after_run(runner)
 
-    def _meet(self, runner: Runner) -> None:
+    def _setup(self, runner: Runner) -> None:
         # Not in __init__: a user's operator may be registered as late as the model is built.
         if self.thresholds:
             _require_operators(self.thresholds)
@@ -178,14 +178,14 @@ class OpAccuracyHook(SamplingHook):
         self._checks.report(runner.logger)  # What the replay of a harmless overflow examined.
 
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
-        self._rotation = self._rotations.setdefault(phase, CallSampler(self.max_calls))
-        self._rotation.next_step()
+        self._sampler = self._samplers.setdefault(phase, CallSampler(self.max_calls))
+        self._sampler.next_step()
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # This cannot wait for the end of the step, by when outputs and weights have been changed
         # in place.
-        if self._checks.can_check(call) and self._rotation.takes((site.op, site.direction)):
-            with own_work(waits_for_gpu=True):
+        if self._checks.can_check(call) and self._sampler.takes((site.op, site.direction)):
+            with hook_overhead(waits_for_gpu=True):
                 if not self._may_have_overflowed(call):
                     self._checks.check(call, site)
         self._fallback(call)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmext.compat.mmcv_watch import mmcv_specs
-from mmext.ops.runtime.accuracy import allowance, beside_reference, measure, severity
+from mmext.ops.runtime.accuracy import measure, pair_with_reference, severity, underflow_tolerance
 from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.runtime.registry import registered_ops
 from mmext.ops.runtime.user_operators import import_operators
@@ -91,9 +91,9 @@ def _compare(spec: OpSpec, saved: SavedCall, outputs: Outputs) -> tuple[bool, st
     """Whether ``outputs`` pass, and an account of the worst of them."""
     size = sum(t.numel() for t in (*saved.args, *outputs) if isinstance(t, Tensor))
     # The sample is tried too, since a few wrong elements can drown in the whole call's sums.
-    seeds = [None] if saved.seed is None else [None, saved.seed][size > _WHOLE_UP_TO :]
+    seeds = [saved.seed] if saved.seed is None or size > _WHOLE_UP_TO else [None, saved.seed]
     for seed in seeds:
-        pairs = beside_reference(spec, saved.args, outputs, seed=seed)
+        pairs = pair_with_reference(spec, saved.args, outputs, seed=seed)
         results = [measure(pair, saved.threshold, saved.args) for pair in pairs]
         index = max(range(len(pairs)), key=lambda i: severity(results[i]))
         worst, pair = results[index], pairs[index]
@@ -121,7 +121,7 @@ def _where(pair: Pair, threshold: float, inputs: Args) -> str:
     alike = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0)
     typical = expected.nan_to_num(0, 0, 0).abs().mean() if pair.rule == "relative" else 1
-    wrong = (error > threshold * typical + allowance(pair, inputs).cpu()).nonzero()
+    wrong = (error > threshold * typical + underflow_tolerance(pair, inputs).cpu()).nonzero()
     if not len(wrong):
         wrong = (~alike).nonzero()
     extents = ", ".join(f"{int(axis.min())}:{int(axis.max()) + 1}" for axis in wrong.T)

@@ -17,7 +17,7 @@ from mmext.registry import HOOKS
 from mmext.utils import UserError, format_table
 from mmext.utils.arguments import Arguments
 
-from ..base.own_time import own_work
+from ..base.overhead import hook_overhead
 from ..base.sampling_hook import SamplingHook
 from ..base.watched_step import WatchedStep
 from ..breakdown import DATA, OPERATORS, Breakdown
@@ -162,7 +162,7 @@ class OpProfilerHook(SamplingHook):
         self._data_clock = self._optimizer_clock = None
         super().after_run(runner)
 
-    def _meet(self, runner: Runner) -> None:
+    def _setup(self, runner: Runner) -> None:
         self._data_clock = self._optimizer_clock = None
         if self.torch_interval and any(isinstance(hook, ProfilerHook) for hook in runner.hooks):
             self.torch_interval = 0
@@ -197,7 +197,7 @@ class OpProfilerHook(SamplingHook):
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # No tensor is kept, and a CUDA timer is read only after the step.
-        with own_work():
+        with hook_overhead():
             self._calls.append((site, call.timer, call.spec.cost(*call.args)))
 
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:

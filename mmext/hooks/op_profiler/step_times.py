@@ -11,7 +11,7 @@ from mmext.compat.patching import patch
 from mmext.ops.runtime.observers import profiled_range
 from mmext.ops.runtime.timer import Timer
 
-from ..base.optimizers import each_wrapper, surround
+from ..base.optimizers import each_wrapper, wrap_method
 
 # The name under which torch.profiler shows clipping and the optimiser.
 OPTIMIZER_RANGE = "clipping and optimiser"
@@ -48,7 +48,7 @@ class OptimizerClock:
         self._range = ExitStack()
         for wrapper in each_wrapper(optim_wrapper):
             for name in ("step", "zero_grad"):
-                patches.push(surround(wrapper, name, before=self._enter, after=self._leave))
+                patches.push(wrap_method(wrapper, name, before=self._enter, after=self._leave))
 
     def start(self) -> None:
         self._timers = []

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity
 from mmext.ops.runtime.observers import KERNEL_RANGE
 from mmext.utils.files import atomic_write
 
-from ..base.own_time import OWN_RANGE
+from ..base.overhead import OVERHEAD_RANGE
 from ..records import Site
 from .step_times import OPTIMIZER_RANGE
 
@@ -37,7 +37,7 @@ _KINDS = {
 # Winograd's kernels stand in for torch's convolution.
 _TORCHS_OWN = ("aten::", "mmext_layers::")
 _COMPILED = ("## Call CompiledFxGraph", "CompiledFunction")
-_TIMED_ELSEWHERE = (KERNEL_RANGE, OPTIMIZER_RANGE, OWN_RANGE)
+_TIMED_ELSEWHERE = (KERNEL_RANGE, OPTIMIZER_RANGE, OVERHEAD_RANGE)
 
 
 class TorchTimes:

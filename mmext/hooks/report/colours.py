@@ -15,11 +15,11 @@ _OPERATORS = (
 _GREYS = ("#a2aec4", "#c5cddb", "#b1bbce", "#d3d9e4", "#8f9cb5", "#bcc5d5")
 
 
-def of_operators(runs: Sequence[Run]) -> dict[str, str]:
+def operator_colours(runs: Sequence[Run]) -> dict[str, str]:
     timed = [op for run in runs for timing in run.timings.values() for op in timing.operators()]
     checked = [op for run in runs for op, _, _ in run.checks.tallies]
     return dict(zip(dict.fromkeys(timed + checked), cycle(_OPERATORS)))
 
 
-def of_other_parts(names: Sequence[str]) -> dict[str, str]:
+def other_part_colours(names: Sequence[str]) -> dict[str, str]:
     return dict(zip((name for name in names if name not in PARTS), cycle(_GREYS))) | PARTS

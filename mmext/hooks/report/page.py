@@ -25,13 +25,13 @@ _METRICS = {
 
 def render(runs: Sequence[Run]) -> str:
     """The HTML of one run's report, or of two runs' comparison."""
-    palette = colours.of_operators(runs)
+    palette = colours.operator_colours(runs)
     return render_document(
         __package__,
         "page.html",
         runs=list(zip(_labels(runs), runs, RUNS[-len(runs) :], strict=True)),
         headline=re.split(r"(?<=\.) (?=[A-Z])", summary.headline(runs), maxsplit=1),
-        tiles=summary.tiles(runs),
+        key_figures=summary.key_figures(runs),
         notes=notes_of(runs),
         phases=[_phase(runs, phase, palette) for phase in summary.phases_of(runs)],
         checks=_checks(runs, palette),

@@ -10,7 +10,7 @@ from .run import Run
 PHASES = {"train": "training", "val": "validation", "test": "test"}
 
 
-class Tile(NamedTuple):
+class KeyFigure(NamedTuple):
     """A figure, with a value for each run."""
 
     label: str
@@ -48,7 +48,7 @@ def headline(runs: Sequence[Run]) -> str:
     return text
 
 
-def tiles(runs: Sequence[Run]) -> list[Tile]:
+def key_figures(runs: Sequence[Run]) -> list[KeyFigure]:
     result = []
     for phase in phases_of(runs)[:1]:
         timings = [run.timings.get(phase) for run in runs]
@@ -60,13 +60,13 @@ def tiles(runs: Sequence[Run]) -> list[Tile]:
                 ms = timing.step_ms if unit == "step" else timing.iteration_ms
                 times[index] = f"{figure(ms)} ms"
                 shares[index] = share(sum(timing.operators().values()), ms).text
-        result.append(Tile(f"Mean {PHASES.get(phase, phase)} {unit}", times))
-        result.append(Tile(f"Operators' share of the {unit}", shares))
+        result.append(KeyFigure(f"Mean {PHASES.get(phase, phase)} {unit}", times))
+        result.append(KeyFigure(f"Operators' share of the {unit}", shares))
     if any(run.checks.count for run in runs):
         checks = [run.checks for run in runs]
         passed = [f"{c.count - c.failures:,} of {c.count:,}" if c.count else ABSENT for c in checks]
-        result.append(Tile("Operator checks passed", passed, [c.failures > 0 for c in checks]))
+        result.append(KeyFigure("Operator checks passed", passed, [c.failures > 0 for c in checks]))
     if any("mAP" in run.scores.latest for run in runs):
         scores = [number(run.scores.latest.get("mAP")).text for run in runs]
-        result.append(Tile("Latest mAP on the sample", scores))
+        result.append(KeyFigure("Latest mAP on the sample", scores))
     return result

@@ -35,7 +35,7 @@ def slices(timings: Sequence[Timing], palette: Mapping[str, str]) -> list[list[S
     detail = min(timing.detail for timing in timings)
     others = [timing.other_parts(detail) for timing in timings]
     ranked = [sorted(parts, key=lambda name: -parts[name]) for parts in others]
-    greys = colours.of_other_parts(list(dict.fromkeys(name for run in ranked for name in run)))
+    greys = colours.other_part_colours(list(dict.fromkeys(name for run in ranked for name in run)))
     result = []
     for timing, parts, names in zip(timings, others, ranked, strict=True):
         order = list(timing.operators())

@@ -18,7 +18,7 @@ from mmext.utils.state_dicts import require_related_tensors
 
 from ..host_copies import keep_host_labels
 from ..layers.cpu.conv3x3 import speed_up_all
-from ..layers.cpu.winograd import suits_this_machine
+from ..layers.cpu.winograd import is_fast_on_this_cpu
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
@@ -88,7 +88,7 @@ class S2ANet(BaseDetector):
             for head, settings in zip(heads, head_training, strict=True)
         )
         self._check_heads_agree()
-        self.winograd = suits_this_machine() if winograd is None else winograd
+        self.winograd = is_fast_on_this_cpu() if winograd is None else winograd
         if self.winograd:
             speed_up_all(self, winograd=True)
         self._refine_is_list = not isinstance(bbox_head_refine, dict)

@@ -9,7 +9,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..task_modules import MaxIoUAssigner
-from ..task_modules.precision import precise
+from ..task_modules.precision import to_float32
 from ..tracing import is_traced, is_transformed
 
 
@@ -47,7 +47,7 @@ def map_sizes(maps: Sequence[Tensor]) -> list[tuple[int, ...]]:
 def flatten_levels(maps: Sequence[Tensor], columns: int) -> Tensor:
     """Join ``[B, A * columns, H, W]`` maps into ``[B, N, columns]``, in float32 or better."""
     rows = [level.permute(0, 2, 3, 1).reshape(level.size(0), -1, columns) for level in maps]
-    return precise(torch.cat(rows, dim=1))
+    return to_float32(torch.cat(rows, dim=1))
 
 
 def unpadded_anchors(generator: Any, maps: Sequence[Tensor], meta: dict) -> Tensor | None:

@@ -10,7 +10,7 @@ from mmext.utils import UserError
 from mmext.utils.devices import to_device
 
 from ..host_copies import on_host
-from ..task_modules.precision import precise
+from ..task_modules.precision import to_float32
 
 
 def checked_ground_truth(
@@ -97,4 +97,4 @@ def _check_boxes(boxes: Tensor, meta: dict) -> None:
 
 
 def _rows(boxes: Tensor) -> Tensor:
-    return precise(boxes.reshape(-1, 5))
+    return to_float32(boxes.reshape(-1, 5))

@@ -16,7 +16,7 @@ from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
-from ..task_modules.precision import precise
+from ..task_modules.precision import to_float32
 from ..task_modules.sampling import draw_samples, is_random_sampler
 from .anchors import AnchorCache, flatten_levels, match_anchors, unpadded_anchors
 from .ground_truth import image_name
@@ -66,7 +66,7 @@ class OrientedRPNHead(RPNHead):
             )
         scores, deltas = super().forward(x)
         # MMDetection makes the anchors in the type of the scores, which autocast would lower.
-        return [precise(level) for level in scores], [precise(level) for level in deltas]
+        return [to_float32(level) for level in scores], [to_float32(level) for level in deltas]
 
     def loss_by_feat(
         self,

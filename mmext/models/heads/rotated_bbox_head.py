@@ -12,7 +12,7 @@ from torch import Tensor
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
-from ..task_modules.precision import precise
+from ..task_modules.precision import to_float32
 from .losses import is_cross_entropy, is_l1
 from .postprocess import Postprocess, final_boxes
 
@@ -119,7 +119,7 @@ class RotatedBBoxHead(ConvFCBBoxHead):
         self, pos_priors: Tensor, neg_priors: Tensor, pos_gt_bboxes: Tensor, *args: Any, **kw: Any
     ) -> tuple[Tensor, ...]:
         # For an image without objects, MMDetection's sampler gives boxes of four columns.
-        targets = precise(pos_gt_bboxes).reshape(-1, 5)
+        targets = to_float32(pos_gt_bboxes).reshape(-1, 5)
         return super()._get_targets_single(pos_priors, neg_priors, targets, *args, **kw)
 
     def _predict_by_feat_single(
@@ -132,7 +132,7 @@ class RotatedBBoxHead(ConvFCBBoxHead):
         rcnn_test_cfg: dict | None = None,
     ) -> InstanceData:
         postprocess = Postprocess.from_config(rcnn_test_cfg)
-        logits = precise(cls_score)
+        logits = to_float32(cls_score)
         custom = self.custom_cls_channels
         scores = (self.loss_cls.get_activation(logits) if custom else logits.softmax(1))[:, :-1]
         rows, labels = postprocess.candidates(scores, [len(scores)])

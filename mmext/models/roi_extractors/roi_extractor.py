@@ -12,7 +12,7 @@ from mmext.registry import MODELS
 from mmext.utils import UserError
 
 from ..module_hooks import has_hooks
-from ..task_modules.precision import precise
+from ..task_modules.precision import to_float32
 
 _LAYERS = ("RoIPool", "RoIAlign", "RoIAlignRotated")
 
@@ -124,7 +124,7 @@ class RoIExtractor(BaseRoIExtractor):
             ``[N, C, ph, pw]``, in the RoIs' order and the first level's memory layout.
         """
         self._check(feats, rois)
-        rois = precise(rois)
+        rois = to_float32(rois)
         scaled = rois if roi_scale_factor is None else self.roi_rescale(rois, roi_scale_factor)
         if len(feats) == 1:
             return self.roi_layers[0](feats[0], scaled)

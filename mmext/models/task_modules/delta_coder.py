@@ -12,7 +12,7 @@ from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, check_convention, normalize_angle, regularize_boxes
 
 from ..constants import constant
-from .precision import precise
+from .precision import to_float32
 
 
 @TASK_UTILS.register_module()
@@ -84,7 +84,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         Returns:
             ``[..., 5]`` deltas.
         """
-        anchors, targets = precise(bboxes), precise(gt_bboxes)
+        anchors, targets = to_float32(bboxes), to_float32(gt_bboxes)
         if anchors.shape != targets.shape or anchors.size(-1) != 5:
             raise ValueError(
                 "DeltaXYWHTRBBoxCoder.encode: bboxes and gt_bboxes must both be [N, 5], "
@@ -94,7 +94,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         x, y, w, h, angle = regularize_boxes(targets, self.angle_version).unbind(-1)
         dx, dy = x - ax, y - ay
         if self.proj_xy:
-            dx, dy = _turn(dx, dy, -at)
+            dx, dy = _rotate(dx, dy, -at)
         turn = normalize_angle(angle - at, self.angle_version)
         if self.edge_swap:
             other = normalize_angle(angle - at + math.pi / 2, self.angle_version)
@@ -123,7 +123,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
             Boxes in the shape of ``pred_bboxes``. They need not be regular: see
             :func:`regularize_boxes`.
         """
-        anchors, deltas = precise(bboxes), precise(pred_bboxes)
+        anchors, deltas = to_float32(bboxes), to_float32(pred_bboxes)
         if anchors.shape != (*deltas.shape[:-1], 5) or deltas.size(-1) % 5:
             raise ValueError(
                 "DeltaXYWHTRBBoxCoder.decode: bboxes must be [N, 5] and pred_bboxes [N, 5 * K], "
@@ -139,7 +139,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         if self.add_ctr_clamp:
             dx, dy = (shift.clamp(-self.ctr_clamp, self.ctr_clamp) for shift in (dx, dy))
         if self.proj_xy:
-            dx, dy = _turn(dx, dy, at)
+            dx, dy = _rotate(dx, dy, at)
         x, y = ax + dx, ay + dy
         if max_shape is not None:
             x, y = x.clamp(0, max_shape[1] - 1), y.clamp(0, max_shape[0] - 1)
@@ -158,7 +158,7 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
         return boxes
 
 
-def _turn(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = angle.cos(), angle.sin()
     return cos * x - sin * y, sin * x + cos * y
 

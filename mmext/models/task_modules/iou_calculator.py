@@ -7,7 +7,7 @@ from mmext import ops
 from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes
 
-from .precision import precise
+from .precision import to_float32
 
 
 @TASK_UTILS.register_module()
@@ -73,7 +73,7 @@ class RBbox2HBboxOverlaps2D:
 
 def as_horizontal(boxes: Tensor | BaseBoxes, name: str = "boxes") -> Tensor:
     """``[N, 4]``, where a rotated box is the upright rectangle round it."""
-    tensor = precise(boxes).detach()
+    tensor = to_float32(boxes).detach()
     if tensor.shape[:1] == (0,):
         return tensor.new_empty(0, 4)
     if tensor.shape[1:] == (5,):

@@ -12,7 +12,7 @@ from mmext.registry import TASK_UTILS
 from mmext.structures import RotatedBoxes, boxes_to_corners, check_convention, regularize_boxes
 
 from ..constants import constant
-from .precision import precise
+from .precision import to_float32
 
 # An upright box has two top corners and two right ones. Looking for them at this slant, in radians,
 # keeps rounding from deciding between the two.
@@ -64,7 +64,7 @@ class MidpointOffsetCoder(BaseBBoxCoder):
         Returns:
             ``[N, 6]`` deltas.
         """
-        anchors, targets = precise(bboxes), precise(gt_bboxes)
+        anchors, targets = to_float32(bboxes), to_float32(gt_bboxes)
         if anchors.shape[1:] != (4,) or targets.shape != (len(anchors), 5):
             raise ValueError(
                 "MidpointOffsetCoder.encode: bboxes must be [N, 4] and gt_bboxes [N, 5], "
@@ -101,7 +101,7 @@ class MidpointOffsetCoder(BaseBBoxCoder):
         Returns:
             ``[N, 5]`` boxes in the convention.
         """
-        anchors, deltas = precise(bboxes), precise(pred_bboxes)
+        anchors, deltas = to_float32(bboxes), to_float32(pred_bboxes)
         if anchors.shape[1:] != (4,) or deltas.shape != (len(anchors), 6):
             raise ValueError(
                 "MidpointOffsetCoder.decode: bboxes must be [N, 4] and pred_bboxes [N, 6], "

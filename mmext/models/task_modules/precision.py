@@ -5,7 +5,7 @@ from mmdet.structures.bbox import BaseBoxes, get_box_tensor
 from torch import Tensor
 
 
-def precise(values: Tensor | BaseBoxes) -> Tensor:
+def to_float32(values: Tensor | BaseBoxes) -> Tensor:
     """Give a tensor of float32 or better. In bfloat16 a coordinate of 1000 is off by up to 2."""
     tensor = get_box_tensor(values)
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

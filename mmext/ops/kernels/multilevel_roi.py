@@ -72,7 +72,7 @@ def forward(
         return call.forward(inputs, scales, roi_pool.FORWARD, *rest, levels=levels), cells
     dtype = compute_type(input)
     points = call.new_pooled(2 * call.channels, dtype) if method == "align_max" else None
-    rest = (*roi_align.checked_settings(ratio, aligned, clockwise), points, call.room())
+    rest = (*roi_align.checked_settings(ratio, aligned, clockwise), points, call.workspace())
     output = call.forward(inputs, scales, roi_align.FORWARD, *rest, levels=levels)
     return output, new_tensor(input, 0, dtype=dtype) if points is None else points
 
@@ -116,7 +116,14 @@ def backward(
             record = roi_align.checked_points(call, "record", record, grad_output)
         entry, rest = roi_align.BACKWARD, (*roi_align.checked_settings(*settings), record)
     grads = call.backward(
-        grad_output, sizes, scales, entry, *rest, call.room(), levels=levels, of_maximum=of_maximum
+        grad_output,
+        sizes,
+        scales,
+        entry,
+        *rest,
+        call.workspace(),
+        levels=levels,
+        of_maximum=of_maximum,
     )
     return *grads, *(grad_output.new_empty(0) for _ in range(MOST_LEVELS - len(grads)))
 

@@ -24,7 +24,7 @@ def _checked_settings(
     if not 0 < orientations <= _MOST_ORIENTATIONS or call.channels % orientations:
         expected = f"a divisor of the {call.channels} channels, up to {_MOST_ORIENTATIONS}"
         raise bad_value("num_orientations", expected, orientations)
-    return orientations, (*settings, None, call.room())
+    return orientations, (*settings, None, call.workspace())
 
 
 @define(
@@ -37,14 +37,14 @@ def forward(
     call = RoICall.for_forward(6, input, rois, bins)
     orientations, rest = _checked_settings(call, *settings)
 
-    def pool_and_turn(like: Tensor, *args: Any) -> None:
+    def pool_and_shift(like: Tensor, *args: Any) -> None:
         *words, output = args
         # Only the CPU's kernel can turn in place.
         pooled = call.new_pooled(call.channels, output.dtype) if call.on_gpu else output
         roi_align.FORWARD(like, *words, pooled, *rest)
         _TURN(like, *call.words, orientations, False, pooled, output)
 
-    return call.forward([input], [scale], pool_and_turn)
+    return call.forward([input], [scale], pool_and_shift)
 
 
 @define(
@@ -62,10 +62,10 @@ def backward(
     call = RoICall.for_backward(6, grad_output, rois, size, channels_last)
     orientations, rest = _checked_settings(call, *settings)
 
-    def turn_and_spread(like: Tensor, *args: Any) -> None:
+    def shift_and_scatter(like: Tensor, *args: Any) -> None:
         *words, grad, ordered = args
         turned = call.new_pooled(call.channels, grad.dtype)
         _TURN(like, *call.words, orientations, True, grad, turned)
         roi_align.BACKWARD(like, *words, turned, ordered, *rest)
 
-    return call.backward(grad_output, [size], [scale], turn_and_spread)[0]
+    return call.backward(grad_output, [size], [scale], shift_and_scatter)[0]

@@ -93,11 +93,11 @@ class RoICall:
         """An empty pooled tensor."""
         return new_map(self.rois, (self.count, channels, *self.bins), self._layout, dtype)
 
-    def laid_out(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def to_layout(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A pooled tensor or a gradient, dense in the layout of the features."""
         return as_map(tensor, dtype, self._layout)
 
-    def room(self) -> Tensor | None:
+    def workspace(self) -> Tensor | None:
         """For what a GPU works out once for each RoI."""
         if not self.on_gpu:
             return None
@@ -119,7 +119,7 @@ class RoICall:
         if self.count:
             maps = [as_map(input, output.dtype, self._map_layout) for input in inputs]
             kernel(output, *self.words, *_pyramid(maps, scales, levels), output, *rest)
-        return self.laid_out(output, inputs[0].dtype)
+        return self.to_layout(output, inputs[0].dtype)
 
     def backward(
         self,
@@ -137,10 +137,10 @@ class RoICall:
         layout, dtype = self._layout if of_maximum else self._map_layout, compute_type(grad_output)
         sums = [new_map(grad_output, size, layout, dtype).zero_() for size in sizes]
         if self.count:
-            grad = self.laid_out(grad_output, self._kernel_type(grad_output))
+            grad = self.to_layout(grad_output, self._kernel_type(grad_output))
             ordered = torch.are_deterministic_algorithms_enabled()
             kernel(grad, *self.words, *_pyramid(sums, scales, levels), grad, ordered, *rest)
-        return [self.laid_out(level, grad_output.dtype) for level in sums]
+        return [self.to_layout(level, grad_output.dtype) for level in sums]
 
     def _kernel_type(self, tensor: Tensor) -> torch.dtype:
         return tensor.dtype if self.on_gpu else compute_type(tensor)

@@ -28,7 +28,7 @@ def checked_settings(
 def checked_points(call: RoICall, argument: str, points: Tensor, grad_output: Tensor) -> Tensor:
     call.expect_pooled(argument, points, 2 * call.channels)
     expect_floating(argument, points)
-    return call.laid_out(points, compute_type(grad_output))
+    return call.to_layout(points, compute_type(grad_output))
 
 
 @define(
@@ -50,7 +50,7 @@ def horizontal(
     expect_choice("pool_mode", mode, "avg", "max")
     dtype = compute_type(input)
     points = call.new_pooled(2 * call.channels, dtype) if mode == "max" else None
-    output = call.forward([input], [scale], FORWARD, *settings, points, call.room())
+    output = call.forward([input], [scale], FORWARD, *settings, points, call.workspace())
     return output, new_tensor(input, 0, dtype=dtype) if points is None else points
 
 
@@ -72,7 +72,7 @@ def horizontal_backward(
     settings = checked_settings(ratio, aligned, False)
     if points is not None:
         points = checked_points(call, "points", points, grad_output)
-    rest = (*settings, points, call.room())
+    rest = (*settings, points, call.workspace())
     return call.backward(
         grad_output, [size], [scale], BACKWARD, *rest, of_maximum=points is not None
     )[0]
@@ -87,7 +87,9 @@ def rotated(
     input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, *settings: Any
 ) -> Tensor:
     call = RoICall.for_forward(6, input, rois, bins)
-    return call.forward([input], [scale], FORWARD, *checked_settings(*settings), None, call.room())
+    return call.forward(
+        [input], [scale], FORWARD, *checked_settings(*settings), None, call.workspace()
+    )
 
 
 @define(
@@ -104,5 +106,5 @@ def rotated_backward(
     *settings: Any,
 ) -> Tensor:
     call = RoICall.for_backward(6, grad_output, rois, size, channels_last)
-    rest = (*checked_settings(*settings), None, call.room())
+    rest = (*checked_settings(*settings), None, call.workspace())
     return call.backward(grad_output, [size], [scale], BACKWARD, *rest)[0]

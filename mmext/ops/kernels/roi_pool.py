@@ -17,7 +17,7 @@ BACKWARD = Entry("roi_pool_backward")
 def checked_indices(call: RoICall, argument: str, indices: Tensor) -> Tensor:
     call.expect_pooled(argument, indices, call.channels)
     expect_int32(argument, indices)
-    return call.laid_out(indices, torch.int32)
+    return call.to_layout(indices, torch.int32)
 
 
 @define(
@@ -43,6 +43,6 @@ def backward(
     grad_output: Tensor, rois: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool
 ) -> Tensor:
     call = RoICall.for_backward(5, grad_output, rois, size, channels_last)
-    rest = (checked_indices(call, "indices", indices), call.room())
+    rest = (checked_indices(call, "indices", indices), call.workspace())
     # The indices say where each element came from, so no scale matters.
     return call.backward(grad_output, [size], [1.0], BACKWARD, *rest, of_maximum=True)[0]

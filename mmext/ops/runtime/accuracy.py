@@ -48,7 +48,7 @@ def can_underflow(values: Iterable[Any]) -> bool:
     return any(isinstance(v, Tensor) and v.dtype == torch.float16 for v in values)
 
 
-def allowance(pair: Pair, inputs: Args = ()) -> Tensor:
+def underflow_tolerance(pair: Pair, inputs: Args = ()) -> Tensor:
     """The error of each element that underflow explains, in a call with these ``inputs``."""
     steps = torch.zeros_like(pair.actual, dtype=torch.float64)
     if pair.rule == "relative" and can_underflow((pair.actual, *inputs)):
@@ -89,7 +89,7 @@ def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Co
     large = size > (1e-4 if dtype.itemsize == 2 else 1e-6)
     diff3_rel = float((error[large] / size[large]).max()) if large.any() else 0.0
     diff4 = int((a > b).sum()) / unequal
-    unexplained = (error - allowance(pair, inputs).flatten()[finite]).clamp(min=0)
+    unexplained = (error - underflow_tolerance(pair, inputs).flatten()[finite]).clamp(min=0)
     worst = max(_relative(unexplained, size)) if pair.rule == "relative" else diff3
     return Comparison(diff1, diff2, diff3, diff3_rel, diff4, worst <= threshold, threshold, worst)
 
@@ -104,7 +104,7 @@ def _relative(error: Tensor, size: Tensor) -> tuple[float, float]:
 
 
 @contextmanager
-def quietly(device: torch.device) -> Iterator[None]:
+def isolated_check(device: torch.device) -> Iterator[None]:
     """Keep a check apart from the training that it watches."""
     with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
@@ -125,18 +125,18 @@ def check(
     references compute in float64, which TF32 does not touch. ``ran_on`` is the device of the call,
     if its tensors have been moved since.
     """
-    pairs = beside_reference(spec, args, outputs, seed=seed, ran_on=ran_on)
-    with quietly(device_of(args)):
+    pairs = pair_with_reference(spec, args, outputs, seed=seed, ran_on=ran_on)
+    with isolated_check(device_of(args)):
         return max((measure(pair, threshold, args) for pair in pairs), key=severity)
 
 
-def beside_reference(
+def pair_with_reference(
     spec: OpSpec, args: Args, outputs: Any, *, seed: int | None, ran_on: torch.device | None = None
 ) -> Sequence[Pair]:
     """The pairs that :func:`check` measures. With no ``seed``, a large call is taken whole."""
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
     actual = tuple(out.detach() for out in as_tuple(outputs))
-    with quietly(device := device_of(args)):
+    with isolated_check(device := device_of(args)):
         if device.type not in ("cpu", "cuda"):  # References need float64, which MPS lacks.
             args, actual = (moved_to(torch.device("cpu"), values) for values in (args, actual))
         if spec.shrink is not None and seed is not None:

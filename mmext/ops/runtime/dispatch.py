@@ -73,7 +73,7 @@ class Route:
             device = torch.device("cuda", torch.cuda.current_device())
         if why := fallback.why_no_kernels(device):
             fallback.warn_once(device.type, why)
-        elif first_use.may_run(self._operator, device):
+        elif first_use.passes_selfcheck(self._operator, device):
             return self._run(self._checked, args)
         return self._run(functools.partial(fallback.on_cpu_copies, self._checked, device), args)
 

@@ -18,11 +18,11 @@ from mmext.utils import UserError, atomic_write
 from ..build.cache import cache_folder
 from ..spec import OpSpec
 from . import library
-from .kernel_check import Finding, check_kernel, describe_device
+from .kernel_check import KernelResult, check_kernel, describe_device
 from .registry import spec_of
 
 _SAMPLES = 2
-_put_off = ContextVar("put_off", default=False)
+_skipping = ContextVar("skip_selfcheck", default=False)
 # By operator, device and whether algorithms are deterministic: whether the GPU kernel is used.
 _verdicts: dict[tuple[Any, torch.device, bool], bool] = {}
 
@@ -32,28 +32,28 @@ class SelfCheckError(UserError):
 
 
 @contextmanager
-def put_off() -> Iterator[None]:
+def skip_selfcheck() -> Iterator[None]:
     """Let this thread use kernels that have not proved themselves, for the length of a block."""
-    token = _put_off.set(True)
+    token = _skipping.set(True)
     try:
         yield
     finally:
-        _put_off.reset(token)
+        _skipping.reset(token)
 
 
-def _record_of(spec: OpSpec, device: torch.device) -> Path:
+def _cache_file(spec: OpSpec, device: torch.device) -> Path:
     binary = library.PATH
     status = binary.stat()
     identity = (binary, status.st_size, status.st_mtime_ns, describe_device(device))
     folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     # Deterministic backward passes are other kernels.
-    mode = "-deterministic" * torch.are_deterministic_algorithms_enabled()
+    mode = "-deterministic" if torch.are_deterministic_algorithms_enabled() else ""
     return cache_folder() / "proved" / folder / f"{spec.name}-{spec.direction}{mode}"
 
 
-def remember(findings: list[Finding], device: torch.device) -> None:
+def cache_selfcheck(findings: list[KernelResult], device: torch.device) -> None:
     """Spare later processes the check of one kernel if it passed, and else make them repeat it."""
-    record = _record_of(findings[0].spec, device)
+    record = _cache_file(findings[0].spec, device)
     try:
         if all(finding.worst.passed for finding in findings):
             with atomic_write(record) as partial:
@@ -85,22 +85,22 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "") not in ("", "0")
 
 
-def may_run(operator: Any, device: torch.device) -> bool:
+def passes_selfcheck(operator: Any, device: torch.device) -> bool:
     """Whether to use an operator's GPU kernel, and not the CPU's. The first call checks it."""
-    if _put_off.get():
+    if _skipping.get():
         return True
     key = (operator, device, torch.are_deterministic_algorithms_enabled())
     if key not in _verdicts:
-        verdict = prove(spec_of(operator), device)
+        verdict = selfcheck_kernel(spec_of(operator), device)
         if verdict is None:
             return True
         _verdicts[key] = verdict
     return _verdicts[key]
 
 
-def prove(spec: OpSpec, device: torch.device) -> bool | None:
+def selfcheck_kernel(spec: OpSpec, device: torch.device) -> bool | None:
     """Whether a kernel is sound, or None if that must wait for a later call."""
-    if _is_set("MMEXT_NO_SELFCHECK") or _record_of(spec, device).exists():
+    if _is_set("MMEXT_NO_SELFCHECK") or _cache_file(spec, device).exists():
         return True
     if library.is_capturing(device):
         return None
@@ -112,9 +112,9 @@ def prove(spec: OpSpec, device: torch.device) -> bool | None:
         )
         return None
 
-    with put_off():
+    with skip_selfcheck():
         findings = check_kernel(spec, device, _SAMPLES)
-    remember(findings, device)
+    cache_selfcheck(findings, device)
     for _, dtype, worst in findings:
         if worst.passed:
             continue

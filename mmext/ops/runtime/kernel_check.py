@@ -12,14 +12,14 @@ from mmext.utils import format_table
 from mmext.utils.devices import has_float64
 
 from ..spec import Args, OpSpec
-from .accuracy import Comparison, check, quietly, severity
+from .accuracy import Comparison, check, isolated_check, severity
 from .library import compiler_version, instruction_set
 from .observers import as_tuple, moved_to
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-class Finding(NamedTuple):
+class KernelResult(NamedTuple):
     """The worst result of one kernel in one type."""
 
     spec: OpSpec
@@ -38,12 +38,14 @@ def _samples(spec: OpSpec, dtype: torch.dtype, device: torch.device) -> Iterable
     return (moved_to(device, args) for args in spec.samples(dtype, torch.device("cpu")))
 
 
-def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None) -> list[Finding]:
+def check_kernel(
+    spec: OpSpec, device: torch.device, samples: int | None = None
+) -> list[KernelResult]:
     """Run all samples, or the first few, in each type. The reference runs on the CPU, so that it
     shares nothing with the device under test."""
     whole = dataclasses.replace(spec, shrink=None)
     findings, cpu = [], torch.device("cpu")
-    with quietly(device):
+    with isolated_check(device):
         for dtype in _dtypes_of(device):
             results = [
                 check(
@@ -54,7 +56,7 @@ def check_kernel(spec: OpSpec, device: torch.device, samples: int | None = None)
                 )
                 for args in itertools.islice(_samples(spec, dtype, device), samples)
             ]
-            findings.append(Finding(spec, dtype, max(results, key=severity)))
+            findings.append(KernelResult(spec, dtype, max(results, key=severity)))
     return findings
 
 
@@ -66,7 +68,7 @@ def describe_device(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
 
 
-def report(findings: list[Finding], device: torch.device) -> str:
+def report(findings: list[KernelResult], device: torch.device) -> str:
     """A table with a row for each kernel and a column for each type, under the versions."""
     rows = []
     for spec, group in itertools.groupby(findings, key=lambda finding: finding.spec):

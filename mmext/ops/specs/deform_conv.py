@@ -117,7 +117,7 @@ def _reference_backward(
 
 
 def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
-    bound = underflow.of_output(args[3]) if can_underflow(args) else 0.0
+    bound = underflow.output_bound(args[3]) if can_underflow(args) else 0.0
     return [Pair(actual[0], expected[0], underflow=bound)]
 
 
@@ -125,7 +125,7 @@ def _compare_backward(args: Args, actual: Outputs, expected: Outputs) -> list[Pa
     pairs = [Pair(*both) for both in zip(actual, expected, strict=True)]
     if not can_underflow(args):
         return pairs
-    bounds = underflow.of_gradients(_reference_backward, *args)
+    bounds = underflow.gradient_bounds(_reference_backward, *args)
     return [pair._replace(underflow=bound) for pair, bound in zip(pairs, bounds, strict=True)]
 
 

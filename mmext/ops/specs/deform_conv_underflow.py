@@ -15,12 +15,12 @@ from torch import Tensor
 from ..spec import Outputs
 
 
-def of_output(weight: Tensor) -> Tensor:
+def output_bound(weight: Tensor) -> Tensor:
     """Each filter's bound, shaped to broadcast. The product is rounded before a bias is added."""
     return (weight.double().abs().sum((1, 2, 3)).view(-1, 1, 1) + 1) / 2
 
 
-def of_gradients(
+def gradient_bounds(
     reference: Callable[..., Outputs],
     grad: Tensor,
     input: Tensor,

@@ -69,7 +69,7 @@ def image_of(roi: Sequence[float], images: int) -> int | None:
     return int(roi[0]) if all(map(math.isfinite, roi)) and 0 <= roi[0] < images else None
 
 
-def in_turn(calls: Iterable[Args], *settings: Args) -> Iterator[Args]:
+def with_settings(calls: Iterable[Args], *settings: Args) -> Iterator[Args]:
     """Each call with each of the settings. The first two differ in both, so that the check at first
     use reaches both layouts and both of the first two settings."""
     calls = list(calls)

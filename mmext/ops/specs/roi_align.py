@@ -213,7 +213,7 @@ def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
 
 def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     settings = (0, "avg", True), (2, "max", True), (2, "avg", False), (0, "max", False)
-    return roi.in_turn(roi.sample_calls(dtype, device, rotated=False), *settings)
+    return roi.with_settings(roi.sample_calls(dtype, device, rotated=False), *settings)
 
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
@@ -224,7 +224,7 @@ def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args
 
 def _samples_rotated(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     calls = roi.sample_calls(dtype, device, rotated=True)
-    return roi.in_turn(calls, (0, True, True), (2, False, False))
+    return roi.with_settings(calls, (0, True, True), (2, False, False))
 
 
 def sampling_flops(ratio: int) -> int:

@@ -12,7 +12,7 @@ from mmext.compat.mmcv_adapters.base import ADAPTERS
 from mmext.compat.mmcv_watch import mmcv_specs, watch_mmcv
 from mmext.hooks.op_accuracy.replay import replay
 from mmext.ops.runtime import observers
-from mmext.ops.runtime.accuracy import beside_reference, check, measure
+from mmext.ops.runtime.accuracy import check, measure, pair_with_reference
 from mmext.ops.spec import no_reference
 from tests.compat.mmcv_calls import CALLS, Pooled, leaf, names, operator, run, theirs, watched
 from tests.hooks.toy import make_runner, read_records
@@ -152,7 +152,7 @@ def test_any_order_among_equal_scores_is_no_alarm(extension):
     for keep in ([2, 0], [2, 1], [1, 2], [2, 0, 1], [2], [2, 7]):
         right = keep in ([2, 0], [2, 1])
         assert check(spec, args, torch.tensor(keep)).passed == right
-        (whole,) = beside_reference(spec, args, torch.tensor(keep), seed=None)
+        (whole,) = pair_with_reference(spec, args, torch.tensor(keep), seed=None)
         assert measure(whole).passed == right
 
 

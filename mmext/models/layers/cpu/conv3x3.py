@@ -68,7 +68,9 @@ def convolve(
 ) -> Tensor:
     """Give ``conv2d(input, weight, bias, padding=1)``, in the allowed ways where they pay."""
     if _is_plain_cpu_call(input, weight) and (bias is None or bias.dtype == weight.dtype):
-        by_winograd = by_winograd and is_channels_last(input) and winograd.pays(input, weight)
+        by_winograd = (
+            by_winograd and is_channels_last(input) and winograd.is_profitable(input, weight)
+        )
         sparse = sparse and torch.is_grad_enabled() and input.numel() >= _LEAST_SPARSE_ELEMENTS
         if by_winograd or sparse:
             return _Convolution.apply(input, weight, bias, by_winograd, sparse)
@@ -105,12 +107,12 @@ class _Convolution(torch.autograd.Function):
         wanted = ctx.needs_input_grad[:3]
         # Only torch's own pass has second derivatives.
         free = not torch.is_grad_enabled()
-        cells = sparse_grad.few_cells(grad) if free and ctx.sparse else None
+        cells = sparse_grad.nonzero_cells(grad) if free and ctx.sparse else None
         grads: tuple[Tensor | None, ...]
         # The backward pass may be called from inside an autocast region.
         with torch.autocast("cpu", enabled=False):
             if cells is not None:
-                grads = sparse_grad.gradients_from(cells, grad, input, weight)
+                grads = sparse_grad.sparse_backward(cells, grad, input, weight)
             elif free and ctx.by_winograd:
                 grads = (
                     winograd.input_gradient(grad, weight) if wanted[0] else None,

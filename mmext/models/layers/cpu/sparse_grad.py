@@ -9,13 +9,13 @@ _GREATEST_SHARE = 0.25
 _BLOCK_ELEMENTS = 2**21
 
 
-def few_cells(grad: Tensor) -> Tensor | None:
+def nonzero_cells(grad: Tensor) -> Tensor | None:
     """Give the ``[P, 3]`` (image, y, x) at which a map is not all zero, unless they are many."""
     cells = grad.abs().sum(dim=1).nonzero()
     return cells if len(cells) <= _GREATEST_SHARE * grad[:, 0].numel() else None
 
 
-def gradients_from(
+def sparse_backward(
     cells: Tensor, grad: Tensor, input: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Give the gradients of input, weight and bias from these cells. Stride and padding are 1."""

@@ -20,12 +20,12 @@ _LEAST_CHANNELS = 32
 _LEAST_CELLS_PER_CHANNEL = 2
 
 
-def suits_this_machine() -> bool:
+def is_fast_on_this_cpu() -> bool:
     """Whether the kernels were seen to beat torch's convolution: with AVX2 or AVX-512."""
     return instruction_set() != "baseline"
 
 
-def pays(input: Tensor, weight: Tensor) -> bool:
+def is_profitable(input: Tensor, weight: Tensor) -> bool:
     """Whether a convolution is large enough to gain."""
     narrow, wide = sorted(weight.shape[:2])
     enough = input.shape[2:].numel() >= _LEAST_CELLS_PER_CHANNEL * wide

@@ -8,19 +8,19 @@ from mmext.compat.mmengine_patches.devices import active_accelerator
 from mmext.ops.runtime.observers import opaque_range
 
 # The name under which torch.profiler shows that work.
-OWN_RANGE = "mmext hooks"
+OVERHEAD_RANGE = "mmext hooks"
 
 _seconds = 0.0
 _depth = 0
 
 
-def own_seconds() -> float:
+def overhead_seconds() -> float:
     """The total so far in this process."""
     return _seconds
 
 
 @contextmanager
-def own_work(*, waits_for_gpu: bool = False) -> Iterator[None]:
+def hook_overhead(*, waits_for_gpu: bool = False) -> Iterator[None]:
     """Count a block as the hooks' own. Blocks may nest.
 
     Args:
@@ -33,7 +33,7 @@ def own_work(*, waits_for_gpu: bool = False) -> Iterator[None]:
     start = time.perf_counter()
     _depth += 1
     try:
-        with opaque_range(OWN_RANGE):
+        with opaque_range(OVERHEAD_RANGE):
             yield
     finally:
         _depth -= 1
