@@ -2,7 +2,7 @@
 
 The bandwidth is that of a copy which moves as many bytes as the call must, since caches make it
 depend on the size. On a GPU both are replayed from a CUDA graph, which leaves out Python's time.
-NMS cannot be: the size of its result needs a synchronise. Only torch is needed.
+NMS cannot be: the size of its result needs a synchronisation. Only torch is needed.
 """
 
 import argparse

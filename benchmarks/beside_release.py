@@ -1,4 +1,4 @@
-"""A detector's training step beside another installation of mmext, in turns.
+"""A detector's training step against another installation of mmext, interleaved.
 
 ``python benchmarks/beside_release.py PYTHON``, where PYTHON has the other mmext. Each side builds
 the config of that name that it ships, and both get the same weights, images and objects. Losses and

@@ -5,7 +5,7 @@
     python benchmarks/hook_cost.py memory CONFIG --iterations 10000
 
 Each contestant is a real training run in a process of its own, with the same seed. They take turns,
-one iteration at a time, so that they meet the same batches, weights and machine load.
+one iteration at a time, so that they see the same batches, weights and machine load.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 ``python benchmarks/s2anet_parity.py [PEER_PYTHON]`` needs MMRotate 1.x beside mmcv-lite and mmext.
 PEER_PYTHON is an interpreter with MMRotate and a compiled MMCV. The weights come from a short
 training run, and travel to MMRotate and back as checkpoint files. A gap over a limit is an error.
-Gradients are held to theirs with every side on the same branch of each ReLU and maximum.
+Gradients are compared with every side on the same branch of each ReLU and maximum.
 """
 
 import argparse
@@ -37,8 +37,8 @@ RECIPES = {
 }
 LIMITS = {
     "Losses": 1e-4,
-    "Gradients, same kinks": 1e-4,
-    "Change by pinning kinks": 1e-5,
+    "Gradients, same ReLU branches": 1e-4,
+    "Change by forcing the branches": 1e-5,
     "Anchors assigned otherwise, no tie": 0,
     "Unmatched detections": 0,
     "Scores": 1e-4,
@@ -138,7 +138,7 @@ def skill(result: Record, images: list[Record]) -> dict[str, float]:
         "found": hits,
         "detections": sum(len(scores) for _, scores, _ in result["detections"]),
         "anchors": sum(len(assigned["match"]) for assigned in result["assigned"]),
-        "kinks": sum(len(branches) for branches in result["branches"]),
+        "branch_points": sum(len(branches) for branches in result["branches"]),
         "iou_before": torch.cat(best[: len(images)]).mean().item(),
         "iou_after": torch.cat(best[-len(images) :]).mean().item(),
     }
@@ -190,9 +190,9 @@ def compare(first: Record, second: Record) -> dict[str, float]:
     return {
         "Losses": gap(first["losses"], second["losses"]),
         "Gradients": gap(first["gradients"], second["gradients"]),
-        "Kinks taken otherwise": sum(int((a != b).sum()) for a, b in branches),
-        "Gradients, same kinks": gap(first["pinned_gradients"], second["pinned_gradients"]),
-        "Change by pinning kinks": max(first["pinning_change"], second["pinning_change"]),
+        "Branches taken otherwise": sum(int((a != b).sum()) for a, b in branches),
+        "Gradients, same ReLU branches": gap(first["pinned_gradients"], second["pinned_gradients"]),
+        "Change by forcing the branches": max(first["pinning_change"], second["pinning_change"]),
         "Anchors assigned otherwise by a tie": sum(ties for ties, _ in counts),
         "Anchors assigned otherwise, no tie": sum(others for _, others in counts),
         **detection_gaps(first["detections"], second["detections"]),
@@ -268,7 +268,7 @@ def main() -> None:
     print(
         "{found} of {objects} objects found, in {detections} detections. An object's best anchor "
         "has a mean IoU of {iou_before:.2f}, and {iou_after:.2f} once refined. {anchors} anchors, "
-        "{kinks} kinks.\n".format(**ability)
+        "{branch_points} ReLUs and maxima.\n".format(**ability)
     )
     pairs = {f"{a} / {b}": compare(sides[a], sides[b]) for a, b in itertools.combinations(sides, 2)}
     print("| |", " | ".join(pairs), "|\n| --- |" + " ---: |" * len(pairs))

@@ -18,10 +18,10 @@ Record = dict[str, Any]
 
 
 class BranchRecorder(TorchFunctionMode):
-    """Notes the branch that each ReLU and each maximum over rotations takes, or dictates it.
+    """Records the branch that each ReLU and each maximum over rotations takes, or forces it.
 
-    Rounding can tip an input that lies at a kink to either side. The output hardly changes, but
-    the gradient jumps.
+    Rounding can tip an input at a non-differentiable point to either side. The output hardly
+    changes, but the gradient jumps.
     """
 
     def __init__(self, dictated: list[Tensor] | None = None) -> None:
@@ -62,7 +62,7 @@ class BranchRecorder(TorchFunctionMode):
 
 @contextmanager
 def assignments(model: Any, dictated: list[Record] | None) -> Iterator[list[Record]]:
-    """Note each assigner's own matches and IoUs, and give it the dictated matches if any."""
+    """Record each assigner's own matches and IoUs, and give it the forced matches if any."""
     from mmdet.structures.bbox import get_box_tensor
 
     noted: list[Record] = []
@@ -111,7 +111,8 @@ def samples_of(images: list[Record], box_type: type) -> Record:
 def measure(model: Any, images: list[Record], box_type: type, lead: Record | None = None) -> Record:
     """Run a batch. With another side's result as ``lead``, train on that side's assignment.
 
-    ``gradients`` come from this side's own branches at kinks, ``pinned_gradients`` from the lead's.
+    ``gradients`` come from this side's own ReLU and maximum branches, ``pinned_gradients`` from the
+    lead's.
     """
     from mmdet.structures.bbox import get_box_tensor
 

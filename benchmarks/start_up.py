@@ -44,7 +44,7 @@ def main() -> None:
         sys.exit("This Python does not read mmext-autoload.pth. Install mmext with pip first.")
     python(TIME_IMPORTS)
     imports = [[float(word) for word in python(TIME_IMPORTS)[0].split()] for _ in range(IMPORTS)]
-    # In turns, so that a change in the machine's load falls on both.
+    # Interleaved, so that a change in the machine's load falls on both.
     starts = [[python("pass", autoload=on)[1] for on in (False, True)] for _ in range(STARTS)]
     rows = [
         row("Python and import torch", [first for first, _ in imports]),

@@ -1,4 +1,4 @@
-"""Time mmext's S2ANet and rotated mAP beside MMRotate's, in one process and in turns.
+"""Time mmext's S2ANet and rotated mAP against MMRotate's, interleaved in one process.
 
 Run ``PEER_PYTHON benchmarks/whole_model.py`` with mmext on the path. PEER_PYTHON has MMRotate 1.x
 and a compiled MMCV, so both sides use the same torch and BLAS. Each runs its published ResNet-50
@@ -102,7 +102,7 @@ def calibrate(model: Any, data: Record, candidates: int) -> None:
 
 
 def outcome(model: Any, box_type: type, images: list[Record], lead: Record | None) -> Record:
-    """Run a batch. Rounding decides ties and kinks, so training follows the lead's choices."""
+    """Run a batch. Rounding decides ties and ReLU branches, so training follows the lead's."""
     from mmdet.structures.bbox import get_box_tensor
 
     model.train()
@@ -132,8 +132,8 @@ def require_agreement(theirs: Record, ours: Record) -> None:
     matches = zip(theirs["assigned"], ours["assigned"], strict=True)
     gaps = {
         "Losses": gap(theirs["losses"], ours["losses"]),
-        "Gradients, same kinks": gap(theirs["gradients"], ours["gradients"]),
-        "Change by pinning kinks": ours["pinning_change"],
+        "Gradients, same ReLU branches": gap(theirs["gradients"], ours["gradients"]),
+        "Change by forcing the branches": ours["pinning_change"],
         "Anchors assigned otherwise, no tie": sum(reassigned(*pair)[1] for pair in matches),
         **detection_gaps(theirs["detections"], ours["detections"]),
     }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 DATA, OPERATORS, OPTIMISER = "data loading", "operators", "optimiser"
-# What is left, with torch's operators known and unknown.
+# The remainder of a step: PYTHON if torch's own operators were profiled, and else REST.
 PYTHON, REST = "Python and waiting", "rest of the step"
 
 _ADVICE = {

@@ -41,8 +41,8 @@ class Pretrained:
             module: The module to load them into.
         """
         weights = self._matching(self._read(), module)
-        # MMEngine puts off only its own 'Pretrained' until the children have initialised
-        # themselves. Here they do so first, or they would overwrite what is loaded.
+        # MMEngine defers only its own 'Pretrained' until the children have initialised themselves.
+        # Here they do so first, or they would overwrite what is loaded.
         for child in module.children():
             if hasattr(child, "init_weights") and not getattr(child, "is_init", False):
                 child.init_weights()  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""Telling a plain call from one that a compiler or an exporter records."""
+"""Telling an eager call from one that a compiler or an exporter records."""
 
 import torch
 from torch.autograd import forward_ad

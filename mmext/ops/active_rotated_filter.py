@@ -22,7 +22,7 @@ _CHECKED_ELEMENTS = 100_000
 
 
 def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
-    """Turn each filter into its rotated copies.
+    """Expand each filter into its rotated copies.
 
     It only moves data, so it is bit-exact, NaN and infinity included. The gradient of an entry is
     the sum of its copies' gradients. Unlike MMCV, it checks ``indices`` and takes strided tensors.
@@ -133,7 +133,7 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     for planes, rotations, size in ((1, 8, 3), (8, 8, 3), (4, 2, 3), (2, 1, 3), (8, 4, 1)):
         indices = rotation_indices(planes, rotations, size).to(device)
         yield draw.normal(2, 3, planes, size, size), indices
-    # Any permutation is allowed, also one that tears the planes apart.
+    # Any permutation is allowed, also one that mixes the planes.
     shuffled = draw.normal(18, 4).argsort(0) + 1
     yield draw.normal(3, 2, 2, 3, 3), shuffled.int().view(2, 3, 3, 4)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .runtime.dispatch import operator, register_fake
 from .runtime.registry import register_spec
+from .runtime.tensors import compute_type
 from .spec import Args, Cost, Outputs, by_rule, nbytes, pick
 from .specs.samples import Draw
 
@@ -51,9 +52,8 @@ def box_iou_rotated(
 
 
 def _result_like(first: Tensor, second: Tensor, aligned: bool) -> tuple[list[int], torch.dtype]:
-    wide = torch.float64 in (first.dtype, second.dtype)
     shape = [first.shape[0]] if aligned else [first.shape[0], second.shape[0]]
-    return shape, torch.float64 if wide else torch.float32
+    return shape, compute_type(first, second)
 
 
 def _fake(
@@ -71,13 +71,13 @@ register_fake(_IOU, _fake)
 
 
 def _rotate(points: Tensor, angle: Tensor) -> Tensor:
-    """``[N, K, 2]`` points, each row turned about the origin by its angle."""
+    """``[N, K, 2]`` points, each row rotated about the origin by its angle."""
     cos, sin, (x, y) = angle.cos()[:, None], angle.sin()[:, None], points.unbind(-1)
     return torch.stack([x * cos - y * sin, x * sin + y * cos], -1)
 
 
 def _clip(polygons: Tensor, axis: int, sign: int, bound: Tensor) -> Tensor:
-    """Sutherland and Hodgman's step: keep of ``[N, K, 2]`` polygons ``sign * p[axis] <= bound``."""
+    """A Sutherland-Hodgman step: keep of ``[N, K, 2]`` polygons ``sign * p[axis] <= bound``."""
     depth = bound[:, None] - sign * polygons[..., axis]
     next_depth, next_points = depth.roll(-1, 1), polygons.roll(-1, 1)
     crossings = torch.lerp(polygons, next_points, (depth / (depth - next_depth))[..., None])
@@ -96,7 +96,7 @@ def _paired_reference(a: Tensor, b: Tensor, mode: str) -> Tensor:
     """For float64 pairs of boxes that have an area."""
     unit = (a[:, 2:4].amax(1).sqrt() * b[:, 2:4].amax(1).sqrt())[:, None]
     size_a, size_b = a[:, 2:4] / unit, b[:, 2:4] / unit
-    # A huge angle would swallow the other in their difference.
+    # Subtracting a huge angle would round the other one away.
     angle_a, angle_b = (
         x.where(x.abs() < 100, torch.atan2(x.sin(), x.cos())) for x in (a[:, 4], b[:, 4])
     )

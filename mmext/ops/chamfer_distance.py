@@ -10,6 +10,7 @@ from torch import Tensor
 from .runtime.dispatch import operator, register_fake, register_gradient
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
 from .runtime.registry import register_spec
+from .runtime.tensors import compute_type
 from .spec import Args, Cost, Outputs, Pair, nbytes, pick
 from .specs.samples import Draw
 
@@ -40,12 +41,8 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
     return _FORWARD(xyz1, xyz2)
 
 
-def _distance_type(xyz1: Tensor, xyz2: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (xyz1.dtype, xyz2.dtype) else torch.float32
-
-
 def _fake(xyz1: Tensor, xyz2: Tensor) -> Outputs:
-    types = (_distance_type(xyz1, xyz2), torch.int32)
+    types = (compute_type(xyz1, xyz2), torch.int32)
     return tuple(xyz.new_empty(xyz.shape[:2], dtype=t) for t in types for xyz in (xyz1, xyz2))
 
 
@@ -122,7 +119,7 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     for sets in _samples(dtype, device):
-        draw = Draw(_distance_type(*sets), device, seed=1)
+        draw = Draw(compute_type(*sets), device, seed=1)
         yield *(draw.normal(*xyz.shape[:2]) for xyz in sets), *sets, *_reference(*sets)[2:]
 
 
@@ -134,7 +131,7 @@ def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Out
 
 
 def _cost(xyz1: Tensor, xyz2: Tensor) -> Cost:
-    written = (xyz1.numel() + xyz2.numel()) // 2 * (_distance_type(xyz1, xyz2).itemsize + 4)
+    written = (xyz1.numel() + xyz2.numel()) // 2 * (compute_type(xyz1, xyz2).itemsize + 4)
     return Cost(nbytes(xyz1, xyz2) + written, 5 * xyz1.numel() // 2 * xyz2.shape[1])
 
 

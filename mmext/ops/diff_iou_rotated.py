@@ -94,11 +94,11 @@ def _reference_backward(grad_output: Tensor, box1: Tensor, box2: Tensor) -> Outp
 
 
 def _compare_backward(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
-    """At a kink any finite gradient will do, and after an overflow any that is not finite."""
+    """Accept any finite gradient at a non-differentiable point, and inf or NaN on overflow."""
     grad_output, pairs = args[0], _side_by_side(*args[1:])
     size = pairs[..., [2, 3, 7, 8]].amin(-1, keepdim=True).repeat(1, 1, 10)
     size[..., 4::5] = 1
-    kinks = reference.at_a_kink(_slopes, pairs, size)[..., None]
+    kinks = reference.not_differentiable(_slopes, pairs, size)[..., None]
     overflowed = ~grad_output.isfinite()[..., None]
     return [
         Pair(got, got.where(torch.where(overflowed, ~got.isfinite(), kinks & got.isfinite()), want))

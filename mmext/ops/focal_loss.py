@@ -2,8 +2,8 @@
 
 Both forms give float32, or float64 for float64 logits, whatever the autocast mode. Unlike MMCV's
 they keep their precision on logits of any size, and run on a CPU too. A label that is too large is
-an error on a CPU, and gives NaN on a GPU, where looking would take a synchronise. Class weights get
-no gradient. The mean of no rows is 0.
+an error on a CPU, and gives NaN on a GPU, where checking would need a synchronisation. Class
+weights get no gradient. The mean of no rows is 0.
 """
 
 from typing import Any
@@ -22,13 +22,13 @@ def sigmoid_focal_loss(
     weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """``-a * (1 - p) ** gamma * log(p)`` for each logit, with ``p`` the right answer's chance.
+    """``-a * (1 - p) ** gamma * log(p)`` for each logit, with ``p`` the target's probability.
 
     Args:
         input: ``[N, C]`` logits.
         target: ``[N]`` integer labels. C, or a negative one, is the background, for which every
-            class is a wrong answer.
-        gamma: How much less an easy answer counts. It is 0 or more.
+            class is a negative.
+        gamma: The focusing exponent, which down-weights easy examples. It is 0 or more.
         alpha: ``a`` for the label's own logit. For the others ``a`` is ``1 - alpha``.
         weight: ``[C]``. A whole row is multiplied by its label's weight, and a background row by 1.
         reduction: ``'none'`` for ``[N, C]``, ``'sum'``, or ``'mean'``, which is the sum over N.
@@ -58,7 +58,7 @@ def softmax_focal_loss(
     Args:
         input: ``[N, C]`` logits.
         target: ``[N]`` integer labels below C. A row with a negative one has no loss.
-        gamma: How much less an easy answer counts. It is 0 or more.
+        gamma: The focusing exponent, which down-weights easy examples. It is 0 or more.
         alpha: A factor for all rows.
         weight: ``[C]``. A row is multiplied by its label's weight.
         reduction: ``'none'`` for ``[N]``, ``'sum'``, or ``'mean'``, which is the sum over N.

@@ -65,7 +65,7 @@ def prior_box(
     """
     sizes = (featmap_size, image_size, min_sizes, max_sizes, aspect_ratios, variance)
     settings = (flip, clip, step_w, step_h, offset, min_max_aspect_ratios_order)
-    # The way through the dispatcher takes longer than a small map, so a repeated call skips it.
+    # Dispatching takes longer than computing a small map, so a repeated call skips it.
     if not torch.compiler.is_compiling() and (plan := known_plan(sizes, settings, device)):
         return plan.run(_ON_CPU)
     return _PRIOR_BOX(*sizes, *settings, device)

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from .roi_align import RoIAlignBase
 from .runtime.dispatch import operator, register_fake
 from .runtime.gradients import gradients_by_autograd, refuse_tangents
 from .runtime.layouts import Size, pairs
 from .runtime.registry import register_spec
 from .spec import Args, Cost, Outputs
 from .specs import roi
-from .specs.roi_align import mean_of_samples, sampling_flops
+from .specs.roi_align import fake_rotated, mean_of_samples, sampling_flops
 from .specs.samples import Draw
 
 _FORWARD = operator("riroi_align_rotated")
@@ -30,7 +31,7 @@ def riroi_align_rotated(
     num_orientations: int = 8,
     clockwise: bool = False,
 ) -> Tensor:
-    """:func:`roi_align_rotated` with ``aligned=False``, and the orientations turned with each RoI.
+    """:func:`roi_align_rotated` with ``aligned=False``, and orientations shifted by the angle.
 
     With ``angle * num_orientations / (2 * pi)`` split into a whole part ``i`` and a fraction ``f``,
     orientation ``o`` is ``1 - f`` of the pooled orientation ``o - i`` plus ``f`` of ``o - i + 1``,
@@ -55,7 +56,7 @@ def riroi_align_rotated(
     return _FORWARD(features, rois, size, spatial_scale, num_samples, num_orientations, clockwise)
 
 
-class RiRoIAlignRotated(nn.Module):
+class RiRoIAlignRotated(RoIAlignBase):
     """:func:`riroi_align_rotated` with its settings. Call it with the features and the RoIs.
 
     Args:
@@ -65,6 +66,8 @@ class RiRoIAlignRotated(nn.Module):
         num_orientations: A divisor of C.
         clockwise: Whether a positive angle turns a RoI clockwise on screen.
     """
+
+    _SETTINGS = ("out_size", "spatial_scale", "num_samples", "num_orientations", "clockwise")
 
     def __init__(
         self,
@@ -79,15 +82,6 @@ class RiRoIAlignRotated(nn.Module):
         self.spatial_scale, self.num_samples = float(spatial_scale), num_samples
         self.num_orientations, self.clockwise = num_orientations, clockwise
 
-    def _settings(self) -> tuple[Size, float, int, int, bool]:
-        return (
-            self.out_size,
-            self.spatial_scale,
-            self.num_samples,
-            self.num_orientations,
-            self.clockwise,
-        )
-
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """Pool the features of each RoI.
 
@@ -101,15 +95,8 @@ class RiRoIAlignRotated(nn.Module):
         """
         return riroi_align_rotated(features, rois, *self._settings())
 
-    def extra_repr(self) -> str:
-        return ", ".join(map(repr, self._settings()))
 
-
-def _fake(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Tensor:
-    return roi.fake_pooled(input, rois, size)
-
-
-register_fake(_FORWARD, _fake)
+register_fake(_FORWARD, fake_rotated)
 
 
 roi.register_backward(_FORWARD, _BACKWARD, lambda _, *settings: ((), settings))

@@ -6,6 +6,8 @@ range is an error on a CPU, and gives zeros on a GPU. A huge RoI costs no more t
 map. RoIs may have any floating type, and get no gradient. Unlike MMCV's, both take any strides.
 """
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from .runtime.gradients import refuse_tangents
@@ -86,7 +88,19 @@ def roi_align_rotated(
     return ROTATED(input, rois, size, spatial_scale, sampling_ratio, aligned, clockwise)
 
 
-class RoIAlign(nn.Module):
+class RoIAlignBase(nn.Module):
+    """A layer that keeps a function's last arguments, as the attributes that it names."""
+
+    _SETTINGS: tuple[str, ...]
+
+    def _settings(self) -> list[Any]:
+        return [getattr(self, name) for name in self._SETTINGS]
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(repr, self._settings()))
+
+
+class RoIAlign(RoIAlignBase):
     """:func:`roi_align` with its settings. Call it with the features and the RoIs.
 
     Args:
@@ -98,6 +112,8 @@ class RoIAlign(nn.Module):
         aligned: Put a cell's value at its centre. Without it a RoI is at least one cell large.
         use_torchvision: Must be False. It is accepted for MMCV's configs.
     """
+
+    _SETTINGS = ("output_size", "spatial_scale", "sampling_ratio", "pool_mode", "aligned")
 
     def __init__(
         self,
@@ -118,15 +134,6 @@ class RoIAlign(nn.Module):
         self.spatial_scale, self.sampling_ratio = float(spatial_scale), sampling_ratio
         self.pool_mode, self.aligned = pool_mode, aligned
 
-    def _settings(self) -> tuple[Size, float, int, str, bool]:
-        return (
-            self.output_size,
-            self.spatial_scale,
-            self.sampling_ratio,
-            self.pool_mode,
-            self.aligned,
-        )
-
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         """Pool the features of each RoI.
 
@@ -139,11 +146,8 @@ class RoIAlign(nn.Module):
         """
         return roi_align(input, rois, *self._settings())
 
-    def extra_repr(self) -> str:
-        return ", ".join(map(repr, self._settings()))
 
-
-class RoIAlignRotated(nn.Module):
+class RoIAlignRotated(RoIAlignBase):
     """:func:`roi_align_rotated` with its settings. Call it with the features and the RoIs.
 
     Args:
@@ -155,6 +159,8 @@ class RoIAlignRotated(nn.Module):
         clockwise: Whether a positive angle turns a RoI clockwise on screen. As in MMCV it does not
             by default, so boxes from the rest of mmext need ``clockwise=True``.
     """
+
+    _SETTINGS = ("output_size", "spatial_scale", "sampling_ratio", "aligned", "clockwise")
 
     def __init__(
         self,
@@ -169,15 +175,6 @@ class RoIAlignRotated(nn.Module):
         self.spatial_scale, self.sampling_ratio = float(spatial_scale), sampling_ratio
         self.aligned, self.clockwise = aligned, clockwise
 
-    def _settings(self) -> tuple[Size, float, int, bool, bool]:
-        return (
-            self.output_size,
-            self.spatial_scale,
-            self.sampling_ratio,
-            self.aligned,
-            self.clockwise,
-        )
-
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         """Pool the features of each RoI.
 
@@ -189,6 +186,3 @@ class RoIAlignRotated(nn.Module):
             ``[K, C, height, width]``, in the input's type and layout.
         """
         return roi_align_rotated(input, rois, *self._settings())
-
-    def extra_repr(self) -> str:
-        return ", ".join(map(repr, self._settings()))

@@ -88,7 +88,7 @@ def _reference(
     offset: int,
     idxs: Tensor | None,
 ) -> Outputs:
-    """The kernel works in float64 too, so no decision is in doubt and none needs excusing."""
+    """The kernel works in float64 too, so no tie needs a tolerance."""
     low, high = boxes[:, :2].double(), boxes[:, 2:].double() + offset
     sides, scores = high - low, scores.to(torch.float64, copy=True)
     areas, valid = sides.prod(1), ((sides > 0) & sides.isfinite()).all(1)
@@ -139,7 +139,7 @@ def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Out
 
 
 def _cost(boxes: Tensor, scores: Tensor, *rest: Any) -> Cost:
-    """At the least, each box is read, and held against one other."""
+    """At the least, each box is read, and compared with one other."""
     count = len(boxes)
     return Cost(nbytes(boxes, scores, scores, rest[-1]) + 8 * count, count * _FLOPS_PER_PAIR)
 

@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """A result beside the reference's, and the rule that it is held to.
+    """A kernel's output, the reference's, and the rule by which they are compared.
 
     ``exact`` asks for ``diff3 == 0``, ``relative`` bounds ``diff1`` and ``diff2``, and
     ``absolute`` bounds ``diff3``. The bound that the rule and the types give is raised to
@@ -87,12 +87,12 @@ class OpSpec:
         samples: Given a type and a device, small argument tuples that cover the operator's options.
             The check at first use on a GPU runs the first two, so those should reach every kernel.
         compare: Given the arguments, the kernel's outputs and the reference's, the pairs to
-            measure. This is where a result that jumps is excused.
+            measure. This is where differences at a tie or another discontinuity are tolerated.
         shrink: Given a call's arguments and outputs, the arguments of a cheap call, with the part
             of the real outputs that it must reproduce. Small calls are returned whole.
         direction: ``'forward'`` or ``'backward'``.
         follows_tf32: Whether its matrix products on a GPU are in TF32 when torch allows that. Its
-            float32 results are then held to float16's threshold.
+            float32 results are then checked at float16's threshold.
     """
 
     name: str

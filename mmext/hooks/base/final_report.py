@@ -1,4 +1,4 @@
-"""Drawing ``op_report.html`` when a run ends, or when a hook stops it."""
+"""Writing ``op_report.html`` when a run ends, or when a hook stops it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Where a hook's findings go: the run's records, its log and its message hub."""
+"""Where a hook's results go: the run's records, its log and its message hub."""
 
 import logging
 from collections.abc import Iterable, Mapping

@@ -11,8 +11,8 @@ from mmext.ops.runtime.observers import OpCall
 class LayerFinder:
     """Names the module behind each call of one step, as ``model.named_modules()`` does.
 
-    It reads Python's stack. Forward hooks would tax every module, and would miss methods such as a
-    head's ``loss``, which MMDetection calls directly.
+    It reads Python's stack. Forward hooks would slow down every module, and would miss methods such
+    as a head's ``loss``, which MMDetection calls directly.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -20,7 +20,7 @@ class LayerFinder:
         self._by_node: dict[int, str | None] = {}
 
     def layer_of(self, call: OpCall) -> str | None:
-        """The innermost module at work, or for a backward call that of its forward call."""
+        """The innermost running module, or for a backward call that of its forward call."""
         return self.backward_layer() if call.spec.direction == "backward" else self.forward_layer()
 
     def backward_layer(self) -> str | None:
@@ -29,10 +29,10 @@ class LayerFinder:
         return None if node is None else self._by_node.get(node._sequence_nr())
 
     def forward_layer(self) -> str | None:
-        """The innermost module at work, which is noted for the call's backward pass."""
+        """The innermost running module, which is recorded for the call's backward pass."""
         layer = self.innermost_module()
         # Autograd numbers a call's node just before the kernel runs. A call that needs no gradient
-        # has no node and sees an earlier call's number, so the first claim stands.
+        # has no node and sees an earlier call's number, so the first entry for a number is kept.
         self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, layer)
         return layer
 

@@ -1,4 +1,4 @@
-"""Reaching into MMEngine's optimiser wrappers, which call no hook between their stages."""
+"""Wrapping methods of MMEngine's optimiser wrappers, which call no hook between their stages."""
 
 import functools
 from collections.abc import Callable

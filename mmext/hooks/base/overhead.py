@@ -1,4 +1,4 @@
-"""The time that the hooks spend inside a step, which the profiler leaves out."""
+"""The hooks' overhead inside a step, which the profiler leaves out."""
 
 import time
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def overhead_seconds() -> float:
 
 @contextmanager
 def hook_overhead(*, waits_for_gpu: bool = False) -> Iterator[None]:
-    """Count a block as the hooks' own. Blocks may nest.
+    """Count a block as the hooks' overhead. Blocks may nest.
 
     Args:
         waits_for_gpu: The block reads results from the GPU. The kernels that are still queued

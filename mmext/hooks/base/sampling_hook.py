@@ -36,7 +36,7 @@ class SamplingHook(Hook, ABC):
         self._runner: Runner | None = None
         self._no_call_seen = True
         self._step: WatchedStep | None = None
-        # Those of the runner and its optimiser wrapper, which last for one run.
+        # The patches on the runner and its optimiser wrapper, which last for one run.
         self._patches = ExitStack()
 
     def before_run(self, runner: Runner) -> None:
@@ -71,7 +71,7 @@ class SamplingHook(Hook, ABC):
 
     @abstractmethod
     def _watch(self, call: OpCall, site: Site) -> None:
-        """Take note of one call. This runs inside the step, beneath autograd."""
+        """Record one call. This runs inside the step, below autograd in the dispatcher."""
 
     @abstractmethod
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:

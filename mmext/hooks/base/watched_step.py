@@ -20,13 +20,13 @@ Watcher = Callable[[OpCall, Site], None]
 
 
 class WatchedStep:
-    """Stands in for a model's ``train_step``, ``val_step`` or ``test_step``, for one call.
+    """Wraps a model's ``train_step``, ``val_step`` or ``test_step``, for one call.
 
     MMEngine calls no hook when a step raises, so a hook that subscribed before the step could not
     unsubscribe. Here the subscription begins and ends inside the call.
 
     Attributes:
-        ms: The time that the step took, less the hooks' own work. ``None`` until it has run.
+        ms: The time that the step took, less the hooks' overhead. ``None`` until it has run.
         contexts: Entered for the length of the step, outside its time.
     """
 
@@ -41,7 +41,7 @@ class WatchedStep:
 
     @classmethod
     def attach(cls, model: torch.nn.Module, phase: str, watcher: Watcher) -> "WatchedStep":
-        """Show ``watcher`` each operator call of the next step. Watchers share one stand-in."""
+        """Show ``watcher`` each operator call of the next step. Watchers share one wrapper."""
         name = f"{phase}_step"
         step = vars(model).get(name)
         if not isinstance(step, cls):
@@ -51,7 +51,7 @@ class WatchedStep:
         return step
 
     def detach(self) -> None:
-        """Give the model its own method back. A second time changes nothing."""
+        """Restore the model's own method. This is idempotent."""
         if vars(self._model).get(self._name) is self:  # Else another hook has wrapped it for now.
             self._patch.close()
 

@@ -130,7 +130,7 @@ class ModelChecks:
         final = self._iteration == self._runner.max_iters
         kind = self.trend.verdict(result, self._iteration, self._patience, final=final)
         if spoilt or not result.objects:
-            # No patience mends these.
+            # More training cannot fix these, so patience does not apply.
             kind = "collapse" if spoilt and self.trend.alive_iter else "zero_accuracy"
         if kind is None:
             self._reported.discard("accuracy")

@@ -63,7 +63,7 @@ def diagnose_no_positives(tally: PositiveCounts) -> str:
 
 
 def diagnose_class_lists(training: Sequence[str], sample: Sequence[str]) -> str | None:
-    """Whether a label means one class in training and another in the sample."""
+    """A diagnosis if a label means one class in training and another in the sample."""
     for label, (taught, asked) in enumerate(zip(training, sample, strict=False)):
         if taught != asked:
             return (
@@ -74,7 +74,7 @@ def diagnose_class_lists(training: Sequence[str], sample: Sequence[str]) -> str 
 
 
 def diagnose_threshold(outcomes: Sequence[Outcome], unfiltered: Sequence[Outcome]) -> str | None:
-    """Whether good detections are hidden, as ``unfiltered``, made with no threshold, shows."""
+    """A diagnosis if ``unfiltered``, predicted with no score threshold, is much better."""
     shown, hidden = score(outcomes).mean_ap, score(unfiltered).mean_ap
     if hidden < max(0.1, _GAIN * shown):
         return None
@@ -86,7 +86,7 @@ def diagnose_threshold(outcomes: Sequence[Outcome], unfiltered: Sequence[Outcome
 
 
 def diagnose_boxes(outcomes: Sequence[Outcome], classes: Sequence[str]) -> str | None:
-    """Whether the best detections would be right with another class, angle or scale."""
+    """A diagnosis if the best detections would be right with another class, angle or scale."""
     outcomes = [_best_detections(outcome) for outcome in outcomes]
     objects = max(sum(len(outcome.truth.labels) for outcome in outcomes), 1)
 

@@ -154,7 +154,7 @@ class _AssignerProbe:
             self._count(matches, objects)
             return
         candidates, truth = groups[:2]
-        # Beside predictions, the priors are proposals, or points with their strides.
+        # Priors that come with scores or boxes are proposals or points, and not fixed anchors.
         fixed = "scores" not in candidates and "bboxes" not in candidates
         priors = box_tensor(candidates.get("priors")) if fixed else None
         self._count(matches, objects, box_tensor(truth.get("bboxes")), priors)
@@ -182,7 +182,7 @@ class _AssignerProbe:
         self._first_calls.setdefault(self._name, self)
         if not objects:
             return
-        # Objects are numbered from 1. The two ends take every other match.
+        # Objects are numbered from 1. The first and last bins take all other matches.
         numbers = matches.flatten().long().clamp(0, objects + 1)
         missed = numbers.new_ones(objects + 2, dtype=torch.bool).scatter_(0, numbers, False)[1:-1]
         self._objects += objects

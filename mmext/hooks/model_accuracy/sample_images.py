@@ -134,7 +134,7 @@ def _plain_pipeline(runner: Runner, steps: Sequence[Step]) -> Step:
             kept.append(Resize(scale=scale, keep_ratio=step.resize.keep_ratio))
         elif _is(step, _FITS_SIZE) or (_is(step, _LOADS) and not _is(step, _READS_LABELS)):
             kept.append(step)
-    # Some necks need sides that halve evenly, which a crop may have seen to.
+    # Some necks need sides that halve evenly, which a crop may have ensured.
     return Compose([*kept, _with_scale_factor, Pad(size_divisor=32), PackDetInputs()])
 
 
@@ -144,7 +144,7 @@ def _with_scale_factor(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _label_steps(steps: Sequence[Step]) -> list[Step]:
-    """The steps that read the labels. Conversions after the first weaken them for training."""
+    """The steps that read the labels, and the first box conversion. Later ones lose detail."""
     readers = [step for step in steps if _is(step, _READS_LABELS)]
     conversions = [step for step in steps if _is(step, _CONVERTS_BOXES)]
     return readers + conversions[:1] if readers else []

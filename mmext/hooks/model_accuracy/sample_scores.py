@@ -75,7 +75,7 @@ def score(outcomes: Sequence[Outcome]) -> Score:
 
 @contextmanager
 def no_score_threshold(model: torch.nn.Module) -> Iterator[None]:
-    """Set ``score_thr`` to 0 in each module's ``test_cfg``, for the length of a block."""
+    """Set ``score_thr`` to 0 in each module's ``test_cfg``, inside a ``with`` block."""
     before = [
         (settings, settings["score_thr"])
         for module in model.modules()
@@ -100,7 +100,7 @@ def _outcome(image: SampleImage, sample: Any) -> Outcome:
     scores = predicted["scores"].float().cpu().numpy()
     usable = np.isfinite(found).all(axis=1) & np.isfinite(scores)
     labels = predicted["labels"].long().cpu().numpy()
-    # A horizontal detector cannot be held to turned boxes.
+    # A horizontal detector cannot be scored against rotated boxes.
     objects = _rotated_array(image.boxes, upright=boxes.size(1) == 4)
     return Outcome(
         Detections(found[usable], labels[usable], scores[usable]),

@@ -1,4 +1,4 @@
-"""Telling a stalled or collapsed model from one that is slow to start, or has a bad moment."""
+"""Telling a stalled or collapsed model from one that is slow to start, or dips briefly."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Running a training step once more, on one rank alone, and leaving no trace of it."""
+"""A dry run of a training step: on one rank alone, and with no side effects."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,9 +21,9 @@ def dry_run_step(
 ) -> Iterator[None]:
     """In this block a step calls ``backward`` in place of the wrapper's, and updates nothing.
 
-    The model's weights are stand-ins that share their memory and start with no gradient.
-    Afterwards the weights, the modules' buffers and attributes, and the random generators are as
-    before.
+    The model's parameters are replaced by aliases that share their memory and start with no
+    gradient. Afterwards the weights, the modules' buffers and attributes, and the random generators
+    are as before.
     """
     with ExitStack() as undo:
         undo.enter_context(random_state_kept())
@@ -55,7 +55,7 @@ def _detached_alias(weight: Parameter) -> Parameter:
     twin = Parameter(weight.detach(), weight.requires_grad)
     vars(twin).update(vars(weight))
     if weight.requires_grad:
-        for hook in (weight._backward_hooks or {}).values():  # They may make or mend a NaN.
+        for hook in (weight._backward_hooks or {}).values():  # They may make or remove a NaN.
             twin.register_hook(hook)
     return twin
 

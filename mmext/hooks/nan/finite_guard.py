@@ -40,9 +40,9 @@ class NonFiniteStep(NamedTuple):
 
 
 class FiniteGuard:
-    """Looks after each backward pass, so before clipping, the loss scaler and the optimiser.
+    """Checks after each backward pass, and so before clipping, the loss scaler and the optimiser.
 
-    It makes the host wait once, unless a step has to be explained.
+    It synchronises with the GPU once, unless a step has to be explained.
 
     Of a streak of bad steps only the first is explained. Every rank calls ``found`` in the same
     step, with its own finding if that is explained, and otherwise with the best of any rank.
@@ -75,7 +75,7 @@ class FiniteGuard:
         self._kept = None
 
     def expect_recovery(self) -> None:
-        """The last bad step left the weights sound, so the next one is news again."""
+        """The last bad step left the weights intact, so the next bad step is reported again."""
         self._in_streak = False
 
     def _check(
@@ -89,11 +89,11 @@ class FiniteGuard:
             grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
             totals = _totals([loss.detach(), *grads])
             flags = ~totals.isfinite()
-            # get_scale() would be a second wait.
+            # get_scale() would synchronise a second time.
             one = totals.new_ones((), dtype=torch.float32)
             factor = wrapper.loss_scaler.scale(one) if scales_loss(wrapper) else one
             state = torch.stack([flags.any(), flags[0], totals.isnan().any(), factor])
-        # Not the hooks' own time: what the host waits for is the backward pass.
+        # Not the hooks' overhead: what the host waits for is the backward pass.
         bad, loss_bad, has_nan, scale = largest_of_ranks(state)
         ordinary = False
         if scales_loss(wrapper):
@@ -125,7 +125,7 @@ class FiniteGuard:
                 return None
             origin = self._replayer.explain(batch, state, _HARMLESS_SCALE if may_overflow else 1.0)
             words = origin.words if origin else _NO_RECURRENCE
-        except Exception as error:  # The news of the NaN matters more than a replay that failed.
+        except Exception as error:  # Reporting the NaN matters more than a failed replay.
             words = f"The batch could not be replayed: {type(error).__name__}: {error}."
         if may_overflow and origin is None:
             return None
@@ -146,7 +146,7 @@ def _totals(tensors: list[Tensor]) -> Tensor:
     dense = [t for t in dense if t.numel()]
     device = dense[-1].device
     if device.type == "cpu":
-        # Here a plain sum is the faster. It can overflow where no element does.
+        # On a CPU a plain sum is faster than a norm. It can overflow where no element does.
         sums = torch.stack([t.sum().to(device) for t in dense])
         if sums.isfinite().all():
             return sums

@@ -2,7 +2,7 @@
 
 
 class OverflowJudge:
-    """Follows one loss scaler, which finds its scale by raising it until gradients overflow.
+    """Follows one GradScaler, which finds its scale by raising it until gradients overflow.
 
     A fault that recurs drives the scale down to where it explains nothing, so it is not excused
     for long.
@@ -17,9 +17,7 @@ class OverflowJudge:
 
     def is_ordinary(self, scale: float, *, has_nan: bool) -> bool:
         """Whether gradients that are not finite, of a finite loss, are the scaler's doing."""
-        if (
-            self._accumulated_overflow
-        ):  # They have been accumulated onto some that were judged already.
+        if self._accumulated_overflow:  # Accumulated onto gradients that were already judged.
             return True
         if scale <= 1 or scale == self._skipped_at:
             return False
@@ -27,7 +25,7 @@ class OverflowJudge:
         return scale > self._settled or not has_nan
 
     def note(self, scale: float, *, finite: bool, updates: bool) -> None:
-        """Take note of a backward pass. ``updates`` says that the optimiser's turn follows."""
+        """Record a backward pass. ``updates`` says that an optimiser step follows."""
         self._accumulated_overflow = not finite and not updates
         if not updates:
             return

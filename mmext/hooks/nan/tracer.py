@@ -87,7 +87,7 @@ class NaNTracer(TorchDispatchMode):
                 "the checkpoint spoilt it. Lower the learning rate, or check the checkpoint."
             )
             self.suspect(weight, Origin(words, -1, layer=name.rpartition(".")[0]))
-        # Last, because the step that failed has already spoilt running statistics.
+        # Last, because the step that failed has already corrupted the running statistics.
         for name, buffer in model.named_buffers():
             words = f"The buffer {name} is not finite."
             self.suspect(buffer, Origin(words, math.inf, layer=name.rpartition(".")[0]))

@@ -1,1 +1,1 @@
-"""``OpAccuracyHook``: holding sampled calls to their references, and replaying those that fail."""
+"""``OpAccuracyHook``: checking sampled calls against their references, and replaying failures."""

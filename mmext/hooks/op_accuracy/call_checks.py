@@ -1,4 +1,4 @@
-"""Checking single operator calls, and keeping account of the results."""
+"""Checking single operator calls, and collecting the results."""
 
 import logging
 from collections import defaultdict
@@ -60,7 +60,7 @@ class CallChecks:
 
     @property
     def fell_back(self) -> bool:
-        """Whether a kernel was given up since the last report."""
+        """Whether a kernel was replaced by its reference since the last report."""
         return any(event.kind == "fallback" for event in self._events)
 
     def can_check(self, call: OpCall) -> bool:
@@ -72,7 +72,7 @@ class CallChecks:
         self._check(call, site, samples=1)
 
     def examine(self, call: OpCall, site: Site) -> None:
-        """Check harder, since the call made a value that is not finite."""
+        """Check more samples, since the call made a value that is not finite."""
         if self.can_check(call):
             self._check(call, site, samples=_SAMPLES_OF_A_SUSPECT if call.spec.shrink else 1)
 
@@ -132,7 +132,7 @@ class CallChecks:
         if result.passed:
             return
         file, note = self._failed_calls.save(
-            call, site, self._journal, seed=self._seed, threshold=threshold
+            call, site, self._place(site), seed=self._seed, threshold=threshold
         )
         message = (
             f"{self._place(site)} disagrees with its reference: {_describe(result)}, against a "

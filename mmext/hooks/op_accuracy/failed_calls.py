@@ -9,7 +9,6 @@ from pathlib import Path
 from mmext.ops.runtime.accuracy import isolated_check
 from mmext.ops.runtime.observers import OpCall, device_of
 
-from ..base.journal import Journal
 from ..records import Site
 from .saved_calls import SavedCall
 
@@ -28,13 +27,12 @@ class FailedCalls:
         self._saved: set[tuple[str | None, ...]] = set()
 
     def save(
-        self, call: OpCall, site: Site, journal: Journal, *, seed: int, threshold: float | None
+        self, call: OpCall, site: Site, place: str, *, seed: int, threshold: float | None
     ) -> tuple[str | None, str]:
         """Return the file's path from the log folder, if there is one, and a sentence on it."""
         key = site.op, site.direction, site.layer, site.dtype
         if key in self._saved:
             return None, ""
-        place = f"{site.label} ({site.dtype}, {site.device}, {journal.when})"
         saved = SavedCall(
             site.op, site.direction, place, site.device, threshold, seed, call.args, call.outputs
         )

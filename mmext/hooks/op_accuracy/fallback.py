@@ -1,4 +1,4 @@
-"""Going on with an operator's reference in place of its kernel."""
+"""Falling back to an operator's reference in place of its kernel."""
 
 from typing import Any
 

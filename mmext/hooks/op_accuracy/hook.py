@@ -95,7 +95,7 @@ class OpAccuracyHook(SamplingHook):
         self._guard: FiniteGuard | None = None
         self._rescue: StepRescue | None = None
         self._scaled = False
-        self._failure: str | None = None  # Not yet told to the other ranks.
+        self._failure: str | None = None  # Not yet sent to the other ranks.
 
     def table(self) -> str:
         """Summarise the checks so far.
@@ -175,7 +175,7 @@ class OpAccuracyHook(SamplingHook):
         if self._guard is not None:
             self._guard.release()
         super()._after_iter(runner, batch_idx, data_batch, outputs, mode)
-        self._checks.report(runner.logger)  # What the replay of a harmless overflow examined.
+        self._checks.report(runner.logger)  # Checks made in an overflow's replay.
 
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._sampler = self._samplers.setdefault(phase, CallSampler(self.max_calls))
@@ -210,13 +210,13 @@ class OpAccuracyHook(SamplingHook):
             self._stop_if_failed(runner)
 
     def _stop_if_failed(self, runner: Runner) -> None:
-        """Every rank must come here together."""
+        """A collective: every rank must call it."""
         own, self._failure = self._failure, None
         if self.on_failure == "raise" and (failure := first_message(own)):
             self._stop(runner, failure, ", or allow more error in its thresholds")
 
     def _found(self, runner: Runner, finding: NonFiniteStep) -> None:
-        """Every rank comes here in the same step, before the optimiser."""
+        """A collective: every rank calls it in the same step, before the optimiser."""
         fell_back = self._checks.fell_back
         self._journal.event("not_finite", finding.message, **finding.fields)
         failure = self._checks.report(runner.logger)

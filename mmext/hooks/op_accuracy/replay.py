@@ -90,7 +90,7 @@ def _spec_of(saved: SavedCall) -> OpSpec:
 def _compare(spec: OpSpec, saved: SavedCall, outputs: Outputs) -> tuple[bool, str]:
     """Whether ``outputs`` pass, and an account of the worst of them."""
     size = sum(t.numel() for t in (*saved.args, *outputs) if isinstance(t, Tensor))
-    # The sample is tried too, since a few wrong elements can drown in the whole call's sums.
+    # The sample is tried too, since a few wrong elements can be lost in the whole call's sums.
     seeds = [saved.seed] if saved.seed is None or size > _WHOLE_UP_TO else [None, saved.seed]
     for seed in seeds:
         pairs = pair_with_reference(spec, saved.args, outputs, seed=seed)

@@ -1,4 +1,4 @@
-"""Timing what lies round the operators: the wait for data, and the optimiser."""
+"""Timing the rest of an iteration: data loading, and the optimiser."""
 
 import time
 from contextlib import ExitStack

@@ -68,8 +68,8 @@ class Scores:
 
 
 def _error(record: Record) -> float:
-    # Records without `error` do not name their rule. Among the operators of their time, those
-    # that allow no error at all, and rotated IoU, were held to the largest difference.
+    # Records without `error` do not name their rule. Among the operators of their time, those that
+    # allow no error at all, and rotated IoU, were judged by the largest difference.
     if "error" in record:
         fields = ["error"]
     elif record["threshold"] == 0 or record["op"] == "box_iou_rotated":

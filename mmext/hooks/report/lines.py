@@ -1,4 +1,4 @@
-"""Reading a file of records a line at a time, and telling a sound line from a damaged one."""
+"""Reading a file of records a line at a time, and telling a valid line from a damaged one."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def train_iteration(record: Record) -> int:
 
 
 def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
-    """The sound records of a file of the kind ``name``. ``notes`` gets what was left out."""
+    """The valid records of a file of the kind ``name``. ``notes`` gets what was left out."""
     schema = _Schema(path, name)
     place = f"{path.absolute().parent.name}/{path.name}"
     damaged, first = 0, ""

@@ -11,7 +11,7 @@ PHASES = {"train": "training", "val": "validation", "test": "test"}
 
 
 class KeyFigure(NamedTuple):
-    """A figure, with a value for each run."""
+    """A headline figure, with a value for each run."""
 
     label: str
     values: list[str]

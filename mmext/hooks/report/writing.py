@@ -1,4 +1,4 @@
-"""From folders to a page on disk."""
+"""Writing the report of one or two log folders."""
 
 import os
 from collections.abc import Sequence

@@ -107,7 +107,7 @@ def _normed(conv: Any, norm: Any, x: Tensor) -> Tensor:
         return norm(conv(x))
     scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     shift = norm.bias - norm.running_mean * scale
-    # Never kept between calls: MMEngine's EMAHook swaps weights in a way that leaves no trace.
+    # Never cached: MMEngine's EMAHook swaps weights without changing their version counters.
     return conv._conv_forward(x, conv.weight * scale.view(-1, 1, 1, 1), shift)
 
 

@@ -21,8 +21,8 @@ from ..host_copies import keep_host_labels
 class OrientedRCNN(TwoStageDetector):
     """MMDetection's two-stage detector, with rotated proposals, RoIs and detections.
 
-    It adds the checks that its parts lack: MMDetection reads five columns as a horizontal box and
-    a score, and would train on that without a word.
+    It adds the checks that its parts lack: MMDetection reads five columns as a horizontal box and a
+    score, and would silently train on that.
 
     Args:
         backbone: Config of the backbone.

@@ -1,4 +1,4 @@
-"""What the dense heads do with the anchors of a whole batch."""
+"""Batched anchor generation and assignment, for the dense heads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -102,7 +102,7 @@ def object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
 
 
 def _takes_batches(assigner: Any) -> bool:
-    """An ``assign`` that a subclass or a wrapper has replaced must not be passed over."""
+    """An ``assign`` that a subclass or a wrapper has replaced must not be bypassed."""
     if not isinstance(assigner, MaxIoUAssigner):
         return False
     wrapped_alone = "assign" in vars(assigner) and "assign_batch" not in vars(assigner)

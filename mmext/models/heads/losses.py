@@ -1,4 +1,4 @@
-"""Telling which of MMDetection's losses the heads can call without waiting for a GPU."""
+"""Which of MMDetection's losses the heads can call without a GPU synchronisation."""
 
 from mmdet.models.losses import CrossEntropyLoss, L1Loss, SmoothL1Loss
 from torch import nn

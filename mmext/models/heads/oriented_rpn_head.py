@@ -116,7 +116,8 @@ class OrientedRPNHead(RPNHead):
         rows, count = torch.cat(positives + negatives), sum(map(len, positives))
 
         scores = flatten_levels(cls_scores, 1).flatten(0, 1).index_select(0, rows)
-        # Given class numbers in place of this column, the loss would wait to make it.
+        # Given class indices in place of this one-hot column, the loss would synchronise to build
+        # it.
         wanted, weights = torch.zeros_like(scores), torch.ones_like(scores)
         wanted[:count] = 1
         if self.train_cfg["pos_weight"] > 0:

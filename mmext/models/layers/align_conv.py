@@ -70,7 +70,7 @@ class AlignConv(BaseModule):
             self.deform_convs = torch.nn.ModuleList(convolution() for _ in strides)
 
     def init_weights(self) -> None:
-        """Draw the weights as the published model does."""
+        """Initialise the weights as the published model does."""
         for weight in self.parameters():
             torch.nn.init.normal_(weight, std=0.01)
 
@@ -127,7 +127,7 @@ class AlignConv(BaseModule):
         return conv(level, self._offsets(points, taps, level, stride))
 
     def _offsets(self, points: Tensor, taps: Tensor, level: Tensor, stride: int) -> Tensor:
-        """Give the way, in cells, from a plain convolution's taps to ``points``."""
+        """Give the offsets, in cells, from a plain convolution's taps to ``points``."""
         height, width = level.shape[2:]
         rows = torch.arange(height, dtype=points.dtype, device=points.device)
         columns = torch.arange(width, dtype=points.dtype, device=points.device)

@@ -82,7 +82,7 @@ class ORConv2d(PaddedConv2d):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the weights by He's rule, and zero the bias."""
+        """Initialise the weights by Kaiming's normal rule, and zero the bias."""
         nn.init.normal_(self.weight, std=math.sqrt(2 / math.prod(self.weight.shape[1:])))
         if self.bias is not None:
             nn.init.zeros_(self.bias)

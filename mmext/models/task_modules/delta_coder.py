@@ -20,15 +20,16 @@ class DeltaXYWHTRBBoxCoder(BaseBBoxCoder):
     """Code a box as ``(dx, dy, dw, dh, dt)`` from an anchor, with MMRotate's arguments and results.
 
     ``dx`` and ``dy`` are the centre's shift in anchor sides, ``dw`` and ``dh`` the logarithms of
-    the sides' ratios, and ``dt`` the turn. The arithmetic is float32 or better for any input.
+    the sides' ratios, and ``dt`` the difference of the angles. The arithmetic is float32 or better
+    for any input.
 
     Args:
         target_means: Five numbers to subtract from the deltas.
         target_stds: Five numbers to divide them by then.
         angle_version: The convention: ``'oc'``, ``'le90'`` or ``'le135'``.
         norm_factor: If set, ``dt`` is in units of ``norm_factor * pi`` instead of radians.
-        edge_swap: Whether to swap a target's sides when that needs the smaller turn. Decoded boxes
-            then have the longer side first.
+        edge_swap: Whether to swap a target's sides when that needs the smaller rotation. Decoded
+            boxes then have the longer side first.
         proj_xy: Whether the shift is along the anchor's axes instead of the image's.
         add_ctr_clamp: Whether decoding limits the shift along each axis to ``ctr_clamp`` pixels,
             and lets sides shrink without limit. MMRotate skips the first under ``proj_xy``.

@@ -1,4 +1,4 @@
-"""The floor on the precision of box arithmetic."""
+"""The least precision of box arithmetic."""
 
 import torch
 from mmdet.structures.bbox import BaseBoxes, get_box_tensor
@@ -6,6 +6,6 @@ from torch import Tensor
 
 
 def to_float32(values: Tensor | BaseBoxes) -> Tensor:
-    """Give a tensor of float32 or better. In bfloat16 a coordinate of 1000 is off by up to 2."""
+    """Upcast to float32, keeping float64. In bfloat16 a coordinate of 1000 is off by up to 2."""
     tensor = get_box_tensor(values)
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

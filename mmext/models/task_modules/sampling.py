@@ -1,4 +1,4 @@
-"""The draws of MMDetection's ``RandomSampler`` for a whole batch, with one wait for a GPU."""
+"""MMDetection's ``RandomSampler`` for a whole batch, with one GPU synchronisation."""
 
 from collections.abc import Sequence
 

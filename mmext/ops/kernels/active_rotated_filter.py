@@ -81,7 +81,7 @@ def _table_shape(indices: Tensor) -> tuple[int, int, int]:
 def _checked_on_gpu(indices: Tensor) -> Tensor:
     """Reading a table synchronises, so that is done once for each version of a tensor.
 
-    The kernels turn what a later, unversioned write breaks into NaN.
+    If a later write corrupts the table without changing its version, the kernels give NaN.
     """
     versions = _passed.setdefault(indices.untyped_storage(), {})
     view = (indices.storage_offset(), indices.shape, indices.stride())

@@ -94,4 +94,4 @@ def _suppress(
     workspace = new_tensor(boxes, _WORKSPACE_BYTES(boxes, count, columns), dtype=torch.uint8)
     kept_count = new_tensor(kept, 1)
     _ON_GPU(*problem, keys.argsort(stable=True), workspace, kept, kept_count)
-    return kept[: kept_count.item()]  # The one synchronise: for the size.
+    return kept[: kept_count.item()]  # The only synchronisation: for the size.

@@ -1,4 +1,4 @@
-"""RiRoIAlign is rotated RoIAlign, and then a turn of the orientation channels."""
+"""RiRoIAlign is rotated RoIAlign, and then a cyclic shift of the orientation channels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def forward(
 
     def pool_and_shift(like: Tensor, *args: Any) -> None:
         *words, output = args
-        # Only the CPU's kernel can turn in place.
+        # Only the CPU's kernel can shift in place.
         pooled = call.new_pooled(call.channels, output.dtype) if call.on_gpu else output
         roi_align.FORWARD(like, *words, pooled, *rest)
         _TURN(like, *call.words, orientations, False, pooled, output)

@@ -98,7 +98,7 @@ class RoICall:
         return as_map(tensor, dtype, self._layout)
 
     def workspace(self) -> Tensor | None:
-        """For what a GPU works out once for each RoI."""
+        """Scratch memory for what a GPU computes once for each RoI."""
         if not self.on_gpu:
             return None
         size = _ROOM_BYTES(self.rois, on_cpu=True)

@@ -1,4 +1,4 @@
-"""A faster way through torch's own 3x3 convolution on a CPU, for ``models/layers/winograd.py``.
+"""Winograd's 3x3 convolution on a CPU, for ``models/layers/cpu/winograd.py``.
 
 It is no operator of ``mmext.ops``, and the hooks count it among torch's convolutions.
 """

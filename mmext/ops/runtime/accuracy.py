@@ -1,4 +1,4 @@
-"""Holding a kernel's result against its reference, by the measures of MLU-OPS."""
+"""Comparing a kernel's result with its reference, by the error metrics of MLU-OPS."""
 
 import math
 import random
@@ -23,9 +23,9 @@ class Comparison(NamedTuple):
 
     ``diff1`` is ``sum|a-b| / sum|b|``, ``diff2`` is ``sqrt(sum (a-b)^2 / sum b^2)``, ``diff3`` is
     ``max|a-b|``, ``diff3_rel`` is the largest relative error where ``b`` is not tiny, and ``diff4``
-    is the share of unequal elements with ``a > b``. A NaN or infinity that has no like in the same
-    place, or another shape, makes the first four infinite. ``error`` is the measure that was held
-    against ``threshold``. In float16 it leaves out what underflow explains.
+    is the share of unequal elements with ``a > b``. A NaN or infinity that has no match in the same
+    place, or another shape, makes the first four infinite. ``error`` is the metric that was
+    compared with ``threshold``. In float16 it leaves out what underflow explains.
     """
 
     diff1: float
@@ -60,8 +60,8 @@ def underflow_tolerance(pair: Pair, inputs: Args = ()) -> Tensor:
 def measure(pair: Pair, threshold: float | None = None, inputs: Args = ()) -> Comparison:
     """Measure one result. ``threshold`` replaces the one that its rule and types give.
 
-    Arithmetic is held to the coarsest type among the result and the call's ``inputs``: a float32
-    gradient that came through half-precision products is no finer than they are.
+    The threshold is that of the least precise type among the result and the call's ``inputs``: a
+    float32 gradient that came through half-precision products is no finer than they are.
     """
     dtype = pair.actual.dtype
     if threshold is None:
@@ -105,7 +105,7 @@ def _relative(error: Tensor, size: Tensor) -> tuple[float, float]:
 
 @contextmanager
 def isolated_check(device: torch.device) -> Iterator[None]:
-    """Keep a check apart from the training that it watches."""
+    """Isolate a check from the autograd, autocast and observers of the run around it."""
     with unobserved(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
@@ -121,9 +121,9 @@ def check(
 ) -> Comparison:
     """Compare a call's ``outputs`` with the reference, and report the worst of them.
 
-    A large call is cut to a sample that ``seed`` chooses; no shared random state is used. mmext's
-    references compute in float64, which TF32 does not touch. ``ran_on`` is the device of the call,
-    if its tensors have been moved since.
+    A large call is shrunk to a sample that ``seed`` chooses; no shared random state is used.
+    mmext's references compute in float64, which TF32 does not touch. ``ran_on`` is the device of
+    the call, if its tensors have been moved since.
     """
     pairs = pair_with_reference(spec, args, outputs, seed=seed, ran_on=ran_on)
     with isolated_check(device_of(args)):

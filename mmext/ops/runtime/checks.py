@@ -1,6 +1,6 @@
 """The one form of an operator's errors: ``<op>: <argument> must be <expected>, got <what came>``.
 
-Checks are written as ``if wrong: raise ...``, so that a sound call builds no message.
+Checks are written as ``if wrong: raise ...``, so that a valid call builds no message.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Defining ``torch.ops.mmext``, and the one place that every call passes.
 
-That place lies beneath autograd, autocast and tracing, so compiled graphs pass it too. It checks
-the devices, chooses between a device's kernel and the CPU's, and tells the observers.
+That place lies below autograd, autocast and tracing, so compiled graphs pass it too. It checks the
+devices, chooses between a device's kernel and the CPU's, and tells the observers.
 """
 
 import functools
@@ -49,7 +49,7 @@ class Route:
         self.tensor_places = [place for place, kind in enumerate(kinds) if "Tensor" in kind]
 
     def on_cpu(self, *args: Any) -> Any:
-        """For a call whose tensors are all dense and on the CPU. It spares every step it can."""
+        """For a call whose tensors are all dense and on the CPU. This is the fast path."""
         for place in self._required:
             if args[place] is None:
                 return self.on_any_device(*args)
@@ -148,7 +148,7 @@ def define(schema: str, *, differentiable: bool = False) -> Callable[[Kernel], K
 
 
 def is_watched() -> bool:
-    """Whether an observer, mode, tracer or profiler would miss a call that went round them."""
+    """Whether an observer, mode, tracer or profiler would miss a call that bypassed them."""
     return bool(
         observers.is_observing()
         or library.GPU_ON_HOST
@@ -160,7 +160,7 @@ def is_watched() -> bool:
 
 
 def call_backward(operator: Any, *tensors: Tensor) -> Any:
-    """As ``operator(*tensors)``, for a backward pass so short that the dispatcher would show."""
+    """As ``operator(*tensors)``, for a backward pass so short that dispatch overhead matters."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_watched():
         return operator(*tensors)
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""A GPU kernel proves itself before its first use, once for each build and kind of card."""
+"""The self-check of a GPU kernel before its first use, once for each build and GPU model."""
 
 import hashlib
 import os
@@ -33,7 +33,7 @@ class SelfCheckError(UserError):
 
 @contextmanager
 def skip_selfcheck() -> Iterator[None]:
-    """Let this thread use kernels that have not proved themselves, for the length of a block."""
+    """Let this thread use GPU kernels without their self-check, inside a ``with`` block."""
     token = _skipping.set(True)
     try:
         yield
@@ -52,7 +52,7 @@ def _cache_file(spec: OpSpec, device: torch.device) -> Path:
 
 
 def cache_selfcheck(findings: list[KernelResult], device: torch.device) -> None:
-    """Spare later processes the check of one kernel if it passed, and else make them repeat it."""
+    """Cache a kernel's pass on disk, so later processes skip its check. A failure clears it."""
     record = _cache_file(findings[0].spec, device)
     try:
         if all(finding.worst.passed for finding in findings):
@@ -99,7 +99,7 @@ def passes_selfcheck(operator: Any, device: torch.device) -> bool:
 
 
 def selfcheck_kernel(spec: OpSpec, device: torch.device) -> bool | None:
-    """Whether a kernel is sound, or None if that must wait for a later call."""
+    """Whether a kernel passes its self-check, or None if that must wait for a later call."""
     if _is_set("MMEXT_NO_SELFCHECK") or _cache_file(spec, device).exists():
         return True
     if library.is_capturing(device):

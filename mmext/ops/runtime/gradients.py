@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 
 def refuse_tangents(name: str, *tensors: Tensor | None) -> None:
-    """torch would drop a tangent without a word, and forward-mode results would be zero."""
+    """torch would silently drop a tangent, and forward-mode results would be zero."""
     if forward_ad._current_level < 0:
         return
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):

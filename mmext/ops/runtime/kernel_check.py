@@ -1,4 +1,4 @@
-"""Running the operators on their specs' samples, and holding the results to the references."""
+"""Running the operators on their specs' samples, and comparing the results with the references."""
 
 import dataclasses
 import itertools

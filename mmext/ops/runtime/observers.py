@@ -54,7 +54,7 @@ def set_observing(on: bool) -> None:
 
 
 def subscribe(observer: Observer) -> None:
-    """Call ``observer`` after every operator call from now on. A second time changes nothing."""
+    """Call ``observer`` after every operator call from now on. This is idempotent."""
     global _observers
     with _lock:
         if observer not in _observers:
@@ -72,7 +72,7 @@ def unsubscribe(observer: Observer) -> None:
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Subscribe ``observer`` for the length of a block."""
+    """Subscribe ``observer`` inside a ``with`` block."""
     subscribe(observer)
     try:
         yield

@@ -41,7 +41,7 @@ class Timer:
             return
         with torch.cuda.device(self._device):
             starting = not self._events
-            # A graph that is being captured would keep the hold.
+            # A CUDA graph that is being captured would record the spinning kernel.
             if starting and self._kind is not None and not torch.cuda.is_current_stream_capturing():
                 self._hold = _event()
                 needed = _MARGIN * _launch_seconds.get(self._kind, _LONGEST_HOLD)
@@ -59,7 +59,7 @@ class Timer:
         return start.elapsed_time(end)
 
     def delay_ms(self) -> float:
-        """The hold's length if the GPU was busy, and 0 if it would have waited for the host."""
+        """The spinning kernel's time if the GPU was busy, and 0 if it would have been idle."""
         if not self._delayed:
             return 0.0
         self._events[0].synchronize()

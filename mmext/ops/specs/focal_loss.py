@@ -11,6 +11,7 @@ from torch.nn.functional import logsigmoid
 from ..runtime.dispatch import operator, register_fake, register_gradient
 from ..runtime.gradients import gradients_by_autograd
 from ..runtime.registry import register_spec
+from ..runtime.tensors import compute_type
 from ..spec import Args, Cost, Outputs, nbytes, pick
 from .samples import Draw
 
@@ -21,7 +22,7 @@ _HUGE = 1e30
 
 
 def _focal(odds: Tensor, gamma: float) -> Tensor:
-    """From the log-odds of the right answer."""
+    """The focal term, from the log-odds of the target."""
     return -logsigmoid(odds) * (gamma * logsigmoid(-odds).clamp(min=-_HUGE)).exp()
 
 
@@ -74,11 +75,8 @@ def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Out
 def _register(name: str, reference: Callable[..., Tensor], loss_rank: int) -> Any:
     forward, backward = operator(name), operator(f"{name}_backward")
 
-    def loss_type(input: Tensor) -> torch.dtype:
-        return torch.promote_types(input.dtype, torch.float32)
-
     def fake(input: Tensor, *_: Any) -> Tensor:
-        return input.new_empty(input.shape[:loss_rank], dtype=loss_type(input))
+        return input.new_empty(input.shape[:loss_rank], dtype=compute_type(input))
 
     def save(ctx: Any, inputs: Args, output: Tensor) -> None:
         input, target, ctx.gamma, ctx.alpha, weight = inputs
@@ -109,10 +107,13 @@ def _register(name: str, reference: Callable[..., Tensor], loss_rank: int) -> An
 
     def samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
         for args in samples(dtype, device):
-            yield Draw(loss_type(args[0]), device, seed=1).normal(*args[0].shape[:loss_rank]), *args
+            yield (
+                Draw(compute_type(args[0]), device, seed=1).normal(*args[0].shape[:loss_rank]),
+                *args,
+            )
 
     def cost(input: Tensor, target: Tensor, *_: Any) -> Cost:
-        written = input.shape[:loss_rank].numel() * loss_type(input).itemsize
+        written = input.shape[:loss_rank].numel() * compute_type(input).itemsize
         return Cost(nbytes(input, target) + written, _FLOPS_PER_LOGIT * input.numel())
 
     def cost_backward(grad: Tensor, input: Tensor, target: Tensor, *_: Any) -> Cost:

@@ -14,6 +14,7 @@ from ..box_iou_rotated import reference as rotated_reference
 from ..runtime.accuracy import ABSOLUTE_THRESHOLD
 from ..runtime.dispatch import operator, register_fake
 from ..runtime.registry import register_spec
+from ..runtime.tensors import compute_type
 from ..spec import Args, Cost, Outputs, Pair, nbytes, pick
 from .samples import Draw
 
@@ -21,7 +22,7 @@ KERNEL = operator("max_iou_assign")
 
 _SLACK = 2 * ABSOLUTE_THRESHOLD
 _CHECKED_ANCHORS, _CHECKED_OBJECTS = 64, 96
-# The match of an anchor that a cut call has only because it is some object's best.
+# The match of an anchor that a shrunk call has only because it is some object's best.
 _NOT_JUDGED = -(2**40)
 
 
@@ -34,9 +35,8 @@ class _Rule(NamedTuple):
 
 
 def _fake(anchors: Tensor, objects: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.float64 in (anchors.dtype, objects.dtype)
     match = anchors.new_empty(anchors.shape[:2], dtype=torch.int64)
-    return match, torch.empty_like(match, dtype=torch.float64 if wide else torch.float32)
+    return match, torch.empty_like(match, dtype=compute_type(anchors, objects))
 
 
 def _horizontal_ious(objects: Tensor, anchors: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
 
 
 def _quick_ious(objects: Tensor, anchors: Tensor) -> Tensor:
-    """Good enough to choose the boxes of a cut call."""
+    """Good enough to choose the boxes of a shrunk call."""
     return (box_iou_rotated if anchors.shape[1] == 5 else _horizontal_ious)(objects, anchors)
 
 

@@ -17,6 +17,7 @@ from ..runtime.dispatch import operator, register_fake, register_gradient
 from ..runtime.layouts import empty_map, is_channels_last
 from ..runtime.observers import as_tuple
 from ..runtime.registry import register_spec, spec_of
+from ..runtime.tensors import compute_type
 from ..spec import Args, Cost, OpSpec, Outputs, Pair, nbytes, pick
 from . import roi
 from . import roi_align as roi_align_spec
@@ -39,7 +40,7 @@ def _places(args: Args) -> list[int]:
 
 
 def _record_type(input: Tensor, method: str) -> torch.dtype:
-    return torch.int32 if "pool" in method else torch.promote_types(input.dtype, torch.float32)
+    return torch.int32 if "pool" in method else compute_type(input)
 
 
 def _record_copies(method: str) -> int:
@@ -120,7 +121,7 @@ def _reference(*args: Any) -> Outputs:
 
 
 def _compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
-    """Each level's maxima are held to the rule of their operator on one map."""
+    """Each level's maxima are checked by the rule of their operator on one map."""
     if not _record_copies(args[_METHOD]) or [t.shape for t in actual] != [
         t.shape for t in expected
     ]:

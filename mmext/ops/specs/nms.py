@@ -45,7 +45,7 @@ def _ranking(scores: Tensor) -> Tensor:
 
 
 def _suppress(task: _Task, follow: frozenset[int] | None = None) -> Tensor:
-    """The kept indices. A box whose fate is in doubt is kept if it is in ``follow``."""
+    """The kept indices. A box with a borderline IoU is kept if it is in ``follow``."""
     if task.boxes.shape[1] == 5:
         iou = rotated_iou(task.boxes, task.boxes, clockwise=task.clockwise)
     elif task.boxes.shape[1] == 8:
@@ -68,7 +68,7 @@ def _suppress(task: _Task, follow: frozenset[int] | None = None) -> Tensor:
 
 
 def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
-    """The best boxes. Only better boxes decide a box's fate, so the real result must hold."""
+    """The best boxes. Only better boxes can suppress a box, so the result is unchanged."""
     count, keep = len(args[0]), outputs[0]
     if count <= _CHECKED_BOXES:
         return args, outputs
@@ -78,7 +78,7 @@ def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Out
 
 
 def _cost(*args: Any) -> Cost:
-    """At the least, each box is read, and held against one other."""
+    """At the least, each box is read, and compared with one other."""
     count = len(args[0])
     tensors = (arg for arg in args if isinstance(arg, Tensor))
     return Cost(nbytes(*tensors) + 8 * count, count * FLOPS_PER_PAIR)

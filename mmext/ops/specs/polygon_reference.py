@@ -11,7 +11,7 @@ _LARGEST = 1e100
 
 
 def _points(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """``[N, 2K]`` as points, and which rows are sound. The others become zeros."""
+    """``[N, 2K]`` as points, and which rows are valid. The others become zeros."""
     points = rows.double().unflatten(1, (rows.shape[1] // 2, 2))
     sound = (points.abs() <= _LARGEST).flatten(1).all(1)
     return points.where(sound[:, None, None], 0), sound
@@ -27,7 +27,7 @@ def _area(outlines: Tensor) -> Tensor:
 
 
 def _untangled(quads: Tensor) -> Tensor:
-    """An outline that turns twice each way crosses itself. Its corners are sorted by bearing."""
+    """An outline that turns twice each way crosses itself. Its corners are sorted by angle."""
     turns = _cross(quads - quads.roll(1, 1), quads.roll(-1, 1) - quads)
     crossed = ((turns > 0).sum(1) == 2) & ((turns < 0).sum(1) == 2)
     x, y = (quads - quads.mean(1, keepdim=True)).unbind(-1)
@@ -175,7 +175,9 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
     return iou.where(sound, torch.where(finite, 0, math.nan)).view(box1.shape[:2])
 
 
-def at_a_kink(gradient: Callable[[Tensor], Tensor], inputs: Tensor, size: Tensor) -> Tensor:
+def not_differentiable(
+    gradient: Callable[[Tensor], Tensor], inputs: Tensor, size: Tensor
+) -> Tensor:
     """Which rows' gradients jump, as where edges coincide or three points lie on a line.
 
     It steps the inputs either way, by a tiny part of ``size``, in a fixed and irregular direction.

@@ -136,11 +136,11 @@ def _giou(pointsets: Tensor, polygons: Tensor) -> Outputs:
 
 
 def _compare_giou(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
-    """At a kink there is no one gradient, and any finite one will do."""
+    """At a non-differentiable point, any finite gradient is accepted."""
     pointsets, polygons = args
     both = torch.cat([pointsets.double(), polygons.double()], 1).unflatten(1, (13, 2))
     size = (both - both[:, :1]).abs().amax((1, 2))[:, None]
-    kinks = reference.at_a_kink(lambda x: _giou_gradient(x, polygons), pointsets, size)
+    kinks = reference.not_differentiable(lambda x: _giou_gradient(x, polygons), pointsets, size)
     # Of repeated points one always steps outwards, which hides the kink at a shared corner.
     kinks |= (both[:, :9, None] == both[:, None, 9:]).all(3).flatten(1).any(1)
     gradient = actual[1].where(kinks[:, None] & actual[1].isfinite(), expected[1])

@@ -1,4 +1,4 @@
-"""What the RoI operators share: result shapes, gradients, samples, costs and cutting a call down.
+"""What the RoI operators share: result shapes, gradients, samples, costs and shrinking a call.
 
 Every forward operator takes ``(input, rois, output_size, ...)``, and every backward one
 ``(grad_output, rois, ...)`` with the input's size as its first list.
@@ -17,7 +17,7 @@ from ..runtime.layouts import empty_map, is_channels_last
 from ..spec import Args, Cost, Outputs, nbytes, pick
 from .samples import Draw
 
-# A position this near to a jump counts as on it, as in the kernels.
+# A position this near to a discontinuity counts as on it, as in the kernels.
 SLACK = 1e-9
 CHECKED_ROIS = 12
 _CHECKED_CHANNELS = 4
@@ -151,8 +151,8 @@ def shrink_backward(
 def cost(input: Tensor, rois: Tensor, size: Sequence[int], flops: int, record_bytes: int) -> Cost:
     """For so much arithmetic, and so large a record, for each element of the result.
 
-    The cells that the RoIs cover would take a synchronise to count. One for each element, and at
-    most the map, stands in for them.
+    The cells that the RoIs cover would need a synchronisation to count. One for each element, and
+    at most the map, stands in for them.
     """
     elements = len(rois) * input.shape[1] * math.prod(size)
     moved = (elements + min(elements, input.numel())) * input.element_size()

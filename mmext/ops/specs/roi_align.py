@@ -10,6 +10,7 @@ from torch import Tensor
 from ..runtime.dispatch import operator, register_fake
 from ..runtime.gradients import gradients_by_autograd
 from ..runtime.registry import register_spec
+from ..runtime.tensors import compute_type
 from ..spec import Args, Cost, Outputs, Pair
 from . import roi
 
@@ -19,23 +20,19 @@ ROTATED = operator("roi_align_rotated")
 ROTATED_BACKWARD = operator("roi_align_rotated_backward")
 
 
-def _point_type(input: Tensor) -> torch.dtype:
-    return torch.promote_types(input.dtype, torch.float32)
-
-
 def _fake(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Outputs:
     points = roi.fake_pooled(input, rois, size, 2) if settings[2] == "max" else input.new_empty(0)
-    return roi.fake_pooled(input, rois, size), points.to(_point_type(input))
+    return roi.fake_pooled(input, rois, size), points.to(compute_type(input))
 
 
 register_fake(HORIZONTAL, _fake)
 
 
-def _fake_rotated(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+def fake_rotated(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> Tensor:
     return roi.fake_pooled(input, rois, size)
 
 
-register_fake(ROTATED, _fake_rotated)
+register_fake(ROTATED, fake_rotated)
 
 
 def _backward_arguments(
@@ -218,7 +215,7 @@ def _samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
 
 def _samples_backward(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
     for args in _samples(dtype, device):
-        points = _reference(*args)[1].to(_point_type(args[0]))
+        points = _reference(*args)[1].to(compute_type(args[0]))
         yield roi.backward_sample(args, *_backward_arguments(points, *args[3:]))
 
 
@@ -233,7 +230,7 @@ def sampling_flops(ratio: int) -> int:
 
 
 def _cost(input: Tensor, rois: Tensor, size: Sequence[int], *settings: Any) -> Cost:
-    point_bytes = 2 * _point_type(input).itemsize * (settings[2] == "max")
+    point_bytes = 2 * compute_type(input).itemsize * (settings[2] == "max")
     return roi.cost(input, rois, size, sampling_flops(settings[1]), point_bytes)
 
 

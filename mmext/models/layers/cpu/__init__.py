@@ -1,1 +1,1 @@
-"""Faster ways through 3x3 convolutions on a CPU."""
+"""Faster algorithms for 3x3 convolutions on a CPU."""

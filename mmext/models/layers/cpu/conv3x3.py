@@ -1,4 +1,4 @@
-"""Faster ways through the 3x3 convolutions that are most of a detector's time on a CPU."""
+"""Faster algorithms for the 3x3 convolutions that are most of a detector's time on a CPU."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def speed_up_all(model: nn.Module, **options: bool) -> None:
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, by_winograd: bool, sparse: bool = False
 ) -> Tensor:
-    """Give ``conv2d(input, weight, bias, padding=1)``, in the allowed ways where they pay."""
+    """Give ``conv2d(input, weight, bias, padding=1)``, by the allowed algorithms where faster."""
     if _is_plain_cpu_call(input, weight) and (bias is None or bias.dtype == weight.dtype):
         by_winograd = (
             by_winograd and is_channels_last(input) and winograd.is_profitable(input, weight)

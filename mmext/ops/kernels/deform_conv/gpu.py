@@ -1,5 +1,8 @@
-"""Both passes on a GPU: our kernels fill or empty a bounded chunk of columns, and torch's batched
-product, which is cuBLAS, multiplies it with each group's filters."""
+"""Both passes on a GPU.
+
+Our kernels do im2col or col2im on a bounded chunk of columns, and torch's batched product, which is
+cuBLAS, multiplies it with each group's filters.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Walking a batch a few images at a time, so that copies made for layout or type stay small."""
+"""Splitting a batch into slabs of a few images, so that layout and type conversions stay small."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
