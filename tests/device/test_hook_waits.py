@@ -15,7 +15,7 @@ from mmengine.runner import Runner
 from mmext.compat.mmengine_patches.devices import running_on
 from tests.device import standin
 from tests.device.processes import in_own_process
-from tests.hooks.test_nan_origin import scaled_wrapper
+from tests.hooks.nan.test_origin import scaled_wrapper
 
 # Of five steps, they check the first, time the second and score after the last.
 HOOKS = [

@@ -9,7 +9,7 @@ import torch
 from mmengine.model import MMDistributedDataParallel
 
 from mmext.hooks import ModelAccuracyError
-from tests.hooks.scripted import Scripted, make_runner
+from tests.hooks.model_accuracy.scripted import Scripted, make_runner
 
 
 def train(root, folder, hook, script):

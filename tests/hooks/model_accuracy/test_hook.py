@@ -26,7 +26,16 @@ from mmext.hooks.model_accuracy.trend import Trend
 from mmext.ops import box_iou_rotated
 from mmext.ops.runtime.observers import observing
 from mmext.utils import UserError
-from tests.hooks.scripted import FLIP, HALVE, LABELS, LOAD, PACK, Scripted, dataset, make_runner
+from tests.hooks.model_accuracy.scripted import (
+    FLIP,
+    HALVE,
+    LABELS,
+    LOAD,
+    PACK,
+    Scripted,
+    dataset,
+    make_runner,
+)
 from tests.hooks.toy import read_log, read_records
 from tests.support.forked import forked
 
@@ -408,7 +417,7 @@ def test_a_compiled_step_is_compiled_no_more_often(tmp_path, root):
 
 
 def test_two_processes(tmp_path, root):
-    forked("-m", "tests.hooks.two_ranks", root, tmp_path)
+    forked("-m", "tests.hooks.model_accuracy.two_ranks", root, tmp_path)
     ranks = [json.loads(Path(tmp_path, f"{rank}.json").read_text()) for rank in range(2)]
     for rank in ranks:
         assert rank["on"]["weights"] == rank["off"]["weights"]

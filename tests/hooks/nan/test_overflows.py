@@ -6,7 +6,7 @@ from mmengine.model import BaseModel
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.hooks.faults import planted
-from tests.hooks.test_nan_origin import detector_runner, root_of_zero, scaled_wrapper, train
+from tests.hooks.nan.test_origin import detector_runner, root_of_zero, scaled_wrapper, train
 from tests.hooks.toy import make_runner
 
 CALM = {"inputs": torch.tensor([1.0, -1.0])}
