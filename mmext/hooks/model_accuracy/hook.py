@@ -18,7 +18,7 @@ from ..base.journal import Event, Journal
 from ..base.order import warn_if_misplaced
 
 if TYPE_CHECKING:
-    from .checks import Event, ModelChecks
+    from .checks import ModelChecks
 
 # The assigners are also judged this early, since wrong anchors need no training to show.
 _FIRST_LOOK = 20

@@ -111,7 +111,7 @@ def test_the_origin_is_named(tmp_path, function, what, op, direction, checkpoint
     place = [event[name] for name in ("kind", "iter", "op", "direction", "layer", "images")]
     assert place == ["not_finite", 3, op, direction, "odd", ["marked.png"]]
     assert event["message"].startswith(
-        f"{what} is not finite at train iteration 3. {op} {direction} in odd (test_nan_origin.py:"
+        f"{what} is not finite at train iteration 3. {op} {direction} in odd (test_origin.py:"
     )
     assert event["message"] in read_log(runner)
 
