@@ -136,7 +136,7 @@ def page(config, checkpoint):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(config.parent)
         patch.setattr(conv3x3, "is_channels_last", lambda input: True)
-        patch.setattr(winograd, "is_profitable", lambda input, weight: True)
+        patch.setattr(winograd, "is_faster", lambda input, weight: True)
         patch.setattr(winograd, "convolve", watched_convolve)
         patch.setattr(exporter, "export", watched_export)
         patch.setattr(exporter, "trace", trace_once)

@@ -137,7 +137,7 @@ def test_winograd_serves_rotated_filters(ways):
 def test_winograds_rounding_at_a_heads_width():
     fast, plain = pair(nn.Conv2d(256, 256, 3, padding=1), winograd=True)
     x = torch.randn(1, 256, 32, 32).relu().contiguous(memory_format=LAST)
-    assert winograd.is_profitable(x, fast.weight)
+    assert winograd.is_faster(x, fast.weight)
     with torch.no_grad():
         result, expected = fast.float()(x), plain(x.double())
     assert (result - expected).abs().max() < 1e-5 * expected.abs().max()

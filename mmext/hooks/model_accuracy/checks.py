@@ -103,7 +103,7 @@ class ModelChecks:
                 continue
             self._unjudged[name] = PositiveCounts()
             # A later stage matches the boxes of an earlier one, which are poor at first.
-            excused = tally.adds_gt_as_proposals or (stage > 0 and self._iteration < self._patience)
+            excused = tally.adds_gt or (stage > 0 and self._iteration < self._patience)
             share = tally.unmatched / tally.objects
             if share > self._max_unmatched and not excused and self._first_time(name):
                 self._no_positives = (

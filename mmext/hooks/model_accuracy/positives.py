@@ -39,7 +39,7 @@ class PositiveCounts:
         unmatched: The objects that got no positive.
         examples: Some of those, as ``(cx, cy, w, h, angle)``.
         anchors: The range of the anchors that they failed to match, where these are fixed boxes.
-        adds_gt_as_proposals: Whether a sampler then adds each object itself as a positive.
+        adds_gt: Whether a sampler then adds each object itself as a positive.
     """
 
     objects: int = 0
@@ -47,7 +47,7 @@ class PositiveCounts:
     unmatched: int = 0
     examples: list[list[float]] = field(default_factory=list)
     anchors: AnchorRange | None = None
-    adds_gt_as_proposals: bool = False
+    adds_gt: bool = False
 
     def add(self, other: "PositiveCounts") -> None:
         self.objects += other.objects
@@ -55,7 +55,7 @@ class PositiveCounts:
         self.unmatched += other.unmatched
         self.examples = (self.examples + other.examples)[-_EXAMPLES:]
         self.anchors = other.anchors or self.anchors
-        self.adds_gt_as_proposals |= other.adds_gt_as_proposals
+        self.adds_gt |= other.adds_gt
 
     def metrics(self) -> dict[str, float | None]:
         """The mean number of positives, and the share of objects with none."""
@@ -97,14 +97,10 @@ class _AssignerProbe:
     """Counts on the matches' device, so that only :meth:`take` makes the host wait."""
 
     def __init__(
-        self,
-        name: str,
-        assigner: Any,
-        adds_gt_as_proposals: bool,
-        first_calls: dict[str, "_AssignerProbe"],
+        self, name: str, assigner: Any, adds_gt: bool, first_calls: dict[str, "_AssignerProbe"]
     ) -> None:
         self._name, self._assigner, self._first_calls = name, assigner, first_calls
-        self._adds_gt_as_proposals = adds_gt_as_proposals
+        self._adds_gt = adds_gt
         # One function for the whole run, or a compiled step would be compiled again.
         self._wrappers = {"assign": _followed_by(assigner.assign, self._count_image)}
         if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
@@ -119,9 +115,7 @@ class _AssignerProbe:
         self._patch.close()
 
     def take(self) -> PositiveCounts:
-        tally = PositiveCounts(
-            objects=self._objects, adds_gt_as_proposals=self._adds_gt_as_proposals
-        )
+        tally = PositiveCounts(objects=self._objects, adds_gt=self._adds_gt)
         self._sum_up()
         if self._counts:
             tally.positives, tally.unmatched = self._counts[0].tolist()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,11 +14,9 @@ from mmext.ops.runtime.registry import registered_ops
 from mmext.ops.runtime.user_operators import import_operators
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 from mmext.utils import UserError, format_table
+from mmext.utils.files import PathLike
 
 from .saved_calls import SavedCall
-
-if TYPE_CHECKING:
-    from mmext.utils.files import PathLike
 
 _SHOWN = 8
 # The references of larger calls could exhaust the memory, so the sample that failed is compared.
@@ -43,7 +40,7 @@ class ReplayResult:
 
 
 def replay(
-    file: "PathLike", *, device: str | None = None, imports: Sequence[str] = ()
+    file: PathLike, *, device: str | None = None, imports: Sequence[str] = ()
 ) -> ReplayResult:
     """Run a saved call through its kernel and its reference.
 

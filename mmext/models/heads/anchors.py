@@ -8,6 +8,8 @@ from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmext.utils import UserError
+
 from ..task_modules import MaxIoUAssigner
 from ..task_modules.precision import to_float32
 from ..tracing import is_traced, is_transformed
@@ -37,6 +39,15 @@ class AnchorCache:
                 anchors = anchors.clone()
             self._last = ((sizes, dtype, device), anchors)
         return anchors
+
+
+def check_levels(head: Any, maps: Sequence[Tensor]) -> None:
+    """Refuse feature maps that are not one for each of a head's strides."""
+    if len(maps) != head.prior_generator.num_levels:
+        raise UserError(
+            f"{type(head).__name__} has {head.prior_generator.num_levels} strides but got "
+            f"{len(maps)} feature levels. Give it a stride for each of the neck's num_outs."
+        )
 
 
 def map_sizes(maps: Sequence[Tensor]) -> list[tuple[int, ...]]:
@@ -90,15 +101,6 @@ def match_anchors(
         masks = torch.stack([every if mask is None else mask for mask in usable])
     regions = [None if one is None else one.get("bboxes") for one in ignored]
     return assigner.assign_batch(anchors, [one.bboxes for one in objects], regions, masks)[0]
-
-
-def object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
-    """Number ``[B, N]`` matches through the whole batch, from 1. Any but a positive's becomes 0."""
-    rows, before = [], 0
-    for image_match, image_objects in zip(match, objects, strict=True):
-        rows.append((image_match + before) * (image_match > 0))
-        before += len(image_objects)
-    return torch.stack(rows)
 
 
 def _takes_batches(assigner: Any) -> bool:

@@ -18,7 +18,7 @@ from mmext.utils.arguments import check_keys
 
 from ..task_modules.precision import to_float32
 from ..task_modules.sampling import draw_samples, is_random_sampler
-from .anchors import AnchorCache, flatten_levels, match_anchors, unpadded_anchors
+from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
 from .ground_truth import image_name
 from .losses import is_cross_entropy, is_l1
 from .postprocess import final_boxes
@@ -59,11 +59,7 @@ class OrientedRPNHead(RPNHead):
         Returns:
             Each level's ``[B, A, H, W]`` logits, and each level's ``[B, A * 6, H, W]`` deltas.
         """
-        if len(x) != self.prior_generator.num_levels:
-            raise UserError(
-                f"OrientedRPNHead has {self.prior_generator.num_levels} strides but got "
-                f"{len(x)} feature levels. Give it a stride for each of the neck's num_outs."
-            )
+        check_levels(self, x)
         scores, deltas = super().forward(x)
         # MMDetection makes the anchors in the type of the scores, which autocast would lower.
         return [to_float32(level) for level in scores], [to_float32(level) for level in deltas]
@@ -116,8 +112,7 @@ class OrientedRPNHead(RPNHead):
         rows, count = torch.cat(positives + negatives), sum(map(len, positives))
 
         scores = flatten_levels(cls_scores, 1).flatten(0, 1).index_select(0, rows)
-        # Given class indices in place of this one-hot column, the loss would synchronise to build
-        # it.
+        # Given class indices, the loss would synchronise to build this one-hot column.
         wanted, weights = torch.zeros_like(scores), torch.ones_like(scores)
         wanted[:count] = 1
         if self.train_cfg["pos_weight"] > 0:

@@ -15,7 +15,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
 from ..layers.cpu.conv3x3 import speed_up
-from .anchors import AnchorCache, flatten_levels, match_anchors, object_rows, unpadded_anchors
+from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
 from .ground_truth import checked_ground_truth
 from .losses import is_l1
 from .postprocess import Postprocess, final_boxes
@@ -180,7 +180,7 @@ class S2AHead(RetinaHead):
         avg_factor = positive.sum(dim=1).clamp(min=1).sum().to(scores.dtype)
 
         # Row 0 stands for every anchor that is not positive.
-        rows = object_rows(match, objects).flatten()
+        rows = _object_rows(match, objects).flatten()
         labels = torch.cat([rows.new_full((1,), self.num_classes), *(o.labels for o in objects)])
         boxes = torch.cat([anchors.new_ones(1, 5), *(image.bboxes for image in objects)])
         labels, weights = labels.index_select(0, rows), (match >= 0).flatten().to(scores.dtype)
@@ -247,11 +247,7 @@ class S2AHead(RetinaHead):
 
     def _anchors(self, maps: Sequence[Tensor], rois: Tensor | None) -> Tensor:
         """Give the ``[B, N, 5]`` anchors of some output maps. The caller must not change them."""
-        if len(maps) != self.prior_generator.num_levels:
-            raise UserError(
-                f"{type(self).__name__} has {self.prior_generator.num_levels} strides but got "
-                f"{len(maps)} feature levels. Give it a stride for each of the neck's num_outs."
-            )
+        check_levels(self, maps)
         if rois is not None:
             return rois
         return self._anchor_cache.get(self.prior_generator, maps).expand(maps[0].size(0), -1, -1)
@@ -291,3 +287,12 @@ class S2AHead(RetinaHead):
             return deltas, self.bbox_coder.encode(anchors, targets)
         predicted = get_box_tensor(self.bbox_coder.decode(anchors, deltas))
         return predicted, regularize_boxes(targets, self.bbox_coder.angle_version)
+
+
+def _object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
+    """Number ``[B, N]`` matches through the whole batch, from 1. Any but a positive's becomes 0."""
+    rows, before = [], 0
+    for image_match, image_objects in zip(match, objects, strict=True):
+        rows.append((image_match + before) * (image_match > 0))
+        before += len(image_objects)
+    return torch.stack(rows)

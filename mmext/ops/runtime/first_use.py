@@ -3,12 +3,12 @@
 import hashlib
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -70,14 +70,12 @@ def cache_selfcheck(findings: list[KernelResult], device: torch.device) -> None:
 
 def _inside_compiled_code() -> bool:
     """Whether torch.compile is tracing, or running what it made."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name == "compile_wrapper" or module.startswith(
             ("torch._functorch._aot_autograd", "torch._inductor")
         ):
             return True
-        frame = frame.f_back
     return torch.compiler.is_compiling()
 
 

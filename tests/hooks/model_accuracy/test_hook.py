@@ -201,10 +201,8 @@ def test_objects_without_positives_are_found_early(tmp_path, root):
     assert events(runner)[0]["assigner"] == "assigner"
 
 
-@pytest.mark.parametrize(
-    ("adds_gt_as_proposals", "alarms"), [(False, [("no_positives", 8)]), (True, [])]
-)
-def test_a_later_stage_is_given_time(tmp_path, root, adds_gt_as_proposals, alarms):
+@pytest.mark.parametrize(("adds_gt", "alarms"), [(False, [("no_positives", 8)]), (True, [])])
+def test_a_later_stage_is_given_time(tmp_path, root, adds_gt, alarms):
     class TwoStages(Scripted):
         def forward(self, inputs, data_samples, mode):
             result = super().forward(inputs, data_samples, mode)
@@ -219,7 +217,7 @@ def test_a_later_stage_is_given_time(tmp_path, root, adds_gt_as_proposals, alarm
     model = TwoStages(root)
     model.head = torch.nn.Module()
     model.head.assigner = [BlindAssigner()]
-    model.head.bbox_sampler = SimpleNamespace(add_gt_as_proposals=adds_gt_as_proposals)
+    model.head.bbox_sampler = SimpleNamespace(add_gt_as_proposals=adds_gt)
     runner = run(tmp_path, model, {"patience": 7}, iters=10)
     assert when(runner) == alarms
     assigners = read_records(runner.log_dir, "model_accuracy")[0]["assigners"]

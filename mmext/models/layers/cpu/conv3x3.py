@@ -68,9 +68,7 @@ def convolve(
 ) -> Tensor:
     """Give ``conv2d(input, weight, bias, padding=1)``, by the allowed algorithms where faster."""
     if _is_plain_cpu_call(input, weight) and (bias is None or bias.dtype == weight.dtype):
-        by_winograd = (
-            by_winograd and is_channels_last(input) and winograd.is_profitable(input, weight)
-        )
+        by_winograd = by_winograd and is_channels_last(input) and winograd.is_faster(input, weight)
         sparse = sparse and torch.is_grad_enabled() and input.numel() >= _LEAST_SPARSE_ELEMENTS
         if by_winograd or sparse:
             return _Convolution.apply(input, weight, bias, by_winograd, sparse)

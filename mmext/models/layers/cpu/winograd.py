@@ -25,7 +25,7 @@ def is_fast_on_this_cpu() -> bool:
     return instruction_set() != "baseline"
 
 
-def is_profitable(input: Tensor, weight: Tensor) -> bool:
+def is_faster(input: Tensor, weight: Tensor) -> bool:
     """Whether a convolution is large enough to gain."""
     narrow, wide = sorted(weight.shape[:2])
     enough = input.shape[2:].numel() >= _LEAST_CELLS_PER_CHANNEL * wide
