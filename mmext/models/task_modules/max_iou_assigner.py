@@ -95,12 +95,9 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
             # As in MMDetection, an image without objects is background even where it is ignored.
             if self.ignore_iof_thr > 0 and regions is not None and len(regions) and len(boxes):
                 shape = (len(objects), len(anchors[0]))
-                usable = (
-                    torch.ones(shape, dtype=torch.bool, device=device)
-                    if usable is None
-                    else usable.clone()
-                )
-                usable[image] &= ~self._is_covered(anchors[image], regions.to(device))
+                outside = torch.ones(shape, dtype=torch.bool, device=device)
+                outside[image] = ~self._is_ignored(anchors[image], regions.to(device))
+                usable = outside if usable is None else usable & outside
 
         # As in MMDetection, a threshold of any other type makes no background.
         limits = self.neg_iou_thr if isinstance(self.neg_iou_thr, float | tuple) else 0.0
@@ -152,11 +149,8 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
                 ious = ious.where(usable.to(ious.device), -1)
             here, places = ious.max(dim=0)
             # Of equally near objects the first wins, and of those that claim one anchor the last.
-            nearest = (
-                places + rows.start
-                if best is None
-                else nearest.where(here <= best, places + rows.start)
-            )
+            places = places + rows.start
+            nearest = places if best is None else nearest.where(here <= best, places)
             best = here if best is None else torch.maximum(best, here)
             if self.match_low_quality:
                 top, columns = ious.max(dim=1, keepdim=True)
@@ -170,15 +164,14 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
             match, best = nearest, torch.zeros(len(anchors), device=anchors.device)
         else:
             match = torch.where((best >= limits[0]) & (best < limits[1]), 0, -1)
-            match = claimed.where(
-                claimed > 0, torch.where(best >= self.pos_iou_thr, nearest + 1, match)
-            )
+            match = torch.where(best >= self.pos_iou_thr, nearest + 1, match)
+            match = torch.where(claimed > 0, claimed, match)
         match, best = match.to(device), best.to(device)
         return (
             (match, best) if usable is None else (match.where(usable, -1), best.where(usable, -1))
         )
 
-    def _is_covered(self, anchors: Boxes, regions: Boxes) -> Tensor:
+    def _is_ignored(self, anchors: Boxes, regions: Boxes) -> Tensor:
         """Whether each anchor overlaps an ignored region too much."""
         iof: Callable[..., Tensor] = functools.partial(self.iou_calculator, mode="iof")
         if (convert := self._conversion(anchors)) in (as_horizontal, _without_scores):
