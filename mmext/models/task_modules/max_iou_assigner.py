@@ -15,7 +15,7 @@ from mmext import ops
 from mmext.registry import TASK_UTILS
 
 from .iou_calculator import RBbox2HBboxOverlaps2D, RBboxOverlaps2D, as_horizontal, as_rotated
-from .precision import precise
+from .precision import to_float32
 
 Boxes: TypeAlias = Tensor | BaseBoxes
 
@@ -189,7 +189,7 @@ class MaxIoUAssigner(assigners.MaxIoUAssigner):
 
 
 def _without_scores(boxes: Boxes) -> Tensor:
-    tensor = precise(boxes).detach()
+    tensor = to_float32(boxes).detach()
     if not len(tensor):
         return tensor.new_empty(0, 4)
     return tensor[:, :4] if tensor.shape[1] == 5 else tensor
