@@ -52,8 +52,8 @@ def read_npy(raw):
 def golden(device):
     """golden[operator][case][argument], from the recorded answers."""
     answers = defaultdict(lambda: defaultdict(dict))
-    for path in DATA.glob("*.npz"):
-        with zipfile.ZipFile(path) as archive:
+    for peer in ("mmcv", "paddle", "torchvision"):
+        with zipfile.ZipFile(DATA / f"{peer}.npz") as archive:
             for name in archive.namelist():
                 operator, case, argument = name.removesuffix(".npy").split("/")
                 value = read_npy(archive.read(name))
