@@ -8,11 +8,12 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from mmext.hooks.op_profiler.torch_times import TorchTimes
 from mmext.models import ORConv2d
 from mmext.models.layers.cpu import conv3x3, sparse_grad, winograd
 from mmext.models.layers.cpu.conv3x3 import speed_up
 from mmext.ops import instruction_sets, use_instruction_set
+from mmext.ops.runtime.accuracy import check
+from mmext.ops.runtime.observers import observing
 
 LAST = torch.channels_last
 
@@ -188,12 +189,21 @@ def test_winograd_has_a_plain_convolutions_flops(ways):
     assert "weight_gradient" in ways
 
 
-def test_the_profiler_counts_winograd_as_a_convolution(ways):
-    conv, times = pair(winograd=True)[0], TorchTimes(torch.device("cpu"))
-    with times:
-        conv(image(5, 6))
-    assert ways == ["convolve"]
-    assert "convolution" in times.by_kind()
+def test_the_hooks_see_each_fast_way_with_its_own_arithmetic(ways):
+    conv, calls = pair(winograd=True, sparse_grad=True)[0], []
+    with observing(calls.append):
+        conv(image(8, 8)).sum().backward()
+        conv(image(8, 8))[0, :, 1, 2].sum().backward()
+    forward = 2 * 36 * 8 * conv.weight[..., 0, 0].numel()
+    assert [(c.spec.name, c.spec.direction, c.spec.cost(*c.args).flops) for c in calls] == [
+        ("winograd_conv2d", "forward", forward),
+        ("winograd_conv2d", "backward", 2 * forward),
+        ("winograd_conv2d", "forward", forward),
+        ("sparse_conv2d", "backward", 4 * conv.weight.numel()),
+    ]
+    for call in calls[2:]:
+        assert check(call.spec, call.args, call.outputs).passed
+        assert not check(call.spec, call.args, [out * 1.001 for out in call.outputs]).passed
 
 
 def test_nan_in_the_gradient_is_passed_on(ways):

@@ -17,11 +17,16 @@ class LayerFinder:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
+        self._owners = {id(w): name.rpartition(".")[0] for name, w in model.named_parameters()}
         self._by_node: dict[int, str | None] = {}
 
     def layer_of(self, call: OpCall) -> str | None:
         """The innermost running module, or for a backward call that of its forward call."""
-        return self.backward_layer() if call.spec.direction == "backward" else self.forward_layer()
+        if call.spec.direction == "forward":
+            return self.forward_layer()
+        # Where the forward call was torch's, and so unseen, a weight tells the layer.
+        owners = (self._owners.get(id(arg)) for arg in call.args)
+        return next((name for name in (self.backward_layer(), *owners) if name is not None), None)
 
     def backward_layer(self) -> str | None:
         """The module whose forward call made the autograd node that is running."""

@@ -9,7 +9,7 @@ from mmengine.runner import Runner
 from mmext.compat.mmcv_watch import mmcv_specs
 from mmext.engine.dist import first_message, on_any_rank, unwrapped
 from mmext.ops.runtime.observers import OpCall
-from mmext.ops.runtime.registry import registered_ops
+from mmext.ops.runtime.registry import known_specs
 from mmext.registry import HOOKS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
@@ -239,7 +239,7 @@ class OpAccuracyHook(SamplingHook):
 
 
 def _require_operators(names: Iterable[str]) -> None:
-    known = sorted({spec.name for spec in (*registered_ops(), *mmcv_specs().values())})
+    known = sorted({spec.name for spec in (*known_specs(), *mmcv_specs().values())})
     for name in names:
         if name not in known:
             raise UserError(

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from mmext.compat.mmcv_watch import mmcv_specs
+from mmext.models.layers.cpu import specs  # noqa: F401 - It registers them.
 from mmext.ops.runtime.accuracy import measure, pair_with_reference, severity, underflow_tolerance
 from mmext.ops.runtime.observers import as_tuple
-from mmext.ops.runtime.registry import registered_ops
+from mmext.ops.runtime.registry import known_specs
 from mmext.ops.runtime.user_operators import import_operators
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
 from mmext.utils import UserError, format_table
@@ -75,7 +76,7 @@ def replay(
 
 
 def _spec_of(saved: SavedCall) -> OpSpec:
-    for spec in (*registered_ops(), *mmcv_specs().values()):
+    for spec in (*known_specs(), *mmcv_specs().values()):
         if (spec.name, spec.direction) == (saved.op, saved.direction):
             return spec
     raise UserError(

@@ -34,8 +34,6 @@ _KINDS = {
         r"|sort|unique|norm"
     ),
 }
-# Winograd's kernels stand in for torch's convolution.
-_TORCHS_OWN = ("aten::", "mmext_layers::")
 _COMPILED = ("## Call CompiledFxGraph", "CompiledFunction")
 _TIMED_ELSEWHERE = (KERNEL_RANGE, OPTIMIZER_RANGE, OVERHEAD_RANGE)
 
@@ -87,7 +85,7 @@ class TorchTimes:
 
     def _add(self, events: Iterable[Any], microseconds: defaultdict[str, float]) -> None:
         for event in events:
-            if event.name.startswith(_TORCHS_OWN):
+            if event.name.startswith("aten::"):
                 total = event.device_time_total if self._on_gpu else event.cpu_time_total
                 microseconds[kind_of(event.name)] += total
             elif event.name not in _TIMED_ELSEWHERE:

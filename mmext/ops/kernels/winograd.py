@@ -1,6 +1,6 @@
 """Winograd's 3x3 convolution on a CPU, for ``models/layers/cpu/winograd.py``.
 
-It is no operator of ``mmext.ops``, and the hooks count it among torch's convolutions.
+It is no operator of ``mmext.ops``. Its specs are in ``models/layers/cpu/specs.py``.
 """
 
 from collections.abc import Callable

@@ -9,6 +9,7 @@ from . import observers
 
 _SPECS: dict[tuple[str, str], OpSpec] = {}
 _OWN_SPECS: dict[Any, OpSpec] = {}
+_INTERNAL: list[OpSpec] = []
 
 
 def register_op(spec: OpSpec) -> Callable[..., Any]:
@@ -58,6 +59,16 @@ def registered_ops() -> list[OpSpec]:
         Every spec, in the order of registration.
     """
     return list(_SPECS.values())
+
+
+def register_internal(*specs: OpSpec) -> None:
+    """Make specs known to the hooks alone, for kernels that are no operators of ``mmext.ops``."""
+    _INTERNAL.extend(specs)
+
+
+def known_specs() -> list[OpSpec]:
+    """Those of :func:`registered_ops` and of :func:`register_internal`."""
+    return [*_SPECS.values(), *_INTERNAL]
 
 
 def spec_of(operator: Any) -> OpSpec:

@@ -1,5 +1,6 @@
 """Faster algorithms for the 3x3 convolutions that are most of a detector's time on a CPU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmext.models.tracing import is_traced, is_transformed
+from mmext.ops.runtime import observers
 from mmext.ops.runtime.layouts import is_channels_last
+from mmext.ops.specs.convolution import SAME_3X3, gradients
 
 from ..conversion import convert_layer
-from . import sparse_grad, winograd
+from . import sparse_grad, specs, winograd
 
 # On a smaller input, finding the cells with a gradient takes as long as it saves.
 _LEAST_SPARSE_ELEMENTS = 2**16
@@ -91,7 +94,7 @@ class _Convolution(torch.autograd.Function):
         input: Tensor, weight: Tensor, bias: Tensor | None, by_winograd: bool, sparse: bool
     ) -> Tensor:
         if by_winograd:
-            return winograd.convolve(input, weight, bias)
+            return observers.call(specs.WINOGRAD, (input, weight, bias, SAME_3X3))
         return F.conv2d(input, weight, bias, padding=1)
 
     @staticmethod
@@ -106,20 +109,14 @@ class _Convolution(torch.autograd.Function):
         # Only torch's own pass has second derivatives.
         free = not torch.is_grad_enabled()
         cells = sparse_grad.nonzero_cells(grad) if free and ctx.sparse else None
-        grads: tuple[Tensor | None, ...]
+        args = grad, input, weight, SAME_3X3, list(wanted)
         # The backward pass may be called from inside an autocast region.
         with torch.autocast("cpu", enabled=False):
             if cells is not None:
-                grads = sparse_grad.sparse_backward(cells, grad, input, weight)
+                kernel = functools.partial(specs.sparse_backward, cells)
+                grads = observers.call(specs.SPARSE_BACKWARD, args, kernel)
             elif free and ctx.by_winograd:
-                grads = (
-                    winograd.input_gradient(grad, weight) if wanted[0] else None,
-                    winograd.weight_gradient(grad, input) if wanted[1] else None,
-                    grad.sum(dim=(0, 2, 3)) if wanted[2] else None,
-                )
+                grads = observers.call(specs.WINOGRAD_BACKWARD, args)
             else:
-                ones = [1, 1]
-                grads = torch.ops.aten.convolution_backward(
-                    grad, input, weight, [len(weight)], ones, ones, ones, False, [0, 0], 1, wanted
-                )
+                grads = gradients(*args)
         return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
