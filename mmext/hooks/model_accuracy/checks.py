@@ -15,9 +15,11 @@ from mmext.engine.dist import first_message, unwrapped
 
 from ..base.journal import Event
 from . import diagnosis
+from .groups import Groups
 from .positives import PositiveCounter, PositiveCounts
 from .sample_images import SampleImage, load_sample, sample_source
 from .sample_scores import Outcome, Score, no_score_threshold, predict, score
+from .strides import diagnose_strides
 from .trend import Trend, is_zero
 
 # Fewer than these say too little about an assigner, or about the labels.
@@ -51,6 +53,8 @@ class ModelChecks:
         # Each is reported once. Accuracy is reported again after it has recovered.
         self._reported: set[str] = set()
         self._no_positives: str | None = None
+        self._wrong_strides: str | None = None
+        self._lagging: list[str] = []
 
         self._source, dataset = sample_source(runner)
         self._classes = _classes(dataset)
@@ -70,9 +74,9 @@ class ModelChecks:
             runner.logger.warning(_cannot_score(self._load_failure))
 
     def begin_step(self, batch: Any) -> None:
-        self._counter.attach()
+        samples = batch.get("data_samples") if isinstance(batch, Mapping) else None
+        self._counter.attach(_labels(samples) if isinstance(samples, Sequence) else [])
         if self._empty_images is not None:
-            samples = batch.get("data_samples") if isinstance(batch, Mapping) else None
             empty = isinstance(samples, Sequence) and all(
                 hasattr(sample, "gt_instances") and not len(sample.gt_instances)
                 for sample in samples
@@ -90,6 +94,10 @@ class ModelChecks:
                 self._unpublished[name].add(tally)
                 self._unjudged[name].add(tally)
         findings = []
+        if self._first_time("strides"):
+            self._wrong_strides = first_message(self._check_strides())
+            if self._wrong_strides:
+                findings.append(Event("wrong_strides", self._wrong_strides))
         empty = [images for _, images in ranks]
         if None not in empty and sum(empty) >= _LEAST_IMAGES and self._first_time("labels"):
             self._no_positives = (
@@ -109,7 +117,7 @@ class ModelChecks:
                 self._no_positives = (
                     f"{name} gave no positive anchor to {share:.0%} of {tally.objects} objects by "
                     f"train iteration {self._iteration}, so it teaches nothing of them. "
-                    f"{diagnosis.diagnose_no_positives(tally)}"
+                    f"{self._wrong_strides or diagnosis.diagnose_no_positives(tally)}"
                 )
                 fields = {"assigner": name, **tally.metrics()}
                 findings.append(Event("no_positives", self._no_positives, fields))
@@ -119,7 +127,7 @@ class ModelChecks:
         """Score the sample, and give the record of this check with what it found."""
         outcomes, failure = self._predict()
         result = score(outcomes)
-        record = self._record(outcomes, result)
+        record, groups = self._record(outcomes, result)
         spoilt = first_message(_not_finite(self._model)) if is_zero(result) else None
         if failure and not spoilt:
             new = self._first_time("check_error")
@@ -134,7 +142,8 @@ class ModelChecks:
             kind = "collapse" if spoilt and self.trend.alive_iter else "zero_accuracy"
         if kind is None:
             self._reported.discard("accuracy")
-        if kind is None or not self._first_time("accuracy"):
+            return record, self._judge_classes(groups, final=final)
+        if not self._first_time("accuracy"):
             return record, []
         message = f"{self._symptom(kind, result)} {spoilt or self._cause(kind, outcomes, result)}"
         return record, [Event(kind, message, {"mAP": record["metrics"]["mAP"]})]
@@ -153,6 +162,25 @@ class ModelChecks:
         self._reported.add(subject)
         return new
 
+    def _check_strides(self) -> str | None:
+        try:
+            return diagnose_strides(self._model, self._sample[0].item) if self._sample else None
+        except Exception as error:  # As in scoring, a failure must not end training.
+            self._runner.logger.info(f"The anchor strides were not checked: {_describe(error)}.")
+            return None
+
+    def _judge_classes(self, groups: Groups, *, final: bool) -> list[Event]:
+        before, self._lagging = self._lagging, groups.lagging()
+        return [
+            Event(
+                "class_not_learning", groups.explain(name), {"class": name, **groups.classes[name]}
+            )
+            for name in self._lagging
+            if self._iteration >= self._patience
+            and (final or name in before)
+            and self._first_time(f"class {name}")
+        ]
+
     def _predict(self) -> tuple[list[Outcome], str | None]:
         """The outcomes of all ranks, or none and the reason."""
         if self._load_failure:
@@ -167,10 +195,11 @@ class ModelChecks:
             return [], failure
         return [outcome for share in shares for outcome in share], None
 
-    def _record(self, outcomes: Sequence[Outcome], result: Score) -> dict[str, Any]:
+    def _record(self, outcomes: Sequence[Outcome], result: Score) -> tuple[dict[str, Any], Groups]:
         tallies, self._unpublished = self._unpublished, defaultdict(PositiveCounts)
         first_stage = next((tally for tally in tallies.values() if tally.objects), PositiveCounts())
-        return {
+        groups = Groups(outcomes, first_stage, self._classes)
+        record = {
             "metrics": {
                 "mAP": result.mean_ap if result.objects else None,
                 "recall": result.recall if result.objects else None,
@@ -186,7 +215,10 @@ class ModelChecks:
                 name: {"objects": tally.objects, **tally.metrics()}
                 for name, tally in tallies.items()
             },
+            "classes": groups.classes,
+            "sizes": groups.sizes,
         }
+        return record, groups
 
     def _symptom(self, kind: str, result: Score) -> str:
         trend, now = self.trend, f"{result.mean_ap:.3f} at train iteration {self._iteration}"
@@ -205,7 +237,7 @@ class ModelChecks:
                 "ann_file, and that the names in metainfo's classes are those in the labels."
             )
         collapsed = kind == "collapse"
-        if not collapsed and (known := self._mismatch or self._no_positives):
+        if not collapsed and (known := self._mismatch or self._wrong_strides or self._no_positives):
             return known
         if wrong := diagnosis.diagnose_boxes(outcomes, self._classes):
             return wrong
@@ -224,6 +256,12 @@ class ModelChecks:
 
 def _classes(dataset: Any) -> Sequence[str]:
     return getattr(dataset, "metainfo", {}).get("classes") or ()
+
+
+def _labels(samples: Sequence[Any]) -> list[torch.Tensor]:
+    """Copies, since a view would hold on to a loader worker's shared memory."""
+    labels = (getattr(getattr(one, "gt_instances", None), "labels", None) for one in samples)
+    return [one.clone() for one in labels if isinstance(one, torch.Tensor) and one.is_cpu]
 
 
 def _not_finite(model: torch.nn.Module) -> str | None:

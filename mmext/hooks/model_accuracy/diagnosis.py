@@ -94,14 +94,7 @@ def diagnose_boxes(outcomes: Sequence[Outcome], classes: Sequence[str]) -> str |
         changed = (_matches(change(o.found.boxes, o), o.truth.boxes) for o in outcomes)
         return sum(int((matches >= 0).sum()) for matches in changed) / objects
 
-    pairs = Counter(
-        (int(label), int(outcome.found.labels[match]))
-        for outcome in outcomes
-        for label, match in zip(
-            outcome.truth.labels, _matches(outcome.found.boxes, outcome.truth.boxes), strict=True
-        )
-        if match >= 0
-    )
+    pairs = label_pairs(outcomes)
     located = pairs.total() / objects
     confused = Counter({pair: count for pair, count in pairs.items() if pair[0] != pair[1]})
     if located >= max(_EXPLAINS, _GAIN * (pairs.total() - confused.total()) / objects):
@@ -167,6 +160,16 @@ def diagnose_training(losses: Sequence[float], lr: float, lr_at_best: float | No
         f"The loss has fallen ({course}). Check that the test pipeline gives objects the size and "
         f"colours that training does, and the learning rate, {lr:.2g}. If this model is just slow "
         "to start, raise the hook's patience."
+    )
+
+
+def label_pairs(outcomes: Sequence[Outcome]) -> Counter[tuple[int, int]]:
+    """Count the objects that a good detection covers, by their label and the detection's."""
+    return Counter(
+        (int(label), int(found.labels[match]))
+        for found, truth, _ in map(_best_detections, outcomes)
+        for label, match in zip(truth.labels, _matches(found.boxes, truth.boxes), strict=True)
+        if match >= 0
     )
 
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _FIRST_LOOK = 20
 # The message hub puts this entry in checkpoints, and restores it only on resuming.
 _MEMORY = "mmext_model_accuracy"
+# These never stop a run, which may still be worth finishing.
+_ONLY_WARNINGS = ("check_error", "class_not_learning")
 _SCALARS = {
     "mAP": "sample_mAP",
     "recall": "sample_recall",
@@ -40,9 +42,10 @@ class ModelAccuracyError(UserError):
 class ModelAccuracyHook(Hook):
     """Scores a few fixed images during training, and counts each object's positive anchors.
 
-    It writes ``model_accuracy.jsonl``. When objects get no positives, or accuracy stays at zero or
-    collapses, it warns with the likely cause, and adds that to ``events.jsonl``. The ranks share
-    the images and pool their counts, and rank 0 writes for all.
+    It writes ``model_accuracy.jsonl``, with figures by class and by size. When objects get no
+    positives, a class lags, or accuracy stays at zero or collapses, it warns with the likely cause,
+    and adds that to ``events.jsonl``. The ranks share the images and pool their counts, and rank 0
+    writes for all.
 
     Args:
         interval: Score after every this many iterations, and after the last.
@@ -171,7 +174,7 @@ class ModelAccuracyHook(Hook):
         if runner.rank == 0:
             for finding in findings:
                 self._journal.event(finding.kind, finding.message, **finding.fields)
-        failures = [finding for finding in findings if finding.kind != "check_error"]
+        failures = [finding for finding in findings if finding.kind not in _ONLY_WARNINGS]
         if not failures or self.on_failure != "raise":
             return
         message = None

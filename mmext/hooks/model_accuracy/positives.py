@@ -1,10 +1,12 @@
 """Counting the positive anchors that a model's assigners give to each object in training."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
@@ -16,6 +18,10 @@ from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor, rotated
 _EXAMPLES = 200
 # The images whose objects are kept one by one, before they are summed up on their device.
 _PENDING = 64
+# The latest objects that are kept for the figures by class and by size.
+_ROWS = 20_000
+# The columns of such a row, after those of its rotated box.
+LABEL, POSITIVES = 5, 6
 
 
 class AnchorRange(NamedTuple):
@@ -38,8 +44,9 @@ class PositiveCounts:
     Attributes:
         unmatched: The objects that got no positive.
         examples: Some of those, as ``(cx, cy, w, h, angle)``.
-        anchors: The range of the anchors that they failed to match, where these are fixed boxes.
+        anchors: The range of the anchors that they were matched to, where these are fixed boxes.
         adds_gt: Whether a sampler then adds each object itself as a positive.
+        rows: The latest objects: each one's box, its label or -1, and its number of positives.
     """
 
     objects: int = 0
@@ -48,6 +55,7 @@ class PositiveCounts:
     examples: list[list[float]] = field(default_factory=list)
     anchors: AnchorRange | None = None
     adds_gt: bool = False
+    rows: np.ndarray = field(default_factory=lambda: np.zeros((0, 7), np.float32))
 
     def add(self, other: "PositiveCounts") -> None:
         self.objects += other.objects
@@ -56,6 +64,7 @@ class PositiveCounts:
         self.examples = (self.examples + other.examples)[-_EXAMPLES:]
         self.anchors = other.anchors or self.anchors
         self.adds_gt |= other.adds_gt
+        self.rows = np.concatenate([self.rows, other.rows])[-_ROWS:]
 
     def metrics(self) -> dict[str, float | None]:
         """The mean number of positives, and the share of objects with none."""
@@ -79,10 +88,13 @@ class PositiveCounter:
                 )
         self._probes = list(probes.values())
 
-    def attach(self) -> None:
-        """Begin to count. Between steps the model should be as it was, to be copied or pickled."""
+    def attach(self, labels: Sequence[Tensor]) -> None:
+        """Begin to count. Between steps the model should be as it was, to be copied or pickled.
+
+        ``labels`` are those of each image of the batch. An RPN hides them from its assigner.
+        """
         for probe in self._probes:
-            probe.attach()
+            probe.attach(labels)
 
     def detach(self) -> None:
         for probe in self._probes:
@@ -106,9 +118,11 @@ class _AssignerProbe:
         if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
             self._wrappers["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
         self._patch = ExitStack()
+        self._labels: deque[Tensor] = deque()
         self._reset()
 
-    def attach(self) -> None:
+    def attach(self, labels: Sequence[Tensor]) -> None:
+        self._labels = deque(labels)
         self._patch.push(patch("assigners", self._assigner, **self._wrappers))
 
     def detach(self) -> None:
@@ -119,10 +133,11 @@ class _AssignerProbe:
         self._sum_up()
         if self._counts:
             tally.positives, tally.unmatched = self._counts[0].tolist()
-        if tally.unmatched and self._evidence:
-            ((boxes, missed),) = self._evidence
-            tally.examples = rotated(boxes[missed]).tolist()
-        if tally.unmatched and self._anchors is not None:
+        if self._evidence:
+            ((boxes, labels, positives),) = self._evidence
+            tally.rows = torch.column_stack([rotated(boxes), labels, positives.cpu()]).numpy()
+            tally.examples = tally.rows[tally.rows[:, POSITIVES] == 0, :LABEL][-_EXAMPLES:].tolist()
+        if self._anchors is not None:
             anchors, usable = self._anchors
             anchors = anchors if usable is None else anchors[usable]
             tally.anchors = anchor_range(rotated(anchors)) if len(anchors) else None
@@ -133,8 +148,8 @@ class _AssignerProbe:
         self._objects = 0
         # Pairs of the number of positives and that of unmatched objects.
         self._counts: list[Tensor] = []
-        # Objects, and which of them are unmatched.
-        self._evidence: list[tuple[Tensor, Tensor]] = []
+        # Objects, their labels on the CPU, and their numbers of positives.
+        self._evidence: list[tuple[Tensor, ...]] = []
         # The latest fixed anchors, and which of them took part.
         self._anchors: tuple[Tensor, Tensor | None] | None = None
 
@@ -178,11 +193,12 @@ class _AssignerProbe:
             return
         # Objects are numbered from 1. The first and last bins take all other matches.
         numbers = matches.flatten().long().clamp(0, objects + 1)
-        missed = numbers.new_ones(objects + 2, dtype=torch.bool).scatter_(0, numbers, False)[1:-1]
+        ones = numbers.new_ones(1).expand_as(numbers)
+        positives = numbers.new_zeros(objects + 2).scatter_add_(0, numbers, ones)[1:-1]
         self._objects += objects
-        self._counts.append(torch.stack([numbers.count_nonzero(), missed.count_nonzero()]))
+        self._counts.append(torch.stack([numbers.count_nonzero(), (positives == 0).sum()]))
         if boxes is not None and len(boxes) == objects and boxes.size(-1) in BOX_COLUMNS:
-            self._evidence.append((boxes, missed))
+            self._evidence.append((boxes, self._next_labels(objects), positives))
             if anchors is not None and len(anchors) and anchors.size(-1) in (4, 5):
                 self._anchors = anchors, usable
         if len(self._counts) >= _PENDING:
@@ -192,10 +208,16 @@ class _AssignerProbe:
         if self._counts:
             self._counts = [torch.stack(self._counts).sum(dim=0)]
         if self._evidence:
-            boxes, missed = map(torch.cat, zip(*self._evidence, strict=True))
-            # The latest of the unmatched objects come last.
-            rows = missed.to(torch.uint8).argsort(stable=True)[-_EXAMPLES:]
-            self._evidence = [(boxes[rows], missed[rows])]
+            columns = zip(*self._evidence, strict=True)
+            self._evidence = [tuple(torch.cat(column)[-_ROWS:] for column in columns)]
+
+    def _next_labels(self, objects: int) -> Tensor:
+        """Heads go through the images in order, perhaps many times, and may skip some."""
+        for _ in range(len(self._labels)):
+            self._labels.rotate(-1)
+            if len(self._labels[-1]) == objects:
+                return self._labels[-1]
+        return torch.full([objects], -1)
 
 
 def _followed_by(assign: Callable[..., Any], count: Callable[..., None]) -> Callable[..., Any]:

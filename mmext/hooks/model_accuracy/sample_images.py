@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ Step = Callable[[Any], Any]
 
 # The most images whose labels are read in the search for some with objects.
 _CANDIDATES = 2000
+# The sample is picked from this many images with objects, to have enough objects of each class.
+_SHORTLIST, ENOUGH_OBJECTS = 200, 10
 # Steps are told by their class names, which mmext, MMDetection and MMRotate form alike.
 _READS_LABELS = re.compile(r"Load\w*Annotations")
 _CONVERTS_BOXES = re.compile(r"Convert\w*BoxType")
@@ -97,7 +100,7 @@ def _has_pipeline(part: DatasetPart) -> bool:
 
 
 def _choose(parts: Sequence[DatasetPart], count: int) -> list[tuple[DatasetPart, int]]:
-    """Pick images from all over the data, those with objects first."""
+    """Pick images from all over the data, those with objects first, to cover the classes."""
     total = sum(len(part.dataset) for part in parts)
     filled, empty = [], []
     for index in random.Random(0).sample(range(total), min(total, max(_CANDIDATES, count))):
@@ -105,20 +108,28 @@ def _choose(parts: Sequence[DatasetPart], count: int) -> list[tuple[DatasetPart,
             if index < len(part.dataset):
                 break
             index -= len(part.dataset)
-        if _may_have_objects(part.dataset, index):
-            filled.append((part, index))
+        if labels := _labels(part.dataset, index):
+            filled.append((part, index, labels))
         else:
             empty.append((part, index))
-        if len(filled) == count:
+        if len(filled) == max(count, _SHORTLIST):
             break
-    return (filled + empty)[:count]
+    wanted = Counter({label: ENOUGH_OBJECTS for *_, labels in filled for label in labels})
+    chosen = []
+    while filled and len(chosen) < count:
+        gains = [(labels & wanted).total() for *_, labels in filled]
+        part, index, labels = filled.pop(gains.index(max(gains)))
+        chosen.append((part, index))
+        wanted -= labels
+    return (chosen + empty)[:count]
 
 
-def _may_have_objects(dataset: Any, index: int) -> bool:
+def _labels(dataset: Any, index: int) -> Counter[Any]:
+    """An image's objects by label. If the data set does not tell, it is taken to have one."""
     if not hasattr(dataset, "get_data_info"):
-        return True
+        return Counter([None])
     instances = dataset.get_data_info(index).get("instances", [])
-    return any(not instance.get("ignore_flag") for instance in instances)
+    return Counter(one.get("bbox_label") for one in instances if not one.get("ignore_flag"))
 
 
 def _plain_pipeline(runner: Runner, steps: Sequence[Step]) -> Step:

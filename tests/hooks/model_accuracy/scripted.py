@@ -35,6 +35,12 @@ STATES = {
     "astray": lambda boxes, labels: (boxes + torch.tensor([500, 0, 0, 0, 0]), labels),
     "not finite": lambda boxes, labels: (boxes * torch.nan, labels),
     "confused": lambda boxes, labels: (boxes, (labels + 1) % 3),
+    "one unseen": lambda boxes, labels: (boxes[labels != 1], labels[labels != 1]),
+    "one confused": lambda boxes, labels: (boxes, labels.where(labels != 1, 2)),
+    "one loose": lambda boxes, labels: (
+        boxes.where(labels[:, None] != 1, boxes * torch.tensor([1, 1, 1.7, 1.7, 1])),
+        labels,
+    ),
     "crosswise": lambda boxes, labels: (_turned(boxes, torch.pi / 2), labels),
     "askew": lambda boxes, labels: (_turned(boxes, 0.9), labels),
     "shrunk": lambda boxes, labels: (boxes * torch.tensor([0.5, 0.5, 0.5, 0.5, 1]), labels),
