@@ -208,6 +208,11 @@ PATCHES: dict[str, Patch] = {
     "data_time": Patch(
         Scope.HOOK_RUN, "runner.call_hook", "MMEngine's `data_time` includes the hooks' time"
     ),
+    "metric_step": Patch(
+        Scope.HOOK_RUN,
+        "logger_hook.log_metric_by_epoch",
+        "A loop by iteration logs every validation at step 0",
+    ),
     "optimizer_stages": Patch(
         Scope.HOOK_RUN,
         "optim_wrapper.backward optim_wrapper.step optim_wrapper.zero_grad",

@@ -41,7 +41,10 @@ def use_mmext_loops(cfg: Config) -> None:
 
 
 def use_mmext_hooks(cfg: Config) -> None:
-    """Replace MMEngine's ``CheckpointHook`` in ``cfg`` by mmext's. Add ``ResumeStateHook``."""
+    """Replace MMEngine's ``CheckpointHook`` in ``cfg`` by mmext's. Add ``ResumeStateHook``.
+
+    A loop by iteration stays in epoch 0, so its validations are logged by iteration.
+    """
     if cfg.get("default_hooks") is None:
         cfg.default_hooks = {}
     if "checkpoint" not in cfg.default_hooks:
@@ -50,6 +53,13 @@ def use_mmext_hooks(cfg: Config) -> None:
     for hook in [*cfg.default_hooks.values(), *(cfg.get("custom_hooks") or ())]:
         if isinstance(hook, dict) and _resolve(HOOKS, cfg, hook, object) is hooks.CheckpointHook:
             hook["type"] = "mmext.CheckpointHook"
+    loop = cfg.get("train_cfg")
+    if isinstance(loop, dict) and issubclass(
+        _resolve(LOOPS, cfg, loop, object), runner.IterBasedTrainLoop
+    ):
+        logger = cfg.default_hooks.setdefault("logger", {"type": "LoggerHook"})
+        if isinstance(logger, dict) and _resolve(HOOKS, cfg, logger, object) is hooks.LoggerHook:
+            cfg.default_hooks.logger.setdefault("log_metric_by_epoch", False)
 
 
 def _resolve(registry: Registry, cfg: Config, settings: Any, default: type) -> type:

@@ -2,14 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from mmext.hooks.base import final_report
+from mmext.hooks.base import reporting_hook
 
 
 @pytest.fixture(autouse=True)
 def _no_page(request, monkeypatch):
     """Drawing takes longer than most of these runs. A test asks for it with the `page` fixture."""
     if "page" not in request.fixturenames:
-        monkeypatch.setattr(final_report, "_draw", lambda runner: None)
+        monkeypatch.setattr(reporting_hook, "_draw", lambda runner: None)
 
 
 @pytest.fixture

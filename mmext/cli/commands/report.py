@@ -3,6 +3,7 @@
 import argparse
 
 from mmext import apis
+from mmext.utils import UserError
 
 SUMMARY = "draw the hooks' records as one page"
 
@@ -17,7 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the page (default: op_report.html in the log folder; op_comparison.html for two)",
     )
+    parser.add_argument(
+        "--fail-if-slower",
+        type=float,
+        metavar="PERCENT",
+        help="exit with 1 if DIR2 is slower than DIR by more than this, beyond the noise",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    print(apis.report(args.folder, args.other, out=args.out))
+    result = apis.report(args.folder, args.other, out=args.out, fail_if_slower=args.fail_if_slower)
+    print(result)
+    if not result.passed:
+        raise UserError(f"The second run is more than {args.fail_if_slower:g}% slower.")

@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
-from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.ops.runtime.observers import OpCall
@@ -13,13 +12,13 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
 from ..records import Site
-from .final_report import report_at_end
 from .journal import Journal
 from .order import warn_if_misplaced
+from .reporting_hook import ReportingHook
 from .watched_step import WatchedStep
 
 
-class SamplingHook(Hook, ABC):
+class SamplingHook(ReportingHook, ABC):
     """Watches the first iteration after ``warmup``, and every ``interval``-th from there.
 
     Each phase is counted by itself, from the start of this process's run, so all ranks choose the
@@ -59,7 +58,7 @@ class SamplingHook(Hook, ABC):
             runner: MMEngine's runner.
         """
         self._patches.close()
-        report_at_end(self, runner)
+        super().after_run(runner)
 
     @abstractmethod
     def _setup(self, runner: Runner) -> None:

@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mmengine.hooks import Hook, IterTimerHook
+from mmengine.hooks import IterTimerHook
 from mmengine.runner import Runner
 
 from mmext.engine.dist import first_message
@@ -13,9 +13,9 @@ from mmext.registry import HOOKS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
-from ..base.final_report import report_at_end, report_before_stopping
 from ..base.journal import Event, Journal
 from ..base.order import warn_if_misplaced
+from ..base.reporting_hook import ReportingHook, report_before_stopping
 
 if TYPE_CHECKING:
     from .checks import ModelChecks
@@ -39,7 +39,7 @@ class ModelAccuracyError(UserError):
 
 
 @HOOKS.register_module()
-class ModelAccuracyHook(Hook):
+class ModelAccuracyHook(ReportingHook):
     """Scores a few fixed images during training, and counts each object's positive anchors.
 
     It writes ``model_accuracy.jsonl``, with figures by class and by size. When objects get no
@@ -120,6 +120,7 @@ class ModelAccuracyHook(Hook):
         """
         self._journal.move_to("train", batch_idx)
         self._checks.begin_step(data_batch)
+        super().before_train_iter(runner, batch_idx, data_batch)
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -133,6 +134,7 @@ class ModelAccuracyHook(Hook):
             outputs: What the step returned.
         """
         self._checks.end_step()
+        super().after_train_iter(runner, batch_idx, data_batch, outputs)
         iteration = runner.iter + 1
         scoring = iteration % self.interval == 0 or iteration == runner.max_iters
         if not scoring and iteration != self._first_look:
@@ -149,14 +151,6 @@ class ModelAccuracyHook(Hook):
             if isinstance(hook, IterTimerHook):
                 # It would count this as the next iteration's data_time.
                 hook.t += time.time() - start
-
-    def after_run(self, runner: Runner) -> None:
-        """Write the report.
-
-        Args:
-            runner: MMEngine's runner.
-        """
-        report_at_end(self, runner)
 
     def _publish(self, runner: Runner, record: dict[str, Any]) -> None:
         runner.message_hub.update_info(_MEMORY, asdict(self._checks.trend))

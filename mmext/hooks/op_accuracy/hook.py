@@ -14,9 +14,9 @@ from mmext.registry import HOOKS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
-from ..base.final_report import report_before_stopping
 from ..base.optimizers import each_wrapper, scales_loss
 from ..base.overhead import hook_overhead
+from ..base.reporting_hook import report_before_stopping
 from ..base.sampling_hook import SamplingHook
 from ..base.watched_step import WatchedStep
 from ..nan.finite_guard import FiniteGuard, NonFiniteStep

@@ -227,6 +227,11 @@ class OpProfilerHook(SamplingHook):
         if phase == "train":
             self._publish(phase)
 
+    def _before_epoch(self, runner: Runner, mode: str = "train") -> None:
+        # Each pass is timed from its first batch, or a short one would repeat the last one's times.
+        if mode != "train" and self._seen[mode] > self.warmup:
+            self._seen[mode] += (self.warmup - self._seen[mode]) % self.interval
+
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         # The logger shows the scalars of validation and test once, beside the metrics.
         self._publish(mode)

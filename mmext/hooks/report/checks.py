@@ -51,7 +51,7 @@ class Checks:
 
 
 class Scores:
-    """The series of ``model_accuracy.jsonl``, and each metric's latest value."""
+    """The series of ``model_accuracy.jsonl`` or ``validation.jsonl``, and the latest values."""
 
     def __init__(self) -> None:
         self.bins = Bins()

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import TYPE_CHECKING
 
 from ..breakdown import DATA, OPTIMISER, PYTHON, REST
-from .run import Run
+from ..layer_tree import Layer
+
+if TYPE_CHECKING:
+    from .run import Run
 
 PARTS = {DATA: "#e4d5b7", REST: "#c5cddb", OPTIMISER: "#c9dbcb", PYTHON: "#e3e6ec"}
 # No red, which is kept for failures, and no grey, which is kept for what is not an operator.
@@ -15,10 +19,15 @@ _OPERATORS = (
 _GREYS = ("#a2aec4", "#c5cddb", "#b1bbce", "#d3d9e4", "#8f9cb5", "#bcc5d5")
 
 
-def operator_colours(runs: Sequence[Run]) -> dict[str, str]:
+def operator_colours(runs: Sequence["Run"]) -> dict[str, str]:
     timed = [op for run in runs for timing in run.timings.values() for op in timing.operators()]
     checked = [op for run in runs for op, _, _ in run.checks.tallies]
     return dict(zip(dict.fromkeys(timed + checked), cycle(_OPERATORS)))
+
+
+def model_part_colours(model: Layer) -> dict[str, str]:
+    """By the name of a part, such as ``backbone``. The model's own is ``""``."""
+    return dict(zip((part.name for part in model.children), cycle(_OPERATORS))) | {"": _GREYS[0]}
 
 
 def other_part_colours(names: Sequence[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .lines import Record, train_iteration
 
-FAILURES = ("not_finite", "op_mismatch", "check_error", "stopped")
+FAILURES = ("not_finite", "op_mismatch", "check_error", "out_of_memory", "stopped")
 # For each kind, so that a flood of one cannot push out another.
 MOST_GROUPS = 30
 _NUMBER = re.compile(r"\d[\d.,]*(?:e[-+]?\d+)?")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmext.utils import UserError
 
-from .lines import FIELDS, record_files
+from .lines import FIELDS, Record, record_files, train_iteration
 
 # What MMEngine's runner and checkpoint hook log. Nothing else ties a run to the one it resumed.
 _RESUMED = re.compile(r" - resumed epoch: (\d+), iter: (\d+)$")
@@ -19,6 +19,9 @@ class Part(NamedTuple):
 
     folder: Path
     until: int | None = None
+
+    def includes(self, record: Record) -> bool:
+        return self.until is None or train_iteration(record) <= self.until
 
 
 class _Checkpoint(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 from typing import Any, BinaryIO
@@ -36,7 +37,31 @@ FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "threshold": _NUMBER,
         "passed": (bool,),
     },
-    "model_accuracy": {"metrics": (dict,)},
+    "layer_profile": {
+        **dict.fromkeys(["layer", "direction"], (str,)),
+        "type": _TEXT,
+        **dict.fromkeys(["ms", "step_ms"], _NUMBER),
+        **dict.fromkeys(["calls", "bytes", "flops", "saved_bytes"], _MEASURE),
+        **dict.fromkeys(["io_efficiency", "compute_efficiency"], _MEASURE),
+    },
+    "memory_profile": {
+        f"{name}_bytes": _MEASURE
+        for name in ("peak", "resident", "saved", "weight", "gradient", "optimizer")
+    },
+    "transform_profile": {
+        "transform": (str,),
+        **dict.fromkeys(["position", "calls", "ms"], _NUMBER),
+    },
+    "advice": {**dict.fromkeys(["setting", "config", "reason"], (str,)), "gain": _NUMBER},
+    "layer_updates": {
+        "layer": (str,),
+        **dict.fromkeys(["grad_norm", "weight_norm", "update_ratio"], _MEASURE),
+    },
+    "model_accuracy": {"metrics": (dict,), **dict.fromkeys(["classes", "sizes"], (dict, NoneType))},
+    "settings": dict.fromkeys(["config", "versions", "data"], (dict,)),
+    "first_step": {"stage": (str,), "layer": (str,), "call": (int,), "digest": (int,)},
+    "losses": {"loss": _MEASURE, "batch": (int,)},
+    "validation": {"metrics": (dict,)},
     "events": {
         **dict.fromkeys(["kind", "message"], (str,)),
         **dict.fromkeys(["op", "direction", "layer", "replay", "cause"], _TEXT),
@@ -44,7 +69,10 @@ FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     },
 }
 # The fields that map names to numbers.
-_TABLES = {"step_profile": ("torch_ms", _NUMBER), "model_accuracy": ("metrics", _MEASURE)}
+_TABLES = {
+    "step_profile": ("torch_ms", _NUMBER),
+    **dict.fromkeys(["model_accuracy", "validation"], ("metrics", _MEASURE)),
+}
 _BATCH_BYTES = 1 << 15
 _NOT_JSON = object()
 _decode = json.JSONDecoder(parse_constant=lambda word: None).decode
@@ -63,13 +91,25 @@ def train_iteration(record: Record) -> int:
     return record["iter"] if trained is None else trained
 
 
-def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
-    """The valid records of a file of the kind ``name``. ``notes`` gets what was left out."""
+@dataclass
+class Bookmark:
+    """How much of a file has been read."""
+
+    lines: int = 0
+    bytes: int = 0
+
+
+def read_lines(path: Path, name: str, notes: list[str], read: Bookmark) -> Iterator[Record]:
+    """The valid records after ``read``, in a file of the kind ``name``.
+
+    ``read`` moves on, and ``notes`` gets what was left out.
+    """
     schema = _Schema(path, name)
     place = f"{path.absolute().parent.name}/{path.name}"
     damaged, first = 0, ""
     with path.open("rb") as file:
-        for number, (line, value) in enumerate(_decoded(file), start=1):
+        file.seek(read.bytes)
+        for line, value in _decoded(file):
             try:
                 record = schema.check(value)
             except ValueError as error:
@@ -81,9 +121,11 @@ def read_lines(path: Path, name: str, notes: list[str]) -> Iterator[Record]:
                     # A live run's next bytes would be the rest of that line.
                     break
                 damaged += 1
-                first = first or f"line {number:,}: {error}"
+                first = first or f"line {read.lines + 1:,}: {error}"
             else:
                 yield record
+            read.lines += 1
+            read.bytes += len(line)
     if damaged:
         notes.append(f"Left out {damaged:,} damaged line(s) of {place}. The first is {first}.")
 

@@ -15,7 +15,7 @@ from mmext.visualization.html.colours import INK, RUNS
 from .charts import power_of_ten
 from .timing import Place, Work
 
-MOST_MARKS = 100
+MOST_MARKS, MOST_NAMED = 100, 5
 
 
 class Point(NamedTuple):
@@ -36,11 +36,23 @@ class Point(NamedTuple):
         )
 
 
-def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Markup | None:
-    """A mark for each of the slowest layers. Those without arithmetic get their own strip."""
+class Roofline(NamedTuple):
+    """The chart, its legend, and the names of the marks that bear the numbers from 1."""
+
+    chart: Markup
+    legend: list[tuple[str, str]]
+    names: list[str]
+
+
+def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Roofline | None:
+    """A mark for each of the slowest layers. Those without arithmetic get their own strip.
+
+    A place's ``op`` chooses its colour. It is an operator, or the part of the model with the layer.
+    """
     rated = [(p, w) for p, w in layers.items() if min(w.ms, w.bytes, w.io_ms) > 0][:MOST_MARKS]
     if not rated:
         return None
+    named = [place for place, _ in rated[:MOST_NAMED]]
     points = {p: Point.of(w) for p, w in rated if min(w.flops, w.compute_ms) > 0}
     copies = {place: work.io_ms / work.ms for place, work in rated if place not in points}
     with canvas(*HALF) as chart:
@@ -51,6 +63,8 @@ def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Markup
             size = 4.5 + 7.5 * math.sqrt(layers[place].ms / rated[0][1].ms)
             text = f"{rate}, {figure(layers[place].ms)} ms per iteration"
             _mark(chart, axes, place, (x, y), size, palette[place.op], text)
+            if place in named:
+                _number(axes, named.index(place), (x, y))
 
         if points:
             axes = chart.figure.add_subplot(grid[0])
@@ -63,7 +77,30 @@ def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Markup
             _draw_strip(axes, max(copies.values()))
             for index, (place, share) in enumerate(copies.items()):
                 mark(axes, place, (index + 1) / (len(copies) + 1), share, f"{share:.0%} of a copy")
-        return chart.svg("Each layer's rate of arithmetic against the device's limits")
+        svg = chart.svg("Each layer's rate of arithmetic against the device's limits")
+    shown = {place.op for place, _ in rated}
+    return Roofline(
+        svg,
+        [(layer_name(op), colour) for op, colour in palette.items() if op in shown],
+        [f"{_name(place)}: {figure(layers[place].ms)} ms" for place in named],
+    )
+
+
+def _name(place: Place) -> str:
+    layer = layer_name(place.layer)
+    if place.op == (place.layer or "").partition(".")[0] and place.layer is not None:
+        return f"{layer} {place.direction}"
+    return f"{place.op} {place.direction} in {layer}"
+
+
+def _number(axes: Axes, index: int, where: tuple[float, float]) -> None:
+    # The slowest layers often lie together, so each number goes its own way.
+    angle = math.radians(200 + 35 * index)
+    axes.annotate(
+        str(index + 1), where, (34 * math.cos(angle), 34 * math.sin(angle)),
+        textcoords="offset points", ha="center", va="center", weight="bold", zorder=5,
+        arrowprops={"arrowstyle": "-", "color": INK, "linewidth": 0.5, "shrinkA": 0},
+    )  # fmt: skip
 
 
 def _mark(
@@ -77,7 +114,7 @@ def _mark(
 ) -> None:
     shape = "o" if place.direction == "forward" else "^"
     (dot,) = axes.plot(*where, shape, color=colour, ms=size, mec="white", mew=0.7, alpha=0.9)
-    chart.tip(dot, f"{place.op} {place.direction} in {layer_name(place.layer)}: {text}")
+    chart.tip(dot, f"{_name(place)}: {text}")
 
 
 def _draw_roof(axes: Axes, points: list[Point]) -> None:

@@ -1,11 +1,16 @@
 """The top of the page: its headline and its few large figures."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mmext.visualization.html.cells import ABSENT, TIMES, figure, number, share
+from mmext.visualization.html.cells import ABSENT, TIMES, figure, mebibytes, number, share
 
+from ..breakdown import DATA
+from ..layer_tree import bottleneck
+from .noise import LEAST_SAMPLES, Mean, differ
 from .run import Run
+from .timing import STEP
 
 PHASES = {"train": "training", "val": "validation", "test": "test"}
 
@@ -31,6 +36,10 @@ def headline(runs: Sequence[Run]) -> str:
         return "No iteration was timed. mmext.OpProfilerHook shows where the time goes."
     timings = [run.timings[phases[0]] for run in runs if phases[0] in run.timings]
     if len(runs) == 1:
+        if layers := runs[0].layers.get(phases[0]):
+            return bottleneck(
+                layers.model(), timings[0].other_parts(timings[0].detail).get(DATA, 0)
+            )
         return timings[0].sentence()
     if len(timings) == 1 or not timings[0].step_ms:
         return "The two runs have no timed phase in common."
@@ -39,6 +48,11 @@ def headline(runs: Sequence[Run]) -> str:
         f"A {PHASES.get(phases[0], phases[0])} step of run B takes {figure(second / first)}{TIMES} "
         f"the time of run A's: {figure(second)} ms against {figure(first)} ms."
     )
+    means = [Mean(timing.step_ms, timing.error(STEP)) for timing in timings]
+    if any(mean.error == math.inf for mean in means):
+        return f"{text} With under {LEAST_SAMPLES} timed iterations in a run, that may be noise."
+    if not differ(*means):
+        return f"{text} That is within the noise."
     before, after = (timing.operators() for timing in timings)
     changes = {op: after.get(op, 0.0) - before.get(op, 0.0) for op in before | after}
     if any(changes.values()):
@@ -62,6 +76,12 @@ def key_figures(runs: Sequence[Run]) -> list[KeyFigure]:
                 shares[index] = share(sum(timing.operators().values()), ms).text
         result.append(KeyFigure(f"Mean {PHASES.get(phase, phase)} {unit}", times))
         result.append(KeyFigure(f"Operators' share of the {unit}", shares))
+    memory = [
+        run.latest.get(("memory_profile", "train"), [{}])[-1].get("peak_bytes") for run in runs
+    ]
+    if any(memory):
+        peaks = [f"{mebibytes(peak).text} MiB" if peak else ABSENT for peak in memory]
+        result.append(KeyFigure("Peak memory in training", peaks))
     if any(run.checks.count for run in runs):
         checks = [run.checks for run in runs]
         passed = [f"{c.count - c.failures:,} of {c.count:,}" if c.count else ABSENT for c in checks]

@@ -1,6 +1,6 @@
 """The tables of one run, and of two side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from mmext.visualization.html.cells import (
@@ -17,7 +17,8 @@ from mmext.visualization.html.cells import (
 
 from . import colours
 from .checks import CheckCounts, Checks
-from .timing import Place, Timing, Work
+from .noise import Mean, differ
+from .timing import ITERATION, STEP, Place, Timing, Work
 
 
 class Slice(NamedTuple):
@@ -49,7 +50,9 @@ def slices(timings: Sequence[Timing], palette: Mapping[str, str]) -> list[list[S
     return result
 
 
-def parts_table(runs: Sequence[list[Slice]], whole: str) -> Table:
+def parts_table(timings: Sequence[Timing], runs: Sequence[list[Slice]]) -> Table:
+    unit = ITERATION if all(timing.detail for timing in timings) else STEP
+    whole = f"whole {unit}"
     totals = [sum(one.ms for one in run) for run in runs]
     if len(runs) == 1:
         rows = [
@@ -66,8 +69,11 @@ def parts_table(runs: Sequence[list[Slice]], whole: str) -> Table:
     first, second = ({one[:3]: one.ms for one in run} for run in runs)
     labels = {one[:3]: _slice_labels(one) for run in runs for one in run}
     keys = sorted(labels, key=lambda key: not key[1])
-    rows = [[*labels[key], *_times(first.get(key), second.get(key))] for key in keys]
-    total = [Cell(whole), Cell(""), *_times(*totals)]
+    rows = [
+        [*labels[k], *_times(timings, k[:2] if k[1] else k[0], first.get(k), second.get(k))]
+        for k in keys
+    ]
+    total = [Cell(whole), Cell(""), *_times(timings, unit, *totals)]
     return Table(["Part", "Direction", "A, ms", "B, ms", "B / A"], 2, rows, total)
 
 
@@ -84,7 +90,9 @@ def layers_table(timings: Sequence[Timing], palette: Mapping[str, str]) -> Table
         header += ["Calls", "ms", "GB/s", "GFLOP/s", "I/O efficiency", "Compute efficiency"]
     else:
         first, second = ({place: work.ms for place, work in run.items()} for run in runs)
-        rows = [[*labels(p), *_times(first.get(p), second.get(p))] for p in first | second]
+        rows = [
+            [*labels(p), *_times(timings, p, first.get(p), second.get(p))] for p in first | second
+        ]
         header += ["A, ms", "B, ms", "B / A"]
     return Table(header, 3, rows)
 
@@ -135,8 +143,16 @@ def _slice_labels(one: Slice) -> list[Cell]:
     return [Cell(one.name, colour=one.colour), Cell(one.direction, style="muted")]
 
 
-def _times(first: float | None, second: float | None) -> list[Cell]:
-    return [number(first), number(second), time_ratio(first, second)]
+def compared(first: Mean | None, second: Mean | None) -> list[Cell]:
+    """Two runs' times and their ratio."""
+    a, b = (None if mean is None else mean.value for mean in (first, second))
+    sure = first is not None and second is not None and differ(first, second)
+    return [number(a), number(b), time_ratio(a, b, sure=sure)]
+
+
+def _times(timings: Sequence[Timing], key: Hashable, *times: float | None) -> list[Cell]:
+    pairs = zip(timings, times, strict=True)
+    return compared(*(None if ms is None else Mean(ms, t.error(key)) for t, ms in pairs))
 
 
 def _rates(work: Work) -> list[Cell]:

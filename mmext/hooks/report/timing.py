@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 from ..breakdown import DATA, OPERATORS, OPTIMISER, REST, Breakdown
 from .bins import Bins
 from .lines import Record, train_iteration
+from .noise import Noise
 
-STEP, UNRECORDED = "step", "operators with lost records"
+STEP, ITERATION, UNRECORDED = "step", "iteration", "operators with lost records"
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -41,6 +42,15 @@ class Work:
     io_ms: float = 0.0
     compute_ms: float = 0.0
 
+    def add_record(self, record: Record) -> None:
+        ms = record["ms"]
+        self.calls += record.get("calls") or 0.0
+        self.ms += ms
+        self.bytes += record.get("bytes") or 0.0
+        self.flops += record.get("flops") or 0.0
+        self.io_ms += (record.get("io_efficiency") or 0.0) * ms
+        self.compute_ms += (record.get("compute_efficiency") or 0.0) * ms
+
     def add(self, other: "Work", factor: float) -> None:
         self.calls += other.calls * factor
         self.ms += other.ms * factor
@@ -65,16 +75,18 @@ class Timing:
 
     Attributes:
         bins: The series ``DATA``, ``STEP`` and, for each operator, ``('op', name)``.
+        noise: Of ``STEP``, ``ITERATION``, each part by name, each ``(op, direction)`` and each
+            ``Place``.
     """
 
     def __init__(self) -> None:
-        self.bins = Bins()
+        self.bins, self.noise = Bins(), Noise()
         self.ranks: defaultdict[int, RankTotals] = defaultdict(RankTotals)
         self._breakdown = Breakdown()
         self._latest_step: dict[int, tuple[int, int]] = {}
         self._work: defaultdict[tuple[str | None, str, str], Work] = defaultdict(Work)
         self._position: tuple[int, int, int] | None = None
-        self._op_ms: defaultdict[str, float] = defaultdict(float)
+        self._place_ms: defaultdict[tuple[str | None, str, str], float] = defaultdict(float)
 
     def add_step(self, record: Record, rank: int) -> None:
         self._count_step(record, rank)
@@ -83,6 +95,9 @@ class Timing:
         self._latest_step[rank] = max(position, self._latest_step.get(rank, position))
         self.ranks[rank].data_ms += record["data_ms"]
         self.bins.add(DATA, train_iteration(record), record["data_ms"])
+        step, data, optimiser = record["step_ms"], record["data_ms"], record["optimizer_ms"]
+        rest = step - record["operators_ms"] - optimiser
+        self.noise.add({ITERATION: step + data, DATA: data, OPTIMISER: optimiser, REST: rest})
 
     def add_call(self, record: Record, rank: int, has_step_records: bool) -> None:
         position = train_iteration(record), record["iter"], rank
@@ -94,30 +109,35 @@ class Timing:
             self._position = position
             if not has_step_records:
                 self._count_step(record, rank)
-        ms = record["ms"]
-        self._op_ms[record["op"]] += ms
-        work = self._work[record.get("layer"), record["op"], record["direction"]]
-        work.calls += record["calls"]
-        work.ms += ms
-        work.bytes += record["bytes"]
-        work.flops += record["flops"]
-        work.io_ms += (record.get("io_efficiency") or 0.0) * ms
-        work.compute_ms += (record.get("compute_efficiency") or 0.0) * ms
+        place = record.get("layer"), record["op"], record["direction"]
+        self._place_ms[place] += record["ms"]
+        self._work[place].add_record(record)
 
     def finish(self) -> None:
         """Close the iteration whose calls were being added."""
         if self._position is not None:
             iteration, _, rank = self._position
-            for op, ms in self._op_ms.items():
+            ops: defaultdict[str, float] = defaultdict(float)
+            kernels: defaultdict[tuple[str, str], float] = defaultdict(float)
+            for (_, op, direction), ms in self._place_ms.items():
+                ops[op] += ms
+                kernels[op, direction] += ms
+            self.noise.add(self._place_ms)
+            self.noise.add(kernels)
+            for op, ms in ops.items():
                 self.bins.add(("op", op), iteration, ms)
                 self.ranks[rank].operators_ms += ms
         self._position = None
-        self._op_ms.clear()
+        self._place_ms.clear()
 
     @property
     def iterations(self) -> int:
         """How many were sampled, counting each rank's."""
         return sum(totals.iterations for totals in self.ranks.values())
+
+    def error(self, key: Hashable) -> float:
+        """The standard error of a mean. ``key`` is one of those of ``noise``."""
+        return self.noise.error(key, self.iterations, len(self.ranks))
 
     @property
     def detail(self) -> Detail:
@@ -178,3 +198,4 @@ class Timing:
         self.ranks[rank].iterations += 1
         self.ranks[rank].step_ms += record["step_ms"]
         self.bins.add(STEP, train_iteration(record), record["step_ms"])
+        self.noise.add({STEP: record["step_ms"]})

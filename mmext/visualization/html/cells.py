@@ -45,6 +45,10 @@ def count(value: float | None) -> Cell:
     return Cell(ABSENT) if value is None else Cell(f"{value:,.1f}".removesuffix(".0"), value)
 
 
+def mebibytes(size: float | None) -> Cell:
+    return number(size / 2**20 if size else None)
+
+
 def share(part: float, whole: float) -> Cell:
     return Cell(f"{part / whole:.1%}", part / whole) if whole else Cell(ABSENT)
 
@@ -53,13 +57,13 @@ def error(value: float) -> Cell:
     return Cell("not finite" if value == math.inf else f"{value:.1e}" if value else "0", value)
 
 
-def time_ratio(first: float | None, second: float | None) -> Cell:
-    """The second time over the first, coloured when they differ by more than a tenth."""
+def time_ratio(first: float | None, second: float | None, *, sure: bool) -> Cell:
+    """The second time over the first, coloured if it is ``sure`` and off by more than a tenth."""
     if not first or second is None:
         return Cell(ABSENT)
     ratio = second / first
     style = "good" if ratio < 1 / 1.1 else "bad" if ratio > 1.1 else ""
-    return Cell(f"{figure(ratio)}{TIMES}", ratio, style)
+    return Cell(f"{figure(ratio)}{TIMES}", ratio, style if sure else "muted")
 
 
 def layer_name(layer: str | None) -> str:

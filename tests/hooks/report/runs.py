@@ -36,3 +36,8 @@ def write_run(folder, rank=0, **files):
     for name, records in files.items():
         append_records(str(folder), name, rank, records)
     return folder
+
+
+def layer(iteration, name, ms, direction="forward", **fields):
+    line = call(iteration, layer=name, ms=ms, direction=direction, type="Conv2d", saved_bytes=0)
+    return {**line, **fields}

@@ -7,7 +7,7 @@ import pytest
 
 from mmext.hooks.breakdown import Breakdown
 from mmext.hooks.report import write_report
-from tests.hooks.report.runs import call, check, event, score, step, write_run
+from tests.hooks.report.runs import call, check, event, layer, score, step, write_run
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
@@ -192,3 +192,110 @@ def test_names_stay_text(show, tmp_path):
             assert name in page.locator(place).first.text_content(), place
         assert name in page.locator(".bar span").first.get_attribute("title")
         assert "\\udcff.png" in page.locator(".files").first.text_content()
+
+
+def whole_model(folder, count=1, slow=12.0):
+    at = {"iter": count, "phase": "train"}
+    layers = [
+        record
+        for i in range(1, count + 1)
+        for record in (
+            layer(i, "", 1.0, flops=0),
+            layer(i, "neck.conv", 4.0 + 3 * (i % 2) * (slow > 12), saved_bytes=2**20),
+            layer(i, "backbone.stem", 6.0, saved_bytes=3 * 2**20),
+            layer(i, "backbone.stage.0", 8.0),
+            layer(i, "backbone.stage.0", slow, "backward"),
+            layer(i, "head.<loss>", 4.0, flops=0, type=""),
+        )
+    ]
+    sizes = {"peak": 64, "resident": 32, "saved": 4, "weight": 2, "gradient": 2, "optimizer": 8}
+    advice = {
+        "setting": "workers",
+        "config": "num_workers = 4",
+        "gain": 0.25,
+        "reason": "It waits.",
+    }
+    groups = {
+        "classes": {"bicycle": {"objects": 12, "ap": 0.02, "positives_per_object": None}},
+        "sizes": {"tiny": {"objects": 9, "recall": 0.5, "positives_per_object": 1.5}},
+    }
+    return write_run(
+        folder,
+        step_profile=[step(i, step_ms=23.0 + slow) for i in range(1, count + 1)],
+        layer_profile=layers,
+        memory_profile=[{**at, **{f"{name}_bytes": n * 2**20 for name, n in sizes.items()}}],
+        transform_profile=[
+            {**at, "transform": name, "position": position, "calls": 4, "ms": ms}
+            for name, position, ms in (("Rotate", 1, 12.0), ("Load", 0, 4.0))
+        ],
+        advice=[{**at, **advice, "iter": 0, "setting": "outdated"}, {**at, **advice}],
+        model_accuracy=[{**score(count, mAP=0.5), **groups}],
+        layer_updates=[{**at, "layer": "neck.conv", "grad_norm": 0.0, "weight_norm": 2.0}],
+        losses=[{**at, "loss": slow, "batch": 1}],
+        validation=[score(count, **{"dota/mAP": slow / 100})],
+        settings=[{**at, "config": {"<b>lr": str(slow)}, "versions": {}, "data": {}}],
+    )
+
+
+def tree(page):
+    cells = (
+        "rows => rows.map(row => [...row.querySelectorAll('bdi, .number')].map(c => c.innerText))"
+    )
+    return page.locator(".tree .row:not(.heading):visible").evaluate_all(cells)
+
+
+def test_the_whole_model(show, tmp_path):
+    page = show(whole_model(tmp_path))
+    assert page.inner_text("h1").startswith("The bottleneck is backbone.stage.0 (Conv2d), with 50%")
+    assert page.locator(".advice li").count() == 1
+    assert page.locator(".advice li > b, .advice code").all_inner_texts() == [
+        "25%",
+        "num_workers = 4",
+    ]
+    tops = [page.locator(one).bounding_box()["y"] for one in ("h1", ".advice", ".tree", ".parts")]
+    assert tops == sorted(tops)
+
+    assert tree(page)[0] == ["backbone", "14.0", "12.0", "74.3%", "2.31", "3.00"]
+    names = ["backbone", "backbone.stage", "backbone.stage.0", "backbone.stem", "neck", "head"]
+    assert [row[0] for row in tree(page)] == [*names, "outside any layer"]
+    page.locator("summary", has_text="head").click()
+    assert tree(page)[-2][:2] == ["head.<loss>", "4.00"]
+
+    assert page.inner_text(".named li") == "backbone.stage.0 backward: 12.0 ms"
+    assert page.locator(".roofline .legend li").all_inner_texts()[:2] == ["backbone", "neck"]
+    assert rows(page, "memory")[-1] == ["peak", "64.0"]
+    assert rows(page, "keepers") == [
+        ["backbone.stem (Conv2d)", "3.00"],
+        ["neck.conv (Conv2d)", "1.00"],
+    ]
+    assert rows(page, "transforms") == [
+        ["Load", "4", "1.00", "25.0%"],
+        ["Rotate", "4", "3.00", "75.0%"],
+    ]
+    assert rows(page, "classes") == [["bicycle", "12", "0.0200"]]
+    assert rows(page, "sizes") == [["tiny", "9", "0.500", "1.50"]]
+    assert rows(page, "updates") == [["neck.conv", "0", "2.0e+00", DASH]]
+
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    page.set_viewport_size({"width": 1280, "height": 800})
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_only_a_difference_beyond_the_noise_is_red(show, tmp_path, count):
+    page = show(whole_model(tmp_path / "a", count), whole_model(tmp_path / "b", count, slow=313.0))
+    red = page.locator(".tree .row:has(.bad):visible bdi, tr:has(.bad) td:first-child")
+    slower = [
+        "backbone",
+        "backbone.stage",
+        "backbone.stage.0",
+        "rest of the step",
+        "whole iteration",
+    ]
+    # The neck takes 1.4 times as long too, which is within its noise.
+    assert red.all_inner_texts() == (slower if count > 1 else [])
+    assert ("may be noise" in page.inner_text("hgroup")) == (count == 1)
+    assert f"The runs part at iteration {count}." in page.inner_text(".differences")
+    assert rows(page, "settings") == [["Config", "<b>lr", "12.0", "313.0"]]
+    assert page.locator(".metrics span").all_inner_texts()[:4] == ["12.0", "313", "0.120", "3.13"]
+    assert page.locator(".metrics svg").count() == 3

@@ -13,7 +13,7 @@ from mmext.cli.main import main
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.hooks.report import write_report
 from mmext.utils import UserError
-from tests.hooks.report.runs import call, check, event, score, step, write_run
+from tests.hooks.report.runs import call, check, event, layer, score, step, write_run
 from tests.hooks.toy import make_runner, read_log
 
 
@@ -54,6 +54,9 @@ def test_a_comparison_does_not_replace_a_runs_own_page(tmp_path):
         ("absent", "There is no folder at absent"),
         ("run run/events.jsonl", "There is no folder at run/events.jsonl"),
         ("empty", "There are no records"),
+        ("run --fail-if-slower 5", "compares two runs"),
+        ("run run --fail-if-slower -5", "fail_if_slower must be"),
+        ("run run --fail-if-slower 5", "needs both runs to have timed"),
         ("run --out run/events.jsonl", "name a .html file"),
         ("run --out run/events.jsonl/page.html", "Cannot write the report"),
     ],
@@ -98,6 +101,12 @@ ODD = {
     "no arithmetic": {"op_profile": [call(1, flops=0, compute_efficiency=0.0, layer=None)]},
     "no operator": {"step_profile": [step(1, operators_ms=0.0, phase="test")]},
     "no step": {"op_profile": [call(2)], "step_profile": [step(1, phase="val")]},
+    "empty layers": {
+        "step_profile": [step(1)],
+        "layer_profile": [layer(1, name, 0.0, flops=None, type=None) for name in ("", "a.b")],
+        "memory_profile": [{"iter": 1, "phase": "train"}],
+        "losses": [{"iter": 1, "phase": "train", "loss": None, "batch": 0}],
+    },
     "no numbers": {"model_accuracy": [score(1, mAP=None)]},
     "far errors": {"op_accuracy": [check(i, error=e) for i, e in enumerate([1e-300, 1e300, None])]},
 }
