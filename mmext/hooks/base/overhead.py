@@ -19,6 +19,10 @@ def overhead_seconds() -> float:
     return _seconds
 
 
+def in_hook_overhead() -> bool:
+    return _depth > 0
+
+
 @contextmanager
 def hook_overhead(*, waits_for_gpu: bool = False) -> Iterator[None]:
     """Count a block as the hooks' overhead. Blocks may nest.

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mmext.ops.runtime.accuracy import Comparison, check, severity
@@ -16,6 +17,7 @@ from ..records import Site
 from .call_sampler import Kernel
 from .failed_calls import FailedCalls
 from .fallback import Fallback
+from .precision import LOST, is_half, noise_share
 
 # A sample of a large call may miss its few values that are not finite.
 _SAMPLES_OF_A_SUSPECT = 16
@@ -57,6 +59,7 @@ class CallChecks:
         self._not_finite_phases: set[str] = set()
         self._tallies: defaultdict[Kernel, _KernelStats] = defaultdict(_KernelStats)
         self._seed = 0
+        self._imprecise: set[str | None] = set()
 
     @property
     def fell_back(self) -> bool:
@@ -70,6 +73,24 @@ class CallChecks:
     def check(self, call: OpCall, site: Site) -> None:
         self._note_not_finite(call, site)
         self._check(call, site, samples=1)
+
+    def check_precision(self, call: OpCall, site: Site) -> None:
+        """Warn if a forward call of torch's gives little but the rounding of its inputs."""
+        if site.direction == "forward" and any(map(is_half, call.args)):
+            with self._errors_noted(site):
+                self.note_noise(site, noise_share(call, self._seed))
+
+    def note_noise(self, site: Site, share: float) -> None:
+        """Warn, once for a layer, if this share of a call's result is too much noise."""
+        if share >= LOST and site.layer not in self._imprecise:
+            self._imprecise.add(site.layer)
+            message = (
+                f"{self._place(site)} loses its precision: rounding its inputs to {site.dtype} "
+                f"makes up about {share:.0%} of its result. Run that layer, and what makes its "
+                "input, in float32 with autocast off, or train without mixed precision."
+            )
+            fields = {**site._asdict(), "noise": share}
+            self._events.append(Event("precision_loss", message, fields))
 
     def examine(self, call: OpCall, site: Site) -> None:
         """Check more samples, since the call made a value that is not finite."""
@@ -114,9 +135,17 @@ class CallChecks:
     def _place(self, site: Site) -> str:
         return f"{site.label} ({site.dtype}, {site.device}, {self._journal.when})"
 
-    def _check(self, call: OpCall, site: Site, *, samples: int) -> None:
-        threshold = self._thresholds.get(site.op)
+    @contextmanager
+    def _errors_noted(self, site: Site) -> Iterator[None]:
         try:
+            yield
+        except Exception as error:  # A reference that runs out of memory must not end training.
+            message = f"{self._place(site)} could not be checked: {type(error).__name__}: {error}"
+            self._events.append(Event("check_error", message, site._asdict()))
+
+    def _check(self, call: OpCall, site: Site, *, samples: int) -> None:
+        threshold, result = self._thresholds.get(site.op), None
+        with self._errors_noted(site):
             for _ in range(samples):
                 self._seed += 1
                 result = check(
@@ -124,9 +153,7 @@ class CallChecks:
                 )
                 if not result.passed:
                     break
-        except Exception as error:  # A reference that runs out of memory must not end training.
-            message = f"{self._place(site)} could not be checked: {type(error).__name__}: {error}"
-            self._events.append(Event("check_error", message, site._asdict()))
+        if result is None:
             return
         self._results.append((site, result))
         if result.passed:
@@ -150,7 +177,8 @@ class CallChecks:
 
     def _note_not_finite(self, call: OpCall, site: Site) -> None:
         """Kernel and reference agree on NaN in a diverged model, so such a call passes."""
-        if all_finite(call.outputs):
+        # torch's operators are given masks of infinities, and pass them on.
+        if site.op.startswith("aten.") or all_finite(call.outputs):
             return
         self._not_finite += 1
         phase = self._journal.position["phase"]

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from mmengine.dist import barrier
 from mmengine.runner import Runner
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mmext.compat.mmcv_watch import mmcv_specs
 from mmext.engine.dist import first_message, on_any_rank, unwrapped
@@ -27,6 +28,8 @@ from .call_checks import CallChecks
 from .call_sampler import CallSampler
 from .failed_calls import FailedCalls
 from .fallback import Fallback, StepRescue
+from .layer_updates import PATIENCE, LayerUpdates, warn_of_layers_left_out
+from .torch_calls import TorchCalls, can_watch_torch
 
 
 class OpAccuracyError(UserError):
@@ -41,6 +44,9 @@ class OpAccuracyHook(SamplingHook):
     when the run ends. The first iteration of each phase is always checked. When the loss or a
     gradient of any training step is not finite, it replays that batch and names the origin.
 
+    More rarely it checks torch's own convolutions, matrix products, norms and softmaxes, and writes
+    each layer's gradient and update size to ``layer_updates.jsonl``.
+
     Args:
         interval: Check one iteration in this many.
         max_calls: The most calls to check in such an iteration, for each operator and direction.
@@ -52,6 +58,10 @@ class OpAccuracyHook(SamplingHook):
         check_finite: Look at the loss and the gradients of every training step.
         max_saved_mb: The disk space for failed calls, which ``mmext replay`` reruns.
         report: Write ``op_report.html`` when the run ends.
+        torch_interval: Also check torch's operators, once in each layer, in the first checked
+            iteration of each phase and then after this many; 0 for never.
+        update_interval: Measure the layers' gradients and updates at one update in this many, and
+            warn of those that do not learn; 0 for never.
 
     Example:
         >>> from mmengine.registry import HOOKS
@@ -72,6 +82,8 @@ class OpAccuracyHook(SamplingHook):
         check_finite: bool = True,
         max_saved_mb: float = 200,
         report: bool = True,
+        torch_interval: int = 2000,
+        update_interval: int = 200,
     ) -> None:
         super().__init__(interval, 0, report)
         valid = Arguments(self)
@@ -88,6 +100,11 @@ class OpAccuracyHook(SamplingHook):
         }
         self.check_finite = valid.boolean("check_finite", check_finite)
         self.max_saved_mb = valid.number("max_saved_mb", max_saved_mb)
+        self.torch_interval = valid.integer("torch_interval", torch_interval, least=0)
+        self.update_interval = valid.integer("update_interval", update_interval, least=0)
+        self._torch_due: dict[str, int] = {}
+        self._torch_checked: set[tuple[str | None, ...]] | None = None  # In this step.
+        self._updates: list[LayerUpdates] = []
         self._samplers: dict[str, CallSampler] = {}
         self._sampler = CallSampler(self.max_calls)
         self._checks: CallChecks
@@ -106,15 +123,20 @@ class OpAccuracyHook(SamplingHook):
         return self._checks.table() if self._runner else "No operator call was checked."
 
     def before_train(self, runner: Runner) -> None:
-        """Start checking the loss and the gradients for NaN and infinity.
+        """Start checking the loss and the gradients for NaN and infinity, and the updates.
 
         Args:
             runner: MMEngine's runner.
         """
-        self._scaled = any(map(scales_loss, each_wrapper(runner.optim_wrapper)))
+        model, wrappers = unwrapped(runner.model), each_wrapper(runner.optim_wrapper)
+        self._scaled = any(map(scales_loss, wrappers))
+        if self.update_interval and not self._updates:
+            self._updates = [
+                LayerUpdates(model, wrapper, self.update_interval, self._journal, self._patches)
+                for wrapper in wrappers
+            ]
         if not self.check_finite or self._guard is not None:
             return
-        model = unwrapped(runner.model)
         replayer = Replayer(model, runner.optim_wrapper, self._fallback, self._checks.examine)
         self._guard = FiniteGuard(
             replayer, self._journal, lambda found: self._found(runner, found), self._patches
@@ -141,14 +163,14 @@ class OpAccuracyHook(SamplingHook):
             runner: MMEngine's runner.
         """
         runner.logger.info(self.table())
-        self._guard = self._rescue = None
+        self._guard, self._rescue, self._updates = None, None, []
         super().after_run(runner)
 
     def _setup(self, runner: Runner) -> None:
         # Not in __init__: a user's operator may be registered as late as the model is built.
         if self.thresholds:
             _require_operators(self.thresholds)
-        self._guard = self._rescue = None
+        self._guard, self._rescue, self._updates = None, None, []
         saved = FailedCalls(runner.log_dir, self.max_saved_mb, runner.rank, runner.world_size)
         fallback = self._fallback if self.on_failure == "fallback" else None
         self._checks = CallChecks(self._journal, self.thresholds, saved, fallback)
@@ -156,9 +178,20 @@ class OpAccuracyHook(SamplingHook):
     def _before_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, mode: str = "train"
     ) -> None:
+        self._torch_checked = None
         super()._before_iter(runner, batch_idx, data_batch, mode)
-        if self._fallback.kernels and self._step is None:
-            WatchedStep.attach(runner.model, mode, self._fall_back)
+        step = self._step
+        if self._fallback.kernels and step is None:
+            step = WatchedStep.attach(runner.model, mode, self._fall_back)
+        checks_torch = self._torch_checked is not None
+        if step and (
+            checks_torch or any(op.startswith("aten.") for op, _ in self._fallback.kernels)
+        ):
+            on_sum = self._checks.note_noise if checks_torch else None
+            step.contexts.append(TorchCalls(unwrapped(runner.model), self._watch_torch, on_sum))
+        if mode == "train" and self._updates and self._seen[mode] == PATIENCE:
+            wrappers = each_wrapper(runner.optim_wrapper)
+            warn_of_layers_left_out(unwrapped(runner.model), wrappers, self._journal)
         if mode == "train" and self._guard is not None:
             self._guard.keep(data_batch)
             if self._rescue is not None:
@@ -180,15 +213,36 @@ class OpAccuracyHook(SamplingHook):
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._sampler = self._samplers.setdefault(phase, CallSampler(self.max_calls))
         self._sampler.next_step()
+        if self.torch_interval and self._seen[phase] >= self._torch_due.get(phase, 0):
+            first = not self._torch_due
+            self._torch_due[phase] = self._seen[phase] + self.torch_interval
+            if can_watch_torch(runner.model, runner.cfg.get("compile")):
+                self._torch_checked = set()
+            elif first:
+                runner.logger.info(
+                    "OpAccuracyHook does not check torch's own operators in a compiled model."
+                )
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # This cannot wait for the end of the step, by when outputs and weights have been changed
         # in place.
         if self._checks.can_check(call) and self._sampler.takes((site.op, site.direction)):
-            with hook_overhead(waits_for_gpu=True):
-                if not self._may_have_overflowed(call):
-                    self._checks.check(call, site)
+            self._check(call, site)
         self._fallback(call)
+
+    def _watch_torch(self, call: OpCall, site: Site) -> None:
+        checked, key = self._torch_checked, (site.op, site.direction, site.layer)
+        if checked is not None and key not in checked and self._checks.can_check(call):
+            checked.add(key)
+            self._no_call_seen = False
+            self._check(call, site)
+            self._checks.check_precision(call, site)
+        self._fallback(call)
+
+    def _check(self, call: OpCall, site: Site) -> None:
+        with hook_overhead(waits_for_gpu=True), _disable_current_modes():
+            if not self._may_have_overflowed(call):
+                self._checks.check(call, site)
 
     def _may_have_overflowed(self, call: OpCall) -> bool:
         """Under a loss scaler, kernel and reference need not overflow alike. The guard judges."""

@@ -14,6 +14,7 @@ from mmext.ops.runtime.observers import as_tuple
 from mmext.ops.runtime.registry import known_specs
 from mmext.ops.runtime.user_operators import import_operators
 from mmext.ops.spec import Args, OpSpec, Outputs, Pair
+from mmext.ops.specs import aten  # noqa: F401 - It registers them.
 from mmext.utils import UserError, format_table
 from mmext.utils.files import PathLike
 

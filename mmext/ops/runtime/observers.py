@@ -105,6 +105,11 @@ def unobserved() -> Iterator[None]:
         _thread.hidden = before
 
 
+def is_unobserved() -> bool:
+    """Whether this thread is inside :func:`unobserved`, as it is within an observed kernel."""
+    return getattr(_thread, "hidden", False)
+
+
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 

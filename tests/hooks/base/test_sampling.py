@@ -51,7 +51,7 @@ def test_a_hook_that_sees_no_operator_says_so_once(tmp_path):
     model = Toy()
     model.first, model.second = torch.nn.Conv2d(2, 4, 1), torch.nn.Identity()
     model.head.overlap = lambda: 0
-    runner = make_runner(tmp_path, both(), model=model)
+    runner = make_runner(tmp_path, both(accuracy={"torch_interval": 0}), model=model)
     runner.train()
     events = read_records(runner.log_dir, "events", kind="no_operator")
     assert [event["message"].partition(".")[0] for event in events] == [
