@@ -9,6 +9,7 @@ A stock config runs on generated scenes, as in tests/ecosystem. The exit status 
 
 import argparse
 import contextlib
+import hashlib
 import json
 import os
 import sys
@@ -75,7 +76,7 @@ def main() -> int:
     parser.add_argument("--stock", metavar="PACKAGE", help="the package whose config it is")
     parser.add_argument("--scale", type=float, default=0.2, help="of a stock config's images")
     parser.add_argument("--iterations", type=int, default=3)
-    parser.add_argument("--interval", type=int, default=1, help="of all the hook's checks")
+    parser.add_argument("--interval", type=int, default=1, help="of all checks; 0 for no hook")
     parser.add_argument("--amp", action="store_true")
     parser.add_argument("--cfg-options", nargs="+", default=[])
     args = parser.parse_args()
@@ -84,6 +85,7 @@ def main() -> int:
         cfg = load(args, folder := Path(name))
         intervals = dict.fromkeys(("interval", "torch_interval", "update_interval"), args.interval)
         cfg.custom_hooks = [{"type": "mmext.OpAccuracyHook", "report": False, **intervals}]
+        cfg.custom_hooks *= bool(args.interval)
         cfg.train_cfg = {"by_epoch": False, "max_iters": args.iterations}
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
         cfg.log_processor = {"by_epoch": False}
@@ -91,7 +93,9 @@ def main() -> int:
             runner.train()
         checks, events = records(folder, "op_accuracy"), records(folder, "events")
         looks = len(records(folder, "layer_updates"))
+    weights = b"".join(w.detach().cpu().numpy().tobytes() for w in runner.model.parameters())
     print(summary(checks))
+    print(f"The weights' digest is {hashlib.sha256(weights).hexdigest()[:16]}.")
     print(f"{len(checks)} checks, {looks} layer updates, {len(events)} alarms.")
     return 1 if events else 0
 

@@ -114,6 +114,12 @@ def test_terms_that_cancel_are_no_failure(build, x, grad):
             assert check(call.spec, call.args, call.outputs, seed=seed).passed
 
 
+@pytest.mark.parametrize("spec", [specs.WINOGRAD, specs.WINOGRAD_BACKWARD, specs.SPARSE_BACKWARD])
+def test_the_faster_convolutions_match_their_references(spec):
+    for args in spec.samples(torch.float64, torch.device("cpu")):
+        assert check(spec, args, spec.kernel(*args)).passed
+
+
 def test_winograds_rounding_beside_a_lone_gradient_is_no_failure():
     torch.manual_seed(0)
     grad, weight = torch.zeros(1, 8, 40, 40), torch.randn(8, 8, 3, 3)

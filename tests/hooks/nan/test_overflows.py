@@ -5,6 +5,7 @@ import torch
 from mmengine.model import BaseModel
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from mmext.hooks.nan.tracer import NaNTracer
 from tests.hooks.faults import planted
 from tests.hooks.nan.test_origin import detector_runner, root_of_zero, scaled_wrapper, train
 from tests.hooks.toy import make_runner
@@ -28,7 +29,9 @@ class Half(BaseModel):
     def forward(self, inputs, gain=2.0, faulty=False, mode="loss"):
         if mode != "loss":
             return [{} for _ in inputs]
-        self.passes.append("traced" if _get_current_dispatch_mode() else "plain")
+        self.passes.append(
+            "traced" if isinstance(_get_current_dispatch_mode(), NaNTracer) else "plain"
+        )
         x = (self.weight.half() * inputs.half()).float()
         return {"loss": (root_of_zero(x) if faulty else x * gain).sum()}
 
