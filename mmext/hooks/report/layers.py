@@ -131,7 +131,8 @@ def tree_of_two(runs: Sequence[Layers], colours: Sequence[str]) -> Tree:
         names = dict.fromkeys(child.name for layer in present for child in layer.children)
         children = [branch(child) for child in names]
         bars = [(one.ms / longest if one else 0, c) for one, c in zip(pair, colours, strict=True)]
-        cells = compared(*(one and run.mean(one) for one, run in zip(pair, runs, strict=True)))
+        means = [run.mean(one) if one else None for one, run in zip(pair, runs, strict=True)]
+        cells = compared(*means)
         marked = any(row.cells[-1].style in ("good", "bad") for row in children)
         return Branch(name, present[-1].type, bars, cells, children, marked)
 
