@@ -60,6 +60,7 @@ def render(runs: Sequence[Run], *, going: str = "", parting: Sequence[str] = ())
         going=going,
         parting=parting,
         differences=_differences(runs),
+        settings_known=all(("settings", "train") in run.latest for run in runs),
         advice=runs[0].latest.get(("advice", first_phase)),
         resources=[card for run, label in labelled for card in _resources(run, label, first_phase)],
         groups=[card for run, label in labelled for card in _groups(run, label)],
@@ -190,10 +191,11 @@ def _curve(
     runs: Sequence[Run], name: str, latest: Sequence[float | None], bins: Sequence[list[Bin]]
 ) -> dict[str, Any]:
     series = list(zip(bins, RUNS[-len(runs) :], strict=True))
+    drawn = any(len(one) > 1 for one in bins)
     return {
         "name": name,
         "latest": [cells.number(value).text for value in latest],
-        "chart": charts.curves(series, _axis(runs), (3.0, 1.75)) if any(bins) else None,
+        "chart": charts.curves(series, _axis(runs), (3.0, 1.75)) if drawn else None,
     }
 
 

@@ -53,6 +53,7 @@ def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Roofli
     if not rated:
         return None
     named = [place for place, _ in rated[:MOST_NAMED]]
+    numbered: list[tuple[float, float, int]] = []
     points = {p: Point.of(w) for p, w in rated if min(w.flops, w.compute_ms) > 0}
     copies = {place: work.io_ms / work.ms for place, work in rated if place not in points}
     with canvas(*HALF) as chart:
@@ -64,7 +65,7 @@ def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Roofli
             text = f"{rate}, {figure(layers[place].ms)} ms per iteration"
             _mark(chart, axes, place, (x, y), size, palette[place.op], text)
             if place in named:
-                _number(axes, named.index(place), (x, y))
+                numbered.append((x, y, named.index(place) + 1))
 
         if points:
             axes = chart.figure.add_subplot(grid[0])
@@ -72,11 +73,14 @@ def roofline(layers: Mapping[Place, Work], palette: Mapping[str, str]) -> Roofli
             for place, point in points.items():
                 x, y = math.log10(point.flops_per_byte), math.log10(point.gflops)
                 mark(axes, place, x, y, f"{figure(point.gflops)} GFLOP/s")
+            _draw_numbers(axes, numbered)
+            numbered.clear()
         if copies:
             axes = chart.figure.add_subplot(grid[len(widths) - 1])
             _draw_strip(axes, max(copies.values()))
             for index, (place, share) in enumerate(copies.items()):
                 mark(axes, place, (index + 1) / (len(copies) + 1), share, f"{share:.0%} of a copy")
+            _draw_numbers(axes, numbered)
         svg = chart.svg("Each layer's rate of arithmetic against the device's limits")
     shown = {place.op for place, _ in rated}
     return Roofline(
@@ -93,14 +97,15 @@ def _name(place: Place) -> str:
     return f"{place.op} {place.direction} in {layer}"
 
 
-def _number(axes: Axes, index: int, where: tuple[float, float]) -> None:
-    # The slowest layers often lie together, so each number goes its own way.
-    angle = math.radians(200 + 35 * index)
-    axes.annotate(
-        str(index + 1), where, (34 * math.cos(angle), 34 * math.sin(angle)),
-        textcoords="offset points", ha="center", va="center", weight="bold", zorder=5,
-        arrowprops={"arrowstyle": "-", "color": INK, "linewidth": 0.5, "shrinkA": 0},
-    )  # fmt: skip
+def _draw_numbers(axes: Axes, marks: list[tuple[float, float, int]]) -> None:
+    """The slowest layers often lie together, so their numbers fan out, towards the middle."""
+    middle = sum(axes.get_ylim()) / 2
+    for index, (x, y, number) in enumerate(sorted(marks)):
+        offset = 14 * (index - (len(marks) - 1) / 2), -36 if y > middle else 36
+        axes.annotate(
+            str(number), (x, y), offset, textcoords="offset points", ha="center", va="center",
+            weight="bold", arrowprops={"arrowstyle": "-", "color": INK, "linewidth": 0.5},
+        )  # fmt: skip
 
 
 def _mark(

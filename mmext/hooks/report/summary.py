@@ -53,13 +53,27 @@ def headline(runs: Sequence[Run]) -> str:
         return f"{text} With under {LEAST_SAMPLES} timed iterations in a run, that may be noise."
     if not differ(*means):
         return f"{text} That is within the noise."
-    before, after = (timing.operators() for timing in timings)
-    changes = {op: after.get(op, 0.0) - before.get(op, 0.0) for op in before | after}
-    if any(changes.values()):
-        op = max(changes, key=lambda op: abs(changes[op]))
-        word = "more" if changes[op] > 0 else "less"
-        text += f" Of the operators, {op} changed most, with {figure(abs(changes[op]))} ms {word}."
+    kind = "layers" if all(phases[0] in run.layers for run in runs) else "operators"
+    before, after = (_times_of(run, phases[0], kind) for run in runs)
+    changes = {
+        name: after[name].value - before[name].value
+        for name in before
+        if name in after and differ(before[name], after[name])
+    }
+    if changes:
+        name = max(changes, key=lambda name: abs(changes[name]))
+        word = "more" if changes[name] > 0 else "less"
+        text += f" Of the {kind}, {name} changed most, with {figure(abs(changes[name]))} ms {word}."
     return text
+
+
+def _times_of(run: Run, phase: str, kind: str) -> dict[str, Mean]:
+    if kind == "layers":
+        layers = run.layers[phase]
+        return {one.label: layers.mean(one) for one in layers.model().walk() if not one.children}
+    timing = run.timings[phase]
+    kernels = timing.means(lambda place: (place.op, place.direction))
+    return {" ".join(key): Mean(work.ms, timing.error(key)) for key, work in kernels.items()}
 
 
 def key_figures(runs: Sequence[Run]) -> list[KeyFigure]:

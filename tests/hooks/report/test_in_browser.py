@@ -231,8 +231,8 @@ def whole_model(folder, count=1, slow=12.0):
         advice=[{**at, **advice, "iter": 0, "setting": "outdated"}, {**at, **advice}],
         model_accuracy=[{**score(count, mAP=0.5), **groups}],
         layer_updates=[{**at, "layer": "neck.conv", "grad_norm": 0.0, "weight_norm": 2.0}],
-        losses=[{**at, "loss": slow, "batch": 1}],
-        validation=[score(count, **{"dota/mAP": slow / 100})],
+        losses=[{**at, "iter": i, "loss": slow, "batch": 1} for i in (count, count + 1)],
+        validation=[score(i, **{"dota/mAP": slow / 100}) for i in (1, 2)],
         settings=[{**at, "config": {"<b>lr": str(slow)}, "versions": {}, "data": {}}],
     )
 
@@ -295,7 +295,8 @@ def test_only_a_difference_beyond_the_noise_is_red(show, tmp_path, count):
     # The neck takes 1.4 times as long too, which is within its noise.
     assert red.all_inner_texts() == (slower if count > 1 else [])
     assert ("may be noise" in page.inner_text("hgroup")) == (count == 1)
+    assert ("backbone.stage.0 (Conv2d) changed most" in page.inner_text("hgroup")) == (count > 1)
     assert f"The runs part at iteration {count}." in page.inner_text(".differences")
     assert rows(page, "settings") == [["Config", "<b>lr", "12.0", "313.0"]]
     assert page.locator(".metrics span").all_inner_texts()[:4] == ["12.0", "313", "0.120", "3.13"]
-    assert page.locator(".metrics svg").count() == 3
+    assert page.locator(".metrics svg").count() == 2
