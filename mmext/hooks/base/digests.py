@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ _GRID = 16
 def batch_digest(batch: Any) -> int:
     """A checksum of a batch's labels and of a grid of its pixels. It reads nothing from a GPU."""
     on_host = (tensor for tensor in _tensors(batch) if tensor.is_cpu)
-    return _digest(_thinned(tensor) for tensor in on_host)
+    return _digest(_thinned(_array(tensor)) for tensor in on_host)
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def step_digests(model: nn.Module, *, compiled: bool) -> Iterator[list[dict[str,
         with hook_overhead(waits_for_gpu=True):
             calls[stage, layer] += 1
             place = {"stage": stage, "layer": layer, "call": calls[stage, layer]}
-            lines.append({**place, "digest": _digest(_tensors(value))})
+            lines.append({**place, "digest": _digest(map(_array, _tensors(value)))})
 
     def after_forward(module: nn.Module, inputs: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and id(module) in names:
@@ -67,31 +68,35 @@ def _is_compiled(module: nn.Module) -> bool:
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         # The others, such as sparse and sharded ones, have no plain bytes.
-        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
-            yield value.detach()
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+        dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if dense and not (value.is_nested or value.is_quantized or value.is_meta):
+            yield value
     elif isinstance(value, BaseDataElement):
         # Its fields are a set, whose order changes from one process to the next.
         for key in sorted(value.keys()):
             yield from _tensors(getattr(value, key))
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
     elif hasattr(value, "tensor"):  # A box type.
         yield from _tensors(value.tensor)
 
 
-def _thinned(tensor: Tensor) -> Tensor:
-    if tensor.dim() < 3:
-        return tensor
-    rows, columns = (max(size // _GRID, 1) for size in tensor.shape[-2:])
-    return tensor[..., ::rows, ::columns]
+def _array(tensor: Tensor) -> np.ndarray:
+    if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy lacks most of these types.
+        tensor = tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.uint8)
+    return tensor.numpy(force=True)
 
 
-def _digest(tensors: Iterator[Tensor]) -> int:
+def _thinned(array: np.ndarray) -> np.ndarray:
+    if array.ndim < 3:
+        return array
+    rows, columns = array.shape[-2:]
+    return array[..., :: rows // _GRID or 1, :: columns // _GRID or 1]
+
+
+def _digest(arrays: Iterator[np.ndarray]) -> int:
     value = 0
-    for tensor in tensors:
-        # A fresh copy has the strides that a view as bytes needs, whatever the layout was.
-        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-        flat.view(tensor.shape).copy_(tensor)
-        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
+    for array in arrays:
+        value = zlib.crc32(array.tobytes(), value)  # In C order, whatever the layout.
     return value
