@@ -9,7 +9,7 @@ from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement, InstanceData
 
 from mmext.cli.main import main
-from mmext.hooks import OpProfilerHook
+from mmext.hooks import OpAccuracyHook, OpProfilerHook
 from mmext.hooks.base.digests import batch_digest
 from mmext.hooks.report.differences import differences, parting, slowdown
 from mmext.hooks.report.run import read_run
@@ -49,7 +49,10 @@ def train(folder, model, other_batch=None, **settings):
     batches = [{"inputs": torch.full((1, 2, 4, 4), float(n))} for n in range(1, 7)]
     if other_batch:
         batches[other_batch - 1]["inputs"] += 1
-    hooks = [OpProfilerHook(torch_interval=0, warmup=100, report=False)]
+    hooks = [
+        OpProfilerHook(warmup=100, report=False),
+        OpAccuracyHook(update_interval=2, report=False),
+    ]
     make_runner(folder, hooks, epochs=1, model=model, batches=batches, **settings).train()
     return read_run(folder)
 
@@ -76,6 +79,7 @@ def test_equal_runs_do_not_part(clean, tmp_path):
         ({"direction": "forward"}, 1, "the first layer whose output differs is body.2."),
         ({"direction": "backward"}, 1, "going back, is body.1.weight's."),
         ({"direction": "forward", "at": 4}, 4, "The losses of iteration 4 are "),
+        ({"direction": "backward", "at": 3}, 3, "in the norm of its gradient."),
     ],
 )
 def test_a_planted_difference_is_found(clean, tmp_path, fault, iteration, cause):
