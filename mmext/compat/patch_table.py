@@ -223,6 +223,17 @@ PATCHES: dict[str, Patch] = {
         "model.train_step model.val_step model.test_step",
         "MMEngine calls no hook after a step that raises",
     ),
+    "layer_scopes": Patch(
+        Scope.HOOK_STEP,
+        "layer.* assigner.assign assigner.assign_batch sampler.sample",
+        "Times each layer's methods; module hooks would turn fused paths off",
+    ),
+    "layer_backward": Patch(
+        Scope.HOOK_STEP, "torch.autograd.backward", "Finds the graph, to time its nodes by layer"
+    ),
+    "out_of_memory": Patch(
+        Scope.HOOK_RUN, "loop.run_iter", "MMEngine calls no hook when memory runs out"
+    ),
     "assigners": Patch(
         Scope.HOOK_STEP,
         "assigner.assign assigner.assign_batch",

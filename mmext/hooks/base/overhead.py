@@ -10,13 +10,18 @@ from mmext.ops.runtime.observers import opaque_range
 # The name under which torch.profiler shows that work.
 OVERHEAD_RANGE = "mmext hooks"
 
-_seconds = 0.0
+_seconds = _waited = 0.0
 _depth = 0
 
 
 def overhead_seconds() -> float:
     """The total so far in this process."""
     return _seconds
+
+
+def waited_seconds() -> float:
+    """The part of that total in blocks that wait for the GPU, and so hold up its stream too."""
+    return _waited
 
 
 def in_hook_overhead() -> bool:
@@ -31,18 +36,21 @@ def hook_overhead(*, waits_for_gpu: bool = False) -> Iterator[None]:
         waits_for_gpu: The block reads results from the GPU. The kernels that are still queued
             belong to the step, so they finish before the count begins.
     """
-    global _seconds, _depth
+    global _seconds, _waited, _depth
     if waits_for_gpu:
         wait_for_gpu()
-    start = time.perf_counter()
+    start, waited = time.perf_counter(), _waited
     _depth += 1
     try:
         with opaque_range(OVERHEAD_RANGE):
             yield
     finally:
         _depth -= 1
+        spent = time.perf_counter() - start
         if not _depth:
-            _seconds += time.perf_counter() - start
+            _seconds += spent
+        if waits_for_gpu:
+            _waited = waited + spent
 
 
 def wait_for_gpu() -> None:

@@ -27,6 +27,7 @@ class WatchedStep:
 
     Attributes:
         ms: The time that the step took, less the hooks' overhead. ``None`` until it has run.
+        method: What it wraps.
         contexts: Entered for the length of the step, outside its time.
     """
 
@@ -34,7 +35,7 @@ class WatchedStep:
         self.ms: float | None = None
         self.contexts: list[AbstractContextManager[Any]] = []
         self._model, self._name = model, name
-        self._step = getattr(model, name)
+        self.method = getattr(model, name)
         self._watchers: list[Watcher] = []
         self._layers = LayerFinder(unwrapped(model))
         self._patch = patch("watched_step", model, **{name: self})
@@ -61,7 +62,7 @@ class WatchedStep:
             for context in self.contexts:
                 stack.enter_context(context)
             start = time.perf_counter() - overhead_seconds()
-            result = self._step(*args, **kwargs)
+            result = self.method(*args, **kwargs)
             wait_for_gpu()  # MMEngine is about to wait in any case, to read the losses or boxes.
             self.ms = (time.perf_counter() - overhead_seconds() - start) * 1e3
         return result

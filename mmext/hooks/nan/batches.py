@@ -20,6 +20,12 @@ def image_files(batch: Any) -> list[str]:
     return [str(path) for path in paths if path is not None]
 
 
+def object_count(batch: Any) -> int | None:
+    """The labelled objects in all of its images, or ``None`` for a batch without labels."""
+    counts = [len(s.gt_instances) for s in _samples(batch) if hasattr(s, "gt_instances")]
+    return sum(counts) if counts else None
+
+
 def bad_labels(batch: Any) -> list[BadLabel]:
     """The boxes that have no area, or a field that is not finite."""
     found = []

@@ -1,6 +1,7 @@
 """The hook that times the operators."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ from ..base.overhead import hook_overhead
 from ..base.sampling_hook import SamplingHook
 from ..base.watched_step import WatchedStep
 from ..breakdown import DATA, OPERATORS, Breakdown
+from ..layer_tree import Layer
 from ..records import Site
+from .layer_profiler import LayerProfiler
 from .step_times import DataClock, OptimizerClock
 from .torch_times import TorchTimes, frames_compiled
 
@@ -44,15 +47,19 @@ class _Totals:
 
 @HOOKS.register_module()
 class OpProfilerHook(SamplingHook):
-    """Times each operator by layer and direction, in training, validation and test.
+    """Times each layer and operator, and counts their memory, in training, validation and test.
 
     It writes ``op_profile.jsonl``, and the rest of each sampled iteration to
-    ``step_profile.jsonl``. It gives the logger each operator's milliseconds per iteration, and logs
+    ``step_profile.jsonl``, and on fewer iterations ``layer_profile.jsonl`` and
+    ``memory_profile.jsonl``. It warns if memory grows steadily, and explains it if it runs out.
+    It gives the logger each operator's milliseconds per iteration, and logs
     :meth:`table` when the run ends. Its CUDA timing has not run on a GPU.
 
     Args:
         interval: Time one iteration in this many.
         warmup: The number of iterations to skip at the start of each phase.
+        layer_interval: Profile layers and memory on the first timed iteration of each phase, and
+            then at gaps that double up to this many iterations. 0 means never.
         torch_interval: Run torch.profiler too, for torch's own operators, on the first timed
             iteration of each phase and then after at least this many iterations. 0 means never.
         trace: Save the latest such iteration of each phase as ``op_trace.<phase>.json``.
@@ -72,12 +79,14 @@ class OpProfilerHook(SamplingHook):
         *,
         interval: int = 10,
         warmup: int = 1,
+        layer_interval: int = 500,
         torch_interval: int = 1000,
         trace: bool = False,
         report: bool = True,
     ) -> None:
         super().__init__(interval, warmup, report)
         valid = Arguments(self)
+        self.layer_interval = valid.integer("layer_interval", layer_interval, least=0)
         self.torch_interval = valid.integer("torch_interval", torch_interval, least=0)
         self.trace = valid.boolean("trace", trace)
         if trace and not torch_interval:
@@ -90,6 +99,10 @@ class OpProfilerHook(SamplingHook):
         self._data_ms = 0.0
         self._optimizer_clock: OptimizerClock | None = None
         self._torch_times: TorchTimes | None = None
+        self._layers: LayerProfiler
+        self._first: WatchedStep | None = None
+        self._layers_due: dict[str, int] = {}
+        self._guarded: set[str] = set()
         self._torch_due: dict[str, int] = {}
         self._frames: int | None = None
         self._compiling = False
@@ -128,7 +141,20 @@ class OpProfilerHook(SamplingHook):
         header = ["operator", "direction", "calls/iter", "ms/iter", "share"]
         title = f"Operator time in {phase}, over {steps} sampled iteration(s):"
         sentence = totals.breakdown.sentence(by_operator)
+        if self.layers(phase):
+            sentence = f"By kind of work: {sentence}"
         return f"{title}\n{format_table(header, rows, labels=2)}\n{sentence}"
+
+    def layers(self, phase: str = "train") -> Layer | None:
+        """Roll the layers' profile up.
+
+        Args:
+            phase: ``'train'``, ``'val'`` or ``'test'``.
+
+        Returns:
+            The model as a tree of means per iteration, or ``None`` if none was profiled.
+        """
+        return self._layers.tree(phase) if self._runner else None
 
     def before_run(self, runner: Runner) -> None:
         """Start timing the data loading.
@@ -158,11 +184,17 @@ class OpProfilerHook(SamplingHook):
             runner: MMEngine's runner.
         """
         for phase in self._seen:
+            totals = self._run.get(phase, _Totals())
+            if summary := self._layers.summary(phase, totals.breakdown.parts().get(DATA, 0.0)):
+                runner.logger.info(summary)
             runner.logger.info(self.table(phase))
         self._data_clock = self._optimizer_clock = None
+        self._guarded.clear()
         super().after_run(runner)
 
     def _setup(self, runner: Runner) -> None:
+        self._layers = LayerProfiler(runner, self._journal)
+        self._guarded.clear()
         self._data_clock = self._optimizer_clock = None
         if self.torch_interval and any(isinstance(hook, ProfilerHook) for hook in runner.hooks):
             self.torch_interval = 0
@@ -179,13 +211,39 @@ class OpProfilerHook(SamplingHook):
             self._compiling = mode == "train" and bool(runner.cfg.get("compile"))
         else:
             self._compiling = before != self._frames
+        self.before_run(runner)
+        self._layers.watch = None
         super()._before_iter(runner, batch_idx, data_batch, mode)
+        # Memory most often runs out in the very first step, so that one is always counted.
+        first = mode == "train" and self._seen[mode] == 1
+        if first and self.layer_interval and self._step is None and not self._compiling:
+            self._first = WatchedStep.attach(runner.model, mode, _ignore)
+            self._layers.begin(mode, self._first, _device_of(runner))
+
+    def _after_iter(
+        self,
+        runner: Runner,
+        batch_idx: int,
+        data_batch: Any = None,
+        outputs: Any = None,
+        mode: str = "train",
+    ) -> None:
+        if self._first is not None:
+            self._first.detach()
+            self._first = None
+            self._layers.remember(mode)
+        super()._after_iter(runner, batch_idx, data_batch, outputs, mode)
+
+    def _before_epoch(self, runner: Runner, mode: str = "train") -> None:
+        self.before_run(runner)
+        loop = getattr(runner, f"{mode}_loop")
+        if mode not in self._guarded and hasattr(loop, "run_iter"):
+            self._guarded.add(mode)
+            self._patches.push(self._layers.guard(loop))
 
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._calls.clear()
         self._data_ms = self._data_clock.ms if self._data_clock else 0.0
-        if self._optimizer_clock is not None:
-            self._optimizer_clock.start()
         self._torch_times = None
         due = self.torch_interval and self._seen[phase] >= self._torch_due.get(phase, 0)
         # A step that follows a compilation often compiles too. torch.profiler would count the
@@ -194,11 +252,23 @@ class OpProfilerHook(SamplingHook):
             self._torch_due[phase] = self._seen[phase] + self.torch_interval
             self._torch_times = TorchTimes(_device_of(runner))
             step.contexts.append(self._torch_times)
+        seen, traced = self._seen[phase], self.trace and self._torch_times is not None
+        due = traced or seen >= self._layers_due.get(phase, 0)
+        if due and self.layer_interval and not self._compiling:
+            gap = seen - self.warmup - 1 + self.interval
+            self._layers_due[phase] = seen + min(gap, self.layer_interval)
+            self._layers.begin(phase, step, _device_of(runner), traced)
+        if self._optimizer_clock is not None:
+            watch = self._layers.watch
+            self._optimizer_clock.start(watch.optimizer if watch else nullcontext)
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # No tensor is kept, and a CUDA timer is read only after the step.
         with hook_overhead():
-            self._calls.append((site, call.timer, call.spec.cost(*call.args)))
+            cost = call.spec.cost(*call.args)
+            self._calls.append((site, call.timer, cost))
+            if self._layers.watch is not None:
+                self._layers.watch.add_operator(call, cost, site.dtype)
 
     def _end_sample(self, runner: Runner, phase: str, step_ms: float) -> None:
         step_ms -= sum(timer.delay_ms() for _, timer, _ in self._calls)
@@ -220,6 +290,7 @@ class OpProfilerHook(SamplingHook):
                 path = Path(runner.log_dir, f"op_trace.{phase}{rank}.json")
                 torch_times.save_trace(path, [site for site, _, _ in self._calls])
             torch_times.close()
+        self._layers.write(phase, step_ms, _efficiencies)
         self._journal.write("op_profile", records)
         self._journal.write("step_profile", [step])
         for totals in (self._run, self._unpublished):
@@ -258,17 +329,29 @@ def _record(site: Site, calls: list[tuple[Timer, Cost]], step_ms: float) -> dict
     ms = sum(timer.ms() for timer, _ in calls)
     moved = sum(cost.bytes for _, cost in calls)
     flops = sum(cost.flops for _, cost in calls)
-    least_io = moved / peak_bandwidth(site.device, moved // len(calls)) if moved else 0.0
-    least_compute = flops / peak_flops(site.device, site.dtype) if flops else 0.0
     return {
         **site._asdict(),
         "calls": len(calls),
         "ms": round(ms, 6),
         "bytes": moved,
         "flops": flops,
+        **_efficiencies(site.device, site.dtype, len(calls), ms, moved, flops),
+        "step_ms": round(step_ms, 3),
+    }
+
+
+def _ignore(call: OpCall, site: Site) -> None:
+    pass
+
+
+def _efficiencies(
+    device: str, dtype: str | None, calls: int, ms: float, moved: int, flops: int
+) -> dict[str, float | None]:
+    least_io = moved / peak_bandwidth(device, moved // calls) if moved else 0.0
+    least_compute = flops / peak_flops(device, dtype) if flops else 0.0
+    return {
         "io_efficiency": _efficiency(least_io, ms),
         "compute_efficiency": _efficiency(least_compute, ms),
-        "step_ms": round(step_ms, 3),
     }
 
 

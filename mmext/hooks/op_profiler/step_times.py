@@ -1,7 +1,8 @@
 """Timing the rest of an iteration: data loading, and the optimiser."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -46,20 +47,24 @@ class OptimizerClock:
         self._device = device
         self._timers: list[Timer] | None = None
         self._range = ExitStack()
+        self._context: Callable[[], Any] = nullcontext
         for wrapper in each_wrapper(optim_wrapper):
             for name in ("step", "zero_grad"):
                 patches.push(wrap_method(wrapper, name, before=self._enter, after=self._leave))
 
-    def start(self) -> None:
-        self._timers = []
+    def start(self, context: Callable[[], Any] = nullcontext) -> None:
+        """Time the coming step. Each stage of the optimiser runs inside a ``context()``."""
+        self._timers, self._context = [], context
 
     def stop(self) -> float:
         """The milliseconds since :meth:`start`."""
         timers, self._timers = self._timers or [], None
+        self._context = nullcontext
         return sum(timer.ms() for timer in timers)
 
     def _enter(self, *args: Any, **kwargs: Any) -> None:
         if self._timers is not None:
+            self._range.enter_context(self._context())
             self._range.enter_context(profiled_range(OPTIMIZER_RANGE))
             self._timers.append(Timer(self._device))
             self._timers[-1].mark()

@@ -10,7 +10,7 @@ from torch.autograd.profiler_util import FunctionEvent
 from mmext.hooks import OpProfilerHook
 from mmext.hooks.base import overhead, watched_step
 from mmext.hooks.op_accuracy import call_checks
-from mmext.hooks.op_profiler import step_times
+from mmext.hooks.op_profiler import layer_watch, step_times
 from mmext.hooks.op_profiler.torch_times import kind_of
 from mmext.ops.runtime import timer
 from mmext.ops.runtime.peaks import forget_peaks, peak_bandwidth, peak_flops
@@ -37,7 +37,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (timer, overhead, step_times, watched_step):
+    for module in (timer, overhead, step_times, watched_step, layer_watch):
         monkeypatch.setattr(module, "time", clock)
     # The peaks are cached for the process, and must not be measured by this clock.
     monkeypatch.setattr("mmext.hooks.op_profiler.hook.peak_bandwidth", lambda *_: 1e9)

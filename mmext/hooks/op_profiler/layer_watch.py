@@ -1,0 +1,272 @@
+"""Dividing one step among a model's layers: time, arithmetic, and what is kept for backward.
+
+Methods are wrapped, and no module gets a hook: a hook would turn fused paths off, and would miss a
+head's ``loss``. Autograd numbers its nodes as they are made, which tells each node's layer.
+"""
+
+import bisect
+import functools
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from mmext.compat.patching import patch
+from mmext.engine.dist import unwrapped
+from mmext.ops.runtime.observers import OpCall, profiled_range
+from mmext.ops.runtime.timer import Timer
+from mmext.ops.spec import Cost
+
+from ..base.overhead import hook_overhead, in_hook_overhead, overhead_seconds, waited_seconds
+from .layer_scopes import CALLS, Scope, call_costs, entries, tensors_in
+from .memory import StepMemory
+
+
+@dataclass
+class Row:
+    """One scope in one direction. ``cost`` is by formula, and ``kernels`` by operators' specs."""
+
+    calls: int = 0
+    ms: float = 0.0
+    cost: Cost = Cost(0, 0)  # noqa: RUF009
+    kernels: Cost = Cost(0, 0)  # noqa: RUF009
+    dtype: str | None = None
+    timers: list[Timer] = field(default_factory=list)
+
+
+@dataclass
+class _Span:
+    """The autograd nodes from number ``first`` on, and the work that their backward pass has."""
+
+    first: int
+    scope: Scope
+    cost: Cost | None = None
+
+
+class LayerWatch:
+    """A context for one step. On CUDA it records events, which :meth:`rows` reads.
+
+    Args:
+        model: As the runner has it.
+        device: Where the step runs.
+        compiled: The whole step is compiled. It is then one row, since wrappers would recompile it.
+        trace: Show the layers to torch.profiler.
+    """
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, compiled: bool, trace: bool = False
+    ) -> None:
+        self._model, self._device = unwrapped(model), device
+        self.memory = StepMemory(self._model, device)
+        self._compiled, self._trace = compiled, trace
+        self._root = Scope("", type(self._model).__name__)
+        self._scope = self._root.work("<compiled>") if compiled else self._root
+        # After the last node, DDP waits for the other ranks' gradients.
+        self._after_nodes = self._root if model is self._model else self._root.work("<all-reduce>")
+        self._direction = "forward"
+        self._running: list[Any] = []  # The modules that are being called.
+        self._rows: defaultdict[tuple[Scope, str], Row] = defaultdict(Row)
+        # Each lap's row, the host's clock, the hooks' waits so far, and on CUDA an event.
+        self._laps: list[tuple[Row | None, float, float, Any]] = []
+        self._spans: defaultdict[int, list[_Span]] = defaultdict(list)  # Each thread counts apart.
+        self._undo, self._node_range = ExitStack(), ExitStack()
+
+    def __enter__(self) -> None:
+        with ExitStack() as undo, hook_overhead():
+            if not self._compiled:
+                for owner, scopes in entries(self._model):
+                    wrappers = {m: self._wrapped(owner, m, scope) for m, scope in scopes.items()}
+                    undo.push(patch("layer_scopes", owner, **wrappers))
+                backward = functools.partial(self._backward, torch.autograd.backward)
+                undo.push(patch("layer_backward", torch.autograd, backward=backward))
+            # The compiler must not trace it, and takes seconds to import where it is not in use.
+            pack = (
+                torch.compiler.disable(self._pack) if "torch._dynamo" in sys.modules else self._pack
+            )
+            undo.enter_context(saved_tensors_hooks(pack, _unpack))
+            self._undo = undo.pop_all()
+        self._lap(None)
+        self._switch(self._scope)
+
+    def __exit__(self, *exception: object) -> None:
+        self._lap(self._row)
+        self.memory.count_kept(freed_too=self._compiled)
+        self.memory.finish()
+        with hook_overhead():
+            self._node_range.close()
+            self._undo.close()
+
+    @contextmanager
+    def optimizer(self) -> Iterator[None]:
+        """Count a block as the optimiser's."""
+        before = self._switch(self._root.work("<optimizer>"))
+        self._row.calls = 1
+        yield
+        self._switch(before)
+
+    def add_operator(self, call: OpCall, cost: Cost, dtype: str | None) -> None:
+        row = self._row
+        row.kernels, row.dtype = _sum(row.kernels, cost), row.dtype or dtype
+        row.timers.append(call.timer)
+
+    def rows(self) -> dict[tuple[Scope, str], Row]:
+        """The finished step, by scope and direction. Call this once."""
+        if last := self._laps[-1][-1]:
+            last.synchronize()
+        for (_, *start), (row, *end) in zip(self._laps, self._laps[1:], strict=False):
+            if row is not None:
+                row.ms += _lap_ms(start, end)
+        rows = dict(self._rows)
+        for (scope, _), row in rows.items():
+            row.ms = max(row.ms - sum(timer.delay_ms() for timer in row.timers), 0.0)
+            forward = rows.get((scope, "forward"), row)
+            row.calls, row.dtype = max(forward.calls, 1), row.dtype or forward.dtype
+        return rows
+
+    @property
+    def _row(self) -> Row:
+        return self._rows[self._scope, self._direction]
+
+    def _lap(self, row: Row | None) -> None:
+        """Give the time since the last lap to a row, or to none."""
+        event = None
+        if self._device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self._device))
+        clock = time.perf_counter() - overhead_seconds()
+        self._laps.append((row, clock, waited_seconds(), event))
+        self.memory.sample(clock)
+
+    def _switch(self, scope: Scope) -> Scope:
+        self._lap(self._row)
+        before, self._scope = self._scope, scope
+        self._spans[threading.get_ident()].append(_Span(torch.autograd._get_sequence_nr(), scope))
+        return before
+
+    def _wrapped(self, owner: Any, name: str, scope: Scope) -> Callable[..., Any]:
+        method = getattr(owner, name)
+        is_call = name in CALLS
+
+        @functools.wraps(method, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or in_hook_overhead():
+                return method(*args, **kwargs)
+            if is_call:
+                inside = bool(self._running) and self._running[-1] is owner
+            else:  # A method that a head's loss calls is part of that loss.
+                inside = scope == self._scope or scope.layer == self._scope.owner
+            if inside:
+                return method(*args, **kwargs)
+            before = self._switch(scope)
+            self._row.calls += scope != before
+            self._running.append(owner if is_call else None)
+            try:
+                with self._range(scope):
+                    result = method(*args, **kwargs)
+                if is_call:
+                    self._count(owner, (args, kwargs), result)
+                return result
+            except Exception as error:
+                self.memory.note_failure(error, scope.layer)
+                raise
+            finally:
+                self._running.pop()
+                self._switch(before)
+
+        return wrapped
+
+    def _range(self, scope: Scope) -> Any:
+        return profiled_range(f"{scope.layer} {self._direction}") if self._trace else ExitStack()
+
+    def _count(self, module: nn.Module, args: Any, result: Any) -> None:
+        row = self._row
+        for output in tensors_in(result):
+            self.memory.note_output(output, self._scope.layer)
+            row.dtype = row.dtype or str(output.dtype).removeprefix("torch.")
+        if costs := call_costs(module, args, result):
+            row.cost = _sum(row.cost, costs[0])
+            # Counted once a node of the call runs. Attention's own nodes are in its last span.
+            self._spans[threading.get_ident()][-1].cost = costs[1]
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        if self._direction == "forward" and not in_hook_overhead():
+            self.memory.note_kept(tensor, self._scope.layer)
+        return tensor.detach()  # An output that held its own node would never be freed.
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
+        """Reentrant checkpointing comes here again, from inside a node."""
+        if in_hook_overhead():
+            return backward(tensors, *args, **kw)
+        self._lap(self._row)
+        scope, direction = self._scope, self._direction
+        with hook_overhead():
+            self.memory.count_kept()
+            handles = list(self._hook_nodes(tensors))
+        self._lap(None)
+        self._direction = "backward"
+        try:
+            backward(tensors, *args, **kw)
+        except Exception as error:
+            self.memory.note_failure(error, self._scope.layer)
+            raise
+        finally:
+            self._scope = self._after_nodes if direction == "forward" else scope
+            self._switch(scope)
+            self._direction = direction
+            with hook_overhead():
+                for handle in handles:
+                    handle.remove()
+            self._lap(None)
+        return None
+
+    def _hook_nodes(self, tensors: Any) -> Iterator[Any]:
+        spans = self._spans[threading.get_ident()]
+        firsts = [span.first for span in spans]
+        waiting = [tensor.grad_fn for tensor in tensors_in(tensors)]
+        seen = {None}
+        while waiting:
+            if (node := waiting.pop()) in seen:
+                continue
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            # A weight's gradient is stored straight after the node that gave it, and in its scope.
+            if not hasattr(node, "variable") and spans:
+                span = spans[max(bisect.bisect_right(firsts, node._sequence_nr()) - 1, 0)]
+                yield node.register_prehook(functools.partial(self._enter_node, span))
+            yield node.register_hook(self._leave_node)
+
+    def _enter_node(self, span: _Span, gradients: Any) -> None:
+        # No lap ends here: the hooks on the layer's output have just run, and are its time.
+        self._scope = span.scope
+        if span.cost is not None:
+            self._row.cost, span.cost = _sum(self._row.cost, span.cost), None
+        if self._trace:
+            self._node_range.enter_context(self._range(span.scope))
+
+    def _leave_node(self, *gradients: Any) -> None:
+        self._lap(self._row)
+        if self._trace:
+            self._node_range.close()
+
+
+def _unpack(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _sum(one: Cost, other: Cost) -> Cost:
+    return Cost(one.bytes + other.bytes, one.flops + other.flops)
+
+
+def _lap_ms(start: list[Any], end: list[Any]) -> float:
+    (clock, waited, event), (end_clock, end_waited, end_event) = start, end
+    if event is None:
+        return (end_clock - clock) * 1e3
+    return max(event.elapsed_time(end_event) - (end_waited - waited) * 1e3, 0.0)
