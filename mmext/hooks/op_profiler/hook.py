@@ -234,13 +234,6 @@ class OpProfilerHook(SamplingHook):
             self._layers.remember(mode)
         super()._after_iter(runner, batch_idx, data_batch, outputs, mode)
 
-    def _before_epoch(self, runner: Runner, mode: str = "train") -> None:
-        self.before_run(runner)
-        loop = getattr(runner, f"{mode}_loop")
-        if mode not in self._guarded and hasattr(loop, "run_iter"):
-            self._guarded.add(mode)
-            self._patches.push(self._layers.guard(loop))
-
     def _begin_sample(self, runner: Runner, phase: str, step: WatchedStep) -> None:
         self._calls.clear()
         self._data_ms = self._data_clock.ms if self._data_clock else 0.0
@@ -299,6 +292,11 @@ class OpProfilerHook(SamplingHook):
             self._publish(phase)
 
     def _before_epoch(self, runner: Runner, mode: str = "train") -> None:
+        self.before_run(runner)
+        loop = getattr(runner, f"{mode}_loop")
+        if mode not in self._guarded and hasattr(loop, "run_iter"):
+            self._guarded.add(mode)
+            self._patches.push(self._layers.guard(loop))
         # Each pass is timed from its first batch, or a short one would repeat the last one's times.
         if mode != "train" and self._seen[mode] > self.warmup:
             self._seen[mode] += (self.warmup - self._seen[mode]) % self.interval

@@ -114,7 +114,7 @@ def describe(record: Mapping[str, Any]) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU's allocator, cuDNN and cuBLAS raise a plain RuntimeError.
-    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
+    signs = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -195,7 +195,8 @@ def test_a_compiled_layer_is_one_row_and_is_not_compiled_again(tmp_path):
     torch.compiler.reset()
     model = Net()
     model.backbone.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
-    model.neck = torch.compile(model.neck, backend=lambda g, inputs: graphs.append(g) or g)
+    neck = model.neck
+    neck.forward = torch.compile(neck.forward, backend=lambda g, inputs: graphs.append(g) or g)
     runner = trained(tmp_path, model, {**EVERY, "warmup": 2}, iterations=3)
     layers = {layer for layer, _ in rows(runner, "ms", iter=3)}
     assert {layer for layer in layers if layer.startswith(("backbone", "neck"))} == {
