@@ -71,6 +71,7 @@ nav:
       - reference/convolutions.md
       - reference/hooks.md
       - reference/model_accuracy.md
+      - reference/compare.md
       - reference/records.md
       - reference/report.md
       - reference/operators.md

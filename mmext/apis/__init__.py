@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from mmext.inference.detect import DetectResult, detect
     from mmext.inference.detector import Detector
     from mmext.ops.selfcheck import SelfCheckResult, selfcheck
+    from mmext.workflows.compare.command import compare
+    from mmext.workflows.compare.result import CompareResult
     from mmext.workflows.demo import DemoResult, demo
     from mmext.workflows.show_hooks import show_hooks
     from mmext.workflows.test import test
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BenchmarkResult",
+    "CompareResult",
     "DataReport",
     "DemoResult",
     "DetectResult",
@@ -32,6 +35,7 @@ __all__ = [
     "SplitResult",
     "benchmark",
     "check_data",
+    "compare",
     "demo",
     "detect",
     "export",
@@ -60,6 +64,8 @@ __getattr__ = lazy_exports(
         "mmext.inference.detect": ["DetectResult", "detect"],
         "mmext.inference.detector": ["Detector"],
         "mmext.ops.selfcheck": ["SelfCheckResult", "selfcheck"],
+        "mmext.workflows.compare.command": ["compare"],
+        "mmext.workflows.compare.result": ["CompareResult"],
         "mmext.workflows.demo": ["DemoResult", "demo"],
         "mmext.workflows.show_hooks": ["show_hooks"],
         "mmext.workflows.test": ["test"],

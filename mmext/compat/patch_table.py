@@ -27,6 +27,7 @@ class Scope(Enum):
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
     HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
+    COMPARED_STEP = "A step of `mmext compare`", "The end of that step"
 
 
 @dataclass(frozen=True)
@@ -238,6 +239,12 @@ PATCHES: dict[str, Patch] = {
         Scope.HOOK_STEP,
         "assigner.assign assigner.assign_batch",
         "Counts positive anchors; an assigner takes no hook",
+    ),
+    "compared_choices": Patch(
+        Scope.COMPARED_STEP,
+        "assigner.assign assigner.assign_batch rpn_head.predict_by_feat model.pre_decoder "
+        "torch.topk",
+        "Records assignments and proposals, and repeats them in the other set-up",
     ),
     "dry_run": Patch(
         Scope.HOOK_STEP,

@@ -81,7 +81,7 @@ class PositiveCounter:
     def __init__(self, model: torch.nn.Module) -> None:
         self._first_calls: dict[str, _AssignerProbe] = {}
         probes: dict[int, _AssignerProbe] = {}
-        for name, assigner, owner in _assigners(model):
+        for name, assigner, owner in find_assigners(model):
             if id(assigner) not in probes:
                 probes[id(assigner)] = _AssignerProbe(
                     name, assigner, _adds_objects(owner), self._first_calls
@@ -232,7 +232,7 @@ def _followed_by(assign: Callable[..., Any], count: Callable[..., None]) -> Call
     return torch.compiler.disable(wrapped, recursive=False)
 
 
-def _assigners(model: torch.nn.Module) -> Iterator[tuple[str, Any, torch.nn.Module]]:
+def find_assigners(model: torch.nn.Module) -> Iterator[tuple[str, Any, torch.nn.Module]]:
     """Yield each assigner with its path in the model and the module that holds it."""
     for path, module in model.named_modules():
         for attribute, value in vars(module).items():

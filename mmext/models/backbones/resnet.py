@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mmext.registry import MODELS
 
 from ..layers.cpu.conv3x3 import Conv3x3
-from ..module_hooks import has_hooks
+from ..module_hooks import has_hooks, run_fused
 from ..tracing import is_traced
 
 # Exactly these, since a subclass may compute something else.
@@ -108,7 +108,8 @@ def _normed(conv: Any, norm: Any, x: Tensor) -> Tensor:
     scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     shift = norm.bias - norm.running_mean * scale
     # Never cached: MMEngine's EMAHook swaps weights without changing their version counters.
-    return conv._conv_forward(x, conv.weight * scale.view(-1, 1, 1, 1), shift)
+    weight = conv.weight * scale.view(-1, 1, 1, 1)
+    return run_fused((conv, norm), lambda x: conv._conv_forward(x, weight, shift), x)
 
 
 def _worth_folding(conv: Any, norm: Any, x: Tensor) -> bool:

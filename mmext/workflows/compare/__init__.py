@@ -1,0 +1,1 @@
+"""``mmext compare``: the same batches, weights and random draws in two set-ups."""
