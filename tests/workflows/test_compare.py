@@ -13,7 +13,10 @@ from tests.workflows.toy_detector import Toy, write_config
 
 RCNN = """
 _base_ = {base!r}
-model = dict(backbone=dict(base_channels=8, norm_eval=True), neck=dict(in_channels=[16, 32]))
+model = dict(
+    backbone=dict(type="mmext.ResNet", base_channels=8, norm_eval=True),
+    neck=dict(in_channels=[16, 32]),
+)
 train_dataloader = dict(batch_size=2, dataset=dict(data_root={data!r}))
 """
 CHEAP_COMPILER = "compile = dict(backend='aot_eager')"
@@ -86,11 +89,11 @@ def test_both_sides_get_the_same_random_draws(against, tmp_path):
 def test_a_fault_that_no_layer_shows_still_fails(tmp_path, monkeypatch):
     forward = Toy.forward
 
-    def doubled_if_faulty(self, inputs, mode):
+    def with_offset(self, inputs, mode):
         loss = forward(self, inputs, mode)["loss"]
         return {"loss": loss + (self.fault == "offset")}
 
-    monkeypatch.setattr(Toy, "forward", doubled_if_faulty)
+    monkeypatch.setattr(Toy, "forward", with_offset)
     result = apis.compare(write_config(tmp_path), against=write_config(tmp_path, "offset"))
     assert (result.passed, result.jump) == (False, None)
     assert "the losses differ" in str(result)

@@ -174,7 +174,7 @@ def _to_float64(model: Any) -> None:
 class _MixingFloats(TorchFunctionMode):
     """Lets a float64 model take the tensors that MMDetection always makes in float32."""
 
-    _STRICT = (F.linear, F.grid_sample, torch.conv2d, torch.bmm, torch.matmul)
+    _STRICT = (F.linear, F.grid_sample, torch.conv2d, torch.bmm, torch.matmul, torch.cdist)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._STRICT:
