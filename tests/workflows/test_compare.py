@@ -9,6 +9,8 @@ from mmext.datasets import generate_scenes
 from mmext.ops.runtime.observers import observing
 from tests.device import standin
 from tests.device.processes import in_own_process
+from tests.ecosystem.data import fit_to_data, write_data
+from tests.ecosystem.families import BY_NAME
 from tests.workflows.toy_detector import Toy, write_config
 
 RCNN = """
@@ -50,6 +52,23 @@ def test_sound_detectors_pass(name, against, request):
     if (name, against) == ("rcnn_config", "amp"):
         assert result.choices["rpn_head.proposals"].changed
         assert "Rounding tipped choices of rpn_head.proposals" in str(result)
+
+
+def test_a_stock_detector_passes(tmp_path):
+    write_data(tmp_path)
+    cfg = apis.load_config(BY_NAME["mmdet/retinanet"].path)
+    fit_to_data(cfg, BY_NAME["mmdet/retinanet"])
+    cfg.model.backbone.update(depth=18, stem_channels=8, base_channels=8)
+    cfg.model.neck.update(in_channels=[8, 16, 32, 64], out_channels=8)
+    cfg.model.bbox_head.update(in_channels=8, feat_channels=8, stacked_convs=1)
+    cfg.train_dataloader.dataset.data_root = str(tmp_path / "data/coco")
+    stock = tmp_path / "stock.py"
+    stock.write_text(f"model = {cfg.to_dict()['model']}\ndefault_scope = 'mmdet'\n")
+    options = {"train_dataloader": cfg.train_dataloader}
+    result = apis.compare(stock, against="float64", batches=1, cfg_options=options)
+    assert result.passed, result
+    assert result.choices["bbox_head.assigner"].total
+    assert 0 < result.layers["bbox_head.retina_cls"].gradient < 1e-5
 
 
 @pytest.mark.parametrize(

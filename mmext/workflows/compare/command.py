@@ -28,8 +28,6 @@ from .taps import Tape
 
 _KINDS = ("amp", "compile", "cuda", "float64")
 _CPU = torch.device("cpu")
-# The share of choices that other arithmetic may make differently, from exact ties.
-_TIES = 0.1
 
 
 def compare(
@@ -102,7 +100,7 @@ def _run(result: CompareResult, first: Setup, second: Setup, batches: list[Any])
         lead = first.step(batch, seed, theirs, recorded)
         held = Tape(recorded)
         follower = second.step(batch, seed, ours, held, lead.calls)
-        add_layers(result, (lead, follower), (recorded, held), 0 if ours == theirs else _TIES)
+        add_layers(result, (lead, follower), (recorded, held), (ours, theirs))
     _forget_graphs(first, second)
 
 

@@ -1,13 +1,18 @@
 """Turning the steps of both set-ups into a result."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 
 from .decisions import count_changes
 from .result import GRADIENT_FACTOR, Choice, CompareResult, Jump, LayerError
-from .setups import Step
+from .setups import Arithmetic, Step
 from .taps import Tape, relative_error
+
+# The share of choices that other arithmetic may make differently, from exact ties.
+_TIES = 0.1
+_KINK_FACTOR = 2.5
 
 
 def add_losses(result: CompareResult, first: Step, second: Step) -> None:
@@ -31,21 +36,29 @@ def add_losses(result: CompareResult, first: Step, second: Step) -> None:
 
 
 def add_layers(
-    result: CompareResult, steps: tuple[Step, Step], tapes: tuple[Tape, Tape], ties: float
+    result: CompareResult,
+    steps: tuple[Step, Step],
+    tapes: tuple[Tape, Tape],
+    sides: tuple[Arithmetic, Arithmetic],
 ) -> None:
     """Add a batch in which the second side was held to the first's tensors and choices."""
     for name, (changed, _) in count_changes(steps[0].calls, steps[1].calls).items():
         choice = result.choices.setdefault(name, Choice())
         choice.changed_on_same_inputs += changed
-        choice.allowed_share = ties
+        choice.allowed_share = 0 if sides[0] == sides[1] else _TIES
     for found in _errors(steps, tapes):
         column = "gradient" if "gradient" in found.what else "output"
         errors = result.layers.setdefault(found.layer, LayerError())
         setattr(errors, column, max(getattr(errors, column) or 0, found.error))
-        if found.error > result.threshold * (GRADIENT_FACTOR if column == "gradient" else 1):
+        limit = result.threshold * (GRADIENT_FACTOR if column == "gradient" else 1)
+        weightless = not any(found.layer in step.gradients for step in steps)
+        if column == "gradient" and weightless and any(side.is_half for side in sides):
+            # Rounding A's input makes ties in a maximum or a sign, and the gradient moves there.
+            limit = max(limit, _KINK_FACTOR * math.sqrt(result.threshold))
+        if found.error > limit:
             replaces = result.jump and "gradient" in result.jump.what and column == "output"
             if result.jump is None or replaces:
-                result.jump = found
+                result.jump = found._replace(limit=limit)
 
 
 def _errors(steps: tuple[Step, Step], tapes: tuple[Tape, Tape]) -> Iterator[Jump]:

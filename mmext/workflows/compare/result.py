@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mmext.utils.tables import format_table
 
-# A gradient is a sum of terms that largely cancel, and jumps where a maximum or a sign is tied.
+# A gradient is a sum of terms that largely cancel.
 GRADIENT_FACTOR = 5
 _LISTED = 10
 
@@ -25,6 +25,7 @@ class Jump(NamedTuple):
     layer: str
     what: str
     error: float
+    limit: float = math.inf
 
 
 @dataclass
@@ -47,12 +48,12 @@ class CompareResult:
 
     Attributes:
         setups: A description of each side.
-        threshold: The greatest error that passes. A gradient's may be five times as great.
+        threshold: The greatest error that passes. Gradients' limits follow from it.
         losses: For each batch and loss, its value on each side. A side that lacks it has 0.
         layers: By name and in the order of the forward pass, each layer's own relative error in
             ``output`` and ``gradient``.
-        jump: The ``layer``, ``what`` and ``error`` of the first error past the threshold, in the
-            forward pass or else in the backward pass. ``None`` if there is none.
+        jump: The ``layer``, ``what``, ``error`` and ``limit`` of the first error past its limit,
+            in the forward pass or else in the backward pass. ``None`` if there is none.
         choices: For each assigner and each head's proposals, how many were ``changed`` of the
             ``total``, how many were ``changed_on_same_inputs``, and whether it is ``at_fault``.
         loss_error: The greatest difference of a loss over the total loss, among the batches in
@@ -128,10 +129,10 @@ class CompareResult:
             if one.at_fault
         ]
         if self.jump:
-            layer, what, error = self.jump
-            limit = self.threshold * (GRADIENT_FACTOR if "gradient" in what else 1)
+            layer, what, error, limit = self.jump
             faults.append(
-                f"The error first jumps at {layer}: {error:.1e} in {what}, where {limit:g} passes."
+                f"The error first jumps at {layer}: {error:.1e} in {what}. "
+                f"The limit is {limit:.2g}."
             )
         for name, side in (("A", 0), ("B", 1)):
             if not all(math.isfinite(losses["loss"][side]) for losses in self.losses):
@@ -151,10 +152,7 @@ class CompareResult:
         return faults
 
     def _agreement(self) -> list[str]:
-        lines = [
-            f"The set-ups agree: no layer is off by more than {self.threshold:g} in its output, or "
-            f"{self.threshold * GRADIENT_FACTOR:g} in its gradient."
-        ]
+        lines = [f"The set-ups agree, at a threshold of {self.threshold:g}."]
         if tipped := [name for name, one in self.choices.items() if one.changed]:
             lines.append(f"Rounding tipped choices of {', '.join(tipped)}, which moves the losses.")
         return lines

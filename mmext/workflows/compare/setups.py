@@ -54,6 +54,10 @@ class Arithmetic:
         return cls(device, dtype, options)
 
     @property
+    def is_half(self) -> bool:
+        return self.dtype in (torch.float16, torch.bfloat16)
+
+    @property
     def threshold(self) -> float:
         """The greatest error of a sound layer's output."""
         if self.dtype == torch.bfloat16:
@@ -136,7 +140,7 @@ class Setup:
             if own.dtype == torch.float64:
                 stack.enter_context(_MixingFloats())
             seed_all(seed)
-            with torch.autocast(own.device.type, own.dtype) if _is_half(own) else ExitStack():
+            with torch.autocast(own.device.type, own.dtype) if own.is_half else ExitStack():
                 data = model.data_preprocessor(copy.deepcopy(batch), True)
                 if own.dtype == torch.float64:
                     data = {**data, "inputs": _doubled(data["inputs"])}
@@ -145,10 +149,6 @@ class Setup:
             (loss * (128 if torch.float16 in (own.dtype, other.dtype) else 1)).backward()
         named = {name: float(value.detach()) for name, value in losses.items() if "loss" in name}
         return Step(named, calls, dict(_gradients(model)))
-
-
-def _is_half(arithmetic: Arithmetic) -> bool:
-    return arithmetic.dtype in (torch.float16, torch.bfloat16)
 
 
 def _gradients(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
