@@ -48,6 +48,9 @@ def test_they_see_inside_the_graph_and_change_neither_it_nor_the_weights(tmp_pat
     steps = read_records(watched.log_dir, "step_profile", phase="train")
     (profiled,) = (step["iter"] for step in steps if "torch_ms" in step)
     assert profiled > 1, "torch.profiler waits for the compiler"
+    layers = read_records(watched.log_dir, "layer_profile", phase="train")
+    assert {record["layer"] for record in layers} == {"<compiled>", "<optimizer>"}
+    assert sum(record["saved_bytes"] for record in layers) > 0
     for name, iterations in ("op_profile", (1, 3, 5)), ("op_accuracy", (1, 4)):
         records = read_records(watched.log_dir, name, phase="train")
         found = {(record["iter"], record["direction"]) for record in records}

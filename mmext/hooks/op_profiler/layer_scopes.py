@@ -67,6 +67,7 @@ def call_costs(module: nn.Module, args: Any, result: Any) -> tuple[Cost, Cost] |
     weights = list(module.parameters())
     flops, products = 0, 2
     if isinstance(module, _CONVOLUTION | nn.Linear) and weights and len(module.weight):
+        del inputs[1:]  # Weights that were folded or rotated stand in for its own.
         cells = inputs[0] if getattr(module, "transposed", False) else outputs[0]
         flops = 2 * cells.numel() * (module.weight.numel() // len(module.weight))
         products = inputs[0].requires_grad + module.weight.requires_grad

@@ -196,10 +196,11 @@ class LayerWatch:
             # Counted once a node of the call runs. Attention's own nodes are in its last span.
             self._spans[threading.get_ident()][-1].cost = costs[1]
 
-    def _pack(self, tensor: Tensor) -> Tensor:
+    def _pack(self, tensor: Tensor) -> tuple[Tensor, int, str]:
         if self._direction == "forward" and not in_hook_overhead():
             self.memory.note_kept(tensor, self._scope.layer)
-        return tensor.detach()  # An output that held its own node would never be freed.
+        # Detached, since an output that held its own node would never be freed.
+        return tensor.detach(), tensor._version, self._scope.layer
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
         """Reentrant checkpointing comes here again, from inside a node."""
@@ -257,7 +258,13 @@ class LayerWatch:
             self._node_range.close()
 
 
-def _unpack(tensor: Tensor) -> Tensor:
+def _unpack(packed: tuple[Tensor, int, str]) -> Tensor:
+    tensor, version, layer = packed
+    if tensor._version != version:  # Under these hooks autograd leaves out its own check.
+        raise RuntimeError(
+            f"A tensor of shape {list(tensor.shape)}, which {layer or 'the model'} kept for the "
+            "backward pass, has been modified by an inplace operation. Clone it before the change."
+        )
     return tensor
 
 
