@@ -141,6 +141,7 @@ def measure(name: str, side: int, samples: int, folder: Path) -> tuple[list[str]
         figures.append((step_ms, named, backbone.ms / witness.alone_ms[step], kept))
     step_ms, named, timed, kept = map(statistics.median, zip(*figures, strict=True))
     row = [name, f"{step_ms:.0f}", f"{named:.1%}", f"{timed:.3f}", f"{kept:.3f}"]
+    print(*row, file=sys.stderr, flush=True)  # The large models take minutes.
     return row, all(abs(ratio - 1) <= 0.1 for ratio in (named, timed, kept))
 
 

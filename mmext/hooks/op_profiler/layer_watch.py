@@ -85,13 +85,9 @@ class LayerWatch:
                 for owner, scopes in entries(self._model):
                     wrappers = {m: self._wrapped(owner, m, scope) for m, scope in scopes.items()}
                     undo.push(patch("layer_scopes", owner, **wrappers))
-                backward = functools.partial(self._backward, torch.autograd.backward)
+                backward = functools.partial(_untraced(self._backward), torch.autograd.backward)
                 undo.push(patch("layer_backward", torch.autograd, backward=backward))
-            # The compiler must not trace it, and takes seconds to import where it is not in use.
-            pack = (
-                torch.compiler.disable(self._pack) if "torch._dynamo" in sys.modules else self._pack
-            )
-            undo.enter_context(saved_tensors_hooks(pack, _unpack))
+            undo.enter_context(saved_tensors_hooks(_untraced(self._pack), _untraced(_unpack)))
             self._undo = undo.pop_all()
         self._lap(None)
         self._switch(self._scope)
@@ -256,6 +252,11 @@ class LayerWatch:
         self._lap(self._row)
         if self._trace:
             self._node_range.close()
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    # The compiler takes seconds to import where it is not in use.
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 def _unpack(packed: tuple[Tensor, int, str]) -> Tensor:
