@@ -3,7 +3,7 @@
 import platform
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def settings_of(runner: Runner) -> dict[str, dict[str, str]]:
     """The line of ``settings.jsonl``, for a runner that has begun to train."""
-    dataset = runner.train_dataloader.dataset
+    dataset = getattr(runner.train_dataloader, "dataset", None)
     data = {"iterations": runner.max_iters, "ranks": runner.world_size, "seed": runner.seed}
-    if hasattr(dataset, "__len__"):
+    if isinstance(dataset, Sized):
         data["training samples"] = len(dataset)
     if isinstance(metainfo := getattr(dataset, "metainfo", None), Mapping):
         data["classes"] = metainfo.get("classes")

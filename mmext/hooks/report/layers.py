@@ -116,7 +116,7 @@ def tree_of_one(model: Layer, palette: Mapping[str, str]) -> Tree:
         saved_bytes=model.own_saved_bytes,
     )
     parts = [*model.children, *([own] if model.own_ms else [])]
-    header = ["Forward, ms", "Backward, ms", "Share", "GFLOP/s", "Kept, MiB"]
+    header = ["Forward, ms", "Backward, ms", "Of the step", "GFLOP/s", "Kept, MiB"]
     return Tree(header, [branch(part, not index) for index, part in enumerate(parts)])
 
 

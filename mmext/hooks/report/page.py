@@ -205,6 +205,8 @@ def _resources(run: Run, label: str, phase: str) -> Iterator[Card]:
         if layers := run.layers.get(phase):
             shown["keepers"] = model_tables.keepers_table(layers.model())
         hint = f"In {summary.PHASES.get(phase, phase)} iteration {record['iter']:,}."
+        if record.get("device") == "cpu":
+            hint += " On a CPU, the last two are those of the whole process."
         yield Card(_titled("Memory", label), hint, shown)
     if transforms := run.transforms.get(phase):
         hint = "In the pipeline's order. Workers do this beside the step, so not all is waited for."

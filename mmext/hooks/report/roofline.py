@@ -101,7 +101,7 @@ def _draw_numbers(axes: Axes, marks: list[tuple[float, float, int]]) -> None:
     """The slowest layers often lie together, so their numbers fan out, towards the middle."""
     middle = sum(axes.get_ylim()) / 2
     for index, (x, y, number) in enumerate(sorted(marks)):
-        offset = 14 * (index - (len(marks) - 1) / 2), -36 if y > middle else 36
+        offset = 16 * (index - (len(marks) - 1) / 2), -48 if y > middle else 48
         axes.annotate(
             str(number), (x, y), offset, textcoords="offset points", ha="center", va="center",
             weight="bold", arrowprops={"arrowstyle": "-", "color": INK, "linewidth": 0.5},

@@ -89,7 +89,7 @@ def key_figures(runs: Sequence[Run]) -> list[KeyFigure]:
                 times[index] = f"{figure(ms)} ms"
                 shares[index] = share(sum(timing.operators().values()), ms).text
         result.append(KeyFigure(f"Mean {PHASES.get(phase, phase)} {unit}", times))
-        result.append(KeyFigure(f"Operators' share of the {unit}", shares))
+        result.append(KeyFigure("Operators' share of it", shares))
     memory = [
         run.latest.get(("memory_profile", "train"), [{}])[-1].get("peak_bytes") for run in runs
     ]
