@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from mmext.compat.patching import patch
-from mmext.engine.any_boxes import box_tensor
 from mmext.hooks.model_accuracy.positives import find_assigners
 
 # A proposal is the same one if no coordinate has moved by more pixels than this.
@@ -101,7 +100,7 @@ class Decisions:
     def _result(self, name: str, method: str, arguments: Any, result: Any) -> Any:
         earlier, choices = self._counterpart(name, method), _choices(method, arguments[0], result)
         kept = _copied((arguments, result), torch.device("cpu"))
-        self._calls.setdefault(name, []).append(Call(method, *kept, choices))
+        self._calls.setdefault(name, []).append(Call(method, kept[0], kept[1], choices))
         if earlier is None:
             return result
         fits = [len(one) for one in choices] == [len(one) for one in earlier.choices]
@@ -148,7 +147,7 @@ def _choices(method: str, args: Any, result: Any) -> list[Tensor]:
         ranks = torch.arange(1, chosen.size(-1) + 1).expand_as(chosen)
         return list(torch.zeros(args[0].shape, dtype=torch.long).scatter(-1, chosen, ranks))
     if method == "predict_by_feat":
-        return [box_tensor(image.bboxes).detach().cpu().double() for image in result]
+        return [getattr(one.bboxes, "tensor", one.bboxes).detach().cpu().double() for one in result]
     if method == "assign_batch":
         return list(result[0].to("cpu", copy=True))
     return [result.gt_inds.to("cpu", torch.long, copy=True)]
