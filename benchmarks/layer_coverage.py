@@ -27,6 +27,7 @@ from mmext.apis import load_config
 from mmext.engine.runner import open_runner
 from mmext.hooks.base.overhead import hook_overhead
 from mmext.hooks.layer_tree import roll_up
+from mmext.hooks.op_profiler.layer_scopes import tensors_in
 from mmext.utils import format_table
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -87,7 +88,9 @@ def now() -> float:
 
 def graph_bytes(loss: torch.Tensor, model: torch.nn.Module) -> int:
     """The storages that the nodes behind a loss hold, other than the model's own."""
-    sizes, seen, waiting = {}, {None}, [loss.grad_fn]
+    sizes: dict[int, int] = {}
+    seen: set[Any] = {None}
+    waiting: list[Any] = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) in seen:
             continue
@@ -97,7 +100,8 @@ def graph_bytes(loss: torch.Tensor, model: torch.nn.Module) -> int:
             if name.startswith("_raw_saved_"):
                 saved = getattr(node, name)
                 for one in saved if isinstance(saved, tuple | list) else [saved]:
-                    if isinstance(tensor := getattr(one, "data", None), torch.Tensor):
+                    # The profiler's hook packs a tensor into a tuple.
+                    for tensor in tensors_in(getattr(one, "data", None)):
                         storage = tensor.untyped_storage()
                         sizes[storage.data_ptr()] = storage.nbytes()
     for weight in model.state_dict().values():
@@ -150,7 +154,12 @@ def main() -> int:
     parser.add_argument("models", nargs="+", choices=["s2anet", *STOCK])
     parser.add_argument("--side", type=int, default=512, help="about the images' size")
     parser.add_argument("--samples", type=int, default=5, help="profiled iterations")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for one thread on a busy machine: count CPU time"
+    )
     args = parser.parse_args()
+    if args.cpu_time:
+        time.perf_counter = time.thread_time
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # The stock configs name their data from here.
         data.write_data(Path(folder))

@@ -54,7 +54,8 @@ class Growth:
             if rate := self._steady([s.held[layer, attribute] for s in samples], _LEAST_IN_LAYER):
                 holder = f"The attribute {attribute} of {layer or 'the model'}"
                 yield layer, rate, f"{holder} holds ever more tensors. Empty it, or store numbers."
-        survivors, seen = [], set()
+        survivors = []
+        seen: Storages = {}
         for sample in samples:
             sizes: Counter[str] = Counter()
             for storage, (layer, size) in sample.outputs.items():

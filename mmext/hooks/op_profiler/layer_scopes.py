@@ -48,7 +48,8 @@ def entries(model: nn.Module) -> Iterator[tuple[Any, dict[str, Scope]]]:
             continue
         methods = {m: scope.work(work) for m, work in _WORK.items() if hasattr(module, m)}
         if name:
-            methods = {**dict.fromkeys(_methods_of(type(module)), scope), **methods}
+            kind: Any = type(module)
+            methods = {**dict.fromkeys(_methods_of(kind), scope), **methods}
         yield module, methods
         for attribute, value in vars(module).items():
             if attribute.endswith(("assigner", "sampler")):

@@ -227,8 +227,8 @@ class LayerWatch:
     def _hook_nodes(self, tensors: Any) -> Iterator[Any]:
         spans = self._spans[threading.get_ident()]
         firsts = [span.first for span in spans]
-        waiting = [tensor.grad_fn for tensor in tensors_in(tensors)]
-        seen = {None}
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(tensors)]
+        seen: set[Any] = {None}
         while waiting:
             if (node := waiting.pop()) in seen:
                 continue
