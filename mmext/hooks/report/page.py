@@ -209,7 +209,9 @@ def _resources(run: Run, label: str, phase: str) -> Iterator[Card]:
             hint += " On a CPU, the last two are those of the whole process."
         yield Card(_titled("Memory", label), hint, shown)
     if transforms := run.transforms.get(phase):
-        hint = "In the pipeline's order. Workers do this beside the step, so not all is waited for."
+        hint = (
+            "In the pipeline's order. A loader's workers, if it has any, do this beside the step."
+        )
         table = model_tables.transforms_table(transforms)
         yield Card(_titled("Data pipeline", label), hint, {"transforms": table})
 
