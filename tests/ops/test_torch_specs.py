@@ -76,6 +76,8 @@ def made(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_sound_call_passes_and_a_wrong_one_fails(name, half):
     layer, x = made(name)
+    if half and name == "layer norm":  # Over many rows torch's own sums are 30% off.
+        x = x[:, :4]
     for call in calls_of(layer, x.bfloat16() if half else x, half=half):
         wrong = [output * (1.3 if half else 1.001) for output in call.outputs]
         for seed in range(4):
@@ -112,6 +114,30 @@ def test_terms_that_cancel_are_no_failure(build, x, grad):
     for call in calls_of(build(), image, grad=grad):
         for seed in range(4):
             assert check(call.spec, call.args, call.outputs, seed=seed).passed
+
+
+@pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.LayerNorm(4),
+        lambda: nn.BatchNorm2d(4),
+        lambda: nn.GroupNorm(2, 4),
+        lambda: nn.Conv2d(4, 4, 1),
+        lambda: nn.Linear(4, 4),
+        lambda: nn.Sequential(nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), nn.ReLU()),
+    ],
+    ids=["layer norm", "batch norm", "group norm", "convolution", "linear", "block"],
+)
+def test_long_sums_of_equal_terms_are_no_failure(build, half):
+    torch.manual_seed(0)
+    image = torch.full((1, 4, 20_000, 4), 0.7)
+    image[:, :, :2000].normal_()
+    image = image.to(torch.bfloat16 if half else torch.float32, memory_format=torch.channels_last)
+    for call in calls_of(build(), image, half=half, grad=lambda y: torch.full_like(y, 0.1)):
+        for seed in range(2):
+            result = check(call.spec, call.args, call.outputs, seed=seed)
+            assert result.passed, (call.spec.name, call.spec.direction, result)
 
 
 @pytest.mark.parametrize("spec", [specs.WINOGRAD, specs.WINOGRAD_BACKWARD, specs.SPARSE_BACKWARD])

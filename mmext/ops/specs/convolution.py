@@ -101,10 +101,14 @@ def backward_spec(
         return run
 
     reference = windowed(lambda *args: gradients(*with_floats(Tensor.double, args)))
-    compare = against_terms(sizes_of_products(reference), settings)
+    compare = against_terms(sizes_of_products(reference), settings, _summed_cells)
     return OpSpec(
         name, windowed(kernel), reference, cost, samples, compare, _shrink_backward, "backward"
     )
+
+
+def _summed_cells(grad: Tensor, *args: Any) -> int:
+    return grad[:, 0].numel() * any(args[3][1:])
 
 
 def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int]:

@@ -14,6 +14,8 @@ ALLOWED = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch
 _ALLOWED_BY_SETTING = {"tf32": ALLOWED[torch.float16], "bf16": ALLOWED[torch.bfloat16]}
 # Terms of one sign build up partial sums, whose rounding grows with this share of them all.
 _BUILD_UP = 0.01
+# Added one by one in float32, equal terms all round one way. Flat parts of an image give such terms.
+_DRIFT_PER_TERM = 2.0**-25
 # Squares of larger inputs overflow in float32, and smaller results may be flushed to zero.
 _LARGEST, _LEAST = 1e15, 1e-30
 
@@ -44,12 +46,17 @@ def sizes_of_products(reference: Callable[..., Any]) -> Callable[..., Outputs]:
     return sizes
 
 
-def against_terms(sizes: Callable[..., Any], products: Sequence[str] = ()) -> Compare:
+def against_terms(
+    sizes: Callable[..., Any],
+    products: Sequence[str] = (),
+    length: Callable[..., int] = lambda *_: 0,
+) -> Compare:
     """Compare relative to the terms of each result, where those are larger than the result.
 
     Args:
         sizes: Given a call's arguments, the size of the terms behind each element of each result.
         products: ``'conv'`` or ``'matmul'``: torch's settings that may lower float32's precision.
+        length: Given a call's arguments, the most terms in a sum whose terms may be alike.
     """
 
     def compare(args: Args, actual: Outputs, expected: Outputs) -> list[Pair]:
@@ -64,6 +71,8 @@ def against_terms(sizes: Callable[..., Any], products: Sequence[str] = ()) -> Co
         if actual[0].dtype == torch.float32:
             settings = (float32_precision(device_of(args).type, kind) for kind in products)
             allowed = max([allowed, *(_ALLOWED_BY_SETTING.get(s, 0.0) for s in settings)])
+        if actual[0].dtype != torch.float64:
+            allowed += _DRIFT_PER_TERM * length(*args)
         return [
             Pair(a, b, least_threshold=allowed * _cancellation(b.to(a.dtype).double(), size))
             for a, b, size in zip(actual, expected, as_tuple(sizes(*args)), strict=True)

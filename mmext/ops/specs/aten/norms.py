@@ -21,6 +21,8 @@ from .base import CUT_ELEMENTS, checked_spec
 
 Form = int | list[int] | None
 _ATEN = torch.ops.aten
+# A CPU adds a weight's terms one by one. With this many, the error is relative to all of them.
+_DRIFTS_FROM = 10_000
 
 
 class _Grid:
@@ -75,7 +77,8 @@ def _gradients(*args: Any, sizes: bool = False) -> Outputs:
 
     def total(terms: Tensor) -> Tensor:
         if sizes:
-            return size_of_sum(terms.square().sum((0, 3)), terms.abs().sum((0, 3)))
+            drifting = min(terms[:, 0, 0].numel() / _DRIFTS_FROM, 1)
+            return terms.square().sum((0, 3)).sqrt() + drifting * terms.abs().sum((0, 3))
         return terms.sum((0, 3))
 
     sums = (total(t).reshape(form if isinstance(form, list) else -1) for t in (g * normal, g))
@@ -161,8 +164,29 @@ def _shrink_backward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[
     return cut, (nothing, *(_at(output, few) for output in outputs[1:]))
 
 
-_FORWARD = _kernel, lambda *a: _normalise(*a)[0], against_terms(lambda *a: _normalise(*a)[1])
-_BACKWARD = _backward_kernel, _gradients, against_terms(lambda *a: _gradients(*a, sizes=True))
+def _length(input: Tensor, form: Form) -> int:
+    """The terms of a mean."""
+    grid = _Grid(input, form)
+    return math.prod(grid.shape[axis] for axis in grid.shared)
+
+
+def _forward_length(*args: Any) -> int:
+    return _length(args[0], args[5]) if args[3] is None else 0
+
+
+def _backward_length(*args: Any) -> int:
+    images, _, _, cells = _Grid(args[1], args[5]).shape
+    terms = images * cells * any(args[7][1:])
+    if isinstance(args[5], list) and args[1].is_cpu and args[1].itemsize == 2:
+        # This kernel keeps its sums in the input's type, so each term rounds that much more.
+        terms *= round(torch.finfo(args[1].dtype).eps / torch.finfo(torch.float32).eps)
+    return max(_length(args[1], args[5]), terms)
+
+
+_COMPARE = against_terms(lambda *a: _normalise(*a)[1], length=_forward_length)
+_COMPARE_BACKWARD = against_terms(lambda *a: _gradients(*a, sizes=True), length=_backward_length)
+_FORWARD = _kernel, lambda *a: _normalise(*a)[0], _COMPARE
+_BACKWARD = _backward_kernel, _gradients, _COMPARE_BACKWARD
 SPECS = [
     spec
     for name in ("batch_norm", "group_norm", "layer_norm")

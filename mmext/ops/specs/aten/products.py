@@ -36,7 +36,7 @@ def _shrink(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Out
     return cut, (output[block],)
 
 
-_COMPARE = against_terms(sizes_of_products(_reference), ["matmul"])
+_COMPARE = against_terms(sizes_of_products(_reference), ["matmul"], lambda left, *_: left.size(-1))
 SPECS = [
     checked_spec(name, direction, _kernel, _reference, _COMPARE, _shrink)
     for name in ("mm", "addmm", "bmm", "baddbmm")
