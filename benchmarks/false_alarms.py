@@ -34,7 +34,7 @@ def load(args: argparse.Namespace, folder: Path) -> Config:
     }
     if args.amp:
         options["optim_wrapper.type"] = "AmpOptimWrapper"
-    settings = {
+    settings: dict[str, Any] = {
         "work_dir": folder,
         "cfg_options": {**options, **parse_cfg_options(args.cfg_options)},
     }

@@ -127,7 +127,8 @@ def _axes(weight: Tensor, geometry: Geometry) -> list[tuple[int, int, int]]:
 
 
 def _within(result: Tensor, window: Window = ()) -> Tensor:
-    return result[(..., *(slice(*ends) for ends in window))] if window else result
+    index: Any = (..., *(slice(*ends) for ends in window))
+    return result[index] if window else result
 
 
 def _one_group(weight: Tensor, geometry: Geometry, rng: random.Random) -> tuple[slice, slice, Any]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ...runtime.registry import register_internal
-from ...spec import Args
+from ...spec import Args, OpSpec
 from ..convolution import backward_spec, convolve, forward_spec, gradients
 from . import norms, products, softmax
 
 _SETTINGS = ("conv", "matmul")  # Some convolutions are computed as matrix products.
-SPECS = {
+SPECS: dict[tuple[str, str], OpSpec] = {
     (spec.name, spec.direction): spec
     for spec in (
         forward_spec("aten.convolution", convolve, settings=_SETTINGS),
