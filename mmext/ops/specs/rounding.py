@@ -14,7 +14,7 @@ ALLOWED = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch
 _ALLOWED_BY_SETTING = {"tf32": ALLOWED[torch.float16], "bf16": ALLOWED[torch.bfloat16]}
 # Terms of one sign build up partial sums, whose rounding grows with this share of them all.
 _BUILD_UP = 0.01
-# Added one by one in float32, equal terms all round one way. Flat parts of an image give such terms.
+# Added one by one in float32, equal terms all round one way. Flat images give such terms.
 _DRIFT_PER_TERM = 2.0**-25
 # Squares of larger inputs overflow in float32, and smaller results may be flushed to zero.
 _LARGEST, _LEAST = 1e15, 1e-30
