@@ -30,7 +30,9 @@ def test_the_command_on_a_real_run(tmp_path, capsys):
     ]
     text = page.read_text(encoding="utf-8")
     for words in [
-        "deform_conv2d backward in second",
+        "<title>second backward: ",
+        "Time by layer in training",
+        "Operators by layer in training",
         "per validation iteration",
         "Operator checks",
     ]:
