@@ -214,6 +214,11 @@ PATCHES: dict[str, Patch] = {
         "logger_hook.log_metric_by_epoch",
         "A loop by iteration logs every validation at step 0",
     ),
+    "transform_times": Patch(
+        Scope.HOOK_RUN,
+        "dataset.pipeline dataset.pipeline.transforms",
+        "Times each transform, in the loader's workers too",
+    ),
     "optimizer_stages": Patch(
         Scope.HOOK_RUN,
         "optim_wrapper.backward optim_wrapper.step optim_wrapper.zero_grad",

@@ -36,7 +36,7 @@ class BFloat16OptimWrapper(OptimWrapper):
 
 
 # Saved configs hold this path, which every release resolves.
-_WRAPPER_TYPE = "mmext.compat.cpu_amp.BFloat16OptimWrapper"
+WRAPPER_TYPE = "mmext.compat.cpu_amp.BFloat16OptimWrapper"
 
 
 def adapt_amp_to_cpu(cfg: Config) -> None:
@@ -53,20 +53,21 @@ def adapt_amp_to_cpu(cfg: Config) -> None:
             "Remove that setting, or pass --cfg-options optim_wrapper.dtype=bfloat16."
         )
     wrapper.pop("loss_scale", None)
-    wrapper["type"] = _WRAPPER_TYPE
+    wrapper["type"] = WRAPPER_TYPE
 
 
 def warn_of_slow_bfloat16(cfg: Config, logger: logging.Logger) -> None:
     """Warn if the adapted config trains in bfloat16 on a CPU that has to emulate it."""
     wrapper = cfg.get("optim_wrapper") or {}
-    if get_device() == "cpu" and wrapper.get("type") == _WRAPPER_TYPE and not _native_bfloat16():
+    if get_device() == "cpu" and wrapper.get("type") == WRAPPER_TYPE and not native_bfloat16():
         logger.warning(
             "This CPU has no bfloat16 instructions, so mixed precision can be several times "
             "slower than float32. Leave out --amp, or the config's AmpOptimWrapper."
         )
 
 
-def _native_bfloat16() -> bool:
+def native_bfloat16() -> bool:
+    """Whether this CPU has bfloat16 instructions."""
     if hasattr(torch.cpu, "get_capabilities"):
         found = torch.cpu.get_capabilities()
         return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))

@@ -9,7 +9,7 @@ DATA, OPERATORS, OPTIMISER = "data loading", "operators", "optimiser"
 PYTHON, REST = "Python and waiting", "rest of the step"
 
 _ADVICE = {
-    DATA: "Raise the loader's num_workers, or lighten its pipeline.",
+    DATA: "Lighten the pipeline, or raise the loader's num_workers if a core is free.",
     OPTIMISER: "Try the optimiser's fused=True.",
     PYTHON: "A larger batch or torch.compile would spread or remove it.",
 }

@@ -17,7 +17,7 @@ def feed_channels_last(model: Any) -> str | None:
     model that torch cannot train safely in that layout gets it only in evaluation mode, and then
     the result is a note that says so.
     """
-    narrow = next((name for name, layer in model.named_modules() if _is_unsafe(layer)), None)
+    narrow = narrow_layer(model)
     model.data_preprocessor.register_forward_hook(_in_evaluation if narrow else _always)
     if not narrow:
         return None
@@ -25,6 +25,11 @@ def feed_channels_last(model: Any) -> str | None:
         f"channels_last applies to inference only: {narrow} has under {_LEAST_CHANNELS} channels, "
         "and torch's backward pass of such a layer corrupts memory in that layout."
     )
+
+
+def narrow_layer(model: nn.Module) -> str | None:
+    """The name of the first layer that torch cannot train safely in channels-last layout."""
+    return next((name for name, layer in model.named_modules() if _is_unsafe(layer)), None)
 
 
 def _is_unsafe(layer: nn.Module) -> bool:

@@ -72,7 +72,7 @@ def test_out_is_probed_before_the_run(tiny_config, trained, tmp_path, name):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="about bfloat16 on a CPU")
 @pytest.mark.parametrize(("native", "warnings"), [(False, 1), (True, 0)])
 def test_emulated_bfloat16_warns_once(tiny_config, tmp_path, monkeypatch, native, warnings):
-    monkeypatch.setattr(amp, "_native_bfloat16", lambda: native)
+    monkeypatch.setattr(amp, "native_bfloat16", lambda: native)
     log = read_log(run(tiny_config, tmp_path, QUICK, amp=True))
     assert log.count("no bfloat16 instructions") == warnings
 

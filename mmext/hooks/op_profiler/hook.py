@@ -27,6 +27,7 @@ from ..records import Site
 from .layer_profiler import LayerProfiler
 from .step_times import DataClock, OptimizerClock
 from .torch_times import TorchTimes, frames_compiled
+from .verdict import Verdict
 
 
 @dataclass
@@ -103,6 +104,7 @@ class OpProfilerHook(SamplingHook):
         self._first: WatchedStep | None = None
         self._layers_due: dict[str, int] = {}
         self._guarded: set[str] = set()
+        self._verdict: Verdict | None = None
         self._torch_due: dict[str, int] = {}
         self._frames: int | None = None
         self._compiling = False
@@ -167,7 +169,7 @@ class OpProfilerHook(SamplingHook):
             self._data_clock = DataClock(runner, self._patches)
 
     def before_train(self, runner: Runner) -> None:
-        """Start timing the optimiser.
+        """Start timing the optimiser and the transforms.
 
         Args:
             runner: MMEngine's runner.
@@ -176,6 +178,7 @@ class OpProfilerHook(SamplingHook):
             self._optimizer_clock = OptimizerClock(
                 runner.optim_wrapper, _device_of(runner), self._patches
             )
+            self._verdict = Verdict(runner, _device_of(runner), self._layers, self._patches)
 
     def after_run(self, runner: Runner) -> None:
         """Log :meth:`table` for each phase, and write the report.
@@ -188,6 +191,9 @@ class OpProfilerHook(SamplingHook):
             if summary := self._layers.summary(phase, totals.breakdown.parts().get(DATA, 0.0)):
                 runner.logger.info(summary)
             runner.logger.info(self.table(phase))
+        verdict, self._verdict = self._verdict, None
+        if verdict and (advice := verdict.finish()):
+            runner.logger.info(advice)
         self._data_clock = self._optimizer_clock = None
         self._guarded.clear()
         super().after_run(runner)
@@ -254,6 +260,8 @@ class OpProfilerHook(SamplingHook):
         if self._optimizer_clock is not None:
             watch = self._layers.watch
             self._optimizer_clock.start(watch.optimizer if watch else nullcontext)
+        if phase == "train" and self._verdict:
+            self._verdict.begin_step()
 
     def _watch(self, call: OpCall, site: Site) -> None:
         # No tensor is kept, and a CUDA timer is read only after the step.
@@ -290,6 +298,8 @@ class OpProfilerHook(SamplingHook):
             totals.setdefault(phase, _Totals()).add(step, records)
         if phase == "train":
             self._publish(phase)
+            if self._verdict:
+                self._verdict.end_step(self._data_ms, step_ms)
 
     def _before_epoch(self, runner: Runner, mode: str = "train") -> None:
         self.before_run(runner)
