@@ -70,6 +70,7 @@ nav:
       - reference/models.md
       - reference/convolutions.md
       - reference/hooks.md
+      - reference/advice.md
       - reference/model_accuracy.md
       - reference/compare.md
       - reference/records.md

@@ -54,7 +54,8 @@ class OpProfilerHook(SamplingHook):
     ``step_profile.jsonl``, and on fewer iterations ``layer_profile.jsonl`` and
     ``memory_profile.jsonl``. It warns if memory grows steadily, and explains it if it runs out.
     It gives the logger each operator's milliseconds per iteration, and logs
-    :meth:`table` when the run ends. Its CUDA timing has not run on a GPU.
+    :meth:`table` when the run ends, with the time of each transform and the settings that would
+    gain most. Its CUDA timing has not run on a GPU.
 
     Args:
         interval: Time one iteration in this many.
