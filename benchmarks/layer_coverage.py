@@ -1,6 +1,6 @@
 """How much of a step the layers' profile explains, and whether its figures are right.
 
-    python benchmarks/layer_coverage.py s2anet rtmdet-r oriented-rcnn dino --side 512
+    python benchmarks/layer_coverage.py s2anet rtmdet-r oriented-rcnn dino --side 1024
 
 Stock models need MMRotate. Each is trained from random weights on generated scenes, and every other
 iteration is profiled. The backbone is timed alone after each iteration, so that both times see the
@@ -152,7 +152,7 @@ def measure(name: str, side: int, samples: int, folder: Path) -> tuple[list[str]
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", choices=["s2anet", *STOCK])
-    parser.add_argument("--side", type=int, default=512, help="about the images' size")
+    parser.add_argument("--side", type=int, default=1024, help="about the images' size")
     parser.add_argument("--samples", type=int, default=5, help="profiled iterations")
     parser.add_argument(
         "--cpu-time", action="store_true", help="for one thread on a busy machine: count CPU time"

@@ -19,6 +19,13 @@ def overhead_seconds() -> float:
     return _seconds
 
 
+def add_overhead(seconds: float) -> None:
+    """For work so brief and frequent that :func:`hook_overhead` would cost more than it does."""
+    global _seconds
+    if not _depth:
+        _seconds += seconds
+
+
 def waited_seconds() -> float:
     """The part of that total in blocks that wait for the GPU, and so hold up its stream too."""
     return _waited

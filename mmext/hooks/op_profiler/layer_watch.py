@@ -25,7 +25,13 @@ from mmext.ops.runtime.observers import OpCall, profiled_range
 from mmext.ops.runtime.timer import Timer
 from mmext.ops.spec import Cost
 
-from ..base.overhead import hook_overhead, in_hook_overhead, overhead_seconds, waited_seconds
+from ..base.overhead import (
+    add_overhead,
+    hook_overhead,
+    in_hook_overhead,
+    overhead_seconds,
+    waited_seconds,
+)
 from .layer_scopes import CALLS, Scope, call_costs, entries, tensors_in
 from .memory import StepMemory
 
@@ -137,9 +143,16 @@ class LayerWatch:
         if self._device.type == "cuda":
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._device))
-        clock = time.perf_counter() - overhead_seconds()
+        start = time.perf_counter()
+        clock = start - overhead_seconds()
         self._laps.append((row, clock, waited_seconds(), event))
         self.memory.sample(clock)
+        self._leave_out(start)
+
+    def _leave_out(self, start: float) -> None:
+        """Keep this class's own work out of the times. A GPU's events cannot tell it apart."""
+        if self._device.type != "cuda":
+            add_overhead(time.perf_counter() - start)
 
     def _switch(self, scope: Scope) -> Scope:
         self._lap(self._row)
@@ -183,7 +196,7 @@ class LayerWatch:
         return profiled_range(f"{scope.layer} {self._direction}") if self._trace else ExitStack()
 
     def _count(self, module: nn.Module, args: Any, result: Any) -> None:
-        row = self._row
+        row, start = self._row, time.perf_counter()
         for output in tensors_in(result):
             self.memory.note_output(output, self._scope.layer)
             row.dtype = row.dtype or str(output.dtype).removeprefix("torch.")
@@ -191,12 +204,16 @@ class LayerWatch:
             row.cost = _sum(row.cost, costs[0])
             # Counted once a node of the call runs. Attention's own nodes are in its last span.
             self._spans[threading.get_ident()][-1].cost = costs[1]
+        self._leave_out(start)
 
     def _pack(self, tensor: Tensor) -> tuple[Tensor, int, str]:
+        start = time.perf_counter()
         if self._direction == "forward" and not in_hook_overhead():
             self.memory.note_kept(tensor, self._scope.layer)
         # Detached, since an output that held its own node would never be freed.
-        return tensor.detach(), tensor._version, self._scope.layer
+        packed = tensor.detach(), tensor._version, self._scope.layer
+        self._leave_out(start)
+        return packed
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
         """Reentrant checkpointing comes here again, from inside a node."""
