@@ -115,7 +115,7 @@ def _choose(parts: Sequence[DatasetPart], count: int) -> list[tuple[DatasetPart,
         if len(filled) == max(count, _SHORTLIST):
             break
     wanted = Counter({label: ENOUGH_OBJECTS for *_, labels in filled for label in labels})
-    chosen = []
+    chosen: list[tuple[DatasetPart, int]] = []
     while filled and len(chosen) < count:
         gains = [(labels & wanted).total() for *_, labels in filled]
         part, index, labels = filled.pop(gains.index(max(gains)))
