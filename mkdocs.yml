@@ -55,6 +55,7 @@ nav:
       - how_to/scoring.md
       - how_to/debugging.md
       - how_to/large_images.md
+      - how_to/dota.md
       - how_to/export.md
       - how_to/mmrotate.md
       - how_to/checking_a_gpu.md
@@ -62,6 +63,7 @@ nav:
       - how_to/adding_an_operator.md
   - Reference:
       - reference/commands.md
+      - reference/checkpoints.md
       - reference/data.md
       - reference/data_check.md
       - reference/tiling.md

@@ -1,5 +1,5 @@
 # DOTA 1.0 as the published recipes use it: cut into tiles of 1024 px that overlap by 200 px.
-# docs/reference/data.md shows the folders.
+# docs/how_to/dota.md shows the folders.
 
 # MMEngine's own syntax for environment variables pastes the value into this file's source, where
 # a quote or a backslash breaks it. An import statement can make it take the file for a lazy config.
@@ -56,7 +56,7 @@ val_dataloader = dict(
 )
 val_evaluator = dict(type="mmext.DOTAMetric")
 
-# Published scores come from DOTA's server. docs/reference/data.md shows how to write a submission.
+# Published scores come from DOTA's server. docs/how_to/dota.md shows how to write a submission.
 test_dataloader = val_dataloader
 test_evaluator = val_evaluator
 
