@@ -47,11 +47,16 @@ void sigmoid_chunk(const Problem<T>& p, int64_t first) {
   T values[kChunk], factors[kChunk];
   __builtin_memcpy(values, p.input + first, count * sizeof(T));
   for (int64_t i = count; i % kLanes<T> != 0; ++i) values[i] = 0;
+  // Most rows weigh 1. Filling them all at once takes whole vectors, where a row is too short.
+  const T usual = factor_of(p, T(1), false);
+  for (int64_t i = 0; i < count; i += kLanes<T>) store(factors + i, splat(usual));
   for (int64_t row = first / p.classes; row * p.classes < first + count; ++row) {
     const int64_t label = p.target[row], start = row * p.classes - first;
     const T weight = weight_of(p, label), factor = factor_of(p, weight, false);
     const int64_t begin = greater<int64_t>(start, 0), end = lesser(start + p.classes, count);
-    for (int64_t i = begin; i < end; ++i) factors[i] = factor;
+    if (weight != 1) {
+      for (int64_t i = begin; i < end; ++i) factors[i] = factor;
+    }
     if (label < begin - start || label >= end - start) continue;
     values[start + label] = -values[start + label];
     factors[start + label] = factor_of(p, weight, true);

@@ -112,7 +112,7 @@ def test_beside_a_fork_the_remedy_names_the_fork(tmp_path, monkeypatch):
 )
 def test_an_import_without_the_lite_extra_gives_one_command_for_all(package):
     # With -S, nothing that is installed can be found.
-    command = [sys.executable, "-S", "-c", f"import mmext.{package}"]
+    command = [sys.executable, "-S", "-c", f"from mmext.{package} import *"]
     last = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr.splitlines()[-1]
     assert last == (
         "ModuleNotFoundError: MMCV, MMEngine and MMDetection are not installed. Run `pip install "
