@@ -84,6 +84,7 @@ nav:
       - reference/parity.md
       - reference/benchmarks.md
       - reference/public.md
+      - reference/code_map.md
   - API:
       - mmext.apis: reference/api/apis.md
       - mmext.ops: reference/api/ops.md
