@@ -55,6 +55,7 @@ nav:
       - how_to/scoring.md
       - how_to/debugging.md
       - how_to/large_images.md
+      - how_to/dota.md
       - how_to/export.md
       - how_to/mmrotate.md
       - how_to/checking_a_gpu.md
@@ -62,6 +63,7 @@ nav:
       - how_to/adding_an_operator.md
   - Reference:
       - reference/commands.md
+      - reference/checkpoints.md
       - reference/data.md
       - reference/data_check.md
       - reference/tiling.md
@@ -84,6 +86,7 @@ nav:
       - reference/parity.md
       - reference/benchmarks.md
       - reference/public.md
+      - reference/code_map.md
   - API:
       - mmext.apis: reference/api/apis.md
       - mmext.ops: reference/api/ops.md
