@@ -13,6 +13,8 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from mmext.ops.runtime.dispatch import untraced
+
 from .overhead import hook_overhead
 
 # Of a batch's large tensors, about this many rows and columns are read.
@@ -36,6 +38,7 @@ def step_digests(model: nn.Module, *, compiled: bool) -> Iterator[list[dict[str,
     calls: Counter[tuple[str, str]] = Counter()
     names = {id(module): name for name, module in model.named_modules()}
 
+    @untraced  # A compiled step calls it in its backward pass.
     def add(stage: str, layer: str, value: Any) -> None:
         with hook_overhead(waits_for_gpu=True):
             calls[stage, layer] += 1
