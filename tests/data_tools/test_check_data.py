@@ -149,7 +149,7 @@ def test_it_finds_what_the_models_own_loss_leaves_unmatched(family, monkeypatch)
     objects = InstanceData(bboxes=torch.tensor(truth).float(), labels=torch.zeros(40).long())
     meta = {"img_shape": (96, 160), "pad_shape": (96, 160)}
     counter = PositiveCounter(model)
-    counter.attach()
+    counter.attach([objects.labels])
     features = model.extract_feat(torch.zeros(1, 3, 96, 160))
     head.loss(features, [DetDataSample(metainfo=meta, gt_instances=objects)])
     (tally,) = counter.take().values()
