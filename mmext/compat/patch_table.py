@@ -237,6 +237,11 @@ PATCHES: dict[str, Patch] = {
     "layer_backward": Patch(
         Scope.HOOK_STEP, "torch.autograd.backward", "Finds the graph, to time its nodes by layer"
     ),
+    "layer_transforms": Patch(
+        Scope.HOOK_STEP,
+        "torch.autograd.graph.disable_saved_tensors_hooks",
+        "`torch.func.grad` refuses to run while kept tensors are counted",
+    ),
     "out_of_memory": Patch(
         Scope.HOOK_RUN, "loop.run_iter", "MMEngine calls no hook when memory runs out"
     ),

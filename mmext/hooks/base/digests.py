@@ -64,14 +64,15 @@ def step_digests(model: nn.Module, *, compiled: bool) -> Iterator[list[dict[str,
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    wrapped = hasattr(module.forward, "_torchdynamo_orig_callable")
+    # A scripted container has no forward.
+    wrapped = hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
     return wrapped or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        # The others, such as sparse and sharded ones, have no plain bytes.
-        dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        # The others, such as sparse and sharded ones and those inside vmap, have no plain bytes.
+        dense = type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)
         if dense and not (value.is_nested or value.is_quantized or value.is_meta):
             yield value
     elif isinstance(value, BaseDataElement):

@@ -68,7 +68,9 @@ class TorchCalls(TorchDispatchMode):
     def _show(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name, read = READERS[func]
         args = read(*args, **kwargs)
-        backward = "backward" in func.__name__ or self._in_backward_pass()
+        # Only a product has the same arguments in both passes. Any other forward operator is one
+        # wherever it runs, as in a second derivative or a function that checkpointing repeats.
+        backward = self._in_backward_pass() if name.endswith("mm") else "backward" in func.__name__
         if isinstance(result, Tensor):
             outputs: tuple[Tensor, ...] = (result,)
         else:  # A norm's forward pass also gives its statistics, which its result depends on.

@@ -5,6 +5,7 @@ head's ``loss``. Autograd numbers its nodes as they are made, which tells each n
 """
 
 import bisect
+import copy
 import functools
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd import graph
 
 from mmext.compat.patching import patch
 from mmext.engine.dist import unwrapped
@@ -57,6 +58,20 @@ class _Span:
     cost: Cost | None = None
 
 
+class _StandIn:
+    """A method's wrapper. A deep copy of the layer must run its own weights, so it gets none."""
+
+    def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self._wrapper, self._method = wrapper, method
+        functools.update_wrapper(self, method, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        return copy.deepcopy(self._method, memo)
+
+
 class LayerWatch:
     """A context for one step. On CUDA it records events, which :meth:`rows` reads.
 
@@ -83,7 +98,8 @@ class LayerWatch:
         # Each lap's row, the host's clock, the hooks' waits so far, and on CUDA an event.
         self._laps: list[tuple[Row | None, float, float, Any]] = []
         self._spans: defaultdict[int, list[_Span]] = defaultdict(list)  # Each thread counts apart.
-        self._undo, self._node_range = ExitStack(), ExitStack()
+        self._undo, self._node_range, self._counting = ExitStack(), ExitStack(), ExitStack()
+        self._counting_thread: int | None = None
 
     def __enter__(self) -> None:
         with ExitStack() as undo, hook_overhead():
@@ -93,7 +109,10 @@ class LayerWatch:
                     undo.push(patch("layer_scopes", owner, **wrappers))
                 backward = functools.partial(_untraced(self._backward), torch.autograd.backward)
                 undo.push(patch("layer_backward", torch.autograd, backward=backward))
-            undo.enter_context(saved_tensors_hooks(_untraced(self._pack), _untraced(_unpack)))
+                forbid = functools.partial(self._uncounted, graph.disable_saved_tensors_hooks)
+                undo.push(patch("layer_transforms", graph, disable_saved_tensors_hooks=forbid))
+            self._count_saved()
+            undo.push(self._counting)
             self._undo = undo.pop_all()
         self._lap(None)
         self._switch(self._scope)
@@ -164,7 +183,6 @@ class LayerWatch:
         method = getattr(owner, name)
         is_call = name in CALLS
 
-        @functools.wraps(method, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or in_hook_overhead():
                 return method(*args, **kwargs)
@@ -190,7 +208,7 @@ class LayerWatch:
                 self._running.pop()
                 self._switch(before)
 
-        return wrapped
+        return _StandIn(wrapped, method)
 
     def _range(self, scope: Scope) -> Any:
         return profiled_range(f"{scope.layer} {self._direction}") if self._trace else ExitStack()
@@ -205,6 +223,22 @@ class LayerWatch:
             # Counted once a node of the call runs. Attention's own nodes are in its last span.
             self._spans[threading.get_ident()][-1].cost = costs[1]
         self._leave_out(start)
+
+    def _count_saved(self) -> None:
+        hooks = graph.saved_tensors_hooks(_untraced(self._pack), _untraced(_unpack))
+        self._counting.enter_context(hooks)
+        self._counting_thread = threading.get_ident()
+
+    @contextmanager
+    def _uncounted(self, forbid: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+        """``torch.func.grad`` and its kin forbid saved-tensor hooks, so these step aside."""
+        with ExitStack() as afterwards:
+            if self._counting_thread == threading.get_ident():
+                self._counting_thread = None
+                self._counting.close()
+                afterwards.callback(self._count_saved)
+            with forbid(*args, **kwargs):
+                yield
 
     def _pack(self, tensor: Tensor) -> tuple[Tensor, int, str]:
         start = time.perf_counter()

@@ -74,7 +74,11 @@ class Verdict:
             self._journal.event(event.kind, event.message, **event.fields)
         if self._timed >= _LEAST:
             peak = self._layers.memory.get("train", {}).get("peak_bytes", 0)
-            self._advice = self._adviser.advise(self._pace(), self._layers.tree("train"), peak)
+            try:
+                self._advice = self._adviser.advise(self._pace(), self._layers.tree("train"), peak)
+            except Exception as error:  # A trial that runs out of memory must not end training.
+                self._runner.logger.warning(f"No advice was made: {type(error).__name__}: {error}")
+                return
             self._journal.write("advice", [advice._asdict() for advice in self._advice])
 
     def finish(self) -> str:

@@ -121,6 +121,12 @@ def test_the_verdict_ends_with_advice_that_the_machine_allows(tmp_path, monkeypa
         assert f"{record['config']} would save about {record['gain']:.0%}" in log
 
 
+def test_advice_that_fails_does_not_end_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(Adviser, "advise", lambda *_: torch.empty(2**58))
+    runner = train(tmp_path, [{**PROFILER, "report": False}], {})
+    assert "No advice was made: RuntimeError" in read_log(runner)
+
+
 @pytest.fixture
 def advise(monkeypatch):
     """Advice on a step of 100 ms, by setting. A trial saves 12 ms by layout and 30 by precision."""
