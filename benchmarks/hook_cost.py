@@ -148,21 +148,41 @@ def records(folder: Path, name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
+def _rare_iterations(folder: Path) -> dict[str, tuple[set[int], float]]:
+    """Each kind's iterations, counted from 0, and its share of a long run at the defaults.
+
+    The first iteration does everything at once, and stands for the check of torch's operators.
+    """
+    profiler, accuracy = OpProfilerHook(), OpAccuracyHook()
+    timed = [r for r in records(folder, "step_profile") if "torch_ms" in r]
+    checks = records(folder, "op_accuracy")
+    rare = {
+        "torch's operators": ([r for r in checks if "aten." in r["op"]], accuracy.torch_interval),
+        "under torch.profiler": (timed, profiler.torch_interval),
+        "by layer": (records(folder, "layer_profile"), profiler.layer_interval),
+        "model check": (records(folder, "model_accuracy"), ModelAccuracyHook().interval),
+        "operator check": (checks, accuracy.interval),
+        "layers' updates": (records(folder, "layer_updates"), accuracy.update_interval),
+    }
+    kinds: dict[str, tuple[set[int], float]] = {}
+    for kind, (lines, interval) in rare.items():
+        found = {line["iter"] - 1 for line in lines}
+        if found := found.difference(*(taken for taken, _ in kinds.values())) or found:
+            kinds[kind] = found, 1 / interval
+    return kinds
+
+
 def time_table(args: argparse.Namespace, folder: Path) -> str:
     """Each kind of iteration counts as often as it comes in a long run at the defaults."""
-    contestants = {"no hooks": [], "profiler, every iteration": EVERY_ITERATION, "all three": ALL}
+    # Updates are looked at more often, so that a short run has some, and weighted as by default.
+    three = [PROFILER, {**ALL[1], "update_interval": 14}, ALL[2]]
+    contestants = {"no hooks": [], "profiler, every iteration": EVERY_ITERATION, "all three": three}
     reports = race(args, folder, contestants)
     base = [report["seconds"] for report in reports.pop("no hooks")]
     step = statistics.mean(base)
     rows = []
     for name, own in reports.items():
-        timed = [r for r in records(folder / name, "step_profile") if "torch_ms" in r]
-        rare = {
-            "under torch.profiler": (timed, OpProfilerHook().torch_interval),
-            "operator check": (records(folder / name, "op_accuracy"), OpAccuracyHook().interval),
-            "model check": (records(folder / name, "model_accuracy"), ModelAccuracyHook().interval),
-        }
-        kinds = {k: ({r["iter"] - 1 for r in rs}, 1 / n) for k, (rs, n) in rare.items() if rs}
+        kinds = _rare_iterations(folder / name)
         others = set(range(args.iterations)).difference(*(found for found, _ in kinds.values()))
         kinds["any other"] = others, 1 - sum(often for _, often in kinds.values())
         longer = inside = 0.0

@@ -119,8 +119,9 @@ def try_detector(family):
     tallies = []
     for one in (on_cpu, model):
         counter = PositiveCounter(one)
-        counter.attach()
-        found["counted"] = step(one, moved(one, images(200)))[1]
+        batch = images(200)
+        counter.attach([sample.gt_instances.labels for sample in batch["data_samples"]])
+        found["counted"] = step(one, moved(one, batch))[1]
         counter.detach()
         tallies.append([(t.objects, t.positives, t.examples) for t in counter.take().values()])
     found["tallies"] = tallies

@@ -25,7 +25,7 @@ _FIRST_LOOK = 20
 # The message hub puts this entry in checkpoints, and restores it only on resuming.
 _MEMORY = "mmext_model_accuracy"
 # These never stop a run, which may still be worth finishing.
-_ONLY_WARNINGS = ("check_error", "class_not_learning")
+_ONLY_WARNINGS = ("check_error", "class_not_learning", "wrong_strides")
 _SCALARS = {
     "mAP": "sample_mAP",
     "recall": "sample_recall",

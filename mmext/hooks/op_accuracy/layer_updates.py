@@ -164,12 +164,11 @@ class LayerUpdates:
         with hook_overhead(waits_for_gpu=True):
             sizes = _sizes([before for _, before, _ in look], 2)
             for layer, before, _ in look:
-                if not layer.moved and layer.first_weights is None:
-                    layer.first_weights = [weight.clone() for weight in before]
-                if layer.first_weights is not None and not all(
-                    map(torch.equal, layer.first_weights, layer.weights)
-                ):
+                first = layer.first_weights or before
+                if layer.moved or not all(map(torch.equal, first, layer.weights)):
                     layer.moved, layer.first_weights = True, None
+                elif layer.first_weights is None:
+                    layer.first_weights = [weight.clone() for weight in before]
                 torch._foreach_sub_(before, layer.weights)
             steps = _sizes([change for _, change, _ in look], 2)
             records = (

@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import resource
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -161,4 +160,8 @@ def _resident() -> int:
 
 
 def _high_water() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 if _STATM.exists() else 0
+    if not _STATM.exists():
+        return 0
+    import resource  # Windows lacks it.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
