@@ -72,6 +72,7 @@ nav:
       - reference/models.md
       - reference/convolutions.md
       - reference/hooks.md
+      - reference/layer_profile.md
       - reference/advice.md
       - reference/model_accuracy.md
       - reference/compare.md
