@@ -8,6 +8,7 @@ from importlib import import_module
 
 from mmext import __version__
 from mmext.engine.errors import user_message
+from mmext.utils.signals import Terminated, interruption, on_sigterm, raise_terminated
 
 from . import commands
 
@@ -19,15 +20,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: The words after ``mmext``. The default is this process's.
 
     Returns:
-        The exit status: 0, 1 after a :class:`UserError`, or 130 after Ctrl-C.
+        The exit status: 0, 1 after a :class:`UserError`, 130 after Ctrl-C, or 143 after SIGTERM.
     """
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
-    except KeyboardInterrupt:
-        print(f"mmext {args.command}: interrupted", file=sys.stderr)
-        return 130
-    except Exception as error:
+        with on_sigterm(raise_terminated):
+            args.run(args)
+    except (Exception, KeyboardInterrupt) as error:
+        if (stop := interruption(error)) is not None:
+            note = f". {stop}" if stop.args else ""
+            print(f"mmext {args.command}: interrupted{note}", file=sys.stderr)
+            return 143 if isinstance(stop, Terminated) else 130
         message = user_message(error)
         if message is None:
             raise
