@@ -89,7 +89,7 @@ class Runner(mmengine.runner.Runner):
         """Load weights with the checks of :func:`~mmext.engine.load_weights`.
 
         Args:
-            filename: A path, or any address that MMEngine has a loader for.
+            filename: A file, a work folder, or any address that MMEngine has a loader for.
             map_location: As in ``torch.load``.
             strict: Refuse spare tensors too.
             revise_keys: Pairs of a pattern and its replacement, for the tensors' names.

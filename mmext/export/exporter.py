@@ -83,7 +83,7 @@ def export(
 
     Args:
         config: The config file.
-        checkpoint: A path, or any address that MMEngine has a loader for.
+        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
         out: An ``.onnx`` file, or a ``.pt2`` file for ``torch.export.load``.
         size: ``(width, height)`` of the input, or a square's side. The default is what the test
             pipeline gives.

@@ -43,7 +43,7 @@ def detect(
 
     Args:
         config: The config file.
-        checkpoint: A path, or any address that MMEngine has a loader for.
+        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
         images: Image files, and folders, which are searched with their subfolders.
         out: A folder for pictures, DOTA text and ``detections.json``. With None nothing is written.
         score_thr: Detections with a lower score are left out.

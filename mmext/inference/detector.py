@@ -57,7 +57,7 @@ class Detector:
 
     Args:
         config: The config file.
-        checkpoint: A path, or any address that MMEngine has a loader for.
+        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
         score_thr: Detections with a lower score are left out. With 0, the config's ``nms_pre``
             and ``max_per_img`` bound a tile's detections instead.
         scale: The factor by which an image is resized for the network.

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
+from mmext.engine.checkpoint.files import find_checkpoint
+from mmext.engine.components import has_whole_model
 from mmext.engine.config import dicts_in, load_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
@@ -44,7 +45,7 @@ def test(
 
     Args:
         config: The config file.
-        checkpoint: A path, or any address that MMEngine has a loader for.
+        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
         work_dir: The folder for logs; see :func:`load_config`.
         out: A folder for DOTA's ``Task1_<class>.txt`` files, or a ``.pkl`` file for
             MMDetection's dump of the predictions.
@@ -74,11 +75,9 @@ def test(
         config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
     )
     require_settings(cfg, "testing", "model", "test_dataloader", "test_cfg", "test_evaluator")
-    cfg.load_from = os.fspath(checkpoint)
+    cfg.load_from = find_checkpoint(os.fspath(checkpoint), folders=not has_whole_model(cfg))
     # A config that was saved by a resumed run says True, which would build the training loop.
     cfg.resume = False
-    if is_local(cfg.load_from):
-        require_checkpoint_file(cfg.load_from)
     if show or show_dir is not None:
         _enable_drawing(cfg, show, show_dir, wait_time)
     wants_pickle = out is not None and Path(out).suffix in (".pkl", ".pickle")

@@ -8,8 +8,9 @@ from mmengine.config import Config
 from mmengine.runner import Runner
 
 from mmext.engine.amp import warn_of_slow_bfloat16
-from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
+from mmext.engine.checkpoint.location import require_checkpoint
 from mmext.engine.checkpoint.resume import apply_resume_flag
+from mmext.engine.components import has_whole_model
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
@@ -36,8 +37,8 @@ def train(
     Args:
         config: The config file.
         work_dir: The folder for logs and checkpoints; see :func:`load_config`.
-        resume: A checkpoint to go on from, or ``True`` for the work folder's latest. If the
-            folder has none, training starts from the beginning.
+        resume: A checkpoint or a work folder to go on from, or ``True`` for this run's work
+            folder. If that has no checkpoint, training starts from the beginning.
         amp: Train in mixed precision: float16 with loss scaling on CUDA, bfloat16 on a CPU.
         auto_scale_lr: Scale the learning rate by the total batch size over the config's
             ``auto_scale_lr.base_batch_size``.
@@ -64,8 +65,8 @@ def train(
     if auto_scale_lr:
         _enable_lr_scaling(cfg)
     fresh_start = apply_resume_flag(cfg, resume)
-    if cfg.get("load_from") and is_local(cfg.load_from):
-        require_checkpoint_file(cfg.load_from)
+    if cfg.get("load_from"):
+        require_checkpoint(cfg.load_from, folders=not has_whole_model(cfg))
     with open_runner(cfg, device=place) as runner:
         if fresh_start:
             runner.logger.info(fresh_start)

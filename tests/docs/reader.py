@@ -96,7 +96,7 @@ def _command(line, run):
     args = cli._parser().parse_args(shlex.split(command, comments=True)[1:])
     if not run or args.command in _SLOW or "--device cuda" in command:
         return
-    command = re.sub(r"\$\(cat (\S+)\)", lambda file: Path(file[1]).read_text().strip(), command)
+
     words = shlex.split(command, comments=True)[1:]
     words = [path for word in words for path in sorted(glob.glob(word)) or [word]]
     with _importing_from_here():

@@ -53,6 +53,6 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"The data has {len(report.errors)} error(s), which are listed above.")
     if report.config is not None:
         config, folder = shlex.quote(str(report.config)), shlex.quote(args.source)
-        pointer = shlex.quote(f"work_dirs/{report.config.stem}/last_checkpoint")
+        work_dir = shlex.quote(f"work_dirs/{report.config.stem}")
         print(f"Next:\n  mmext train {config}")
-        print(f'  mmext detect {config} "$(cat {pointer})" {folder} --out found')
+        print(f"  mmext detect {config} {work_dir} {folder} --out found")

@@ -12,7 +12,7 @@ SUMMARY = "find objects in images of any size"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="config file")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
     parser.add_argument("images", nargs="+", metavar="IMAGES", help="image files and folders")
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="folder for pictures, DOTA text and JSON"

@@ -11,7 +11,7 @@ SUMMARY = "write a trained S2ANet in standard ONNX operators, and check the file
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="config file")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
     parser.add_argument(
         "--out",
         default="model.onnx",

@@ -11,7 +11,7 @@ SUMMARY = "score a checkpoint on a config's test set, and show where it goes wro
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_run_arguments(parser)
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
     parser.add_argument(
         "--out",
         metavar="PATH",

@@ -5,18 +5,18 @@ two tensors, so that a plain ``torch.load`` reads it with ``weights_only`` on.
 """
 
 import copy
+import logging
 import os
 import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.config import Config, ConfigDict
-from mmengine.logging import HistoryBuffer
+from mmengine.logging import HistoryBuffer, print_log
 from mmengine.runner import checkpoint as _checkpoint
 
 from mmext import __version__
@@ -24,12 +24,9 @@ from mmext.compat.safe_load import SavedConfig, mmengine_classes_allowed, weight
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.utils import UserError, atomic_write
 
+from .location import is_local, is_work_folder, latest_checkpoint, require_checkpoint
+
 FORMAT_VERSION = 1
-
-
-def is_local(location: str) -> bool:
-    """Whether a checkpoint's location is a path, and not a URL or a model zoo's name."""
-    return "://" not in location
 
 
 def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -> None:
@@ -53,12 +50,11 @@ def load_checkpoint(
     """Read a checkpoint of mmext, MMEngine or MMCV 1.x, and run no code from it.
 
     Args:
-        filename: A path, or any address that MMEngine has a loader for.
+        filename: A file, a work folder, or any address that MMEngine has a loader for.
         map_location: As in ``torch.load``.
         resuming: Refuse a file that holds weights but no training state.
     """
-    if is_local(filename):
-        require_checkpoint_file(filename)
+    filename = find_checkpoint(filename)
     with weights_only_loading(filename):
         checkpoint = _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
     if not isinstance(checkpoint, dict):
@@ -87,13 +83,11 @@ def load_checkpoint(
     return checkpoint
 
 
-def require_checkpoint_file(filename: str) -> None:
-    """Raise :class:`UserError` unless the path names a file."""
-    if not Path(filename).expanduser().is_file():
-        raise UserError(
-            f"There is no checkpoint file at {filename}. Training writes them to its work "
-            "folder, as epoch_N.pth or iter_N.pth."
-        )
+def find_checkpoint(location: str, *, folders: bool = False) -> str:
+    """As :func:`require_checkpoint`, and log a fault of a work folder's ``last_checkpoint``."""
+    if is_work_folder(location) and (warning := latest_checkpoint(location)[1]):
+        print_log(warning, "current", logging.WARNING)
+    return require_checkpoint(location, folders=folders)
 
 
 @contextmanager

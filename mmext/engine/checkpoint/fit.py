@@ -26,7 +26,7 @@ def load_weights(
 
     Args:
         model: The model, or its DDP wrapper.
-        filename: A path, or any address that MMEngine has a loader for.
+        filename: A file, a work folder, or any address that MMEngine has a loader for.
         fine_tuning: Check as for ``load_from``: accept a file that supplies at least half of the
             model's tensors, and only warn of other settings.
 

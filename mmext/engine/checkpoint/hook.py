@@ -14,7 +14,7 @@ from mmext.utils import atomic_write
 from ..subclassing import with_subclass
 from ..train_loops import ResumableLoop
 from . import state
-from .files import is_local
+from .location import is_local
 
 # What atomic_write names a checkpoint, the config and last_checkpoint until they are complete.
 _UNFINISHED = [f".partial-{'[0-9a-f]' * 32}{suffix}" for suffix in (".pth", ".py", "")]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 
 from mmengine.config import Config
@@ -12,7 +11,8 @@ from mmext import __version__
 from mmext.utils import UserError
 
 from . import state
-from .files import is_local, load_checkpoint
+from .files import load_checkpoint
+from .location import latest_checkpoint
 
 
 def apply_resume_flag(cfg: Config, resume: bool | str | os.PathLike[str]) -> str | None:
@@ -63,40 +63,3 @@ def find_latest_checkpoint(work_dir: str) -> str | None:
     if warning:
         print_log(warning, "current", logging.WARNING)
     return latest
-
-
-def latest_checkpoint(work_dir: str) -> tuple[str | None, str | None]:
-    """The file that ``last_checkpoint`` names, or else the folder's newest and a warning.
-
-    A kill can come before the first ``last_checkpoint``, and can leave it empty where MMEngine
-    wrote it. The path in it also goes stale when the folder is moved.
-    """
-    folder = Path(work_dir).absolute()
-    pointer = folder / "last_checkpoint"
-    named = pointer.read_text(errors="replace").strip() if os.path.isfile(pointer) else None
-    if named is not None and not is_local(named):
-        return named, None
-    if named is not None and os.path.isfile(named):
-        there, own = Path(named).parent, folder / Path(named).name
-        # This folder is a copy, or was moved, and the old place may now hold another run.
-        if own.is_file() and (there / pointer.name).exists() and not there.samefile(folder):
-            return str(own), f"{pointer} names {named}, in another work folder. Using {own}."
-        return named, None
-    saved = [
-        (path.name == Path(named or "").name, path.stat().st_mtime_ns, int(match[1]), str(path))
-        for path in folder.glob("*.pth")
-        if (match := re.fullmatch(r"(?:epoch|iter)_(\d+)\.pth", path.name)) and path.is_file()
-    ]
-    if named is None:
-        fault = f"{pointer} is missing"
-    else:
-        fault = f"{pointer} " + (f"names {named}, which is not a file" if named else "is empty")
-    if saved:
-        latest = max(saved)[-1]
-        return latest, f"{fault}. Using {latest}."
-    if named is None:
-        return None, None
-    raise UserError(
-        f"{fault}, and its folder has no epoch_N.pth or iter_N.pth. Name a checkpoint with "
-        "--resume CHECKPOINT, or leave out --resume to start afresh."
-    )

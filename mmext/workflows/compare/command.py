@@ -11,8 +11,8 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from mmext.engine.checkpoint.files import is_local, require_checkpoint_file
 from mmext.engine.checkpoint.fit import load_weights
+from mmext.engine.checkpoint.location import require_checkpoint
 from mmext.engine.config import load_config, named_path, scope_of
 from mmext.engine.config_checks import require_scope_package, require_settings
 from mmext.engine.random_state import RandomState
@@ -151,8 +151,8 @@ def _arithmetic(
 
 def _models(cfg: Config, other: Config, checkpoint: PathLike | None) -> tuple[Any, Any]:
     weights = cfg.get("load_from") if checkpoint is None else os.fspath(checkpoint)
-    if weights is not None and is_local(weights):
-        require_checkpoint_file(weights)
+    if weights is not None:
+        require_checkpoint(weights)
     first = build_model(cfg, initialise=checkpoint is None)
     if weights is not None:
         load_weights(first, weights, fine_tuning=checkpoint is None)
