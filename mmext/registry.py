@@ -32,3 +32,5 @@ VISUALIZERS = _child(_root.VISUALIZERS, "mmext.visualization.visualizer")
 HOOKS = _child(_root.HOOKS, "mmext.hooks", "mmext.engine.checkpoint.hook")
 LOOPS = _child(_root.LOOPS, "mmext.engine.train_loops", "mmext.engine.eval_loops")
 RUNNERS = _child(_root.RUNNERS, "mmext.engine.runner")
+# MMEngine has no registry of this kind to be the parent.
+LABEL_FORMATS = Registry("label format", scope="mmext", locations=["mmext.datasets"])

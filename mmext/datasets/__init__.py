@@ -6,10 +6,10 @@ from mmext.compat.mending import import_mmdet
 import_mmdet()
 
 from .discovery.layouts import find_splits
-from .discovery.pairing import FORMATS
 from .discovery.splits import Split
 from .dota import DOTADataset
 from .formats.dota import read_dota_labels
+from .formats.registry import all_formats
 from .io.folders import IMAGE_SUFFIXES
 from .io.images import MAX_IMAGE_PIXELS, image_size, read_image
 from .labels import Labels
@@ -18,6 +18,9 @@ from .problems import Problem
 from .reading import LabelledImage, SplitLabels, read_split
 from .scenes import SCENE_CLASSES, generate_scenes
 from .transforms import LoadImage, LoadRotatedAnnotations, RandomRotate, RandomRotatedCrop
+
+FORMATS = tuple(one.name for one in all_formats())
+"""The names of the label formats that come with mmext."""
 
 __all__ = [
     "FORMATS",

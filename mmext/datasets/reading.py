@@ -8,15 +8,12 @@ from mmext.utils import UserError
 from mmext.utils.text import format_names
 
 from .discovery.class_mapping import ClassMapping
-from .discovery.pairing import FORMATS, Pairing
+from .discovery.pairing import Pairing
 from .discovery.splits import Split
-from .formats import yolo
 from .formats.base import LabelFile
-from .io.images import image_size
+from .formats.registry import get_format
 from .labels import ClassIndex, Labels
 from .problems import Problem, errors_in, raise_errors, warnings_in
-
-_NORMALISED = {"yolo-pixels": False, "yolo-normalised": True, "yolo-normalized": True}
 
 
 @dataclass(frozen=True)
@@ -103,13 +100,8 @@ def read_split(
         >>> found.format, len(found.images), found.problems
         ('dota', 2, [])
     """
-    if format not in (None, *FORMATS, *_NORMALISED):
-        raise UserError(
-            f"Unknown label format {format!r}. Leave it out to have it found, or use one of: "
-            f"{', '.join(FORMATS)}, yolo-pixels, yolo-normalised."
-        )
     named = None if classes is None else ClassIndex(classes)
-    pairing = Pairing(split, "yolo" if format in _NORMALISED else format)
+    pairing = Pairing(split, None if format is None else get_format(format))
     problems, kind = pairing.problems, "folder"
     try:
         pairing.read()
@@ -119,24 +111,23 @@ def read_split(
         problems.append(Problem("error", str(error), kind))
         problems += [problem for _, file in pairing.pairs if file for problem in file.problems]
         known = named.classes if named else ()
-        return SplitLabels(pairing.format, known, [], pairing.unlabelled, pairing.orphans, problems)
+        name = pairing.format.name if pairing.format else None
+        return SplitLabels(name, known, [], pairing.unlabelled, pairing.orphans, problems)
 
-    is_yolo = pairing.format == "yolo"
-    if is_yolo:
-        _to_pixels(pairing, _NORMALISED.get(format or ""))
+    _to_pixels(pairing)
     images = []
     for path, file in pairing.pairs:
         source = file or LabelFile(path)
-        labels = source.labels(mapping.find_class, in_pixels=is_yolo)
+        labels = source.labels(mapping.find_class)
         images.append(LabelledImage(path, file.path if file else None, labels, source.stated_size))
         problems += source.problems
-    if flat := _without_area(images, name_images=pairing.format == "coco"):
+    if flat := _without_area(images, split.labels):
         message = (
             f"{split.labels}: {len(flat)} object(s) have no area and are ignored: "
             f"{format_names(flat)}. Correct their corners, or delete them."
         )
         problems.append(Problem("warning", message, "no-area"))
-    found = pairing.format if split.labels else None
+    found = pairing.format.name if pairing.format and split.labels else None
     return SplitLabels(
         found,
         mapping.classes,
@@ -148,26 +139,23 @@ def read_split(
     )
 
 
-def _to_pixels(pairing: Pairing, normalised: bool | None) -> None:
-    files = [(image, file) for image, file in pairing.pairs if file]
-    check = normalised is not False
-    if normalised is None:
-        normalised = yolo.mostly_fractions([file for _, file in files])
-    for image, file in files:
-        if check:
-            yolo.drop_other_units(file, normalised)
-        if normalised and file.objects:
-            try:
-                yolo.scale(file, *image_size(image))
-            except UserError as error:
-                pairing.problems.append(Problem("error", str(error), "image"))
-                file.objects = []
+def _to_pixels(pairing: Pairing) -> None:
+    if pairing.format is None:
+        return
+    pairs = [(image, file) for image, file in pairing.pairs if file]
+    pairing.format.check_split([file for _, file in pairs])
+    for image, file in pairs:
+        try:
+            pairing.format.to_pixels(file, image)
+        except UserError as error:
+            pairing.problems.append(Problem("error", str(error), "image"))
+            file.objects = []
 
 
-def _without_area(images: list[LabelledImage], name_images: bool) -> list[str]:
+def _without_area(images: list[LabelledImage], labels: Path | None) -> list[str]:
     return [
         f"{image.label_file.name} {image.labels.unit} {line}"
-        + (f" (in {image.path.name})" if name_images else "")
+        + (f" (in {image.path.name})" if image.label_file == labels else "")
         for image in images
         if image.label_file
         for line in image.labels.lines[~image.labels.has_area()]

@@ -52,7 +52,8 @@ def _folders_to_search(split: Split) -> Iterator[Path]:
     """Yield the label folder, and the folders above it that belong to its data set."""
     assert split.labels is not None
     labels, images = split.labels.absolute(), split.images.absolute()
-    yield labels
+    if not labels.is_file():
+        yield labels
     has_images_beside = images != labels and images.parent == labels.parent
     inside = (
         has_images_beside or is_inner_folder(labels.name) or is_inner_folder(labels.parent.name)

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 from mmext.utils import UserError
 
-from ..formats import coco, dota, hrsc
 from ..formats.base import BadObject, Tag, check_name
+from ..formats.label_format import LabelFormat
 from ..formats.yolo import MAX_CLASSES
 from ..labels import ClassIndex, class_key
 from ..messages import quote
@@ -38,10 +38,11 @@ class ClassMapping:
         self._are_named = named is not None
         self._refused: dict[Tag, str] = {}
         self.unshared = False
-        labels, format = pairing.split.labels, pairing.format
-        if labels and format != "coco" and (format == "yolo" or not named):
+        labels, self._format = pairing.split.labels, pairing.format or LabelFormat()
+        numbered = self._format.numbered_classes
+        if labels and not self._format.lists_classes and (numbered or not named):
             # Indices mean the same in every split, and a tool may leave its list in just one.
-            others = pairing.siblings if format == "yolo" else []
+            others = pairing.siblings if numbered else []
             splits = [
                 pairing.split,
                 *(Split(folder, folder) for folder in others if folder.is_dir()),
@@ -77,17 +78,11 @@ class ClassMapping:
         if self._index is None:
             return f"expected a class name, got {quote(' '.join(tag))}. Correct the object"
         try:
-            if self._pairing.format == "dota":
-                return dota.find_class(tag, self._index)
-            if self._pairing.format == "yolo":
+            if self._format.numbered_classes:
                 tag = (self._numbered(int(tag[0])),)
-            # An HRSC2016 tag has several names, from narrow to wide. The first known one wins.
-            for name in tag:
-                if (class_id := self._index.find(name)) is not None:
-                    return class_id, 0
-            raise BadObject(self._index.explain_unknown(tag[min(1, len(tag) - 1)]))
+            return self._format.find_class(tag, self._index)
         except BadObject as error:
-            if self._listed and not self._are_named and self._pairing.format != "yolo":
+            if self._listed and not self._are_named and not self._format.numbered_classes:
                 return f"{error}. These classes are from {self._listed.path}"
             return str(error)
 
@@ -114,12 +109,10 @@ class ClassMapping:
                     "spaces, and count as one class. Rename them to keep them apart."
                 )
             return names
-        if pairing.format == "coco":
-            return coco.class_names(pairing.all_coco)
-        if pairing.format == "hrsc":
-            return [hrsc.ROOT_CLASS]
-        tags = Counter(one.tag for file in pairing.all_files() for one in file.objects)
-        if pairing.format == "yolo":
+        if declared := self._format.class_names(lambda: pairing.all_files):
+            return list(declared)
+        tags = Counter(one.tag for file in pairing.all_files for one in file.all_objects())
+        if self._format.numbered_classes:
             self._warn(
                 f"{split.labels}: no data.yaml or classes.txt names the classes, so they are "
                 "called 0, 1 and so on. Add one, or name them in metainfo=dict(classes=...)."
@@ -132,10 +125,9 @@ class ClassMapping:
         """Return the sorted names, each in its commonest spelling."""
         spellings: dict[str, Counter[str]] = defaultdict(Counter)
         ordinary = set()
-        is_dota = self._pairing.format == "dota"
         for tag, count in tags.items():
             try:
-                name, difficult = dota.guess_name(tag) if is_dota else (tag[0], False)
+                name, difficult = self._format.guess_name(tag)
                 check_name(name)
             except BadObject as error:
                 self._refused[tag] = str(error)

@@ -1,6 +1,5 @@
 """Finding the splits in a folder, in the layouts that data sets and labelling tools use."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -10,14 +9,13 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_sidecar, list_folder, stem_of
+from ..formats.registry import format_of
+from ..io.folders import IMAGE_SUFFIXES, list_folder, stem_of
 from .data_yaml import describes_data, keys_of, read_yaml
 from .splits import IMAGE_FOLDERS, LABEL_FOLDERS, Split, is_inner_folder, listed_names, split_word
 
 _WORDS = {"train": ("train", "trainval"), "val": ("val",), "test": ("test",)}
 _IMAGE_LIST = re.compile(r"(?:autosplit_)?(?:trainval|train|val|valid|test)\.txt", re.I)
-_COCO_KEY = re.compile(r'"(?:images|annotations|categories|licenses)"\s*:\s*\[')
-_COCO_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.", re.I)
 
 
 @dataclass
@@ -91,10 +89,11 @@ def _scan_folder(folder: Path, word: str | None, depth: int, contents: _Contents
             images.stems.add(stem_of(path))
         elif _IMAGE_LIST.fullmatch(path.name) and word is None:
             contents.lists.append(_Candidate(path, split_word(path.name)))
-        elif suffix in LABEL_SUFFIXES and not is_sidecar(path.name):
-            labels.stems.add(stem_of(path))
-        elif suffix == ".json" and is_coco(path):
-            contents.labels.append(_Candidate(path, split_word(path.name) or word))
+        elif format := format_of(path):
+            if format.per_image:
+                labels.stems.add(stem_of(path))
+            else:
+                contents.labels.append(_Candidate(path, split_word(path.name) or word))
         elif (
             depth < 3
             and (depth == 0 or is_inner_folder(folder.name) or word)
@@ -114,18 +113,6 @@ def _drop_false_image_lists(contents: _Contents) -> None:
         beside = [place for place in contents.labels if place.path == listed.path.parent]
         if any(image.stems & label.stems for image in owners for label in beside):
             contents.lists.remove(listed)
-
-
-def is_coco(path: Path) -> bool:
-    """Tell a COCO file from other JSON, by its beginning."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(2**16)
-    except OSError:
-        start = b""
-    text = start.decode(json.detect_encoding(start), errors="ignore")
-    # An empty or unreadable export goes by its name, so that the reader says what is wrong with it.
-    return bool(_COCO_KEY.search(text) if text.strip("\0") else _COCO_NAME.search(path.name))
 
 
 def _with_word(places: list[_Candidate], *words: str | None) -> list[_Candidate]:

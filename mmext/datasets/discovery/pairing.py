@@ -10,28 +10,13 @@ from pathlib import Path, PureWindowsPath
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..formats import coco, dota, hrsc, voc, yolo
 from ..formats.base import LabelFile
-from ..formats.sniff import sniff_format
-from ..io.folders import (
-    IMAGE_SUFFIXES,
-    LABEL_SUFFIXES,
-    find_files,
-    is_sidecar,
-    list_folder,
-    stem_of,
-)
+from ..formats.label_format import LabelFormat
+from ..formats.registry import fallback_format, format_of, label_suffixes, sniff_format
+from ..formats.sample import FileSample
+from ..io.folders import IMAGE_SUFFIXES, find_files, is_sidecar, list_folder, stem_of
 from ..problems import Problem, errors_in
 from .splits import Split, listed_names, sibling_labels, validation_stems
-
-_READERS = {
-    "dota": (".txt", dota.read),
-    "yolo": (".txt", yolo.read),
-    "rolabelimg": (".xml", voc.read),
-    "hrsc": (".xml", hrsc.read),
-    "dior": (".xml", voc.read),
-}
-FORMATS = (*_READERS, "coco")
 
 
 @dataclass
@@ -39,20 +24,20 @@ class Pairing:
     """One split's files, while they are being read.
 
     Attributes:
-        format: One of ``FORMATS``, once it is known.
+        format: That of the labels, once it is known.
         pairs: Each image of the split, with its labels if it has any.
         unlabelled: The images without labels.
-        orphans: The label files without an image; for COCO, the images that are missing.
+        orphans: The label files without an image; or the missing images that a file names.
     """
 
     split: Split
-    format: str | None
+    format: LabelFormat | None
     pairs: list[tuple[Path, LabelFile | None]] = field(default_factory=list)
     unlabelled: list[Path] = field(default_factory=list)
     orphans: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     _unread: list[Path] = field(default_factory=list)
-    _coco: coco.CocoFile | None = None
+    _whole: LabelFile | None = None
 
     def read(self) -> None:
         """Fill in the attributes.
@@ -64,9 +49,9 @@ class Pairing:
         if labels is None:
             images = self._find(self.split.images, IMAGE_SUFFIXES, "image")
             self.pairs = [(images[stem], None) for stem in self._select(images)]
-        elif self.format == "coco" or (self.format is None and _is_json(labels)):
-            self.format = "coco"
-            self._read_coco(labels)
+        elif whole := self._format_of_whole(labels):
+            self.format = whole
+            self._read_whole(labels, whole)
         else:
             self._read_folder(labels)
 
@@ -75,26 +60,34 @@ class Pairing:
         """The labels of the data set's other splits."""
         return sibling_labels(self.split.labels) if self.split.labels else []
 
+    @cached_property
     def all_files(self) -> list[LabelFile]:
-        """Return the label files of every split of the data set, to find the classes in."""
+        """The label files of every split of the data set, to find the classes in."""
         assert self.format is not None
-        suffix, read = _READERS[self.format]
+        if self._whole:
+            return [self._whole, *map(self.format.load, self.siblings)]
         paths = list(self._unread)
         for folder in self.siblings:
             # That split reports its own faults when it is read.
             with contextlib.suppress(UserError):
-                paths += _label_files(folder, suffix)
-        return [file for _, file in self.pairs if file] + [read(path) for path in paths]
+                paths += _label_files(folder, self.format.suffixes)
+        return [file for _, file in self.pairs if file] + list(map(self.format.load, paths))
 
-    @cached_property
-    def all_coco(self) -> list[coco.CocoFile]:
-        """The COCO files of every split of the data set."""
-        return [self._coco, *map(coco.read, self.siblings)] if self._coco else []
+    def _format_of_whole(self, labels: Path) -> LabelFormat | None:
+        """Return the format, if ``labels`` is one file for all the images."""
+        if self.format:
+            return None if self.format.per_image else self.format
+        if labels.is_dir():
+            return None
+        found = sniff_format([labels], per_image=False)
+        return found or fallback_format(labels.suffix.lower(), per_image=False)
 
     def _report(self, severity: str, kind: str, message: str) -> None:
         self.problems.append(Problem(severity, message, kind))
 
-    def _find(self, folder: Path, suffixes: Collection[str], kind: str) -> dict[str, Path]:
+    def _find(
+        self, folder: Path, suffixes: Collection[str], kind: str, usual: Collection[str] = ()
+    ) -> dict[str, Path]:
         own = [path for path in (self.split.images, self.split.labels) if path]
         expected = {*own, *(path.parent for path in own)}
 
@@ -103,7 +96,12 @@ class Pairing:
             if kind == "image" or folder != self.split.images:
                 self._report("warning", "folder", text)
 
-        return find_files(folder, suffixes, kind, report, expected)
+        def is_expected(path: Path) -> bool:
+            # Images and labels may share a folder.
+            suffix = path.suffix.lower()
+            return suffix in usual or path in expected or bool(fallback_format(suffix))
+
+        return find_files(folder, suffixes, kind, report, is_expected)
 
     def _select(self, stems: Collection[str]) -> list[str]:
         """Return the stems that the image list and the subset leave."""
@@ -132,17 +130,16 @@ class Pairing:
         return chosen
 
     def _read_folder(self, folder: Path) -> None:
-        images = self._find(self.split.images, IMAGE_SUFFIXES, "image")
-        suffixes = {_READERS[self.format][0]} if self.format else _suffixes(folder, images)
-        labels = {
-            stem: path
+        suffixes = self.format.suffixes if self.format else _suffixes(folder, self.split.images)
+        images = self._find(self.split.images, IMAGE_SUFFIXES, "image", suffixes)
+        files = [
+            path
             for stem, path in self._find(folder, suffixes, "label").items()
-            if stem in images or not is_sidecar(path.name)
-        }
-        if self.format is None:
-            blank = "rolabelimg" if suffixes == {".xml"} else None
-            self.format = sniff_format(list(labels.values())) or blank or self._sibling_format()
-        read = _READERS[self.format][1]
+            if stem in images or _is_label_file(path, self.format)
+        ]
+        self.format = format = self.format or sniff_format(files) or self._blank_format(suffixes)
+        labels = {format.image_stem(path): path for path in files}
+        read = format.load
         chosen = self._select(images)
         self.pairs = [(images[s], read(labels[s]) if s in labels else None) for s in chosen]
         self._unread = [labels[stem] for stem in labels.keys() - set(chosen)]
@@ -167,26 +164,36 @@ class Pairing:
                 "label file says so without a warning.",
             )
 
-    def _sibling_format(self) -> str:
-        """Return the format for text files without objects, which decides how classes are found."""
+    def _blank_format(self, suffixes: Collection[str]) -> LabelFormat:
+        """Return the format for files without objects, which decides how classes are found."""
         for folder in self.siblings:
             with contextlib.suppress(UserError):
-                if found := sniff_format(_label_files(folder, ".txt")):
+                if found := sniff_format(_label_files(folder, suffixes)):
                     return found
-        return "dota"
+        if found := next(filter(None, map(fallback_format, suffixes)), None):
+            return found
+        raise UserError(
+            f"{self.split.labels}: no format recognises the files. Name theirs, with format=... "
+            "in a config or a command's --format, to be told what is wrong with them."
+        )
 
-    def _read_coco(self, path: Path) -> None:
+    def _read_whole(self, path: Path, format: LabelFormat) -> None:
         folder = self.split.images
         present = {
             stem_of(image) + image.suffix.lower(): image
             for image in list_folder(folder, "image")
             if image.suffix.lower() in IMAGE_SUFFIXES
         }
-        self._coco = file = coco.read(path)
+
+        def locate(name: str) -> Path | None:
+            places = (_locate(one, folder, present) for one in format.image_names(name))
+            return next(filter(None, places), None)
+
+        self._whole = file = format.load(path)
         self.problems += file.problems
         found: dict[str, tuple[Path, LabelFile]] = {}
         for name, labels in file.images.items():
-            image = _locate(name, folder, present)
+            image = locate(name)
             if image is None:
                 self.orphans.append(folder / name)
             elif (first := found.setdefault(stem_of(image), (image, labels)))[1] is not labels:
@@ -209,8 +216,8 @@ class Pairing:
             raise UserError(f"The data set is empty: {path} lists no images. Export it again.")
         if unlisted and file.images:
             # The splits may share one image folder.
-            others = (name for other in self.all_coco[1:] for name in other.images)
-            self.unlabelled = sorted(unlisted - {_locate(name, folder, present) for name in others})
+            others = (name for other in self.all_files[1:] for name in other.images)
+            self.unlabelled = sorted(unlisted - set(map(locate, others)))
         if self.unlabelled:
             self._report(
                 "warning",
@@ -220,33 +227,51 @@ class Pairing:
             )
 
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not path.is_dir()
-
-
 def _names(paths: list[Path]) -> str:
     return format_names([path.name[:200] for path in paths])
 
 
-def _label_files(folder: Path, suffix: str) -> list[Path]:
+def _is_label_file(path: Path, format: LabelFormat | None) -> bool:
+    """Tell a file for one image from the others with its suffix."""
+    if format and not is_sidecar(path.name) and format.recognise(FileSample(path)):
+        return True
+    found = format_of(path)
+    return bool(found and found.per_image)
+
+
+def _label_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     paths = list_folder(folder, "label")
-    return [path for path in paths if path.suffix.lower() == suffix and not is_sidecar(path.name)]
+    return [path for path in paths if path.suffix.lower() in suffixes and not is_sidecar(path.name)]
 
 
-def _suffixes(folder: Path, images: Collection[str]) -> Collection[str]:
+def _suffixes(folder: Path, image_folder: Path) -> Collection[str]:
     """Return the suffix of the folder's label files, or all suffixes if it has none."""
-    files = {suffix: _label_files(folder, suffix) for suffix in sorted(LABEL_SUFFIXES)}
-    paired = [key for key, paths in files.items() if any(stem_of(path) in images for path in paths)]
-    if len(paired) > 1:
+    images = {
+        stem_of(path)
+        for path in list_folder(image_folder, "image")
+        if path.suffix.lower() in IMAGE_SUFFIXES
+    }
+    known = label_suffixes()
+    present: set[str] = set()
+    paired: set[str] = set()
+    for path in list_folder(folder, "label"):
+        if (suffix := path.suffix.lower()) in known and suffix not in paired:
+            has_image = stem_of(path) in images
+            if (has_image or suffix not in present) and _is_label_file(path, None):
+                present.add(suffix)
+                paired |= {suffix} if has_image else set()
+    # A tool that exports text or XML leaves its own files beside them.
+    chosen = sorted(set(filter(fallback_format, paired)) or paired)
+    if len(chosen) > 1:
         raise UserError(
-            f"{folder} has both .txt and .xml files for its images. Move one kind away, or say "
-            "which to read, as in format='rolabelimg'."
+            f"{folder} has both {chosen[0]} and {chosen[1]} files for its images. Move one kind "
+            "away, or say which to read, as in format='rolabelimg'."
         )
-    return set(paired or [key for key, paths in files.items() if paths][:1] or LABEL_SUFFIXES)
+    return chosen or sorted(present)[:1] or sorted(known)
 
 
 def _locate(name: str, folder: Path, present: dict[str, Path]) -> Path | None:
-    """Find a COCO ``file_name``, which may be a path on the machine where it was labelled."""
+    """Find an image by a name that may be a path on the machine where it was labelled."""
     written = PureWindowsPath(name)
     if len(written.parts) > 1 and not written.anchor and ".." not in written.parts:
         nested = folder.joinpath(*written.parts)

@@ -9,9 +9,9 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..io.folders import IMAGE_SUFFIXES, LABEL_SUFFIXES, is_sidecar, list_folder, stem_of
+from ..formats.registry import format_of, label_suffixes
+from ..io.folders import IMAGE_SUFFIXES, list_folder, stem_of
 from ..problems import Problem
-from .layouts import is_coco
 from .splits import Split, listed_names
 
 _DEPTH = 4
@@ -20,15 +20,18 @@ _DEPTH = 4
 def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
     """Return warnings for the labels below ``root`` that are in none of ``splits``.
 
-    A text or XML file counts if an image has its name, and if it is no copy of one that is read.
+    A file for one image counts if an image has its name, and if it is no copy of one that is read.
     """
     paths = list(_files(root, _DEPTH))
     images = {stem_of(path).casefold() for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
     used = {split.labels.resolve() for split in splits if split.labels}
     folders: dict[Path, list[Path]] = {}
+    whole_splits = []
     for path in paths:
-        is_label = path.suffix.lower() in LABEL_SUFFIXES and not is_sidecar(path.name)
-        if is_label and stem_of(path).casefold() in images:
+        format = None if path.suffix.lower() in IMAGE_SUFFIXES else format_of(path)
+        if format and not format.per_image:
+            whole_splits.append(path)
+        elif format and stem_of(path).casefold() in images:
             folders.setdefault(path.parent, []).append(path)
 
     places = [
@@ -36,11 +39,7 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
         for folder, files in folders.items()
         if folder.resolve() not in used and not all(_is_copy(path, used) for path in files)
     ]
-    places += [
-        str(path)
-        for path in paths
-        if path.suffix.lower() == ".json" and path.resolve() not in used and is_coco(path)
-    ]
+    places += [str(path) for path in whole_splits if path.resolve() not in used]
     messages = []
     if places:
         messages.append(
@@ -57,10 +56,11 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
 
 
 def _files(folder: Path, depth: int) -> Iterator[Path]:
+    suffixes = IMAGE_SUFFIXES | label_suffixes()
     # A folder that cannot be opened is an error only if a split needs it.
     with contextlib.suppress(UserError):
         for path in list_folder(folder, "data"):
-            if path.suffix.lower() in IMAGE_SUFFIXES | LABEL_SUFFIXES or os.path.isfile(path):
+            if path.suffix.lower() in suffixes or os.path.isfile(path):
                 yield path
             elif depth and os.path.isdir(path):
                 yield from _files(path, depth - 1)

@@ -1,1 +1,3 @@
-"""A reader for each label format. They give :class:`LabelFile`, whose classes are still words."""
+"""A module for each label format. Importing one registers it in ``LABEL_FORMATS``."""
+
+from . import coco, dota, hrsc, voc, yolo  # noqa: F401

@@ -1,13 +1,15 @@
 """What every reader makes of a file, and the checks on numbers that they share."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from mmext.utils import UserError
@@ -38,7 +40,16 @@ class BadObject(Exception):
 
 
 class RawObject(NamedTuple):
-    """An object as its file has it."""
+    """An object as its file has it.
+
+    Attributes:
+        corners: ``x1, y1, x2, y2...`` of four corners, whose order is kept, or of any other
+            outline, which gets the smallest rectangle round it.
+        tag: Its class, as ``(name,)``.
+        line: Where it is in the file, for messages.
+        difficulty: 0 for an ordinary object.
+        crowd: It is always ignored.
+    """
 
     corners: Sequence[float]
     tag: Tag
@@ -54,6 +65,10 @@ class LabelFile:
     Attributes:
         stated_size: The image's ``(width, height)``, if the file gives it.
         unit: What an object's ``line`` counts, as in :class:`Labels`.
+        images: In a file for many images, each one's objects by its file name.
+        categories: The classes that the file declares, by their ids.
+        notes: Whatever else a format's ``read`` has for its other methods.
+        in_pixels: The coordinates are known to be pixels, however small they are.
     """
 
     path: Path
@@ -61,6 +76,14 @@ class LabelFile:
     problems: list[Problem] = field(default_factory=list)
     stated_size: tuple[int, int] | None = None
     unit: str = "line"
+    images: dict[str, "LabelFile"] = field(default_factory=dict)
+    categories: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    in_pixels: bool = False
+
+    def all_objects(self) -> list[RawObject]:
+        """Return the objects of all the file's images."""
+        return self.objects + [one for image in self.images.values() for one in image.objects]
 
     def report(self, place: int | str, cause: str, severity: str = "error") -> None:
         """Record a problem at a line, or at a place such as ``'image 3'``."""
@@ -88,11 +111,20 @@ class LabelFile:
         except UserError as error:
             self.problems.append(Problem("error", str(error)))
 
+    def scale(self, x_factor: float, y_factor: float) -> None:
+        """Multiply all coordinates, as to turn fractions into pixels."""
+        factors = itertools.cycle((x_factor, y_factor))
+        self.objects = [
+            one._replace(corners=[value * next(factors) for value in one.corners])
+            for one in self.objects
+        ]
+
     def corners(self) -> np.ndarray:
         """Return float64 ``[N, 4, 2]``."""
-        return np.array([one.corners for one in self.objects], np.float64).reshape(-1, 4, 2)
+        boxes = [four_corners(one.corners) for one in self.objects]
+        return np.array(boxes, np.float64).reshape(-1, 4, 2)
 
-    def labels(self, find_class: FindClass, in_pixels: bool = False) -> Labels:
+    def labels(self, find_class: FindClass) -> Labels:
         """Return the objects whose class is known, and record a problem for each other one.
 
         Coordinates that look like fractions are refused, unless they are known to be ``in_pixels``.
@@ -108,7 +140,7 @@ class LabelFile:
         corners = self.corners()[kept]
         labels = Labels(corners, class_ids, difficulties, lines, crowd.astype(bool), self.unit)
         # Fractions overshoot 1 a little where an object is cut by the border.
-        if not in_pixels and kept and np.abs(corners).max() < 1.5 and labels.has_area().any():
+        if not self.in_pixels and kept and np.abs(corners).max() < 1.5 and labels.has_area().any():
             self.report(
                 lines[0],
                 "the coordinates look like fractions of the image, but this format's are in "
@@ -164,6 +196,28 @@ def box_corners(x: float, y: float, width: float, height: float, angle: float) -
         u, v = along * width, across * height
         corners += [x + u * cos - v * sin, y + u * sin + v * cos]
     return corners
+
+
+def four_corners(outline: Sequence[float]) -> Sequence[float]:
+    """Return an outline of four points as it is, and the smallest rectangle round any other.
+
+    The rectangle keeps the outline's direction: it starts at the corner nearest the first point,
+    and winds the same way.
+    """
+    if len(outline) == 8:
+        return outline
+    points = np.array(outline, np.float64).reshape(-1, 2)
+    if len(points) == 5 and (points[0] == points[-1]).all():
+        return outline[:8]
+    # OpenCV works in float32, so the points are centred first to keep their precision.
+    mean = points.mean(axis=0)
+    points -= mean
+    centre, size, degrees = cv2.minAreaRect(points.astype(np.float32))
+    box = np.reshape(box_corners(*centre, *size, math.radians(degrees)), (4, 2))
+    if cv2.contourArea(points.astype(np.float32), oriented=True) < 0:
+        box = box[::-1]
+    first = np.linalg.norm(box - points[0], axis=1).argmin()
+    return (np.roll(box, -first, axis=0) + mean).ravel().tolist()
 
 
 def stated_size(width: object, height: object) -> tuple[int, int] | None:

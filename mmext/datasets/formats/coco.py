@@ -1,10 +1,14 @@
 """COCO: one JSON file with the images, the categories and the annotations of a split."""
 
 import json
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mmext.registry import LABEL_FORMATS
 from mmext.utils import UserError
 
 from ..io.text import read_text
@@ -12,30 +16,35 @@ from ..messages import quote
 from ..problems import Problem
 from .base import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, parse_flag, stated_size
 from .coco_shapes import annotation_corners
+from .label_format import ImageObjects, LabelFormat
+from .sample import FileSample
 
 MAX_JSON_BYTES = 2**31
 """The largest COCO file; that of COCO's own training split is under a quarter of it."""
 
-
-@dataclass
-class CocoFile(LabelFile):
-    """A whole split. An object's tag is its category's name.
-
-    Attributes:
-        images: Each image's objects, by its ``file_name``.
-        categories: Each category's name, by its id.
-        groups: The names that other categories give as their ``supercategory``.
-    """
-
-    images: dict[str, LabelFile] = field(default_factory=dict)
-    categories: dict[str, str] = field(default_factory=dict)
-    groups: set[str] = field(default_factory=set)
+_LISTS = {"images[", "annotations[", "categories[", "licenses["}
+_USUAL_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.", re.I)
 
 
-def read(path: Path) -> CocoFile:
-    """Read a split's file."""
-    file = CocoFile(path)
-    with file.recording_errors():
+@LABEL_FORMATS.register_module("coco")
+class Coco(LabelFormat):
+    """An object's tag is its category's name."""
+
+    suffixes = (".json",)
+    per_image = False
+    fallback = True
+    lists_classes = True
+    label_folder = "annotations"
+    keeps = ("difficulty", "crowd", "scores")
+
+    def recognise(self, sample: FileSample) -> int:
+        # An empty or unreadable export goes by its name, so that the reader says what is wrong.
+        if not sample.start.strip("\0"):
+            return bool(_USUAL_NAME.search(sample.path.name))
+        return bool(_LISTS & sample.keys)
+
+    def read(self, file: LabelFile) -> None:
+        path = file.path
         try:
             lists = _load_lists(path)
             if "annotations" not in lists:
@@ -46,7 +55,43 @@ def read(path: Path) -> CocoFile:
             _read_annotations(file, lists.get("annotations", []), images)
         except RecursionError:
             raise UserError(f"{path}: nested too deeply. Check that it is a COCO file.") from None
-    return file
+
+    def class_names(self, files: Callable[[], Sequence[LabelFile]]) -> Sequence[str]:
+        return category_names(files())
+
+    def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
+        entries, annotations = [], []
+        for key, image in enumerate(images, start=1):
+            width, height = map(int, image.size)
+            entries.append(
+                {"id": key, "file_name": image.path.name, "width": width, "height": height}
+            )
+            for index in range(len(image.corners)):
+                ids = {"id": len(annotations) + 1, "image_id": key}
+                annotations.append(ids | _annotation(image, index))
+        categories = [{"id": key, "name": name} for key, name in enumerate(classes, start=1)]
+        # pycocotools opens a file in the locale's encoding, so the text stays ASCII.
+        return json.dumps(
+            {"info": {}, "images": entries, "categories": categories, "annotations": annotations}
+        )
+
+
+def _annotation(image: ImageObjects, index: int) -> dict[str, Any]:
+    corners = image.corners[index].astype(np.float64).round(2)
+    low, high = corners.min(axis=0), corners.max(axis=0)
+    (ax, ay), (bx, by) = corners[2:] - corners[:2]
+    entry = {
+        "category_id": int(image.class_ids[index]) + 1,
+        "segmentation": [corners.ravel().tolist()],
+        "bbox": [*low.tolist(), *(high - low).round(2).tolist()],
+        "area": round(float(abs(ax * by - ay * bx)) / 2, 2),
+        "iscrowd": int(image.crowd is not None and image.crowd[index]),
+    }
+    if image.difficulty[index]:
+        entry["difficult"] = int(image.difficulty[index])
+    if image.scores is not None:
+        entry["score"] = round(float(image.scores[index]), 6)
+    return entry
 
 
 def _load_lists(path: Path) -> dict[str, list[Any]]:
@@ -83,7 +128,7 @@ def _field(entry: Any, key: str) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else text
 
 
-def _read_categories(file: CocoFile, entries: list[Any]) -> None:
+def _read_categories(file: LabelFile, entries: list[Any]) -> None:
     for position, entry in enumerate(entries, start=1):
         with file.at(f"category {position}"):
             key, name = _field(entry, "id"), " ".join(_field(entry, "name").split())
@@ -91,10 +136,10 @@ def _read_categories(file: CocoFile, entries: list[Any]) -> None:
             if file.categories.setdefault(key, name) != name:
                 raise BadObject(f"the id {quote(key)} is used twice. Give each category its own")
             if isinstance(group := entry.get("supercategory"), str) and group != name:
-                file.groups.add(group)
+                file.notes.setdefault("groups", set()).add(group)
 
 
-def _read_images(file: CocoFile, entries: list[Any]) -> dict[str, LabelFile]:
+def _read_images(file: LabelFile, entries: list[Any]) -> dict[str, LabelFile]:
     by_id: dict[str, LabelFile] = {}
     for position, entry in enumerate(entries, start=1):
         with file.at(f"image {position}"):
@@ -111,7 +156,7 @@ def _read_images(file: CocoFile, entries: list[Any]) -> dict[str, LabelFile]:
     return by_id
 
 
-def _read_annotations(file: CocoFile, entries: list[Any], images: dict[str, LabelFile]) -> None:
+def _read_annotations(file: LabelFile, entries: list[Any], images: dict[str, LabelFile]) -> None:
     upright = []
     for position, entry in enumerate(entries, start=1):
         key = entry.get("id") if isinstance(entry, dict) else None
@@ -144,13 +189,13 @@ def _read_annotations(file: CocoFile, entries: list[Any], images: dict[str, Labe
         )
 
 
-def class_names(files: list[CocoFile]) -> list[str]:
+def category_names(files: Sequence[LabelFile]) -> list[str]:
     """Return the categories of all splits in the order of their ids.
 
     A category that only groups others and has no objects, as Roboflow adds one, is no class.
     """
-    used = {one.tag[0] for file in files for image in file.images.values() for one in image.objects}
-    only_groups = {name for file in files for name in file.groups} - used
+    used = {one.tag[0] for file in files for one in file.all_objects()}
+    only_groups = {name for file in files for name in file.notes.get("groups", ())} - used
     found = {
         (int(key) if WHOLE_NUMBER.fullmatch(key) and key.isdecimal() else float("inf"), name)
         for file in files

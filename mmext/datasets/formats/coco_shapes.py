@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -10,21 +11,20 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from ..io.images import MAX_IMAGE_PIXELS
-from .base import MAX_COORDINATE, BadObject, box_corners, parse_coordinate
+from .base import MAX_COORDINATE, BadObject, box_corners, four_corners, parse_coordinate
 
 # pycocotools reads past the end of a string whose last number is unfinished.
 _COMPRESSED_COUNTS = re.compile(r"[0-o]*[0-O]")
 _PIXEL_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float64)
 
 
-def annotation_corners(annotation: dict[str, Any]) -> tuple[list[float], bool]:
+def annotation_corners(annotation: dict[str, Any]) -> tuple[Sequence[float], bool]:
     """Return eight coordinates, and whether the annotation says anything about the angle."""
     outline = annotation.get("segmentation")
     if isinstance(outline, dict):
-        return _min_area_rect(_mask_points(outline)), True
+        return four_corners(_mask_points(outline).ravel().tolist()), True
     if outline and outline != [[]]:
-        points = _polygon_points(outline)
-        return points.ravel().tolist() if len(points) == 4 else _min_area_rect(points), True
+        return four_corners(_polygon_points(outline)), True
     box = _numbers(annotation.get("bbox") or [], "bbox")
     if len(box) != 4:
         raise BadObject(
@@ -50,7 +50,7 @@ def _numbers(values: Any, name: str) -> list[float]:
     ]
 
 
-def _polygon_points(outline: Any) -> np.ndarray:
+def _polygon_points(outline: Any) -> list[float]:
     """Return the points of all parts. Some tools leave out the list round a single part."""
     nested = isinstance(outline, list) and isinstance(outline[0], list)
     parts = [_numbers(part, "segmentation") for part in (outline if nested else [outline])]
@@ -60,15 +60,7 @@ def _polygon_points(outline: Any) -> np.ndarray:
             "a polygon needs an x and a y for each of three or more points, but segmentation has "
             f"{' + '.join(str(len(part)) for part in parts[:10])} numbers. Correct it"
         )
-    points = np.array(values, np.float64).reshape(-1, 2)
-    return points[:-1] if len(points) == 5 and (points[0] == points[-1]).all() else points
-
-
-def _min_area_rect(points: np.ndarray) -> list[float]:
-    # OpenCV works in float32, so the points are centred first to keep their precision.
-    mean = points.mean(axis=0)
-    (x, y), size, degrees = cv2.minAreaRect((points - mean).astype(np.float32))
-    return box_corners(x + mean[0], y + mean[1], size[0], size[1], math.radians(degrees))
+    return values
 
 
 def _mask_points(rle: dict[str, Any]) -> np.ndarray:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmext.registry import LABEL_FORMATS
 from mmext.utils import atomic_write
 from mmext.utils.text import format_names
 
@@ -14,15 +15,40 @@ from ..labels import ClassIndex, Labels, class_key
 from ..messages import quote
 from ..problems import raise_errors
 from .base import NUMBER, BadObject, LabelFile, RawObject, Tag
+from .class_place import class_places
+from .label_format import ImageObjects, LabelFormat
+from .sample import FileSample
 from .text_rows import corner_fields, read_rows, unquote
 
 _LAYOUT = "x1 y1 x2 y2 x3 y3 x4 y4 class [difficulty]"
 _DIFFICULTY = re.compile(r"(\d{1,3})(?:\.0*)?")
 
 
-def read(path: Path) -> LabelFile:
-    """Read one image's file. An object's tag is all the fields after its corners."""
-    return read_rows(path, _parse)
+@LABEL_FORMATS.register_module("dota")
+class Dota(LabelFormat):
+    """An object's tag is all the fields after its corners."""
+
+    suffixes = (".txt",)
+    fallback = True
+    label_folder = "labelTxt"
+    keeps = ("difficulty",)
+
+    def recognise(self, sample: FileSample) -> int:
+        return sum("last" in class_places(fields) for fields in sample.rows)
+
+    def read(self, file: LabelFile) -> None:
+        read_rows(file, _parse)
+
+    def guess_name(self, tag: Tag) -> tuple[str, bool]:
+        return _guess_name(tag)
+
+    def find_class(self, tag: Tag, index: ClassIndex) -> tuple[int, int]:
+        return _find_class(tag, index)
+
+    def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
+        (image,) = images
+        names = [classes[class_id] for class_id in image.class_ids]
+        return _lines(image.corners, names, map(int, image.difficulty), classes)
 
 
 def _parse(fields: list[str], line: str, number: int) -> RawObject:
@@ -34,7 +60,7 @@ def _parse(fields: list[str], line: str, number: int) -> RawObject:
     return RawObject(corner_fields(fields[:8], _LAYOUT), tuple(fields[8:]), number)
 
 
-def guess_name(fields: Tag) -> tuple[str, bool]:
+def _guess_name(fields: Tag) -> tuple[str, bool]:
     """Return the name in a tag where no classes are known, and whether it is marked difficult.
 
     DOTA's difficulties are 0, 1 and 2, so a greater whole number belongs to the name.
@@ -60,7 +86,7 @@ def guess_name(fields: Tag) -> tuple[str, bool]:
     return name, bool(has_difficulty and whole and int(whole[1]))
 
 
-def find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
+def _find_class(fields: Tag, index: ClassIndex) -> tuple[int, int]:
     """Return the class and the difficulty that the fields after the corners give."""
     # A name may hold spaces and end in a number ('boeing 737'), so both readings are tried.
     whole, head = unquote(" ".join(fields)), unquote(" ".join(fields[:-1]))
@@ -113,8 +139,8 @@ def read_dota_labels(path: str | os.PathLike[str], classes: Sequence[str] | Clas
         ((1, 4, 2), [1])
     """
     index = classes if isinstance(classes, ClassIndex) else ClassIndex(classes)
-    file = read(Path(path))
-    labels = file.labels(lambda tag: find_class(tag, index))
+    file = Dota().load(Path(path))
+    labels = file.labels(lambda tag: _find_class(tag, index))
     raise_errors(file.problems)
     return labels
 
@@ -132,9 +158,18 @@ def write_dota_labels(
     Where a name and its difficulty would spell another of ``classes``, as ``car 2`` spells
     ``car_2``, the difficulty gets a leading zero.
     """
+    with atomic_write(path) as partial:
+        partial.write_bytes(_lines(corners, names, difficulty, classes).encode())
+
+
+def _lines(
+    corners: np.ndarray, names: Iterable[str], difficulty: Iterable[int], classes: Iterable[str]
+) -> str:
     taken = set(map(class_key, classes))
-    rows = zip(corners.reshape(-1, 8).tolist(), names, difficulty, strict=True)
-    with atomic_write(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        for numbers, name, level in rows:
-            mark = f"0{level}" if class_key(f"{name} {level}") in taken else str(level)
-            print(*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark, file=file)
+    lines = []
+    for numbers, name, level in zip(
+        corners.reshape(-1, 8).tolist(), names, difficulty, strict=True
+    ):
+        mark = f"0{level}" if class_key(f"{name} {level}") in taken else str(level)
+        lines.append(" ".join([*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark]))
+    return "".join(f"{line}\n" for line in lines)

@@ -1,13 +1,13 @@
 """HRSC2016: XML with a centre, a size and radians per ship, and a tree of classes."""
 
-from pathlib import Path
+from collections.abc import Callable, Sequence
+
+from mmext.registry import LABEL_FORMATS
 
 from .base import LabelFile, RawObject, Tag, parse_flag, stated_size
-from .xml_elements import (
-    child_text,
-    read_objects,
-    rotated_box_corners,
-)
+from .label_format import LabelFormat
+from .sample import FileSample
+from .xml_elements import child_text, read_objects, rotated_box_corners
 
 ROOT_CLASS = "ship"
 
@@ -57,11 +57,20 @@ _NAMES: dict[str, Tag] = {
 }
 
 
-def read(path: Path) -> LabelFile:
-    """Read one image's file. A tag is the ``Class_ID``, then its names from narrow to wide."""
-    file = LabelFile(path)
-    with file.recording_errors():
-        root, objects = read_objects(path, "HRSC_Image", "HRSC_Object", "mbox_cx")
+@LABEL_FORMATS.register_module("hrsc")
+class Hrsc(LabelFormat):
+    """A tag is the ``Class_ID``, then its names from narrow to wide."""
+
+    suffixes = (".xml",)
+
+    def recognise(self, sample: FileSample) -> int:
+        return "hrsc_image" in sample.tags
+
+    def class_names(self, files: Callable[[], Sequence[LabelFile]]) -> Sequence[str]:
+        return [ROOT_CLASS]
+
+    def read(self, file: LabelFile) -> None:
+        root, objects = read_objects(file.path, "HRSC_Image", "HRSC_Object", "mbox_cx")
         with file.at(root.sourceline):
             file.stated_size = stated_size(
                 child_text(root, "img_sizewidth"), child_text(root, "img_sizeheight")
@@ -75,4 +84,3 @@ def read(path: Path) -> LabelFile:
                 tag = (number, *_NAMES.get(number, ()), ROOT_CLASS)
                 difficulty = parse_flag(child_text(one, "difficult"), "<difficult>")
                 file.objects.append(RawObject(corners, tag, one.sourceline, difficulty))
-    return file

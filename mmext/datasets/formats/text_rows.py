@@ -19,12 +19,11 @@ _COMMENT = re.compile(r"#(?: |$)")
 _NAMES = [f"coordinate {n}" for n in range(1, 9)]
 
 
-def read_rows(path: Path, parse: Callable[[list[str], str, int], RawObject]) -> LabelFile:
+def read_rows(file: LabelFile, parse: Callable[[list[str], str, int], RawObject]) -> None:
     """Read a file, with ``parse(fields, line, line_number)`` for each line that is an object."""
-    file = LabelFile(path)
     titles: list[tuple[int, str]] = []
     with file.recording_errors():
-        for number, line in object_lines(path):
+        for number, line in object_lines(file.path):
             if not (file.objects or file.problems) and len(titles) < 5 and _is_title(line):
                 titles.append((number, line))
                 continue
@@ -34,7 +33,6 @@ def read_rows(path: Path, parse: Callable[[list[str], str, int], RawObject]) -> 
         cause = f"{quote(line)} is not an object. Delete the line, or begin it with '# '"
         # With no object below, it is more likely another kind of file than a title.
         file.report(number, cause, "warning" if file.objects else "error")
-    return file
 
 
 def object_lines(path: Path) -> Iterator[tuple[int, str]]:

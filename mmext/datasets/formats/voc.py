@@ -2,9 +2,12 @@
 
 import math
 import re
-from pathlib import Path
+
+from mmext.registry import LABEL_FORMATS
 
 from .base import BadObject, LabelFile, RawObject, box_corners, parse_flag, stated_size
+from .label_format import LabelFormat
+from .sample import FileSample
 from .xml_elements import (
     Element,
     child_numbers,
@@ -23,11 +26,18 @@ _DIOR_CORNERS = [
 _ROTATION_TAGS = re.compile(r"angle|theta|rot(?:at\w+)?|r_?b?box|obb|poly\w*|points?|quad\w*")
 
 
-def read(path: Path) -> LabelFile:
-    """Read one image's file. A tag is the class name."""
-    file = LabelFile(path)
-    with file.recording_errors():
-        root, objects = read_objects(path, "annotation", "object", "robndbox", "bndbox")
+@LABEL_FORMATS.register_module("rolabelimg")
+class RoLabelImg(LabelFormat):
+    """A centre, a size and radians. It also takes the boxes that converters put in VOC's XML."""
+
+    suffixes = (".xml",)
+    fallback = True
+
+    def recognise(self, sample: FileSample) -> int:
+        return "object" in sample.tags
+
+    def read(self, file: LabelFile) -> None:
+        root, objects = read_objects(file.path, "annotation", "object", "robndbox", "bndbox")
         with file.at(root.sourceline):
             if (size := only_child(root, "size")) is not None:
                 file.stated_size = stated_size(
@@ -51,7 +61,16 @@ def read(path: Path) -> LabelFile:
                 "<bndbox>. Give each turned object a <robndbox>",
                 "warning",
             )
-    return file
+
+
+@LABEL_FORMATS.register_module("dior")
+class Dior(RoLabelImg):
+    """Four named corners."""
+
+    fallback = False
+
+    def recognise(self, sample: FileSample) -> int:
+        return _DIOR_CORNERS[0] in sample.tags
 
 
 def _holds_rotation(part: Element) -> bool:

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmext.registry import LABEL_FORMATS
+
+from ..io.images import image_size
 from ..messages import quote
 from .base import NUMBER, BadObject, LabelFile, RawObject
+from .class_place import are_fractions, class_places
+from .label_format import ImageObjects, LabelFormat
+from .sample import FileSample
 from .text_rows import corner_fields, read_rows
 
 MAX_CLASSES = 10_000
 
 _LAYOUT = "class_index x1 y1 x2 y2 x3 y3 x4 y4"
-# A box that the border cuts may reach well outside the image.
-_LARGEST_FRACTION = 2
 _OTHER_KINDS = {
     5: "That is an upright YOLO box, which has no angle: export the labels as YOLO OBB",
     6: "A centre, a size and an angle have no agreed units: export the labels as YOLO OBB",
@@ -19,9 +23,53 @@ _OTHER_KINDS = {
 }
 
 
-def read(path: Path) -> LabelFile:
-    """Read one image's file, with the coordinates as they stand. A tag is the class index."""
-    return read_rows(path, _parse)
+@LABEL_FORMATS.register_module("yolo")
+class Yolo(LabelFormat):
+    """A tag is the class index. Most objects decide the units, so that one slip cannot."""
+
+    suffixes = (".txt",)
+    fallback = True
+    numbered_classes = True
+
+    def recognise(self, sample: FileSample) -> int:
+        return sum("first" in class_places(fields) for fields in sample.rows)
+
+    def read(self, file: LabelFile) -> None:
+        read_rows(file, _parse)
+
+    def check_split(self, files: Sequence[LabelFile]) -> None:
+        votes = [are_fractions(one.corners) for file in files for one in file.objects]
+        _keep_units(files, normalised=2 * sum(votes) >= len(votes))
+
+    def to_pixels(self, file: LabelFile, image: Path) -> None:
+        if file.notes.get("normalised") and file.objects:
+            file.scale(*image_size(image))
+        file.in_pixels = True
+
+    def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
+        (image,) = images
+        rows = zip(image.class_ids, (image.corners / image.size).reshape(-1, 8), strict=True)
+        return "".join(f"{n} {' '.join(f'{x:.8f}' for x in row)}\n" for n, row in rows)
+
+
+@LABEL_FORMATS.register_module("yolo-pixels")
+class YoloPixels(Yolo):
+    """YOLO that is known to be in pixels."""
+
+    name = "yolo"
+
+    def check_split(self, files: Sequence[LabelFile]) -> None:
+        pass
+
+
+@LABEL_FORMATS.register_module(["yolo-normalised", "yolo-normalized"])
+class YoloNormalised(Yolo):
+    """YOLO that is known to be in fractions."""
+
+    name = "yolo"
+
+    def check_split(self, files: Sequence[LabelFile]) -> None:
+        _keep_units(files, normalised=True)
 
 
 def _parse(fields: list[str], line: str, number: int) -> RawObject:
@@ -41,37 +89,18 @@ def _parse(fields: list[str], line: str, number: int) -> RawObject:
     return RawObject(corner_fields(fields[1:], _LAYOUT), (str(int(index)),), number)
 
 
-def are_fractions(corners: Sequence[float]) -> bool:
-    """Tell whether coordinates are small enough to be fractions of the image."""
-    return max(map(abs, corners)) <= _LARGEST_FRACTION
-
-
-def mostly_fractions(files: Sequence[LabelFile]) -> bool:
-    """Tell whether a split is normalised. Most objects decide, so that one slip cannot."""
-    votes = [are_fractions(one.corners) for file in files for one in file.objects]
-    return 2 * sum(votes) >= len(votes)
-
-
-def drop_other_units(file: LabelFile, normalised: bool) -> None:
+def _keep_units(files: Sequence[LabelFile], normalised: bool) -> None:
     """Turn each object that is not in the split's units into an error."""
     units = ["pixels", "fractions of the image"]
-    kept = []
-    with file.recording_errors():
-        for one in file.objects:
-            with file.at(one.line):
-                if any(one.corners) and are_fractions(one.corners) != normalised:
-                    raise BadObject(
-                        f"these coordinates look like {units[not normalised]}, but the split's "
-                        f"are {units[normalised]}. Correct the line"
-                    )
-                kept.append(one)
-    file.objects = kept
-
-
-def scale(file: LabelFile, width: int, height: int) -> None:
-    """Turn fractions into pixels."""
-    sides = (width, height) * 4
-    file.objects = [
-        one._replace(corners=[value * side for value, side in zip(one.corners, sides, strict=True)])
-        for one in file.objects
-    ]
+    for file in files:
+        file.notes["normalised"] = normalised
+        objects, file.objects = file.objects, []
+        with file.recording_errors():
+            for one in objects:
+                with file.at(one.line):
+                    if any(one.corners) and are_fractions(one.corners) != normalised:
+                        raise BadObject(
+                            f"these coordinates look like {units[not normalised]}, but the "
+                            f"split's are {units[normalised]}. Correct the line"
+                        )
+                    file.objects.append(one)

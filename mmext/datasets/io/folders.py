@@ -18,8 +18,6 @@ IMAGE_SUFFIXES = frozenset(
     )
 )
 
-LABEL_SUFFIXES = frozenset({".txt", ".xml"})
-
 CLASS_LIST = re.compile(r"(?:_?classes|class_?names|labels)\.txt|.*\.names", re.I)
 """The names of files that list classes, one on a line."""
 
@@ -68,12 +66,12 @@ def find_files(
     suffixes: Collection[str],
     kind: str,
     report: Callable[[str], None] = warn,
-    expected: Collection[Path] = (),
+    expected: Callable[[Path], bool] = lambda path: False,
 ) -> dict[str, Path]:
     """Return the files of ``folder`` that have one of ``suffixes`` in any case, by sorted stem.
 
     Hidden files are passed over. ``report`` is told of any other entry that is left out, unless it
-    is among ``expected`` or is part of a data set. ``kind`` names the files in messages.
+    is ``expected``, an image or a sidecar. ``kind`` names the files in messages.
 
     Raises:
         UserError: The folder is missing, has no such file, or has two with one stem.
@@ -81,8 +79,6 @@ def find_files(
     entries = list_folder(folder, kind)
     found: dict[str, Path] = {}
     left_out = []
-    # Images and labels may share a folder.
-    usual = IMAGE_SUFFIXES | LABEL_SUFFIXES
     for path in entries:
         if path.suffix.lower() in suffixes and not path.is_dir():
             first = found.setdefault(stem_of(path), path)
@@ -91,7 +87,7 @@ def find_files(
                     f"{first} and {path.name} have the same name but for the suffix, and images "
                     "are paired with labels by that name. Remove or rename one."
                 )
-        elif not (path.suffix.lower() in usual or is_sidecar(path.name) or path in expected):
+        elif not (path.suffix.lower() in IMAGE_SUFFIXES or is_sidecar(path.name) or expected(path)):
             left_out.append(path.name)
     if not found:
         holds = f"only {format_names([path.name for path in entries])}" if entries else "nothing"
