@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from mmext.ops.runtime.dispatch import untraced
 
+from .compiled import has_compiled_part
 from .overhead import hook_overhead
 
 # Of a batch's large tensors, about this many rows and columns are read.
@@ -57,16 +58,10 @@ def step_digests(model: nn.Module, *, compiled: bool) -> Iterator[list[dict[str,
             if weight.requires_grad and type(weight) is nn.Parameter:
                 hook = partial(add, "gradient", name)
                 hooks.callback(weight.register_hook(hook).remove)
-        if not compiled and not any(map(_is_compiled, model.modules())):
+        if not compiled and not has_compiled_part(model):
             # A hook on a module itself would turn batch-norm folding off.
             hooks.enter_context(register_module_forward_hook(after_forward))
         yield lines
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    # A scripted container has no forward.
-    wrapped = hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
-    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ from mmext.registry import HOOKS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
+from ..base.compiled import has_compiled_part
 from ..base.optimizers import each_wrapper, scales_loss
 from ..base.overhead import hook_overhead
 from ..base.reporting_hook import report_before_stopping
@@ -29,7 +30,7 @@ from .call_sampler import CallSampler
 from .failed_calls import FailedCalls
 from .fallback import Fallback, StepRescue
 from .layer_updates import PATIENCE, LayerUpdates, warn_of_layers_left_out
-from .torch_calls import TorchCalls, can_watch_torch
+from .torch_calls import TorchCalls
 
 
 class OpAccuracyError(UserError):
@@ -216,7 +217,8 @@ class OpAccuracyHook(SamplingHook):
         if self.torch_interval and self._seen[phase] >= self._torch_due.get(phase, 0):
             first = not self._torch_due
             self._torch_due[phase] = self._seen[phase] + self.torch_interval
-            if can_watch_torch(runner.model, runner.cfg.get("compile")):
+            # A compiler fuses these operators, and some releases of torch would run it eagerly.
+            if not (runner.cfg.get("compile") or has_compiled_part(runner.model)):
                 self._torch_checked = set()
             elif first:
                 runner.logger.info(

@@ -101,14 +101,6 @@ class TorchCalls(TorchDispatchMode):
         return result
 
 
-def can_watch_torch(model: torch.nn.Module, compile_setting: Any) -> bool:
-    """A compiled model fuses these operators, and some releases of torch run it eagerly here."""
-    return not compile_setting and not any(
-        hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-        for module in model.modules()
-    )
-
-
 def _is_learnt_in_half(value: Any) -> bool:
     """Masks and other constants are often exact."""
     return is_half(value) and value.requires_grad

@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 from mmext.compat.patching import patch
 from mmext.engine.dist import unwrapped
 
+from ..base.compiled import is_compiled
 from ..base.journal import Journal
 from ..base.watched_step import WatchedStep
 from ..layer_tree import Layer, bottleneck, layer_table, roll_up
@@ -62,7 +63,7 @@ class LayerProfiler:
         self, phase: str, step: WatchedStep, device: torch.device, trace: bool = False
     ) -> None:
         """Watch the coming step."""
-        compiled = hasattr(step.method, "_torchdynamo_orig_callable")
+        compiled = is_compiled(step.method)
         compiled |= phase == "train" and bool(self._runner.cfg.get("compile"))
         self.watch = LayerWatch(self._runner.model, device, compiled, trace)
         step.contexts.append(self.watch)

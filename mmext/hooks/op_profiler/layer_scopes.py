@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from mmext.ops.spec import Cost
+from mmext.ops.spec import Cost, nbytes
+
+from ..base.compiled import compiled_entries
 
 # The ways to run a layer itself. A convolution with a folded batch norm is entered by the last.
 CALLS = ("_compiled_call_impl", "_call_impl", "forward", "_conv_forward")
@@ -42,9 +44,10 @@ def entries(model: nn.Module) -> Iterator[tuple[Any, dict[str, Scope]]]:
         if name.startswith(compiled):
             continue
         scope = Scope(name, type(module).__name__)
-        if call := _compiled_call(module):
+        # A whole step that is compiled does not come here, and this one may be of another phase.
+        if calls := [call for call in compiled_entries(module) if not call.endswith("_step")]:
             compiled += (f"{name}." if name else "",)
-            yield module, {call: scope if name else scope.work("<compiled>")}
+            yield module, dict.fromkeys(calls, scope if name else scope.work("<compiled>"))
             continue
         methods = {m: scope.work(work) for m, work in _WORK.items() if hasattr(module, m)}
         if name:
@@ -75,8 +78,8 @@ def call_costs(module: nn.Module, args: Any, result: Any) -> tuple[Cost, Cost] |
     elif isinstance(module, nn.MultiheadAttention):
         flops = _attention_flops(module, args[0], args[1])
     read = [*inputs, *weights]
-    moved = sum(map(_bytes, [*read, *outputs]))
-    gradients = sum(_bytes(tensor) for tensor in read if tensor.requires_grad)
+    moved = nbytes(*read, *outputs)
+    gradients = nbytes(*(tensor for tensor in read if tensor.requires_grad))
     return Cost(moved, flops), Cost(moved + gradients, flops * products)
 
 
@@ -86,10 +89,6 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
     elif depth and isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1)
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def _is_idle(module: nn.Module) -> bool:
@@ -104,14 +103,6 @@ def _attention_flops(module: nn.MultiheadAttention, args: Any, kwargs: Mapping[s
     keys = key.size(1 if module.batch_first and key.dim() == 3 else 0)
     projections = (2 * query.numel() + key.numel() + value.numel()) * module.embed_dim
     return 2 * (projections + 2 * query.numel() * keys)
-
-
-def _compiled_call(module: nn.Module) -> str | None:
-    if module._compiled_call_impl is not None:
-        return "_compiled_call_impl"
-    return (
-        "_call_impl" if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable") else None
-    )
 
 
 @functools.cache

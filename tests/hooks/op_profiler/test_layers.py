@@ -211,6 +211,22 @@ def test_a_compiled_layer_is_one_row_and_is_not_compiled_again(tmp_path):
     assert len(graphs) == watched <= 4  # Each for training and for validation.
 
 
+def test_a_decorated_method_is_compiled_once(tmp_path):
+    graphs = []
+
+    class Decorated(torch.nn.Sequential):
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def forward(self, x):
+            return self[0](x)
+
+    torch.compiler.reset()
+    model = Net()
+    model.neck = Decorated(model.neck)
+    runner = trained(tmp_path, model, {**EVERY, "warmup": 2}, iterations=3)
+    assert {layer for layer, _ in rows(runner, "ms", iter=3) if "neck" in layer} == {"neck"}
+    assert len(graphs) == 2  # For training and for validation.
+
+
 def test_autograds_check_of_changes_in_place_still_holds(tmp_path):
     with pytest.raises(RuntimeError, match=r"neck\.1 kept .* inplace operation"):
         trained(tmp_path, Net(Through(lambda x: x.exp().add_(1))))
