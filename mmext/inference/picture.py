@@ -10,6 +10,7 @@ import torch
 from mmext.evaluation import Detections
 from mmext.structures import boxes_to_corners
 from mmext.visualization.drawing import Outline, class_colour, draw_outlines
+from mmext.visualization.fonts import class_caption
 
 _MIN_SIDE = 512
 
@@ -33,8 +34,9 @@ def detection_picture(
     if image.shape[2:] != (3,):
         image = cv2.merge([np.atleast_3d(image)[..., 0]] * 3)
     corners = boxes_to_corners(torch.from_numpy(found.boxes)).numpy() * (shown / size)
+    names = [class_caption(name, label) for label, name in enumerate(classes)]
     outlines = [
-        Outline(points, class_colour(label)[::-1], f"{classes[label]} {score:.2f}")
+        Outline(points, class_colour(label)[::-1], f"{names[label]} {score:.2f}")
         for points, label, score in zip(corners, found.labels.tolist(), found.scores, strict=True)
     ]
     # A thick line would hide the objects of a shrunken image.

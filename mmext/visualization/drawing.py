@@ -1,15 +1,14 @@
 """Drawing outlines and text on RGB images, with no display and no global state."""
 
 import colorsys
-import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
-import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from .fonts import font_for
 
 Colour = tuple[int, ...]
 
@@ -34,12 +33,6 @@ def class_colour(label: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # Matplotlib, which MMEngine requires, ships this font; a server may have no other.
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
-
-
 def draw_outlines(
     canvas: np.ndarray, outlines: Sequence[Outline], line_width: int, font_size: int
 ) -> None:
@@ -56,12 +49,13 @@ def draw_outlines(
         for line_colour, width in ((_BACKGROUND, line_width + 1), (colour, line_width)):
             cv2.polylines(canvas, points, True, line_colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
-    size, font = canvas.shape[1::-1], _font(font_size)
+    size = canvas.shape[1::-1]
     covered = np.zeros(canvas.shape[:2], bool)
     for corners, colour, tag in outlines:
         on_image = (corners.max(axis=0) > 0).all() and (corners.min(axis=0) < size).all()
         if not tag or not on_image:
             continue
+        font = font_for(tag, font_size)
         width, height = round(font.getlength(tag)) + 4, font_size + 3
         # The middle of the highest side belongs to this box alone; a corner may touch a neighbour.
         middles = (corners + np.roll(corners, 1, axis=0)) / 2
@@ -78,16 +72,17 @@ def draw_outlines(
 
 def draw_caption(words: Sequence[tuple[str, Colour]], width: int, font_size: int) -> np.ndarray:
     """Return a uint8 strip ``[h, width, 3]`` of coloured words, on as many lines as needed."""
-    font, line_height = _font(font_size), round(1.6 * font_size)
+    line_height = round(1.6 * font_size)
     places: list[tuple[float, float]] = []
     x, line = font_size / 2, 0
     for text, _ in words:
-        if places and x + font.getlength(text) > width:
+        length = font_for(text, font_size).getlength(text)
+        if places and x + length > width:
             x, line = font_size / 2, line + 1
         places.append((x, (line + 0.5) * line_height))
-        x += font.getlength(text) + font_size
+        x += length + font_size
     strip = Image.new("RGB", (width, (line + 1) * line_height), _BACKGROUND)
     draw = ImageDraw.Draw(strip)
     for place, (text, colour) in zip(places, words, strict=True):
-        draw.text(place, text, fill=colour, font=font, anchor="lm")
+        draw.text(place, text, fill=colour, font=font_for(text, font_size), anchor="lm")
     return np.array(strip)

@@ -22,6 +22,7 @@ from mmext.structures import RotatedBoxes, boxes_to_corners
 from mmext.utils import UserError
 
 from .drawing import Colour, Outline, class_colour, draw_caption, draw_outlines
+from .fonts import class_caption
 
 _WHITE = (235, 235, 235)
 _GREY = (160, 160, 160)
@@ -150,7 +151,9 @@ class RotatedVisualizer(DetLocalVisualizer):
         colours = _colours(self.bbox_color or meta.get("palette"), max(labels) + 1)
         outlines = []
         for index, label in enumerate(labels):
-            name = classes[label] if label < len(classes) else f"class {label}"
+            name = (
+                class_caption(classes[label], label) if label < len(classes) else f"class {label}"
+            )
             name, colour = ("(ignored)", _GREY) if ignored else (name, colours[label])
             legend[name] = colour
             tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""

@@ -13,11 +13,13 @@ from mmext.utils import UserError, atomic_write
 from mmext.utils.text import printable
 from mmext.visualization.drawing import (
     MAX_COORDINATE,
+    Colour,
     Outline,
     class_colour,
     draw_caption,
     draw_outlines,
 )
+from mmext.visualization.fonts import class_caption
 
 from .annotations import SplitAnnotations, evenly_spaced
 
@@ -47,7 +49,7 @@ def draw_sheet(annotations: Sequence[tuple[SplitAnnotations, Faults]], path: Pat
     columns = math.ceil(len(cells) / math.ceil(len(cells) / _COLUMNS))
     cells += [np.zeros_like(cells[0])] * (-len(cells) % columns)
     rows = [np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)]
-    legend = [(_shorten(name), class_colour(i)) for i, name in enumerate(names) if name in shown]
+    legend = [_caption(name, names) for name in names if name in shown]
     sheet = np.vstack([draw_caption(legend, rows[0].shape[1], _FONT + 3), *rows])
     try:
         with atomic_write(path) as partial:
@@ -125,13 +127,12 @@ def _draw_cell(
     marked: list[Outline] = []
     plain: list[Outline] = []
     for row, points in zip(rows[seen], corners[seen], strict=True):
-        name = _class_name(anns, row)
         if fault := next((fault for fault, mask in faults.items() if mask[row]), None):
             marked.append(Outline(points, _RED, fault))
         else:
-            colour = class_colour(names.index(name)) if name in names else _WHITE
+            caption, colour = _caption(_class_name(anns, row), names)
             first = all(outline.colour != colour for outline in plain if outline.tag)
-            plain.append(Outline(points, colour, _shorten(name) if first else ""))
+            plain.append(Outline(points, colour, caption if first else ""))
     draw_outlines(canvas, marked + plain, 1, _FONT - 1)
 
     title = f"{anns.name}: {_shorten(anns.images[image].path.name)}"
@@ -140,8 +141,8 @@ def _draw_cell(
     words += [(f"{count} {fault}", _RED) for fault, count in counts.items() if count]
     if pixels is None:
         words.append(("cannot be read", _RED))
-    caption = draw_caption(words, _WIDTH, _FONT)[: round(1.6 * _FONT)]
-    return np.pad(np.vstack([caption, canvas]), ((0, _GAP), (0, _GAP), (0, 0)))
+    heading = draw_caption(words, _WIDTH, _FONT)[: round(1.6 * _FONT)]
+    return np.pad(np.vstack([heading, canvas]), ((0, _GAP), (0, _GAP), (0, 0)))
 
 
 def _visible_region(
@@ -161,6 +162,13 @@ def _visible_region(
 def _class_name(anns: SplitAnnotations, row: int) -> str:
     label = anns.labels[row]
     return anns.classes[label] if 0 <= label < len(anns.classes) else f"label {label}"
+
+
+def _caption(name: str, names: Sequence[str]) -> tuple[str, Colour]:
+    if name not in names:
+        return name, _WHITE
+    label = names.index(name)
+    return class_caption(_shorten(name), label), class_colour(label)
 
 
 def _shorten(text: str) -> str:

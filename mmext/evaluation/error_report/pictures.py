@@ -10,6 +10,7 @@ from PIL import Image
 
 from mmext.structures import boxes_to_corners
 from mmext.visualization.drawing import Outline, draw_caption, draw_outlines
+from mmext.visualization.fonts import class_caption
 
 from ..instances import Detections, GroundTruth
 from ..outcomes import FALSE_ALARMS, MISSES, MatchOutcome
@@ -47,7 +48,8 @@ def draw_errors(
     ):
         corners = boxes_to_corners(torch.tensor(boxes.boxes, dtype=torch.float64)).numpy() * zoom
         for index in np.flatnonzero(np.isin(results, kinds)):
-            tag = f"{classes[boxes.labels[index]]}: {MatchOutcome(results[index]).words}"
+            label = boxes.labels[index]
+            tag = f"{class_caption(classes[label], label)}: {MatchOutcome(results[index]).words}"
             outlines.append(Outline(corners[index], COLOURS[name], tag if len(kinds) > 1 else ""))
 
     drawn = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
