@@ -198,3 +198,15 @@ def test_hit_uav_has_its_published_counts():
     labels = [label for index in range(len(dataset)) for label in dataset.get_cat_ids(index)]
     assert (len(dataset), np.bincount(labels).tolist()) == (100, [443, 136, 30, 5])
     assert dataset[0]["img"].shape == (512, 640, 3)
+
+
+def test_it_takes_the_arguments_of_mmrotate(tmp_path):
+    add(tmp_path, "a.PNG")
+    add(tmp_path, "b.jpg", "")
+    dataset = load(tmp_path, img_shape=(1024, 512), img_suffix="png", diff_thr=100)
+    (item,) = dataset
+    assert (item["height"], item["width"], item["img"].shape) == (1024, 512, (48, 64, 3))
+    with pytest.raises(UserError, match=r"img_suffix='jpg' would leave out .*a\.PNG"):
+        load(tmp_path, img_suffix="jpg")
+    with pytest.raises(UserError, match="img_shape"):
+        load(tmp_path, img_shape=1024)

@@ -18,7 +18,7 @@ from tests.datasets.label_files import label_text, write
 # isort: split
 from mmdet.structures import DetDataSample
 
-BOXES, LABELS = np.array([[64.0, 50, 60, 20, 0.5]] * 2) + [[0], [1]], np.array([0, 1])
+BOXES, LABELS = np.array([[30, 50, 40, 20, 0.5], [95, 50, 40, 20, 0.5]]), np.array([0, 1])
 BLACK = np.zeros((100, 128, 3), np.uint8)
 
 

@@ -50,11 +50,22 @@ def check_positions(anns: SplitAnnotations) -> Iterator[Problem]:
             f"{found} The labels reach {far[0]:.2g} times the width and {far[1]:.2g} times the "
             f"height. {_SCALE_REMEDY}",
         )
-    elif not stated and _is_large_sample(anns, measured) and extent.max() < 0.7:
+    elif not stated and _is_large_sample(anns, measured):
+        yield from _check_top_left(anns, measured, extent)
+
+
+def _check_top_left(
+    anns: SplitAnnotations, measured: np.ndarray, centres: np.ndarray
+) -> Iterator[Problem]:
+    """Warn if the objects, whose centres are given as fractions, keep to the top left."""
+    sizes = anns.sizes[anns.image_index[measured]]
+    reach = (anns.corners[measured].max(axis=1) / sizes).max(axis=0)
+    # Photographs of one object have it in the middle, and far from the right and the bottom too.
+    if centres.max() < 0.7 and reach.max() < 0.8 and np.median(centres, axis=0).max() < 0.42:
         yield warning(
             "scale",
-            f"{anns.name}: all {total} objects lie in the left {extent[:, 0].max():.0%} and the "
-            f"top {extent[:, 1].max():.0%} of their images, as labels of smaller images would. "
+            f"{anns.name}: all {len(centres)} objects lie in the left {reach[0]:.0%} and the "
+            f"top {reach[1]:.0%} of their images, as labels of smaller images would. "
             f"If the boxes miss their objects: {_SCALE_REMEDY[0].lower()}{_SCALE_REMEDY[1:]}",
         )
 
