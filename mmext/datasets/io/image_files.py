@@ -18,6 +18,7 @@ from mmext.utils.text import format_names, printable
 
 from ..messages import warn
 from .folders import IMAGE_SUFFIXES
+from .stretch import swap_red_and_blue
 
 # File systems allow 255 bytes, and a number, a tile's place and a suffix may follow.
 _NAME_BYTES = 200
@@ -106,13 +107,27 @@ def _key(name: str) -> str:
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
-    """Write an image whole, in the format of the path's suffix."""
-    # cv2.imwrite gives no reason for a failure, and on Windows takes only ASCII paths.
-    encoded, data = cv2.imencode(path.suffix, image)
-    if not encoded:
-        raise UserError(f"OpenCV cannot encode {path}. Choose a smaller size or another format.")
+    """Write an image whole, in the format of the path's suffix.
+
+    Only TIFF holds more than three channels. ``bands=(1, 2, 3, 4, ...)`` reads them back.
+    """
+    data: bytes | memoryview
+    if image.ndim == 3 and image.shape[2] > 3:
+        if path.suffix.lower() not in (".tif", ".tiff"):
+            raise UserError(f"{path}: only TIFF holds {image.shape[2]} bands. Choose that format.")
+        from .gdal import encode_tiff
+
+        data = encode_tiff(image[..., swap_red_and_blue(range(image.shape[2]))])
+    else:
+        # cv2.imwrite gives no reason for a failure, and on Windows takes only ASCII paths.
+        encoded, array = cv2.imencode(path.suffix, image)
+        if not encoded:
+            raise UserError(
+                f"OpenCV cannot encode {path}. Choose a smaller size or another format."
+            )
+        data = array.data
     with atomic_write(path) as partial:
-        partial.write_bytes(data.data)
+        partial.write_bytes(data)
 
 
 @contextmanager

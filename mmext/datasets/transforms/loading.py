@@ -14,28 +14,41 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
 from ..io.images import read_image
+from ..io.stretch import ReadOptions, ValueRange
 
 
 @TRANSFORMS.register_module()
 class LoadImage(BaseTransform):
     """Read ``img_path`` into ``img`` (uint8 BGR ``[H, W, 3]``), ``img_shape`` and ``ori_shape``.
 
-    For 8-bit files this equals ``LoadImageFromFile``. That step keeps the top 8 of 16 bits, which
-    leaves a 12-bit or raw thermal image almost flat; this one can spread the values in use.
+    For 8-bit PNG and JPEG this equals ``LoadImageFromFile``. That step misreads many TIFFs, and
+    keeps the top 8 of 16 bits, which leaves a 12-bit or raw thermal image almost flat. This one can
+    spread the values in use. No-data is left out of an image's own range, and becomes 0.
 
     Args:
         value_range: The values of a 16-bit or floating-point image that become 0 and 255:
-            ``(low, high)``, or ``'image'`` for each image's own least and greatest value. None
-            means ``(0, 65535)`` for 16 bits, and refuses other types. 8-bit images never change.
+            ``(low, high)``, such a pair for each band, or ``'image'`` for each image's own least
+            and greatest value. None means all that an unsigned type of up to 16 bits can hold, and
+            refuses other types. 8-bit images never change.
+        bands: The bands, counted from 1, that serve as red, green and blue, as in ``(4, 1, 2)``.
+            One band gives grey. Bands after the third become further channels of ``img``. None
+            means the file's own colours, or else its first three bands.
+        percentiles: As in ``(2, 98)``: stretch each band of each image between these percentiles
+            of its values, so that a few glints do not darken the rest.
+
+    Attributes:
+        options: The three arguments, checked, and ``options.channels``.
     """
 
-    def __init__(self, value_range: Sequence[float] | str | None = None) -> None:
-        self.value_range: tuple[float, float] | None = None
-        self.per_image = value_range == "image"
-        if value_range is not None and not self.per_image:
-            self.value_range = Arguments(self).interval("value_range (unless 'image')", value_range)
-            if self.value_range[0] == self.value_range[1]:
-                raise Arguments(self).error("value_range", "wider than one value", value_range)
+    def __init__(
+        self,
+        value_range: ValueRange = None,
+        bands: Sequence[int] | None = None,
+        percentiles: Sequence[float] | None = None,
+    ) -> None:
+        self.options = ReadOptions.of(value_range, bands, percentiles, owner=self)
+        self.per_image = self.options.value_range == "image"
+        self.value_range = None if self.per_image else self.options.value_range
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the image.
@@ -44,10 +57,10 @@ class LoadImage(BaseTransform):
             results: The pipeline's dict, with ``img_path``.
 
         Returns:
-            The same dict, with ``img`` (uint8 ``[H, W, 3]``), and ``img_shape`` and ``ori_shape``
+            The same dict, with ``img`` (uint8 ``[H, W, C]``), and ``img_shape`` and ``ori_shape``
             as ``(H, W)``.
         """
-        image = read_image(results["img_path"], "image" if self.per_image else self.value_range)
+        image = read_image(results["img_path"], **vars(self.options))
         results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
         return results
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from mmext.datasets import image_size, read_image
-from mmext.datasets.io import images
+from mmext.datasets.io import decoded, source, tiff
 from mmext.utils import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
@@ -16,8 +16,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 @pytest.fixture(params=["small", "large"])
 def either_route(request, monkeypatch):
     if request.param == "large":
-        monkeypatch.setattr(images, "_LARGE_PIXELS", 0)
-        monkeypatch.setattr(images, "_STRIP_PIXELS", 200)
+        monkeypatch.setattr(decoded, "_LARGE_PIXELS", 0)
+        monkeypatch.setattr(source, "CHUNK_PIXELS", 200)
 
 
 def saved(format, **options):
@@ -50,18 +50,21 @@ def test_the_size_is_that_of_the_turned_image(tmp_path, format):
         (tmp_path / "a").write_bytes(saved(format, exif=exif))
         size = image_size(tmp_path / "a")
         assert size == read_image(tmp_path / "a").shape[1::-1]
-        if format == "JPEG":
-            assert size == ((24, 40) if orientation > 4 else (40, 24))
+        assert size == ((24, 40) if orientation > 4 else (40, 24))
+        if format != "WEBP":  # Whether OpenCV turns it depends on its version.
+            by_opencv = cv2.imdecode(np.fromfile(tmp_path / "a", np.uint8), cv2.IMREAD_COLOR)
+            assert np.array_equal(read_image(tmp_path / "a"), by_opencv)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"])
 def test_the_size_and_its_limit_come_from_the_header(tmp_path, monkeypatch, format):
     (tmp_path / "a").write_bytes(saved(format))
-    monkeypatch.delattr(images, "_decode")
+    monkeypatch.delattr(decoded.DecodedSource, "_pixels")
+    monkeypatch.delattr(tiff.TiffSource, "read")
     assert image_size(tmp_path / "a") == (40, 24)
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 40 * 24 - 1)
+    monkeypatch.setattr(source, "MAX_IMAGE_PIXELS", 40 * 24 - 1)
     with pytest.raises(UserError, match="40 x 24 pixels is past the limit"):
-        image_size(tmp_path / "a")
+        read_image(tmp_path / "a")
 
 
 def test_sizes_past_pillows_own_limit(tmp_path):
@@ -87,7 +90,7 @@ def test_a_cut_file_is_refused(tmp_path, format):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "BMP"])
 def test_fuzzed_headers_give_an_image_or_a_message(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10**6)
+    monkeypatch.setattr(source, "MAX_IMAGE_PIXELS", 10**6)
     rng, accepted, refused = np.random.default_rng(0), 0, []
     for _ in range(60):
         data = np.frombuffer(saved(format), np.uint8).copy()

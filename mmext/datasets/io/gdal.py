@@ -1,0 +1,117 @@
+"""Opening a user's file with rasterio: only that local file, quietly, and with a bounded cache."""
+
+import contextlib
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from affine import Affine
+from rasterio.crs import CRS
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.session import DummySession
+
+from mmext.utils import UserError
+from mmext.utils.files import PathLike
+
+# A row of 1,024-pixel tiles across 80,000 pixels of 8-bit colour. GDAL's own limit is 5% of memory.
+_CACHE_BYTES = 2**28
+# By the file's first bytes. Left to itself, GDAL would also take a VRT, which can name any URL.
+_DRIVERS = {
+    b"II": "GTiff",
+    b"MM": "GTiff",
+    b"\xff\xd8": "JPEG",
+    b"\x89PNG": "PNG",
+    b"BM": "BMP",
+    b"GIF8": "GIF",
+    b"RIFF": "WEBP",
+    b"\0\0\0\x0cjP": "JP2OpenJPEG",
+    b"P5": "PNM",
+    b"P6": "PNM",
+}
+
+
+@contextlib.contextmanager
+def gdal_calls(path: PathLike, sidecars: bool = False) -> Iterator[None]:
+    """Hold GDAL's settings for the calls in this block, and turn their failure into a message.
+
+    Args:
+        path: The file that a message names.
+        sidecars: Whether GDAL sees the files beside it. It opens ``.ovr`` and ``.msk`` files with
+            any driver, so pixels are read without. In neither case is the folder listed.
+    """
+    listing = "TRUE" if sidecars else "EMPTY_DIR"
+    try:
+        with rasterio.Env(
+            session=DummySession(), GDAL_CACHEMAX=_CACHE_BYTES, GDAL_DISABLE_READDIR_ON_OPEN=listing
+        ):
+            yield
+    except (RasterioError, UnicodeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise UserError(
+            f"{path}: damaged, or not an image that GDAL reads ({cause}). Replace or remove it."
+        ) from None
+
+
+@contextlib.contextmanager
+def open_dataset(path: PathLike, driver: str = "GTiff", **options: str) -> Iterator[Any]:
+    """Open a rasterio dataset for reading. Enter it inside :func:`gdal_calls`."""
+    path = Path(path).absolute()  # A relative name could be taken for a URL.
+    with contextlib.ExitStack() as stack:
+        # GDAL keeps /vsi... for file systems of its own, and rasterio takes only UTF-8 names.
+        if re.search("^/vsi|[\ud800-\udfff]", str(path)):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            link = Path(folder, "image" + path.suffix.encode("ascii", "replace").decode())
+            for target, name in zip(
+                [path, *_sidecars(path)], [link, *_sidecars(link)], strict=True
+            ):
+                if not name.is_symlink():
+                    name.symlink_to(target)
+            path = link
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NotGeoreferencedWarning)
+            dataset = rasterio.open(path, driver=driver, **options)
+        with contextlib.closing(dataset):
+            yield dataset
+
+
+def encode_tiff(pixels: np.ndarray) -> bytes:
+    """Return a lossless TIFF of ``[H, W, bands]``, with no band tagged as alpha."""
+    bands = pixels.transpose(2, 0, 1)
+    shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
+    options = {"photometric": "minisblack", "compress": "deflate", "predictor": 2, "zlevel": 1}
+    with warnings.catch_warnings(), rasterio.MemoryFile() as memory:
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+        with memory.open(driver="GTiff", dtype=bands.dtype, **shape, **options) as file:
+            file.write(bands)
+        return memory.read()
+
+
+def read_georeferencing(path: PathLike) -> tuple[Affine | None, CRS | None]:
+    """Return the transform from stored pixels to the map, and the map's coordinate system."""
+    with open(path, "rb") as file:
+        start = file.read(8)
+    driver = next((name for magic, name in _DRIVERS.items() if start.startswith(magic)), None)
+    may_hold_it = driver in ("GTiff", "JP2OpenJPEG")
+    if driver is None or not (may_hold_it or any(map(os.path.exists, _sidecars(Path(path))))):
+        return None, None
+    with gdal_calls(path, sidecars=True), open_dataset(path, driver) as dataset:
+        transform, crs = dataset.transform, dataset.crs
+    if transform.is_identity or transform.is_degenerate:
+        return None, None
+    return transform, crs or None
+
+
+def _sidecars(path: Path) -> list[Path]:
+    """Return the names that its ``.aux.xml`` and its world file may have."""
+    kind = path.suffix[1:]
+    suffixes = [f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld"]
+    cased = [case(suffix) for suffix in suffixes for case in (str.lower, str.upper)]
+    return [Path(f"{path}.aux.xml"), *map(path.with_suffix, cased)]
