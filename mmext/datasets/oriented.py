@@ -1,5 +1,6 @@
 """A data set of images with oriented labels, in any of the formats that mmext reads."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mmext.utils.text import format_names
 
 from .discovery.splits import Split
 from .io.folders import WHERE_DATA_IS
+from .io.image_files import distinct_names
 from .labels import Labels
 from .messages import warn
 from .reading import LabelledImage, SplitLabels, read_split
@@ -26,14 +28,20 @@ class OrientedDataset(BaseDataset):
     """Images with DOTA, YOLO OBB, roLabelImg, HRSC2016, DIOR-R or COCO labels, in sorted order.
 
     Every label file is read and checked at once, so a broken one stops a run before it trains.
-    An item has ``img_id`` (the file's stem), ``img_path``, ``file_name`` and, in a labelled split,
-    ``instances``: dicts of ``bbox`` (eight corner coordinates), ``bbox_label`` and ``ignore_flag``.
+    An item has ``img_id`` (the file's stem, with its folder where stems repeat), ``img_path``,
+    ``file_name`` and, in a labelled split, ``instances``: dicts of ``bbox`` (eight corner
+    coordinates), ``bbox_label`` and ``ignore_flag``.
     It has ``stated_size`` if its label file gives the image's width and height.
 
     Args:
         format: As in :func:`read_split`; None finds it from the files.
         image_list: A text file under ``data_root`` that names the images to use.
         subset: ``'val'`` for a stable fifth of the images, ``'train'`` for the rest.
+        recursive: Read the image folder's subfolders too, with their labels in the label folder's.
+        more: Further folders of the split. Each is a dict with its own ``ann_file`` and
+            ``data_prefix``, and perhaps ``image_list`` and ``recursive``.
+        class_list: A ``data.yaml`` or ``classes.txt`` under ``data_root``, if it is not near the
+            labels.
         diff_thr: Objects of a higher difficulty are ignored. By default training uses all objects,
             as the published recipes do, and ``test_mode`` ignores all difficult ones, as the DOTA
             devkit does.
@@ -62,12 +70,18 @@ class OrientedDataset(BaseDataset):
         format: str | None = None,
         image_list: str | None = None,
         subset: str | None = None,
+        recursive: bool = False,
+        more: Sequence[Mapping[str, Any]] = (),
+        class_list: str | None = None,
         diff_thr: int | None = None,
         **kwargs: Any,
     ) -> None:
         self.format = format
         self.image_list = image_list
         self.subset = subset
+        self.recursive = recursive
+        self.more = more
+        self.class_list = class_list
         self.diff_thr = diff_thr
         self._found_classes = False
         super().__init__(**kwargs)
@@ -85,6 +99,26 @@ class OrientedDataset(BaseDataset):
             Path(self.ann_file) if self.ann_file else None,
             Path(self.data_root or "", self.image_list) if self.image_list else None,
             self.subset,
+            self.recursive,
+            tuple(map(self._part, self.more)),
+            Path(self.data_root or "", self.class_list) if self.class_list else None,
+        )
+
+    def _part(self, part: Mapping[str, Any]) -> Split:
+        keys = {"ann_file", "data_prefix", "image_list", "recursive"}
+        prefix = part.get("data_prefix") if isinstance(part, Mapping) else None
+        if not (isinstance(prefix, Mapping) and "img_path" in prefix and keys.issuperset(part)):
+            raise UserError(
+                f"{type(self).__name__}: more has the entry {part!r}. Write it as more=[dict("
+                "ann_file='labels/june', data_prefix=dict(img_path='images/june'))]; an entry may "
+                "also have image_list and recursive."
+            )
+        root = Path(self.data_root or "")
+        return Split(
+            root / prefix["img_path"],
+            root / part["ann_file"] if part.get("ann_file") else None,
+            root / part["image_list"] if part.get("image_list") else None,
+            recursive=part.get("recursive", False),
         )
 
     def read(self) -> SplitLabels:
@@ -114,12 +148,15 @@ class OrientedDataset(BaseDataset):
         found.raise_errors()
         if self._metainfo.get("classes") is None:
             self._adopt_classes(found)
-        if not self.ann_file:
-            return [_describe(image) for image in found.images]
-        return [
-            {**_describe(image), "instances": self._instances(image.labels)}
-            for image in found.images
-        ]
+        names = [image.path.stem for image in found.images]
+        # Results are kept by these names.
+        if len(set(names)) < len(names):
+            names = distinct_names([image.path for image in found.images])
+        items = list(map(_describe, found.images, names))
+        if self.ann_file:
+            for item, image in zip(items, found.images, strict=True):
+                item["instances"] = self._instances(image.labels)
+        return items
 
     def _adopt_classes(self, found: SplitLabels) -> None:
         remedy = "Name them in metainfo=dict(classes=...)"
@@ -216,10 +253,10 @@ class OrientedDataset(BaseDataset):
         return data
 
 
-def _describe(image: LabelledImage) -> dict[str, Any]:
+def _describe(image: LabelledImage, name: str) -> dict[str, Any]:
     path = image.path
     size = {"stated_size": image.stated_size} if image.stated_size else {}
-    return {"img_id": path.stem, "img_path": str(path), "file_name": path.name, **size}
+    return {"img_id": name, "img_path": str(path), "file_name": path.name, **size}
 
 
 def _check_unmoved(boxes: RotatedBoxes | HorizontalBoxes, item: dict[str, Any]) -> None:

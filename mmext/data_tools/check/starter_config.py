@@ -128,6 +128,8 @@ def plan_starter(
     training, scoring = annotations["train"], "Scores come from the validation split."
     if "val" not in chosen:
         chosen["train"], chosen["val"], scoring = _hold_out(splits["train"], reader, format)
+        if "val" in splits:
+            scoring = f"The validation split has no objects. {scoring}"
     return StarterConfig(
         root=root,
         splits=chosen,
@@ -170,6 +172,8 @@ def _literal(value: Any) -> str:
     """Python source for a value, in which MMEngine finds no ``{{ }}`` to fill in."""
     if isinstance(value, Mapping):
         return f"dict({', '.join(f'{key}={_literal(item)}' for key, item in value.items())})"
+    if isinstance(value, list):
+        return "[\n" + "".join(f"{' ' * 12}{_literal(item)},\n" for item in value) + f"{' ' * 8}]"
     if not isinstance(value, str):
         return repr(value)
     source = json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)

@@ -15,7 +15,7 @@ from ..io.folders import CLASS_LIST, list_folder
 from ..io.text import read_text
 from ..labels import class_key
 from .data_yaml import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
-from .layouts import declared_splits
+from .declared import find_declaration
 from .splits import Split, is_inner_folder
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
@@ -35,6 +35,8 @@ def find_class_list(split: Split) -> ClassList | None:
     Raises:
         UserError: The list is broken, or two in one folder disagree.
     """
+    if split.class_list and (named := _read(split.class_list, named=True)):
+        return named
     for folder in _folders_to_search(split):
         lists = [found for path in list_folder(folder, "data") if (found := _read(path))]
         for other in lists[1:]:
@@ -59,15 +61,18 @@ def _folders_to_search(split: Split) -> Iterator[Path]:
         has_images_beside or is_inner_folder(labels.name) or is_inner_folder(labels.parent.name)
     )
     for folder in labels.parents[:3]:
-        if inside or _declares(folder, labels):
+        if inside or _declares(folder, split):
             yield folder
         inside = inside and is_inner_folder(folder.name)
 
 
-def _declares(folder: Path, labels: Path) -> bool:
+def _declares(folder: Path, split: Split) -> bool:
     # The folder may be unrelated to the data set, so its errors are not reported.
     with contextlib.suppress(UserError):
-        return any(split.labels == labels for _, split in declared_splits(folder))
+        if declaration := find_declaration(folder):
+            own = [path.absolute() for path in (split.images, split.image_list) if path]
+            places = (place for places in declaration.places.values() for place in places)
+            return any(path.is_relative_to(place) for place in places for path in own)
     return False
 
 
@@ -75,8 +80,11 @@ def _class_keys(found: ClassList) -> dict[int, str]:
     return {index: class_key(name) for index, name in found.names.items()}
 
 
-def _read(path: Path) -> ClassList | None:
-    if CLASS_LIST.fullmatch(path.name) and path.is_file():
+def _read(path: Path, named: bool = False) -> ClassList | None:
+    """Read a list of classes, which unless the user ``named`` it must look like one."""
+    if named:
+        names = (_yaml_names if path.suffix.lower() in (".yaml", ".yml") else _text_names)(path)
+    elif CLASS_LIST.fullmatch(path.name) and path.is_file():
         names = _text_names(path)
     else:
         names = _yaml_names(path) if describes_data(path) else {}

@@ -1,5 +1,6 @@
 """The outer keys of a YAML file such as ``data.yaml``, as nodes, with limits."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ MAX_LIST_BYTES = 2**20
 MAX_ALIASES = 100
 MAX_VALUES = 25_000
 """The most keys and values: enough for the most classes, each with its index."""
+
+_CLASS_KEY = re.compile(r"""^["']?(?:names|nc)["']?[ \t\xa0]*:""", re.M)
 
 
 class _LimitedLoader(yaml.BaseLoader):
@@ -77,6 +80,6 @@ def describes_data(path: Path) -> bool:
     if path.stem.lower() in ("data", "dataset", "classes", "names"):
         return True
     try:
-        return "\nnames:" in "\n" + read_text(path, MAX_LIST_BYTES)
+        return bool(_CLASS_KEY.search(read_text(path, MAX_LIST_BYTES)))
     except UserError:
         return False

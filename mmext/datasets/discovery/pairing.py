@@ -14,9 +14,11 @@ from ..formats.base import LabelFile
 from ..formats.label_format import LabelFormat
 from ..formats.registry import fallback_format, format_of, label_suffixes, sniff_format
 from ..formats.sample import FileSample
-from ..io.folders import IMAGE_SUFFIXES, find_files, is_sidecar, list_folder, stem_of
+from ..io.folders import IMAGE_SUFFIXES, find_files, is_sidecar, key_of, list_folder, stem_of
 from ..problems import Problem, errors_in
-from .splits import Split, listed_names, sibling_labels, validation_stems
+from .image_lists import ImageIndex, is_image_list
+from .selection import select_images
+from .splits import Split, parts_of, sibling_labels
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Pairing:
     orphans: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     _unread: list[Path] = field(default_factory=list)
-    _whole: LabelFile | None = None
+    _wholes: dict[Path, LabelFile] = field(default_factory=dict)
 
     def read(self) -> None:
         """Fill in the attributes.
@@ -46,31 +48,35 @@ class Pairing:
             UserError: A folder or the image list is missing or empty, or the format is ambiguous.
         """
         labels = self.split.labels
-        if labels is None:
-            images = self._find(self.split.images, IMAGE_SUFFIXES, "image")
-            self.pairs = [(images[stem], None) for stem in self._select(images)]
-        elif whole := self._format_of_whole(labels):
+        if labels and (whole := self._format_of_whole(labels)):
             self.format = whole
-            self._read_whole(labels, whole)
+            self._read_wholes(whole)
         else:
-            self._read_folder(labels)
+            self._read_folders()
+
+    @cached_property
+    def parts(self) -> list[Split]:
+        """The split's folders."""
+        return parts_of(self.split)
 
     @cached_property
     def siblings(self) -> list[Path]:
         """The labels of the data set's other splits."""
-        return sibling_labels(self.split.labels) if self.split.labels else []
+        own = dict.fromkeys(part.labels for part in self.parts if part.labels)
+        others = (path for labels in own for path in sibling_labels(labels) if path not in own)
+        return list(dict.fromkeys(others))
 
     @cached_property
     def all_files(self) -> list[LabelFile]:
         """The label files of every split of the data set, to find the classes in."""
         assert self.format is not None
-        if self._whole:
-            return [self._whole, *map(self.format.load, self.siblings)]
+        if self._wholes:
+            return [*self._wholes.values(), *map(self.format.load, self.siblings)]
         paths = list(self._unread)
         for folder in self.siblings:
             # That split reports its own faults when it is read.
             with contextlib.suppress(UserError):
-                paths += _label_files(folder, self.format.suffixes)
+                paths += _label_files(folder, self.format.suffixes, self.split.recursive)
         return [file for _, file in self.pairs if file] + list(map(self.format.load, paths))
 
     def _format_of_whole(self, labels: Path) -> LabelFormat | None:
@@ -86,89 +92,93 @@ class Pairing:
         self.problems.append(Problem(severity, message, kind))
 
     def _find(
-        self, folder: Path, suffixes: Collection[str], kind: str, usual: Collection[str] = ()
+        self, part: Split, kind: str, suffixes: Collection[str], usual: Collection[str] = ()
     ) -> dict[str, Path]:
-        own = [path for path in (self.split.images, self.split.labels) if path]
-        expected = {*own, *(path.parent for path in own)}
+        folder = part.labels if kind == "label" and part.labels else part.images
 
         def report(text: str) -> None:
             # A folder with both images and labels is scanned twice, but warned of once.
-            if kind == "image" or folder != self.split.images:
+            if kind == "image" or folder != part.images:
                 self._report("warning", "folder", text)
 
         def is_expected(path: Path) -> bool:
             # Images and labels may share a folder.
             suffix = path.suffix.lower()
-            return suffix in usual or path in expected or bool(fallback_format(suffix))
+            if suffix in usual or fallback_format(suffix):
+                return True
+            own = (place for one in self.parts for place in (one.images, one.labels) if place)
+            return any(place.is_relative_to(path) for place in own)
 
-        return find_files(folder, suffixes, kind, report, is_expected)
+        return find_files(folder, suffixes, kind, report, is_expected, part.recursive)
 
-    def _select(self, stems: Collection[str]) -> list[str]:
-        """Return the stems that the image list and the subset leave."""
-        chosen = list(stems)
-        if path := self.split.image_list:
-            listed = listed_names(path)
-            chosen = [stem for stem in stems if stem in listed]
-            if missing := [f"{s[:80]} (line {n})" for s, n in listed.items() if s not in stems]:
-                self._report(
-                    "error",
-                    "no-image",
-                    f"{path}: {len(missing)} name(s) have no image in {self.split.images}: "
-                    f"{format_names(missing)}. Add the images, or delete the lines.",
-                )
-            if not listed:
-                raise UserError(
-                    f"The data set is empty: {path} names no image. List one on each line."
-                )
-        if self.split.subset and chosen:
-            val = validation_stems(chosen)
-            chosen = [stem for stem in chosen if (stem in val) == (self.split.subset == "val")]
-            if not chosen:
-                raise UserError(
-                    f"{self.split.images} has one image, so none can be held out. Add more."
-                )
-        return chosen
-
-    def _read_folder(self, folder: Path) -> None:
-        suffixes = self.format.suffixes if self.format else _suffixes(folder, self.split.images)
-        images = self._find(self.split.images, IMAGE_SUFFIXES, "image", suffixes)
-        files = [
-            path
-            for stem, path in self._find(folder, suffixes, "label").items()
-            if stem in images or _is_label_file(path, self.format)
-        ]
-        self.format = format = self.format or sniff_format(files) or self._blank_format(suffixes)
-        labels = {format.image_stem(path): path for path in files}
-        read = format.load
-        chosen = self._select(images)
-        self.pairs = [(images[s], read(labels[s]) if s in labels else None) for s in chosen]
-        self._unread = [labels[stem] for stem in labels.keys() - set(chosen)]
+    def _read_folders(self) -> None:
+        first = self.split
+        suffixes: Collection[str] = ()
+        if first.labels:
+            suffixes = self.format.suffixes if self.format else _suffixes(first.labels, first)
+        images = {part: self._find(part, "image", IMAGE_SUFFIXES, suffixes) for part in self.parts}
+        labels, orphans = self._match_labels(images, suffixes) if first.labels else ({}, {})
+        found = {part: list(paths.values()) for part, paths in images.items()}
+        chosen = select_images(found, first.subset, self.problems)
+        if not first.labels or not self.format:
+            self.pairs = [(image, None) for image in chosen]
+            return
+        read = self.format.load
+        self.pairs = [(one, read(labels.pop(one)) if one in labels else None) for one in chosen]
+        self._unread = [*labels.values(), *orphans]
         self.unlabelled = [image for image, file in self.pairs if file is None]
         # The two subsets of a folder would each report the same files.
-        if not self.split.image_list and self.split.subset != "val":
-            self.orphans = [path for stem, path in labels.items() if stem not in images]
+        if first.subset != "val":
+            self.orphans = [path for path, part in orphans.items() if not part.image_list]
         if self.orphans:
+            part = orphans[self.orphans[0]]
             self._report(
                 "error",
                 "no-image",
-                f"{folder}: {len(self.orphans)} label file(s) have no image of the same name in "
-                f"{self.split.images}: {_names(self.orphans)}. Add the images, or move these files "
-                "away.",
+                f"{part.labels}: {len(self.orphans)} label file(s) have no image of the same name "
+                f"in {part.images}: {_names(self.orphans, part.labels)}. Add the images, or move "
+                "these files away.",
             )
         if self.unlabelled:
+            part = next(part for part, paths in found.items() if self.unlabelled[0] in paths)
             self._report(
                 "warning",
                 "no-label",
-                f"{self.split.images}: {len(self.unlabelled)} image(s) have no label file in "
-                f"{folder} and count as having no objects: {_names(self.unlabelled)}. An empty "
-                "label file says so without a warning.",
+                f"{part.images}: {len(self.unlabelled)} image(s) have no label file"
+                f"{f' in {part.labels}' if part.labels else ''} and count as having no objects: "
+                f"{_names(self.unlabelled, part.images)}. An empty label file says so without a "
+                "warning.",
             )
+
+    def _match_labels(
+        self, images: dict[Split, dict[str, Path]], suffixes: Collection[str]
+    ) -> tuple[dict[Path, Path], dict[Path, Split]]:
+        """Find the format. Return each image's label file, and the other files with their part."""
+        files = {
+            part: {
+                key: path
+                for key, path in self._find(part, "label", suffixes).items()
+                if key in images[part] or _is_label_file(path, self.format)
+            }
+            for part in self.parts
+            if part.labels
+        }
+        paths = {path: part for part, own in files.items() for path in own.values()}
+        self.format = format = self.format or sniff_format(paths) or self._blank_format(suffixes)
+        labels = {}
+        for part, own in files.items():
+            for key, path in own.items():
+                subfolder = key[: key.rfind("/") + 1]
+                if image := images[part].get(subfolder + format.image_stem(path)):
+                    labels[image] = path
+        used = set(labels.values())
+        return labels, {path: part for path, part in paths.items() if path not in used}
 
     def _blank_format(self, suffixes: Collection[str]) -> LabelFormat:
         """Return the format for files without objects, which decides how classes are found."""
         for folder in self.siblings:
             with contextlib.suppress(UserError):
-                if found := sniff_format(_label_files(folder, suffixes)):
+                if found := sniff_format(_label_files(folder, suffixes, self.split.recursive)):
                     return found
         if found := next(filter(None, map(fallback_format, suffixes)), None):
             return found
@@ -177,58 +187,73 @@ class Pairing:
             "in a config or a command's --format, to be told what is wrong with them."
         )
 
-    def _read_whole(self, path: Path, format: LabelFormat) -> None:
-        folder = self.split.images
-        present = {
-            stem_of(image) + image.suffix.lower(): image
-            for image in list_folder(folder, "image")
-            if image.suffix.lower() in IMAGE_SUFFIXES
-        }
+    def _read_wholes(self, format: LabelFormat) -> None:
+        for path in dict.fromkeys(part.labels for part in self.parts if part.labels):
+            self._wholes[path] = format.load(path)
+            self.problems += self._wholes[path].problems
+        found = {part: self._match_images(part, format) for part in self.parts}
+        ordered = {part: sorted(own, key=stem_of) for part, own in found.items()}
+        labels = {image: file for own in found.values() for image, file in own.items()}
+        chosen = select_images(ordered, self.split.subset, self.problems)
+        self.pairs = [(image, labels[image]) for image in chosen]
 
-        def locate(name: str) -> Path | None:
-            places = (_locate(one, folder, present) for one in format.image_names(name))
-            return next(filter(None, places), None)
+    def _match_images(self, part: Split, format: LabelFormat) -> dict[Path, LabelFile | None]:
+        """Return the images that a part's file names, with their labels."""
+        folder, path = part.images, part.labels
+        entries = list_folder(folder, "image", part.recursive)
+        present = [image for image in entries if image.suffix.lower() in IMAGE_SUFFIXES]
+        if path is None:
+            return dict.fromkeys(present)
+        file, index = self._wholes[path], ImageIndex(present)
 
-        self._whole = file = format.load(path)
-        self.problems += file.problems
-        found: dict[str, tuple[Path, LabelFile]] = {}
+        def locate(name: str) -> list[Path]:
+            places = (_locate(one, folder, index) for one in format.image_names(name))
+            return next(filter(None, places), [])
+
+        found: dict[Path, LabelFile | None] = {}
+        missing = []
         for name, labels in file.images.items():
-            image = locate(name)
-            if image is None:
-                self.orphans.append(folder / name)
-            elif (first := found.setdefault(stem_of(image), (image, labels)))[1] is not labels:
-                self._report(
-                    "error",
-                    "image",
-                    f"{path}: {first[0]} and {name} have the same name but for the folder or the "
-                    "suffix, and results are kept by that name. Rename one.",
-                )
-        self.pairs = [found[stem] for stem in self._select(sorted(found))]
-        if self.orphans:
+            if not (images := locate(name)):
+                missing.append(folder / name)
+            elif len(images) > 1 or found.setdefault(images[0], labels) is not labels:
+                fault = f"could be {images[0]} or {images[-1]}"
+                fault = fault if len(images) > 1 else f"and another entry both lead to {images[0]}"
+                remedy = f"Give each image its path from {folder}"
+                self._report("error", "image", f"{path}: {name} {fault}. {remedy}.")
+        if not file.images and not errors_in(file.problems):
+            raise UserError(f"The data set is empty: {path} lists no images. Export it again.")
+        # A list of images, or another part, may take some from a file that serves all.
+        if missing and not part.image_list and [one.labels for one in self.parts].count(path) == 1:
+            self.orphans += missing
             self._report(
                 "error",
                 "no-image",
-                f"{path}: {len(self.orphans)} image(s) are not in {folder}: "
-                f"{_names(self.orphans)}. Add them, or correct their file_name.",
+                f"{path}: {len(missing)} image(s) are not in {folder}: {_names(missing, folder)}. "
+                "Add them, or correct their file_name.",
             )
-        unlisted = set(present.values()) - {image for image, _ in found.values()}
-        if not file.images and not errors_in(file.problems):
-            raise UserError(f"The data set is empty: {path} lists no images. Export it again.")
-        if unlisted and file.images:
+        unlisted = set(present).difference(found) if file.images else set()
+        if unlisted:
             # The splits may share one image folder.
-            others = (name for other in self.all_files[1:] for name in other.images)
-            self.unlabelled = sorted(unlisted - set(map(locate, others)))
-        if self.unlabelled:
+            others = (
+                name for other in self.all_files if other is not file for name in other.images
+            )
+            unlisted.difference_update(*map(locate, others))
+        if unlisted:
+            self.unlabelled += sorted(unlisted)
             self._report(
                 "warning",
                 "no-label",
-                f"{folder}: {len(self.unlabelled)} image(s) are not listed in {path} and are left "
-                f"out: {_names(self.unlabelled)}. List them to use them as images without objects.",
+                f"{folder}: {len(unlisted)} image(s) are not listed in {path} and are left out: "
+                f"{_names(sorted(unlisted), folder)}. List them to use them as images without "
+                "objects.",
             )
+        return found
 
 
-def _names(paths: list[Path]) -> str:
-    return format_names([path.name[:200] for path in paths])
+def _names(paths: list[Path], folder: Path | None) -> str:
+    """Name files by their paths from ``folder``, or in full if they are elsewhere."""
+    inner = (p.relative_to(folder) if folder and p.is_relative_to(folder) else p for p in paths)
+    return format_names([path.as_posix()[-200:] for path in inner])
 
 
 def _is_label_file(path: Path, format: LabelFormat | None) -> bool:
@@ -236,27 +261,27 @@ def _is_label_file(path: Path, format: LabelFormat | None) -> bool:
     if format and not is_sidecar(path.name) and format.recognise(FileSample(path)):
         return True
     found = format_of(path)
-    return bool(found and found.per_image)
+    return bool(found and found.per_image) and not is_image_list(path)
 
 
-def _label_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    paths = list_folder(folder, "label")
+def _label_files(folder: Path, suffixes: Collection[str], recursive: bool) -> list[Path]:
+    paths = list_folder(folder, "label", recursive)
     return [path for path in paths if path.suffix.lower() in suffixes and not is_sidecar(path.name)]
 
 
-def _suffixes(folder: Path, image_folder: Path) -> Collection[str]:
+def _suffixes(folder: Path, part: Split) -> Collection[str]:
     """Return the suffix of the folder's label files, or all suffixes if it has none."""
     images = {
-        stem_of(path)
-        for path in list_folder(image_folder, "image")
+        key_of(path, part.images)
+        for path in list_folder(part.images, "image", part.recursive)
         if path.suffix.lower() in IMAGE_SUFFIXES
     }
     known = label_suffixes()
     present: set[str] = set()
     paired: set[str] = set()
-    for path in list_folder(folder, "label"):
+    for path in list_folder(folder, "label", part.recursive):
         if (suffix := path.suffix.lower()) in known and suffix not in paired:
-            has_image = stem_of(path) in images
+            has_image = key_of(path, folder) in images
             if (has_image or suffix not in present) and _is_label_file(path, None):
                 present.add(suffix)
                 paired |= {suffix} if has_image else set()
@@ -270,11 +295,11 @@ def _suffixes(folder: Path, image_folder: Path) -> Collection[str]:
     return chosen or sorted(present)[:1] or sorted(known)
 
 
-def _locate(name: str, folder: Path, present: dict[str, Path]) -> Path | None:
+def _locate(name: str, folder: Path, index: ImageIndex) -> list[Path]:
     """Find an image by a name that may be a path on the machine where it was labelled."""
     written = PureWindowsPath(name)
     if len(written.parts) > 1 and not written.anchor and ".." not in written.parts:
         nested = folder.joinpath(*written.parts)
         if os.path.isfile(nested):
-            return nested
-    return present.get(stem_of(Path(written.name)) + written.suffix.lower())
+            return [nested]
+    return index.find(name, folder, written.suffix.lower())

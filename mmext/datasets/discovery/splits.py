@@ -3,15 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mmext.utils import UserError
 
-from ..io.folders import IMAGE_SUFFIXES, stem_of
-from ..io.text import read_lines
 from ..tiling import TILE_SUFFIX
 
 HELD_OUT = 0.2
@@ -23,8 +21,14 @@ LABEL_FOLDERS = re.compile(
     re.I,
 )
 
+PART_FOLDERS = re.compile(r"part[ _-]?\d+", re.I)
+"""The folders into which a download is cut, as DOTA's is."""
+
+# The word stands apart, or before one that says what it is of, as in TrainSet.
 _SPLIT_WORD = re.compile(
-    r"(?<![a-z])(?:trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])", re.I
+    r"(?<![a-z])(?:trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
+    r"(?=(?:set|data|dataset|images?|imgs?|labels?|list)?(?![a-z]))",
+    re.I,
 )
 # Tiles of one image (P1__1024__0___824), and Roboflow's augmented copies of one.
 _DERIVED = re.compile(rf"{TILE_SUFFIX}$|\.rf\.[0-9a-f]+$")
@@ -38,14 +42,21 @@ class Split:
         images: The image folder.
         labels: The label folder or a COCO file; None for a split without labels.
         image_list: A text file that names the images to use, one on a line; None for all.
+            A folder stands for the names of its files.
         subset: ``'val'`` for a fifth of the images, ``'train'`` for the rest. A hash of each name
             decides, so the parts are the same on any machine, and when images are added.
+        recursive: Read the subfolders of ``images`` too, with their labels in those of ``labels``.
+        more: Further parts of the split, each with its own folders and list of images.
+        class_list: The file that names the classes, if it is not found near the labels.
     """
 
     images: Path
     labels: Path | None = None
     image_list: Path | None = None
     subset: str | None = None
+    recursive: bool = False
+    more: tuple["Split", ...] = ()
+    class_list: Path | None = None
 
     def __post_init__(self) -> None:
         if self.subset not in (None, "train", "val"):
@@ -65,14 +76,30 @@ class Split:
             inside = path.absolute().is_relative_to(Path(root).absolute())
             return Path(os.path.relpath(path, root) if inside else path.absolute()).as_posix()
 
-        arguments = {
-            "data_root": os.fspath(root),
-            "ann_file": below(self.labels) if self.labels else "",
-            "data_prefix": {"img_path": below(self.images)},
-            "image_list": self.image_list and below(self.image_list),
-            "subset": self.subset,
-        }
-        return {key: value for key, value in arguments.items() if value is not None}
+        def describe(part: Split) -> dict[str, Any]:
+            arguments = {
+                "ann_file": below(part.labels) if part.labels else "",
+                "data_prefix": {"img_path": below(part.images)},
+                "image_list": part.image_list and below(part.image_list),
+                "subset": part.subset,
+                "recursive": part.recursive or None,
+                "more": list(map(describe, part.more)) or None,
+                "class_list": part.class_list and below(part.class_list),
+            }
+            return {key: value for key, value in arguments.items() if value is not None}
+
+        return {"data_root": os.fspath(root), **describe(self)}
+
+
+def parts_of(split: Split) -> list[Split]:
+    """Return a split's own folders and its further parts, each without ``more``."""
+    return [replace(split, more=()), *(part for one in split.more for part in parts_of(one))]
+
+
+def join_splits(parts: Sequence[Split]) -> Split:
+    """Return one split of these parts. It has ``labels`` if any of them has."""
+    first, *others = sorted(dict.fromkeys(parts), key=lambda part: part.labels is None)
+    return replace(first, more=tuple(others))
 
 
 def split_word(name: str) -> str | None:
@@ -88,6 +115,7 @@ def is_inner_folder(name: str) -> bool:
         _SPLIT_WORD.match(name)
         or IMAGE_FOLDERS.match(name)
         or LABEL_FOLDERS.match(name)
+        or PART_FOLDERS.fullmatch(name)
         or re.fullmatch(r"fulldataset|imagesets|obj_[a-z]+_data", name, re.I)
     )
 
@@ -113,17 +141,6 @@ def sibling_labels(labels: Path) -> list[Path]:
             if _SPLIT_WORD.sub("*", name).lower() == pattern
         ]
     return [path for path in paths if path != Path(*parts) and os.path.exists(path)]
-
-
-def listed_names(image_list: Path) -> dict[str, int]:
-    """Return the stems in a list of image names or paths, each with its line."""
-    names: dict[str, int] = {}
-    for number, line in enumerate(read_lines(image_list), start=1):
-        if (line := line.strip()) and not line.startswith("# "):
-            name = Path(PureWindowsPath(line.strip('"')).name)
-            suffix = "" if name.suffix.lower() in IMAGE_SUFFIXES else ".png"
-            names.setdefault(stem_of(Path(f"{name}{suffix}")), number)
-    return names
 
 
 def validation_stems(stems: Collection[str]) -> set[str]:

@@ -12,7 +12,10 @@ from mmext.utils.text import format_names
 from ..formats.registry import format_of, label_suffixes
 from ..io.folders import IMAGE_SUFFIXES, list_folder, stem_of
 from ..problems import Problem
-from .splits import Split, listed_names
+from .declared import find_declaration
+from .image_lists import listed_images, listed_stem
+from .layouts import unwrapped
+from .splits import Split, parts_of
 
 _DEPTH = 4
 
@@ -22,9 +25,10 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
 
     A file for one image counts if an image has its name, and if it is no copy of one that is read.
     """
+    root, parts = unwrapped(root), [part for split in splits for part in parts_of(split)]
     paths = list(_files(root, _DEPTH))
     images = {stem_of(path).casefold() for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
-    used = {split.labels.resolve() for split in splits if split.labels}
+    used = {part.labels.resolve() for part in parts if part.labels}
     folders: dict[Path, list[Path]] = {}
     whole_splits = []
     for path in paths:
@@ -37,17 +41,18 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
     places = [
         f"{folder} ({len(files)} file(s))"
         for folder, files in folders.items()
-        if folder.resolve() not in used and not all(_is_copy(path, used) for path in files)
+        if not _readers(folder, parts) and not all(_is_copy(path, used) for path in files)
     ]
     places += [str(path) for path in whole_splits if path.resolve() not in used]
-    messages = []
+    declaration = find_declaration(root)
+    messages = list(declaration.warnings) if declaration else []
     if places:
         messages.append(
             f"Labels that no split reads: {format_names(places)}. To use them, move them and their "
             "images into a split's folders, under one name, or name them in a config with ann_file."
         )
     for folder, files in folders.items():
-        if unlisted := _unlisted(folder, files, splits):
+        if unlisted := _unlisted(files, _readers(folder, parts)):
             messages.append(
                 f"{folder}: {len(unlisted)} label file(s) are in no split's list of images, and "
                 f"are not read: {format_names(unlisted)}. To use them, add their images to a list."
@@ -74,11 +79,22 @@ def _is_copy(path: Path, folders: Collection[Path]) -> bool:
     return False
 
 
-def _unlisted(folder: Path, files: list[Path], splits: Collection[Split]) -> list[str]:
-    lists = [split.image_list for split in splits if split.labels == folder]
+def _readers(folder: Path, parts: Collection[Split]) -> list[Split]:
+    """Return the parts of splits that read the label files in a folder."""
+    real = folder.resolve()
+    return [
+        part
+        for part in parts
+        if part.labels
+        and (real == part.labels.resolve() or (part.recursive and part.labels in folder.parents))
+    ]
+
+
+def _unlisted(files: list[Path], parts: Collection[Split]) -> list[str]:
+    lists = [part.image_list for part in parts]
     # The reader reports a broken list.
     with contextlib.suppress(UserError):
         if lists and all(lists):
-            listed = {stem for path in lists if path for stem in listed_names(path)}
+            listed = {listed_stem(name) for path in lists if path for name in listed_images(path)}
             return [path.name for path in files if stem_of(path) not in listed]
     return []

@@ -1,8 +1,9 @@
 """Finding the images and the label files in a folder, by the name that pairs them."""
 
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from mmext.utils import UserError
@@ -21,10 +22,17 @@ IMAGE_SUFFIXES = frozenset(
 CLASS_LIST = re.compile(r"(?:_?classes|class_?names|labels)\.txt|.*\.names", re.I)
 """The names of files that list classes, one on a line."""
 
+IMAGE_LIST = re.compile(
+    r"(?:autosplit_)?(?:trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\.txt", re.I
+)
+"""The usual names of files that list a split's images."""
+
 # What labelling tools and downloads leave beside the data. None of it holds objects.
 _SIDECAR = re.compile(
     rf"{CLASS_LIST.pattern}|(?:readme|licen[cs]e)(?:\..*)?|predefined_classes\.txt|sysdata\.xml"
-    r"|(?:autosplit_)?(?:train|val|valid|trainval|test)\.txt|.*\.(?:aux\.xml|ya?ml|cache)",
+    rf"|{IMAGE_LIST.pattern}|notes\.json|obj\.data|thumbs\.db|desktop\.ini|__MACOSX|@eaDir"
+    r"|.*\.(?:aux\.xml|ya?ml|cache|npy|tfw|tifw|jgw|pgw|j2w|wld|prj|ovr|msk|rpb|imd)"
+    r"|.*Zone\.Identifier",
     re.I,
 )
 
@@ -45,12 +53,21 @@ def is_sidecar(name: str) -> bool:
     return bool(_SIDECAR.fullmatch(name))
 
 
-def list_folder(folder: Path, kind: str) -> list[Path]:
+def is_subfolder(path: Path) -> bool:
+    """Tell a folder that may hold data from a file, and from the system's copies of metadata."""
+    return path.name not in ("__MACOSX", "@eaDir") and os.path.isdir(path)
+
+
+def list_folder(folder: Path, kind: str, recursive: bool = False) -> list[Path]:
     """Return the sorted entries of ``folder`` that are not hidden.
+
+    With ``recursive``, each subfolder is replaced by its entries.
 
     Raises:
         UserError: The folder cannot be opened. ``kind`` names it in the message.
     """
+    if recursive:
+        return list(_walk(folder, kind, frozenset()))
     try:
         entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
@@ -61,14 +78,31 @@ def list_folder(folder: Path, kind: str) -> list[Path]:
     return sorted(entries, key=lambda path: path.name)
 
 
+def _walk(folder: Path, kind: str, above: frozenset[str]) -> Iterator[Path]:
+    # A link may lead back to a folder above it.
+    if (real := os.path.realpath(folder)) not in above:
+        for path in list_folder(folder, kind):
+            if path.suffix.lower() not in IMAGE_SUFFIXES and is_subfolder(path):
+                yield from _walk(path, kind, above | {real})
+            else:
+                yield path
+
+
+def key_of(path: Path, folder: Path) -> str:
+    """Return the stem of a file in ``folder``, after the subfolders that it is in."""
+    inner = path.parts[len(folder.parts) : -1]
+    return unicodedata.normalize("NFC", "/".join([*inner, path.stem]))
+
+
 def find_files(
     folder: Path,
     suffixes: Collection[str],
     kind: str,
     report: Callable[[str], None] = warn,
     expected: Callable[[Path], bool] = lambda path: False,
+    recursive: bool = False,
 ) -> dict[str, Path]:
-    """Return the files of ``folder`` that have one of ``suffixes`` in any case, by sorted stem.
+    """Return the files of ``folder`` that have one of ``suffixes`` in any case, by ``key_of``.
 
     Hidden files are passed over. ``report`` is told of any other entry that is left out, unless it
     is ``expected``, an image or a sidecar. ``kind`` names the files in messages.
@@ -76,12 +110,12 @@ def find_files(
     Raises:
         UserError: The folder is missing, has no such file, or has two with one stem.
     """
-    entries = list_folder(folder, kind)
+    entries = list_folder(folder, kind, recursive)
     found: dict[str, Path] = {}
     left_out = []
     for path in entries:
         if path.suffix.lower() in suffixes and not path.is_dir():
-            first = found.setdefault(stem_of(path), path)
+            first = found.setdefault(key_of(path, folder), path)
             if first is not path:
                 raise UserError(
                     f"{first} and {path.name} have the same name but for the suffix, and images "
@@ -91,9 +125,10 @@ def find_files(
             left_out.append(path.name)
     if not found:
         holds = f"only {format_names([path.name for path in entries])}" if entries else "nothing"
+        nested = " To read its subfolders, set recursive=True." * any(map(is_subfolder, entries))
         raise UserError(
             f"The data set is empty: {folder.absolute()} has no {kind} files "
-            f"({' '.join(sorted(suffixes))}); it holds {holds}. {WHERE_DATA_IS}."
+            f"({' '.join(sorted(suffixes))}); it holds {holds}. {WHERE_DATA_IS}.{nested}"
         )
     if left_out:
         report(f"{folder}: not read, as they are not {kind} files: {format_names(left_out)}.")

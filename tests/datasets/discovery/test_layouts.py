@@ -100,7 +100,7 @@ def test_test_splits(tmp_path):
         ({"x/a.png": None, "y/a.png": None, "labels/a.txt": ""}, "Cannot tell whether"),
         ({"train/a.png": None, "valid/labels/a.txt": ""}, "no images for them"),
         ({"train/a.png": None, "labels/a.txt": ""}, r"ImageSets/train\.txt"),
-        ({"a.png": None, "data.yaml": "train: [x, y]"}, "several folders"),
+        ({"a.png": None, "data.yaml": "train: [x, y]"}, "line 1: the train split 'x' is neither"),
     ],
 )
 def test_unclear_folders_are_refused(tmp_path, files, cause):

@@ -1,0 +1,100 @@
+"""The folders, label files and lists of images below a root, from which its splits are chosen."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..formats.registry import format_of
+from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_subfolder, list_folder, stem_of
+from .image_lists import is_image_list
+from .splits import PART_FOLDERS, is_inner_folder, split_word
+
+_DEPTH = 6
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A folder, a label file for many images or an image list.
+
+    Attributes:
+        word: The split that its path names, if any.
+        stems: Those of a folder's images or label files.
+        group: The outermost folder round it, such as ``images`` or ``train``, whose subfolders
+            belong together.
+    """
+
+    path: Path
+    word: str | None
+    stems: set[str] = field(default_factory=set)
+    group: Path | None = None
+
+
+class Candidates:
+    """All that is found below ``root``.
+
+    Only folders that are named like parts of a data set are searched in depth, unless
+    ``everywhere`` is set.
+    """
+
+    def __init__(self, root: Path, everywhere: bool = False) -> None:
+        self.root, self._everywhere = root, everywhere
+        self.images: list[Candidate] = []
+        self.labels: list[Candidate] = []
+        self.lists: list[Candidate] = []
+        self._other_texts: list[Path] = []
+        self._scan(root, None, None, 0)
+        self._settle_lists()
+
+    def _scan(self, folder: Path, word: str | None, group: Path | None, depth: int) -> None:
+        images, labels = (Candidate(folder, word, set(), group) for _ in range(2))
+        descend = depth == 0 or group or self._everywhere or is_inner_folder(folder.name)
+        for path in list_folder(folder, "data"):
+            suffix = path.suffix.lower()
+            if suffix in IMAGE_SUFFIXES:
+                images.stems.add(stem_of(path))
+            elif word is None and IMAGE_LIST.fullmatch(path.name):
+                self.lists.append(Candidate(path, split_word(path.name)))
+            elif format := format_of(path):
+                if not format.per_image:
+                    self.labels.append(Candidate(path, split_word(path.name) or word))
+                    continue
+                labels.stems.add(stem_of(path))
+                if word is None and suffix == ".txt" and split_word(path.name):
+                    self._other_texts.append(path)
+            elif depth < _DEPTH and descend and is_subfolder(path) and _can_open(path):
+                inner = split_word(path.name)
+                outer = path if inner or is_inner_folder(path.name) else None
+                outer = folder if PART_FOLDERS.fullmatch(path.name) else outer
+                self._scan(path, inner or word, group or outer, depth + 1)
+        self.images += [images] if images.stems else []
+        self.labels += [labels] if labels.stems else []
+
+    def _settle_lists(self) -> None:
+        """Tell lists from label files where the name alone does not."""
+        folders = {place.path: place for place in self.labels}
+        stems = set().union(*(place.stems for place in self.images))
+        # Among label files, test.txt is no list if there is a test.jpg.
+        for listed in list(self.lists):
+            owners = [place for place in self.images if stem_of(listed.path) in place.stems]
+            beside = folders.get(listed.path.parent)
+            if beside and any(image.stems & beside.stems for image in owners):
+                self.lists.remove(listed)
+        words = {listed.word for listed in self.lists}
+        for path in self._other_texts:
+            if stem_of(path) not in stems and is_image_list(path):
+                beside = folders[path.parent]
+                beside.stems.discard(stem_of(path))
+                if not beside.stems and beside in self.labels:
+                    self.labels.remove(beside)
+                if (word := split_word(path.name)) not in words:
+                    self.lists.append(Candidate(path, word))
+
+
+def with_word(places: list[Candidate], *words: str | None) -> list[Candidate]:
+    """Return the candidates of the first of ``words`` that has any."""
+    groups = ([place for place in places if place.word == word] for word in words)
+    return next(filter(None, groups), [])
+
+
+def _can_open(folder: Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
