@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,12 +15,18 @@ from PIL import Image, PngImagePlugin
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
-from .source import ORIENTATION_TAG, Window, check_size, unreadable, valid_orientation
+from .orientation import ORIENTATION_TAG
+from .source import Window, check_size, unreadable
 
 # Raster turns the image, by the orientation that also gave its size. So the two always agree.
 _COLOUR = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
 _HEADER_FORMATS = ("JPEG", "PNG", "BMP", "JPEG2000", "PPM", "WEBP", "AVIF", "GIF")
 _LARGE_PIXELS = 2**25
+_PNG_TAIL = 2**17
+# libjpeg's words for a stream that has lost its place. A few spare bytes are a habit of cameras.
+_JPEG_DAMAGE = re.compile(
+    r"[Pp]remature end|bad \w+ code|instead of RST|\b([89]|\d\d+) extraneous .* 0xd[0-79]"
+)
 
 
 class DecodedSource:
@@ -30,6 +37,8 @@ class DecodedSource:
         file: That file, open at its start.
         with_alpha: Whether to keep an alpha channel, as band 4.
     """
+
+    has_alpha = False
 
     def __init__(self, path: PathLike, file: BinaryIO, with_alpha: bool) -> None:
         self._path, self._flags = path, cv2.IMREAD_UNCHANGED if with_alpha else _COLOUR
@@ -87,7 +96,35 @@ class DecodedSource:
         return np.atleast_3d(image)
 
 
-def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, int]:
+def check_jpeg(path: PathLike) -> bool:
+    """Raise :class:`UserError` for a JPEG with damage in its pixels, which OpenCV would paint over.
+
+    Returns:
+        Whether the file is a JPEG that decodes without any remark.
+    """
+    import simplejpeg
+
+    try:
+        with open(path, "rb") as file:
+            if file.peek(2)[:2] != b"\xff\xd8":
+                return False
+            data = file.read()
+        # The smallest size, in grey: all of the stream is parsed for it, and little else is done.
+        simplejpeg.decode_jpeg(data, "gray", min_height=1, min_width=1, strict=True)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except ValueError as error:
+        is_padded = "extraneous" in str(error) and bytes(8) + b"\xff\xd9" in data
+        if _JPEG_DAMAGE.search(str(error)) and not is_padded:
+            raise UserError(
+                f"{path}: damaged, so a part of it would be read wrongly ({error}). Replace it, or "
+                "remove it and its label file."
+            ) from None
+        return False
+    return True
+
+
+def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, object]:
     """Return the stored width and height, or None if only decoding tells, and the orientation.
 
     ``Image.open`` will not do: it refuses large images by a setting that is global to the process.
@@ -106,11 +143,15 @@ def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, int]:
                 exif.load(image.info.get("exif") or (_png_exif(file) if name == "PNG" else b""))
                 orientation = exif.get(ORIENTATION_TAG)
                 break
-    return size, valid_orientation(orientation)
+    return size, orientation
 
 
 def _png_exif(file: BinaryIO) -> bytes:
     """Return the eXIf chunk. It may follow the pixels, which Pillow would decode to reach it."""
+    # A look at the end spares most files the walk over all their chunks.
+    file.seek(max(file.seek(0, os.SEEK_END) - _PNG_TAIL, 0))
+    if b"eXIf" not in file.read():
+        return b""
     file.seek(8)
     chunks = PngImagePlugin.ChunkStream(file)
     while True:

@@ -37,19 +37,21 @@ _DRIVERS = {
 
 
 @contextlib.contextmanager
-def gdal_calls(path: PathLike, sidecars: bool = False) -> Iterator[None]:
+def gdal_calls(path: PathLike, sidecars: bool = False, **options: object) -> Iterator[None]:
     """Hold GDAL's settings for the calls in this block, and turn their failure into a message.
 
     Args:
         path: The file that a message names.
         sidecars: Whether GDAL sees the files beside it. It opens ``.ovr`` and ``.msk`` files with
             any driver, so pixels are read without. In neither case is the folder listed.
+        **options: Further settings.
     """
-    listing = "TRUE" if sidecars else "EMPTY_DIR"
+    settings = {
+        "GDAL_CACHEMAX": _CACHE_BYTES,
+        "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE" if sidecars else "EMPTY_DIR",
+    }
     try:
-        with rasterio.Env(
-            session=DummySession(), GDAL_CACHEMAX=_CACHE_BYTES, GDAL_DISABLE_READDIR_ON_OPEN=listing
-        ):
+        with rasterio.Env(session=DummySession(), **settings, **options):
             yield
     except (RasterioError, UnicodeError) as error:
         cause: BaseException = error

@@ -31,25 +31,24 @@ from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
 from .decoded import DecodedSource
+from .orientation import Orientation
 from .source import Source, Window, chunks, unreadable
-from .stretch import Range, ReadOptions, joint_range, measure_ranges, swap_red_and_blue, to_uint8
+from .stretch import (
+    BandValues,
+    Range,
+    ReadOptions,
+    joint_range,
+    measure_bands,
+    swap_red_and_blue,
+    to_uint8,
+)
 
 if TYPE_CHECKING:
     from affine import Affine
     from rasterio.crs import CRS
 
-# For each orientation: whether the stored image is transposed, then flipped in x, then in y.
-_TURNS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (False, True, True),
-    4: (False, False, True),
-    5: (True, False, False),
-    6: (True, True, False),
-    7: (True, True, True),
-    8: (True, False, True),
-}
 _RESIZE_SIDE = 4096
+_SAMPLE_PIXELS = 2**20
 _GIVE_RANGE = (
     "Give mmext.LoadImage a value_range: (low, high) or 'image'. In mmext split, use --value-range."
 )
@@ -101,8 +100,8 @@ class Raster:
     def __init__(self, path: PathLike, source: Source, options: ReadOptions) -> None:
         self.path, self.source, self.channels = path, source, options.channels
         self._options, self._lock = options, threading.RLock()
-        self._turn = _TURNS[source.orientation]
-        self.size = source.size[::-1] if self._turn[0] else source.size
+        self._orientation = Orientation.of(source.orientation, source.size)
+        self.size = self._orientation.size
         self._last: tuple[Window, np.ndarray, np.ndarray | None] | None = None
 
     def read(
@@ -159,10 +158,10 @@ class Raster:
         if source.dtype == np.uint8:
             return None if source.bits == 8 else [(0, 2**source.bits - 1)] * count
         if wanted == "image":
-            found = self.measure(self._options.percentiles)
-            if self._options.percentiles:
-                return [pair or (0, 0) for pair in found]
-            return [joint_range(found)] * count
+            if shares := self._options.percentiles:
+                found = self.measure(0 if shares == (0, 100) else _SAMPLE_PIXELS)
+                return [band.stretch(shares) if band else (0, 0) for band in found]
+            return [joint_range(self.measure())] * count
         if wanted is not None:
             return list(wanted[:count]) if isinstance(wanted[0], tuple) else [wanted] * count
         if source.dtype != np.uint16:
@@ -172,14 +171,14 @@ class Raster:
         self._warn_if_flat()
         return [(0, 2**source.bits - 1)] * count
 
-    def measure(self, percentiles: Range | None = None) -> list[Range | None]:
-        """Return the least and greatest value, or two percentiles, of each of :attr:`bands`.
+    def measure(self, sample: int = 0) -> list[BandValues | None]:
+        """Return the ends of each of :attr:`bands`, and up to about ``sample`` of its values.
 
         No-data is left out, and a band with nothing else gives None.
         """
         parts = map(self._stored, chunks(self.source, (0, 0, *self.source.size)))
         with self._lock:
-            return swap_red_and_blue(measure_ranges(parts, math.prod(self.size), percentiles))
+            return swap_red_and_blue(measure_bands(parts, sample / math.prod(self.size)))
 
     @property
     def transform(self) -> "Affine | None":
@@ -191,10 +190,7 @@ class Raster:
         transform = self._georeferencing[0]
         if transform is None:
             return None
-        (transposed, flip_x, flip_y), (width, height) = self._turn, self.size
-        x = (-1, 0, width) if flip_x else (1, 0, 0)
-        y = (0, -1, height) if flip_y else (0, 1, 0)
-        to_stored = [y, x, (0, 0, 1)] if transposed else [x, y, (0, 0, 1)]
+        to_stored = self._orientation.matrix()
         return type(transform)(*(np.reshape(transform, (3, 3)) @ to_stored).ravel()[:6].tolist())
 
     @property
@@ -210,10 +206,12 @@ class Raster:
 
     def _warn_if_flat(self) -> None:
         """Warn of values that fill a sixteenth of their range or less."""
-        seen: list[Range | None] = []
+        low, high = math.inf, -math.inf
         for window in chunks(self.source, (0, 0, *self.source.size)):
-            seen += measure_ranges([self._stored(window)], 1, None)
-            low, high = joint_range(seen)
+            values, valid = self._stored(window)
+            known = values if valid is None else values[np.broadcast_to(valid, values.shape)]
+            if known.size:
+                low, high = min(low, int(known.min())), max(high, int(known.max()))
             if high - low >= 2**self.source.bits / 16:
                 return
         if high > low:
@@ -259,20 +257,8 @@ class Raster:
         return _in_any_band(valid)[..., None] * np.uint8(255)
 
     def _upright(self, read: Callable[[Window], np.ndarray], window: Window) -> np.ndarray:
-        (left, top, right, bottom), (width, height) = window, self.size
-        transposed, flip_x, flip_y = self._turn
-        left, right = (width - right, width - left) if flip_x else (left, right)
-        top, bottom = (height - bottom, height - top) if flip_y else (top, bottom)
         with self._lock:
-            pixels = read((top, left, bottom, right) if transposed else (left, top, right, bottom))
-        channels = pixels.shape[2]
-        if transposed:  # OpenCV is several times faster, but takes only some numbers of channels.
-            pixels = cv2.transpose(pixels) if channels <= 4 else pixels.swapaxes(0, 1)
-        if flip_x or flip_y:
-            pixels = cv2.flip(
-                np.ascontiguousarray(pixels), -1 if flip_x and flip_y else int(flip_x)
-            )
-        return np.ascontiguousarray(np.atleast_3d(pixels))
+            return self._orientation.upright(read(self._orientation.stored_window(window)))
 
     def _resized(
         self,

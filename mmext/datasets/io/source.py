@@ -11,8 +11,6 @@ from mmext.utils.files import PathLike
 MAX_IMAGE_PIXELS = 2**30
 """The most pixels in an image that is read whole, as in 32,768 x 32,768. Also OpenCV's limit."""
 MAX_IMAGE_SIDE = 2**20
-ORIENTATION_TAG = 274
-"""TIFF's and EXIF's tag. Its values 1 to 8 say how to flip and turn the stored pixels."""
 CHUNK_PIXELS = 2**21
 """About how many pixels are held at once, in their own type, on a pass over an image."""
 
@@ -27,7 +25,8 @@ class Source(Protocol):
     """``(width, height)``."""
     block_size: tuple[int, int]
     """The ``(width, height)`` of the parts that are decoded in one go."""
-    orientation: int
+    orientation: object
+    """The value of the orientation tag, or None."""
 
     @property
     def count(self) -> int:
@@ -43,6 +42,10 @@ class Source(Protocol):
     @property
     def colour_bands(self) -> tuple[int, ...]:
         """The bands of red, green and blue, or the one of grey, counted from 1."""
+
+    @property
+    def has_alpha(self) -> bool:
+        """Whether the last band only says where there is data."""
 
     def read(self, bands: Sequence[int], window: Window) -> np.ndarray:
         """Return ``[H, W, len(bands)]``."""
@@ -84,8 +87,3 @@ def check_size(path: PathLike, width: int, height: int) -> None:
 def unreadable(path: PathLike, error: object) -> UserError:
     """Return the error for a file that the system or a decoder refuses."""
     return UserError(f"{path}: cannot be read ({error}). Replace or remove it.")
-
-
-def valid_orientation(tag: object) -> int:
-    """Return the tag's value, or 1, which is upright, where it has no meaning."""
-    return tag if isinstance(tag, int) and 1 <= tag <= 8 else 1

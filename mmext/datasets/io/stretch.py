@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from mmext.utils.arguments import Arguments, are_numbers
 
 Range = tuple[float, float]
 ValueRange = Sequence[float] | Sequence[Sequence[float]] | str | None
-
-_SAMPLE_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,10 @@ class ReadOptions:
     ) -> "ReadOptions":
         """Check the arguments. A message names the class of ``owner``."""
         check = Arguments(owner)
+        if isinstance(value_range, np.ndarray):
+            value_range = value_range.tolist()
         if bands is not None:
+            bands = [bands] if isinstance(bands, int) else bands
             if not are_numbers(bands) or len(bands) == 2:
                 expected = "one band's number, or three or more, such as (4, 1, 2) or (1, 2, 1)"
                 raise check.error("bands", expected, bands)
@@ -45,10 +46,8 @@ class ReadOptions:
             if value_range not in (None, "image"):
                 raise check.error("value_range", "'image' or None with percentiles", value_range)
             return cls("image", bands, (low, high))
-        if value_range is None or (isinstance(value_range, str) and value_range == "image"):
+        if value_range is None or value_range == "image":
             return cls(value_range, bands)
-        if isinstance(value_range, np.ndarray):
-            value_range = value_range.tolist()
         if not (isinstance(value_range, list | tuple) and any(map(are_numbers, value_range))):
             return cls(_checked_range(check, value_range), bands)
         if len(value_range) != len(bands or "RGB"):
@@ -73,45 +72,58 @@ def _checked_range(check: Arguments, pair: Any) -> Range:
     return low, high
 
 
-def measure_ranges(
-    parts: Iterable[tuple[np.ndarray, np.ndarray | None]], pixels: int, percentiles: Range | None
-) -> list[Range | None]:
-    """Return each band's least and greatest value, or its percentiles. None: it has no data.
+class BandValues(NamedTuple):
+    """A band's least and greatest value, and a random sample of its values."""
+
+    low: float
+    high: float
+    sample: np.ndarray
+
+    def percentiles(self, shares: Range) -> Range:
+        """Return the values at two percentiles. 0 and 100 are exact, whatever the sample."""
+        if shares == (0, 100):
+            return self.low, self.high
+        low, high = np.percentile(self.sample.astype(np.float64), shares).tolist()
+        return low if shares[0] else self.low, high if shares[1] < 100 else self.high
+
+    def stretch(self, shares: Range) -> Range:
+        """Return those, or the ends if nearly all is one value, so that the rest still shows."""
+        low, high = self.percentiles(shares)
+        return (low, high) if low < high else (self.low, self.high)
+
+
+def measure_bands(
+    parts: Iterable[tuple[np.ndarray, np.ndarray | None]], share: float = 0
+) -> list[BandValues | None]:
+    """Return each band's values, or None for one that has no data.
 
     Args:
-        parts: The image's ``[H, W, C]`` values, a part at a time, each with where they are data.
-        pixels: The number of pixels in all parts.
-        percentiles: From 0 to 100. They are exact up to a million pixels, and then of a sample.
+        parts: An image's ``[H, W, C]`` values, a part at a time, each with where they are data.
+        share: The share of the values to keep as a sample.
     """
-    step = math.ceil(pixels / _SAMPLE_PIXELS)
-    ends: dict[int, list[np.ndarray]] = {}
+    found: dict[int, list[BandValues]] = {}
     rng = np.random.default_rng(0)
     for values, valid in parts:
         for band in range(values.shape[2]):
             known = np.ascontiguousarray(values[..., band]).reshape(-1)
             if valid is not None:
                 known = known[valid[..., min(band, valid.shape[2] - 1)].reshape(-1)]
-            kept = ends.setdefault(band, [])
-            if known.size and percentiles is None:
-                kept.append(np.array([known.min(), known.max()]))
-            elif known.size:
+            kept = found.setdefault(band, [])
+            if known.size:
                 # Not every n-th value, which could fall on the same few columns.
-                kept.append(known if step == 1 else rng.choice(known, -(-known.size // step)))
-    ranges: list[Range | None] = []
-    for kept in ends.values():
-        if not kept:
-            ranges.append(None)
-            continue
-        sample = np.concatenate(kept).astype(np.float64)
-        low, high = np.percentile(sample, percentiles or (0, 100))
-        # Where nearly all is one value, as in a calm sea, the rest is what there is to see.
-        ranges.append((float(low), float(high)) if low < high else (sample.min(), sample.max()))
-    return ranges
+                sample = known if share >= 1 else rng.choice(known, math.ceil(known.size * share))
+                kept.append(BandValues(float(known.min()), float(known.max()), sample))
+    return [
+        BandValues(*joint_range(kept), np.concatenate([one.sample for one in kept]))
+        if kept
+        else None
+        for kept in found.values()
+    ]
 
 
-def joint_range(ranges: Iterable[Range | None]) -> Range:
+def joint_range(ranges: Iterable[Range | BandValues | None]) -> Range:
     """Return the least range that holds them all."""
-    ends = [end for pair in ranges for end in pair or ()]
+    ends = [end for pair in ranges if pair for end in (pair[0], pair[1])]
     return min(ends, default=0.0), max(ends, default=0.0)
 
 

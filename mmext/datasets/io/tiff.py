@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, BinaryIO
 
+import cv2
 import numpy as np
-from PIL import TiffImagePlugin
+from PIL import TiffImagePlugin as tiff
 from rasterio.enums import ColorInterp, MaskFlags
 
 from mmext.utils.files import PathLike
 
 from .gdal import gdal_calls, open_dataset
-from .source import ORIENTATION_TAG, Window, chunks, valid_orientation
+from .orientation import ORIENTATION_TAG
+from .source import Window, chunks
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
@@ -29,8 +31,8 @@ class TiffSource:
 
     def __init__(self, path: PathLike, file: BinaryIO) -> None:
         self._path, self._open = path, contextlib.ExitStack()
-        self.orientation = _orientation(file)
-        with gdal_calls(path):
+        self.orientation, self._is_raw_rgb = _read_tags(file)
+        with gdal_calls(path, GTIFF_DIRECT_IO=self._is_raw_rgb):
             # Reading the coordinate system would take longer than reading a small tile.
             dataset = self._open.enter_context(open_dataset(path, GEOREF_SOURCES="NONE"))
             self._dataset = dataset
@@ -38,9 +40,9 @@ class TiffSource:
             self.block_size = dataset.block_shapes[0][::-1]
             self._roles = roles = dataset.colorinterp
             # Complex values, as in radar images, are read as their magnitude.
-            stored = dataset.dtypes[0]
-            self._stored = np.dtype("complex64" if stored == "complex_int16" else stored)
-            self.dtype, self.count = np.empty(0, self._stored).real.dtype, dataset.count
+            stored = dataset.dtypes[0].replace("complex_int16", "complex64")
+            self.dtype = self._stored = np.empty(0, stored).real.dtype
+            self.count = dataset.count
             self.bits = int(
                 dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8 * self.dtype.itemsize)
             )
@@ -62,7 +64,7 @@ class TiffSource:
         values = self._read_stored(bands, window)
         if self._is_inverted and self.dtype.kind == "u":
             return np.subtract(2**self.bits - 1, values, out=values)
-        return np.abs(values) if values.dtype.kind == "c" else values
+        return values
 
     def mask(
         self, bands: Sequence[int], window: Window, values: np.ndarray | None
@@ -77,7 +79,7 @@ class TiffSource:
         if self._mask_reader is not None:
             with gdal_calls(self._path):
                 stated = self._mask_reader(1, window=_rows_and_columns(window))[..., None] > 0
-        elif (self._palette is not None or self.count not in bands) and self._has_alpha:
+        elif (self._palette is not None or self.count not in bands) and self.has_alpha:
             stated = self._read_stored([self._dataset.count], window) > 0
         else:
             return found
@@ -90,8 +92,19 @@ class TiffSource:
         left, top, right, bottom = window
         values = np.empty((bottom - top, right - left, len(bands)), self._stored)
         with gdal_calls(self._path):
-            out = values.transpose(2, 0, 1)
-            self._dataset.read(list(bands), out=out, window=_rows_and_columns(window))
+            # GDAL interleaves slowly, unless it can copy the file's bytes as they are.
+            if self._is_raw_rgb and self._stored == np.uint8 and list(bands) == [3, 2, 1]:
+                self._dataset.read(out=values.transpose(2, 0, 1), window=_rows_and_columns(window))
+                return cv2.cvtColor(values, cv2.COLOR_RGB2BGR, dst=values)
+            for x0, y0, x1, y1 in chunks(self, window):
+                planes = self._dataset.read(list(bands), window=((y0, y1), (x0, x1)))
+                part = values[y0 - top : y1 - top, x0 - left : x1 - left]
+                if 1 < len(bands) <= 4 and planes.dtype in (np.uint8, np.uint16, np.float32):
+                    cv2.merge(list(planes), dst=part)
+                else:
+                    part[:] = (np.abs(planes) if planes.dtype.kind == "c" else planes).transpose(
+                        1, 2, 0
+                    )
         return values
 
     @cached_property
@@ -118,7 +131,7 @@ class TiffSource:
         return None
 
     @cached_property
-    def _has_alpha(self) -> bool:
+    def has_alpha(self) -> bool:
         """Whether the last band says where there is data.
 
         GDAL tags any fourth 8-bit band as alpha, near infrared too. A true alpha band is mostly
@@ -139,14 +152,29 @@ def _rows_and_columns(window: Window) -> tuple[tuple[int, int], tuple[int, int]]
     return (top, bottom), (left, right)
 
 
-def _orientation(file: BinaryIO) -> int:
-    """Return the orientation, which GDAL neither applies nor tells."""
+def _read_tags(file: BinaryIO) -> tuple[object, bool]:
+    """Return what GDAL does not tell: the orientation, and whether the file is whole, raw RGB.
+
+    GDAL can copy such a file three times as fast as through its cache, but then misses a cut.
+    """
+    orientation, is_raw_rgb = None, False
     # Pillow raises errors of many types. GDAL then decides whether the file is an image.
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         start = file.read(16)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
+        tags = tiff.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
         file.seek(tags.next)
         tags.load(file)
-        return valid_orientation(tags.get(ORIENTATION_TAG))
-    return 1
+        orientation = tags.get(ORIENTATION_TAG)
+        kind = (
+            tags[tiff.COMPRESSION],
+            tags[tiff.PHOTOMETRIC_INTERPRETATION],
+            tags[tiff.BITSPERSAMPLE],
+        )
+        if kind == (1, 2, (8, 8, 8)) and tags.get(tiff.PLANAR_CONFIGURATION, 1) == 1:
+            starts, lengths = tags[tiff.STRIPOFFSETS], tags[tiff.STRIPBYTECOUNTS]
+            is_whole = np.add(starts, lengths).max() <= file.seek(0, os.SEEK_END)
+            is_raw_rgb = (
+                is_whole and sum(lengths) == 3 * tags[tiff.IMAGEWIDTH] * tags[tiff.IMAGELENGTH]
+            )
+    return orientation, bool(is_raw_rgb)

@@ -106,3 +106,30 @@ def test_fuzzed_headers_give_an_image_or_a_message(tmp_path, monkeypatch, format
         assert image.shape == (*image_size(tmp_path / "a")[::-1], 3)
     assert all(message.startswith(str(tmp_path / "a")) for message in refused)
     assert min(accepted, len(refused)) >= 3, (accepted, len(refused))
+
+
+def test_a_png_whose_orientation_follows_its_pixels(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    data = saved("PNG", exif=exif)
+    start, stop = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    (tmp_path / "a.png").write_bytes(data[:start] + data[stop:-12] + data[start:stop] + data[-12:])
+    assert image_size(tmp_path / "a.png") == (24, 40)
+    assert np.array_equal(read_image(tmp_path / "a.png"), np.rot90(PIXELS, -1)[..., ::-1])
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_damage_inside_a_jpeg_is_told_from_a_cameras_habits(tmp_path, options):
+    def check(data):
+        (tmp_path / "a.jpg").write_bytes(data)
+        return decoded.check_jpeg(tmp_path / "a.jpg")
+
+    data = saved("JPEG", quality=95, **options)
+    assert check(data)
+    assert check(data + b"a trailer")
+    for spare in (b"abc", bytes(300)):
+        check(data[:-2] + spare + data[-2:])
+    check(data[:20] + b"0123456789ab" + data[20:])
+    for damaged in (data[:-300] + data[-100:], data[:-100] + data[-300:-200] * 3 + data[-100:]):
+        with pytest.raises(UserError, match=r"a\.jpg: damaged"):
+            check(damaged)
