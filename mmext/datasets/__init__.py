@@ -8,7 +8,9 @@ import_mmdet()
 from .discovery.layouts import find_splits
 from .discovery.splits import Split
 from .dota import DOTADataset
+from .formats.base import BadObject
 from .formats.dota import read_dota_labels
+from .formats.label_format import LabelFormat
 from .formats.registry import all_formats
 from .io.folders import IMAGE_SUFFIXES
 from .io.images import MAX_IMAGE_PIXELS, image_size, read_image
@@ -27,7 +29,9 @@ __all__ = [
     "IMAGE_SUFFIXES",
     "MAX_IMAGE_PIXELS",
     "SCENE_CLASSES",
+    "BadObject",
     "DOTADataset",
+    "LabelFormat",
     "LabelledImage",
     "Labels",
     "LoadImage",

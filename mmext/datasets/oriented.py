@@ -19,13 +19,14 @@ from .io.folders import WHERE_DATA_IS
 from .io.image_files import distinct_names
 from .labels import Labels
 from .messages import warn
+from .problems import SLIVERS
 from .reading import LabelledImage, SplitLabels, read_split
 from .transforms.loading import instance_boxes
 
 
 @DATASETS.register_module()
 class OrientedDataset(BaseDataset):
-    """Images with DOTA, YOLO OBB, roLabelImg, HRSC2016, DIOR-R or COCO labels, in sorted order.
+    """Images with labels in any registered format, in sorted order.
 
     Every label file is read and checked at once, so a broken one stops a run before it trains.
     An item has ``img_id`` (the file's stem, with its folder where stems repeat), ``img_path``,
@@ -128,7 +129,11 @@ class OrientedDataset(BaseDataset):
             The labels and all their problems.
         """
         classes = None if self._found_classes else self._metainfo.get("classes")
-        return read_split(self.split, format=self.format, classes=classes)
+        found = read_split(self.split, format=self.format, classes=classes)
+        # A threshold shows that the user has chosen what to do with them.
+        if self.test_mode or self.diff_thr is not None:
+            found.problems[:] = [one for one in found.problems if one.kind != SLIVERS]
+        return found
 
     def load_data_list(self) -> list[dict[str, Any]]:
         """Pair the files and read all labels.

@@ -7,6 +7,9 @@ from mmext.utils import UserError
 
 from .messages import warn
 
+SLIVERS = "slivers"
+"""The kind of a warning that holds only where objects of difficulty 2 are not ignored."""
+
 _SHOWN = 10
 
 
@@ -18,7 +21,7 @@ class Problem:
         severity: ``'error'`` stops a run; ``'warning'`` is logged.
         message: The file, the line where there is one, the cause and the remedy.
         kind: ``'label'`` (a line or a file), ``'no-area'``, ``'no-label'``, ``'no-image'``,
-            ``'image'``, ``'folder'`` or ``'classes'``.
+            ``'image'``, ``'folder'``, ``'classes'`` or ``'slivers'``.
     """
 
     severity: str

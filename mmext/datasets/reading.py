@@ -1,5 +1,6 @@
 """Reading all the labels of a split, in any format, with everything that is wrong with them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,11 +80,12 @@ def read_split(
 ) -> SplitLabels:
     """Read a split's labels. What is wrong with its files is returned, never raised.
 
-    Images are not opened, but for the headers that normalised YOLO labels need.
+    Images are not opened, but for the headers that some formats need, as for a size.
 
     Args:
         split: Where the files are, as :func:`find_splits` gives it.
-        format: One of ``FORMATS``, or ``'yolo-pixels'`` or ``'yolo-normalised'``; None finds it.
+        format: One of ``FORMATS`` or a variant, such as ``'yolo-pixels'``, or the name or the
+            import path of a :class:`LabelFormat` of your own; None finds it.
         classes: None takes them from the data set's ``data.yaml``, ``classes.txt`` or COCO
             categories, or else from the objects of all its splits, sorted by name.
 
@@ -121,6 +123,7 @@ def read_split(
         labels = source.labels(mapping.find_class)
         images.append(LabelledImage(path, file.path if file else None, labels, source.stated_size))
         problems += source.problems
+    problems += _left_out([file for _, file in pairing.pairs if file], split.labels)
     if flat := _without_area(images, split.labels):
         message = (
             f"{split.labels}: {len(flat)} object(s) have no area and are ignored: "
@@ -144,12 +147,31 @@ def _to_pixels(pairing: Pairing) -> None:
         return
     pairs = [(image, file) for image, file in pairing.pairs if file]
     pairing.format.check_split([file for _, file in pairs])
+    doubts = defaultdict(list)
     for image, file in pairs:
         try:
             pairing.format.to_pixels(file, image)
+            if doubt := pairing.format.doubt(file, image):
+                doubts[doubt].append(image.name)
         except UserError as error:
             pairing.problems.append(Problem("error", str(error), "image"))
             file.objects = []
+    for doubt, names in doubts.items():
+        message = f"{pairing.split.images}: {len(names)} image(s) {doubt}: {format_names(names)}."
+        pairing.problems.append(Problem("warning", message, "image"))
+
+
+def _left_out(files: list[LabelFile], labels: Path | None) -> list[Problem]:
+    places = [
+        f"{file.path.name} {file.unit} {line} ({kind})"
+        for file in files
+        for line, kind in file.left_out
+    ]
+    message = (
+        f"{labels}: {len(places)} shape(s) make no object's box and are left out: "
+        f"{format_names(places)}. If they are objects, draw a box or a polygon round each."
+    )
+    return [Problem("warning", message)] if places else []
 
 
 def _without_area(images: list[LabelledImage], labels: Path | None) -> list[str]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from mmext.datasets import Problem, find_splits
 from mmext.datasets.discovery.unread_labels import unread_labels
+from mmext.datasets.formats.registry import load_format
 from mmext.engine.config import load_config, named_path
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
@@ -158,6 +159,7 @@ class _Checker:
 
     def check_folder(self, root: Path, format: str | None) -> StarterConfig | None:
         """Check a folder, and return the config that would train on it."""
+        load_format(format)
         reader, splits = self._reader, find_splits(root)
         reader.add_splits(splits, format)
         reported = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmext.datasets import LabelledImage, Split, find_splits, read_split
 from mmext.datasets.discovery.splits import split_word
 from mmext.datasets.discovery.unread_labels import unread_labels
+from mmext.datasets.formats.registry import load_format
 from mmext.datasets.io.image_files import distinct_names
 from mmext.datasets.labels import class_key
 from mmext.datasets.problems import raise_errors
@@ -37,6 +38,7 @@ def read_sources(
     Raises:
         UserError: A label is broken, or images with and without labels would share a folder.
     """
+    load_format(format)
     groups: dict[str, list[Source]] = {}
     spellings: dict[str, str] = {}
     for subfolder, splits in _group_by_subfolder(folders).items():

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..formats.registry import format_of
+from ..formats.registry import format_of, image_stems
 from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_subfolder, list_folder, stem_of
 from .image_lists import is_image_list
 from .splits import PART_FOLDERS, is_inner_folder, split_word
@@ -21,12 +21,14 @@ class Candidate:
         stems: Those of a folder's images or label files.
         group: The outermost folder round it, such as ``images`` or ``train``, whose subfolders
             belong together.
+        is_export: It has labels of a suffix's usual format, which tools export beside their own.
     """
 
     path: Path
     word: str | None
     stems: set[str] = field(default_factory=set)
     group: Path | None = None
+    is_export: bool = False
 
 
 class Candidates:
@@ -44,6 +46,9 @@ class Candidates:
         self._other_texts: list[Path] = []
         self._scan(root, None, None, 0)
         self._settle_lists()
+        # A COCO file is read before the files of the tool that exported it, as text files are.
+        exported = {one.word for one in self.labels if one.is_export and not one.stems}
+        self.labels = [one for one in self.labels if one.is_export or one.word not in exported]
 
     def _scan(self, folder: Path, word: str | None, group: Path | None, depth: int) -> None:
         images, labels = (Candidate(folder, word, set(), group) for _ in range(2))
@@ -56,9 +61,11 @@ class Candidates:
                 self.lists.append(Candidate(path, split_word(path.name)))
             elif format := format_of(path):
                 if not format.per_image:
-                    self.labels.append(Candidate(path, split_word(path.name) or word))
+                    own = split_word(path.name) or word
+                    self.labels.append(Candidate(path, own, is_export=format.fallback))
                     continue
                 labels.stems.add(stem_of(path))
+                labels.is_export |= format.fallback
                 if word is None and suffix == ".txt" and split_word(path.name):
                     self._other_texts.append(path)
             elif depth < _DEPTH and descend and is_subfolder(path) and _can_open(path):
@@ -66,6 +73,7 @@ class Candidates:
                 outer = path if inner or is_inner_folder(path.name) else None
                 outer = folder if PART_FOLDERS.fullmatch(path.name) else outer
                 self._scan(path, inner or word, group or outer, depth + 1)
+        labels.stems = image_stems(labels.stems)
         self.images += [images] if images.stems else []
         self.labels += [labels] if labels.stems else []
 

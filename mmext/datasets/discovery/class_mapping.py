@@ -49,6 +49,7 @@ class ClassMapping:
             ]
             self._listed = next(filter(None, map(find_class_list, splits)), None)
         found = _distinct(self._find()) if labels and not named else []
+        found = [name for name in found if name not in self._format.reserved_names]
         if len(found) > MAX_CLASSES:
             raise UserError(
                 f"{labels}: more than the limit of {MAX_CLASSES:,} classes. Check the format."

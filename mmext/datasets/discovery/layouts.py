@@ -158,6 +158,8 @@ def _split_for_word(found: Candidates, word: str) -> Split | None:
     if images and not labels and (common := with_word(found.labels, None)):
         split = choose(images, common)
         if split and split.labels:
+            if (format := format_of(split.labels)) and format.has_splits:
+                return split
             raise UserError(
                 f"The labels of {split.images} are among those of other splits, in {split.labels}. "
                 f"Give each split a label folder, or list its images in ImageSets/{word}.txt."

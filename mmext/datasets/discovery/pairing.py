@@ -168,8 +168,10 @@ class Pairing:
         labels = {}
         for part, own in files.items():
             for key, path in own.items():
-                subfolder = key[: key.rfind("/") + 1]
-                if image := images[part].get(subfolder + format.image_stem(path)):
+                subfolder, slash, name = key.rpartition("/")
+                if image := images[part].get(key) or images[part].get(
+                    subfolder + slash + name.removeprefix(format.prefix)
+                ):
                     labels[image] = path
         used = set(labels.values())
         return labels, {path: part for path, part in paths.items() if path not in used}
@@ -212,7 +214,7 @@ class Pairing:
 
         found: dict[Path, LabelFile | None] = {}
         missing = []
-        for name, labels in file.images.items():
+        for name, labels in format.listed_images(file, folder).items():
             if not (images := locate(name)):
                 missing.append(folder / name)
             elif len(images) > 1 or found.setdefault(images[0], labels) is not labels:

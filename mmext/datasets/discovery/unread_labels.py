@@ -9,7 +9,7 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..formats.registry import format_of, label_suffixes
+from ..formats.registry import format_of, image_stems, label_suffixes
 from ..io.folders import IMAGE_SUFFIXES, list_folder, stem_of
 from ..problems import Problem
 from .declared import find_declaration
@@ -35,7 +35,7 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
         format = None if path.suffix.lower() in IMAGE_SUFFIXES else format_of(path)
         if format and not format.per_image:
             whole_splits.append(path)
-        elif format and stem_of(path).casefold() in images:
+        elif format and not images.isdisjoint(image_stems([stem_of(path).casefold()])):
             folders.setdefault(path.parent, []).append(path)
 
     places = [

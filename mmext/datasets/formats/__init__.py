@@ -1,3 +1,7 @@
-"""A module for each label format. Importing one registers it in ``LABEL_FORMATS``."""
+"""A module for each label format, which registers it in ``LABEL_FORMATS``. All are imported."""
 
-from . import coco, dota, hrsc, voc, yolo  # noqa: F401
+import pkgutil
+from importlib import import_module
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ FindClass = Callable[[Tag], tuple[int, int]]
 
 
 class BadObject(Exception):
-    """The cause and the remedy, to which :meth:`LabelFile.at` adds the file and the line."""
+    """What is wrong with an object, and the remedy. ``file.at`` adds the file and the line."""
 
 
 class RawObject(NamedTuple):
@@ -68,6 +68,7 @@ class LabelFile:
         images: In a file for many images, each one's objects by its file name.
         categories: The classes that the file declares, by their ids.
         notes: Whatever else a format's ``read`` has for its other methods.
+        left_out: The line and the kind of each shape that is valid but makes no box.
         in_pixels: The coordinates are known to be pixels, however small they are.
     """
 
@@ -79,7 +80,25 @@ class LabelFile:
     images: dict[str, "LabelFile"] = field(default_factory=dict)
     categories: dict[str, str] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    left_out: list[tuple[int, str]] = field(default_factory=list)
     in_pixels: bool = False
+
+    def add(
+        self,
+        corners: Sequence[float],
+        name: str,
+        line: int,
+        difficulty: int = 0,
+        crowd: bool = False,
+    ) -> None:
+        """Check an object's numbers, which may be text, and add it. See :class:`RawObject`."""
+        values = [parse_coordinate(str(value), "a coordinate") for value in np.ravel(corners)]
+        outline = polygon(values, "the outline")
+        self.objects.append(RawObject(outline, (name,), line, difficulty, crowd))
+
+    def image(self, name: str) -> "LabelFile":
+        """Return what takes one image's objects, in a file for many images."""
+        return self.images.setdefault(name, LabelFile(self.path, unit=self.unit))
 
     def all_objects(self) -> list[RawObject]:
         """Return the objects of all the file's images."""
@@ -90,18 +109,13 @@ class LabelFile:
         place = place if isinstance(place, str) else f"{self.unit} {place}"
         self.problems.append(Problem(severity, f"{self.path}, {place}: {cause}."))
 
-    @contextmanager
-    def at(self, place: int | str) -> Iterator[None]:
+    def leave_out(self, line: int, kind: str) -> None:
+        """Note a shape that makes no box, such as a point. A split gets one warning for all."""
+        self.left_out.append((line, kind))
+
+    def at(self, place: int | str) -> AbstractContextManager[None]:
         """Record a :class:`BadObject` from the block; past ``MAX_ERRORS``, give the file up."""
-        try:
-            yield
-        except BadObject as error:
-            self.report(place, str(error))
-            if len(self.problems) >= MAX_ERRORS:
-                raise UserError(
-                    f"{self.path}: not read further, after {MAX_ERRORS:,} errors. Check that it "
-                    "is a label file of this format."
-                ) from None
+        return _Place(self, place)
 
     @contextmanager
     def recording_errors(self) -> Iterator[None]:
@@ -147,6 +161,27 @@ class LabelFile:
                 "pixels. Multiply them by the image's width and height",
             )
         return labels
+
+
+class _Place:
+    """:meth:`LabelFile.at`. Every object passes here, and a generator is three times as slow."""
+
+    def __init__(self, file: LabelFile, place: int | str) -> None:
+        self._file, self._place = file, place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, BadObject):
+            return False
+        self._file.report(self._place, str(error))
+        if len(self._file.problems) >= MAX_ERRORS:
+            raise UserError(
+                f"{self._file.path}: not read further, after {MAX_ERRORS:,} errors. Check that it "
+                "is a label file of this format."
+            ) from None
+        return True
 
 
 def parse_coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
@@ -198,17 +233,33 @@ def box_corners(x: float, y: float, width: float, height: float, angle: float) -
     return corners
 
 
-def four_corners(outline: Sequence[float]) -> Sequence[float]:
+def upright_corners(x1: float, y1: float, x2: float, y2: float) -> list[float]:
+    """Return the eight coordinates of a box with these opposite corners, from its top left."""
+    (left, right), (top, bottom) = sorted((x1, x2)), sorted((y1, y2))
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
+def polygon(values: list[float], name: str) -> list[float]:
+    """Return ``values``, which messages call ``name``, if they make three or more points."""
+    if len(values) % 2 or len(values) < 6:
+        raise BadObject(
+            f"a polygon needs an x and a y for each of three or more points, but {name} has "
+            f"{len(values)} numbers. Correct it"
+        )
+    return values
+
+
+def four_corners(outline: Sequence[float] | np.ndarray) -> Sequence[float]:
     """Return an outline of four points as it is, and the smallest rectangle round any other.
 
     The rectangle keeps the outline's direction: it starts at the corner nearest the first point,
     and winds the same way.
     """
     if len(outline) == 8:
-        return outline
+        return list(outline)
     points = np.array(outline, np.float64).reshape(-1, 2)
     if len(points) == 5 and (points[0] == points[-1]).all():
-        return outline[:8]
+        return list(outline[:8])
     # OpenCV works in float32, so the points are centred first to keep their precision.
     mean = points.mean(axis=0)
     points -= mean

@@ -1,6 +1,7 @@
 """COCO: one JSON file with the images, the categories and the annotations of a split."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,18 +12,15 @@ import numpy as np
 from mmext.registry import LABEL_FORMATS
 from mmext.utils import UserError
 
-from ..io.text import read_text
 from ..messages import quote
 from ..problems import Problem
 from .base import WHOLE_NUMBER, BadObject, LabelFile, RawObject, check_name, parse_flag, stated_size
 from .coco_shapes import annotation_corners
+from .json_values import class_field, read_json, text_field
 from .label_format import ImageObjects, LabelFormat
 from .sample import FileSample
 
-MAX_JSON_BYTES = 2**31
-"""The largest COCO file; that of COCO's own training split is under a quarter of it."""
-
-_LISTS = {"images[", "annotations[", "categories[", "licenses["}
+_LISTS = {"images[", "annotations[", "licenses["}
 _USUAL_NAME = re.compile(r"coco|instances|annotations|^(?:train|val|valid|test)\.", re.I)
 
 
@@ -41,31 +39,31 @@ class Coco(LabelFormat):
         # An empty or unreadable export goes by its name, so that the reader says what is wrong.
         if not sample.start.strip("\0"):
             return bool(_USUAL_NAME.search(sample.path.name))
-        return bool(_LISTS & sample.keys)
+        if '"mmext-detections"' in sample.start[:64]:
+            return False
+        # Label Studio's notes.json has only categories. A COCO file may begin with very many.
+        return bool(_LISTS & sample.keys) or ("categories[" in sample.keys and sample.is_cut)
 
     def read(self, file: LabelFile) -> None:
-        path = file.path
-        try:
-            lists = _load_lists(path)
-            if "annotations" not in lists:
-                message = f"{path}: there is no list of annotations, so no image has objects."
-                file.problems.append(Problem("warning", message))
-            _read_categories(file, lists["categories"])
-            images = _read_images(file, lists["images"])
-            _read_annotations(file, lists.get("annotations", []), images)
-        except RecursionError:
-            raise UserError(f"{path}: nested too deeply. Check that it is a COCO file.") from None
+        lists = _load_lists(file.path)
+        if "annotations" not in lists:
+            message = f"{file.path}: there is no list of annotations, so no image has objects."
+            file.problems.append(Problem("warning", message))
+        read_categories(file, lists["categories"])
+        images = _read_images(file, lists["images"])
+        _read_annotations(file, lists.get("annotations", []), images, isinstance(self, Detectron2))
 
     def class_names(self, files: Callable[[], Sequence[LabelFile]]) -> Sequence[str]:
         return category_names(files())
 
     def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
         entries, annotations = [], []
+        paths = [os.path.abspath(image.path) for image in images]
+        root = os.path.commonpath(list(map(os.path.dirname, paths))) if paths else ""
         for key, image in enumerate(images, start=1):
+            name = Path(paths[key - 1]).relative_to(root).as_posix()
             width, height = map(int, image.size)
-            entries.append(
-                {"id": key, "file_name": image.path.name, "width": width, "height": height}
-            )
+            entries.append({"id": key, "file_name": name, "width": width, "height": height})
             for index in range(len(image.corners)):
                 ids = {"id": len(annotations) + 1, "image_id": key}
                 annotations.append(ids | _annotation(image, index))
@@ -74,6 +72,14 @@ class Coco(LabelFormat):
         return json.dumps(
             {"info": {}, "images": entries, "categories": categories, "annotations": annotations}
         )
+
+
+@LABEL_FORMATS.register_module("detectron2")
+class Detectron2(Coco):
+    """COCO whose boxes of five numbers are Detectron2's, whose own exporter does not say so."""
+
+    name = "coco"
+    encode = LabelFormat.encode
 
 
 def _annotation(image: ImageObjects, index: int) -> dict[str, Any]:
@@ -96,10 +102,7 @@ def _annotation(image: ImageObjects, index: int) -> dict[str, Any]:
 
 def _load_lists(path: Path) -> dict[str, list[Any]]:
     """Return the lists in the file's outermost object, by key."""
-    try:
-        content = json.loads(read_text(path, MAX_JSON_BYTES), object_pairs_hook=_checked_dict)
-    except ValueError as error:
-        raise UserError(f"{path}: broken JSON ({error}). Correct it, or export it again.") from None
+    content = read_json(path)
     items = content.items() if isinstance(content, dict) else ()
     lists = {key: value for key, value in items if isinstance(value, list)}
     if missing := [key for key in ("images", "categories") if key not in lists]:
@@ -110,28 +113,11 @@ def _load_lists(path: Path) -> dict[str, list[Any]]:
     return lists
 
 
-def _checked_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # Of two lists of annotations, json would keep the last and say nothing.
-    result = dict(pairs)
-    if len(result) < len(pairs) and "images" in result:
-        raise ValueError("a key of the outermost object is there twice")
-    return result
-
-
-def _field(entry: Any, key: str) -> str:
-    """Return a name or an id as text, so that 7, 7.0 and "7" are one id."""
-    value = entry.get(key) if isinstance(entry, dict) else None
-    text = str(value).strip() if isinstance(value, str | int | float) else ""
-    # JSON can spell half of a surrogate pair, which cannot be printed or stored.
-    if not text or not (text.isascii() or text.encode(errors="replace").decode() == text):
-        raise BadObject(f"{key} is missing or is not plain text or a number. Correct it")
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else text
-
-
-def _read_categories(file: LabelFile, entries: list[Any]) -> None:
+def read_categories(file: LabelFile, entries: list[Any]) -> None:
+    """Fill in the file's ``categories``."""
     for position, entry in enumerate(entries, start=1):
         with file.at(f"category {position}"):
-            key, name = _field(entry, "id"), " ".join(_field(entry, "name").split())
+            key, name = text_field(entry, "id"), class_field(entry, "name")
             check_name(name)
             if file.categories.setdefault(key, name) != name:
                 raise BadObject(f"the id {quote(key)} is used twice. Give each category its own")
@@ -139,11 +125,19 @@ def _read_categories(file: LabelFile, entries: list[Any]) -> None:
                 file.notes.setdefault("groups", set()).add(group)
 
 
+def category_of(file: LabelFile, entry: Any, key: str = "category_id") -> str:
+    """Return the name of an annotation's category."""
+    category = text_field(entry, key)
+    if category not in file.categories:
+        raise BadObject(f"no category has the id {quote(category)}. Add it, or correct {key}")
+    return file.categories[category]
+
+
 def _read_images(file: LabelFile, entries: list[Any]) -> dict[str, LabelFile]:
     by_id: dict[str, LabelFile] = {}
     for position, entry in enumerate(entries, start=1):
         with file.at(f"image {position}"):
-            key, name = _field(entry, "id"), _field(entry, "file_name")
+            key, name = text_field(entry, "id"), text_field(entry, "file_name")
             if key in by_id or name in file.images:
                 raise BadObject(
                     f"the id {quote(key)} or the file_name {quote(name)} is used twice. List each "
@@ -156,30 +150,40 @@ def _read_images(file: LabelFile, entries: list[Any]) -> dict[str, LabelFile]:
     return by_id
 
 
-def _read_annotations(file: LabelFile, entries: list[Any], images: dict[str, LabelFile]) -> None:
-    upright = []
+def _read_annotations(
+    file: LabelFile, entries: list[Any], images: dict[str, LabelFile], detectron2: bool
+) -> None:
+    upright, crowded_masks, is_cvat = [], [], False
     for position, entry in enumerate(entries, start=1):
         key = entry.get("id") if isinstance(entry, dict) else None
         place = f"annotation {position}" + (f" (id {key})" if type(key) is int else "")
         with file.at(place):
-            image, category = _field(entry, "image_id"), _field(entry, "category_id")
+            image = text_field(entry, "image_id")
             if image not in images:
                 raise BadObject(f"no image has the id {quote(image)}. Add it, or correct image_id")
-            if category not in file.categories:
-                raise BadObject(
-                    f"no category has the id {quote(category)}. Add it, or correct category_id"
-                )
-            corners, has_angle = annotation_corners(entry)
+            tag = (category_of(file, entry),)
+            corners, has_angle = annotation_corners(entry, detectron2)
             crowd, ignore, difficulty = (
                 parse_flag(str(entry.get(name) or 0), name)
                 for name in ("iscrowd", "ignore", "difficult")
             )
-            tag = (file.categories[category],)
             images[image].objects.append(
                 RawObject(corners, tag, position, difficulty, crowd + ignore > 0)
             )
             if not has_angle:
                 upright.append(place)
+            if crowd and isinstance(entry.get("segmentation"), dict):
+                crowded_masks.append(place)
+                is_cvat |= isinstance(entry.get("attributes"), dict)
+    # In COCO itself, one annotation in a hundred is a crowd.
+    if is_cvat or 2 * len(crowded_masks) > len(entries):
+        file.report(
+            crowded_masks[0],
+            f"{len(crowded_masks)} mask(s) have iscrowd 1, starting with this one, so none of them "
+            "is trained on or scored. CVAT marks every mask so. If they are single objects, export "
+            "them as 'CVAT for images 1.1', or set iscrowd to 0",
+            "warning",
+        )
     if upright:
         file.report(
             upright[0],

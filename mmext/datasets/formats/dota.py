@@ -13,7 +13,9 @@ from mmext.utils.text import format_names
 
 from ..labels import ClassIndex, Labels, class_key
 from ..messages import quote
-from ..problems import raise_errors
+from ..problems import SLIVERS, Problem, raise_errors
+from ..tiling import CUT_DIFFICULTY, MIN_TILE_SIZE, TILE_SUFFIX
+from . import icdar
 from .base import NUMBER, BadObject, LabelFile, RawObject, Tag
 from .class_place import class_places
 from .label_format import ImageObjects, LabelFormat
@@ -21,6 +23,7 @@ from .sample import FileSample
 from .text_rows import corner_fields, read_rows, unquote
 
 _LAYOUT = "x1 y1 x2 y2 x3 y3 x4 y4 class [difficulty]"
+_TILE = re.compile(f"{TILE_SUFFIX}$")
 _DIFFICULTY = re.compile(r"(\d{1,3})(?:\.0*)?")
 
 
@@ -38,6 +41,11 @@ class Dota(LabelFormat):
 
     def read(self, file: LabelFile) -> None:
         read_rows(file, _parse)
+
+    def check_split(self, files: Sequence[LabelFile]) -> None:
+        filled = [file for file in files if file.objects]
+        _warn_of_slivers(filled)
+        _warn_of_words(filled)
 
     def guess_name(self, tag: Tag) -> tuple[str, bool]:
         return _guess_name(tag)
@@ -58,6 +66,40 @@ def _parse(fields: list[str], line: str, number: int) -> RawObject:
             "Complete the line, or begin it with '# ' if it is not an object"
         )
     return RawObject(corner_fields(fields[:8], _LAYOUT), tuple(fields[8:]), number)
+
+
+def _warn_of_slivers(files: list[LabelFile]) -> None:
+    """The devkit's tiles keep every part of an object, where MMRotate's and ours keep the large."""
+    slivers = [
+        (file, one.line)
+        for file in files
+        if (tile := _TILE.search(file.path.stem)) and float(tile[1]) < MIN_TILE_SIZE
+        for one in file.objects
+        if one.tag[1:][-1:] == (str(CUT_DIFFICULTY),)
+    ]
+    if slivers:
+        file, line = slivers[0]
+        message = (
+            f"{file.path}, line {line}: {len(slivers)} object(s) have the difficulty 2, starting "
+            "with this one. On tiles of the DOTA devkit that marks a sliver: 70% or less of an "
+            "object, down to a pixel. Training uses them unless its data set has diff_thr=1."
+        )
+        file.problems.append(Problem("warning", message, SLIVERS))
+
+
+def _warn_of_words(files: list[LabelFile]) -> None:
+    """ICDAR's lines are DOTA's with commas, but for what the last field means."""
+    if not files or not icdar.CORNERS.match(FileSample(files[0].path).start):
+        return
+    tags = [one.tag for file in files for one in file.objects]
+    words = {tag for tag in tags if len(tag) == 1 or not _DIFFICULTY.fullmatch(tag[-1])}
+    if ("###",) in words or len(words) > max(5, len(tags) / 4):
+        files[0].report(
+            files[0].objects[0].line,
+            f"{len(tags)} object(s) have {len(words)} different classes. If those are ICDAR's "
+            "transcriptions, give format='icdar' to read them as one class",
+            "warning",
+        )
 
 
 def _guess_name(fields: Tag) -> tuple[str, bool]:
@@ -162,6 +204,12 @@ def write_dota_labels(
         partial.write_bytes(_lines(corners, names, difficulty, classes).encode())
 
 
+def _as_field(name: str) -> str:
+    field = "-".join(name.split())
+    # The reader takes quotes off twice: from each field, and from the name that they make.
+    return f'""{field}""' if unquote(field) != field else field
+
+
 def _lines(
     corners: np.ndarray, names: Iterable[str], difficulty: Iterable[int], classes: Iterable[str]
 ) -> str:
@@ -171,5 +219,5 @@ def _lines(
         corners.reshape(-1, 8).tolist(), names, difficulty, strict=True
     ):
         mark = f"0{level}" if class_key(f"{name} {level}") in taken else str(level)
-        lines.append(" ".join([*(f"{x:.2f}" for x in numbers), "-".join(name.split()), mark]))
+        lines.append(" ".join([*(f"{x:.2f}" for x in numbers), _as_field(name), mark]))
     return "".join(f"{line}\n" for line in lines)

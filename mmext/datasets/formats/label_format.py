@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..io.folders import stem_of
 from ..labels import ClassIndex
 from .base import BadObject, LabelFile, Tag
 from .sample import FileSample
@@ -47,11 +46,14 @@ class LabelFormat:
     Attributes:
         name: Its name in the registry, unless the class sets that of which it is a variant.
         suffixes: Those of its files, in lower case. The first is written.
-        per_image: Each image has a file of its name. Otherwise one file serves many images, and
-            is read as a :class:`LabelFile` with ``images``.
+        prefix: What a file's name may have before its image's.
+        per_image: Each image has a file of its name. Otherwise one file serves many
+            images, and names them.
+        has_splits: Its one file may serve several splits, which :meth:`listed_images` tells apart.
         fallback: It takes any file with its suffix that no other format recognises.
         numbered_classes: A tag is an index into the data set's list of classes.
         lists_classes: Its files name the classes, so a ``classes.txt`` is not looked for.
+        reserved_names: What its tool lists among the classes, but is no class of object.
         label_folder: The usual name of its folder beside ``images``; None if its tool keeps the
             files among the images.
         keeps: Which of ``'difficulty'``, ``'crowd'`` and ``'scores'`` it writes.
@@ -59,10 +61,13 @@ class LabelFormat:
 
     name: str = ""
     suffixes: ClassVar[tuple[str, ...]] = ()
+    prefix: ClassVar[str] = ""
     per_image: ClassVar[bool] = True
+    has_splits: ClassVar[bool] = False
     fallback: ClassVar[bool] = False
     numbered_classes: ClassVar[bool] = False
     lists_classes: ClassVar[bool] = False
+    reserved_names: ClassVar[tuple[str, ...]] = ()
     label_folder: ClassVar[str | None] = "labels"
     keeps: ClassVar[tuple[str, ...]] = ()
 
@@ -82,8 +87,9 @@ class LabelFormat:
         """Read ``file.path``. A ``UserError`` is recorded as the file's error.
 
         Args:
-            file: Takes the objects. Read each inside ``with file.at(line):``, where a
-                :class:`BadObject` is recorded and the rest of the file is still read.
+            file: Takes each object by ``file.add(corners, name, line, difficulty=0)``, or in a
+                file for many images by ``file.image(file_name).add(...)``. Read each inside
+                ``with file.at(line):``, which records a :class:`BadObject` and goes on.
         """
         raise NotImplementedError(f"{type(self).__name__} has no read method.")
 
@@ -95,6 +101,18 @@ class LabelFormat:
             image: The image file. A ``UserError`` is recorded as its error.
         """
 
+    def doubt(self, file: LabelFile, image: Path) -> str | None:
+        """Tell whether the format's tool may have shown an image otherwise than it is loaded.
+
+        Args:
+            file: One image's objects.
+            image: The image file.
+
+        Returns:
+            None, or what a warning says after "3 image(s)". A split gets each text once.
+        """
+        return None
+
     def check_split(self, files: Sequence[LabelFile]) -> None:
         """Settle or report what only all of a split's files tell, before :meth:`to_pixels`.
 
@@ -102,16 +120,17 @@ class LabelFormat:
             files: Each image's objects.
         """
 
-    def image_stem(self, path: Path) -> str:
-        """Name the image that a label file is for.
+    def listed_images(self, file: LabelFile, folder: Path) -> dict[str, LabelFile]:
+        """Choose the images that a folder should have, where one file serves many.
 
         Args:
-            path: The label file.
+            file: The file, as it was read.
+            folder: The split's image folder.
 
         Returns:
-            The image's name without its suffix.
+            The objects of those images, by name.
         """
-        return stem_of(path)
+        return file.images
 
     def image_names(self, name: str) -> Iterable[str]:
         """List the file names that an image may have, where one file serves many.

@@ -1,8 +1,9 @@
 """Finding a registered format: by its name, or from the contents of files."""
 
 import functools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mmengine.utils import get_object_from_string
@@ -40,7 +41,8 @@ def get_format(name: str, *, to_write: bool = False) -> LabelFormat:
     Raises:
         UserError: There is none, or it is wanted ``to_write`` and can only be read.
     """
-    found = _registered().get(name) or _imported(name)
+    spellings = {_plain(key): one for key, one in _registered().items()}
+    found = _registered().get(name) or spellings.get(_plain(name)) or _imported(name)
     if to_write and not (found and found.can_write):
         known = ", ".join(one.name for one in all_formats() if one.can_write)
         raise UserError(f"Cannot write labels as {name!r}. Use one of: {known}.")
@@ -51,6 +53,16 @@ def get_format(name: str, *, to_write: bool = False) -> LabelFormat:
             "module.Class, with the module on PYTHONPATH."
         )
     return found
+
+
+def load_format(name: str | None) -> None:
+    """Import a user's format, if ``name`` is one, so that a search of folders knows its files."""
+    if name is not None:
+        get_format(name)
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[ _-]", "", str(name)).lower()
 
 
 def _imported(name: str) -> LabelFormat | None:
@@ -68,6 +80,12 @@ def label_suffixes() -> frozenset[str]:
     return frozenset(suffix for one in all_formats() if one.per_image for suffix in one.suffixes)
 
 
+def image_stems(stems: Collection[str]) -> set[str]:
+    """Return the stems of label files, and what they are without a format's prefix."""
+    prefixes = {one.prefix for one in all_formats()}
+    return {stem.removeprefix(prefix) for prefix in prefixes for stem in stems}
+
+
 def fallback_format(suffix: str, per_image: bool = True) -> LabelFormat | None:
     """Return the format of a file with this suffix that no format recognises, as a blank one."""
     formats = (one for one in all_formats() if one.fallback and one.per_image == per_image)
@@ -82,14 +100,15 @@ def format_of(path: Path) -> LabelFormat | None:
     """
     suffix = path.suffix.lower()
     candidates = [one for one in all_formats() if suffix in one.suffixes]
-    sample = FileSample(path)
-    for one in candidates:
-        if not one.per_image and one.recognise(sample):
-            return one
-    if not candidates or is_sidecar(path.name):
+    if not candidates:
         return None
-    recognised = (one for one in candidates if one.per_image and one.recognise(sample))
-    return fallback_format(suffix) or next(recognised, None)
+    sample, blank = FileSample(path), fallback_format(suffix)
+    if is_listing := is_sidecar(path.name):
+        candidates = [one for one in candidates if not one.per_image]
+    for one in sorted(candidates, key=lambda one: one.fallback):
+        if not (blank and one.per_image) and one.recognise(sample):
+            return one
+    return None if is_listing else blank
 
 
 def sniff_format(paths: Iterable[Path], per_image: bool = True) -> LabelFormat | None:

@@ -32,15 +32,22 @@ class FileSample:
     def start(self) -> str:
         """The text in the first 64 KiB."""
         try:
-            with self.path.open("rb") as file:
+            with open(self.path, "rb", buffering=0) as file:
                 data = file.read(_BYTES)
         except OSError:
             return ""
         return data.decode(json.detect_encoding(data), errors="ignore")
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether the file goes on after ``start``."""
+        return bool(self.start) and self.path.stat().st_size > _BYTES
+
     @cached_property
     def keys(self) -> frozenset[str]:
-        """The JSON keys in ``start``, at any depth; a list's also as ``'key['``."""
+        """The JSON keys in ``start``, at any depth. Those of a list or an object have a twin
+        that ends in ``[`` or ``{``.
+        """
         found = set(_KEY.findall(self.start))
         return frozenset(text for key, opens in found for text in (key, key + opens))
 

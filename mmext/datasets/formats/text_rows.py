@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..io.text import normalize_unicode, read_lines
 from ..messages import quote
-from .base import NUMBER, BadObject, LabelFile, RawObject, parse_coordinate
+from .base import MAX_COORDINATE, NUMBER, BadObject, LabelFile, RawObject, parse_coordinate
 
 MAX_LINE = 100_000
 """The most characters on one line."""
@@ -16,7 +16,6 @@ _HEADER = re.compile(r"[^\W\d][\w -]{0,40}:")
 _COLUMNS = re.compile(r"\W+".join(f"{axis}_?{n}" for n in "1234" for axis in "xy"), re.I)
 # A comment needs the space, so that a damaged first coordinate does not hide its object.
 _COMMENT = re.compile(r"#(?: |$)")
-_NAMES = [f"coordinate {n}" for n in range(1, 9)]
 
 
 def read_rows(file: LabelFile, parse: Callable[[list[str], str, int], RawObject]) -> None:
@@ -80,7 +79,13 @@ def unquote(field: str) -> str:
 
 def corner_fields(fields: list[str], layout: str) -> list[float]:
     """Return the coordinates in ``fields``, of a line that should read as ``layout``."""
+    try:
+        values = list(map(float, fields))
+        # NaN fails the comparison.
+        if sum(map(abs, values)) <= MAX_COORDINATE and "_" not in "".join(fields):
+            return values
+    except ValueError:
+        pass
     remedy = f"Write the line as '{layout}', or begin it with '# ' if it is not an object"
-    return [
-        parse_coordinate(field, name, remedy) for field, name in zip(fields, _NAMES, strict=True)
-    ]
+    numbered = enumerate(fields, start=1)
+    return [parse_coordinate(field, f"coordinate {n}", remedy) for n, field in numbered]

@@ -11,21 +11,23 @@ from lxml.etree import _Element as Element
 from mmext.utils import UserError
 
 from ..io.text import normalize_unicode, read_bytes
-from .base import BadObject, box_corners, parse_coordinate
+from .base import BadObject, box_corners, parse_coordinate, polygon
 
 MAX_TAGS = 2_000_000
 
 
-def read_xml(path: Path) -> Element | None:
+def read_xml(path: Path, limit: int | None = None) -> Element | None:
     """Return the root element, with all tags in lower case and without namespaces; None if blank.
+
+    ``limit`` is the most bytes in a file for many images, and replaces the limits for one image's.
 
     Raises:
         UserError: The file is not well-formed, declares or uses entities, or is past a limit.
     """
-    data = read_bytes(path)
+    data = read_bytes(path, limit)
     if not data.removeprefix(codecs.BOM_UTF8).strip():
         return None
-    if data.count(b"<") > MAX_TAGS:
+    if not limit and data.count(b"<") > MAX_TAGS:
         raise UserError(
             f"{path}: more than the limit of {MAX_TAGS:,} XML tags. Check that it is a label "
             "file; if so, cut the image into tiles."
@@ -47,7 +49,9 @@ def read_xml(path: Path) -> Element | None:
             "text itself."
         )
     for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+        tag = element.tag
+        if "}" in tag or not tag.islower():
+            element.tag = tag.rpartition("}")[2].lower()
     return root
 
 
@@ -100,6 +104,15 @@ def child_numbers(parent: Element, *tags: str) -> list[float]:
     return values
 
 
+def parse_points(texts: list[str], name: str) -> list[float]:
+    """Return the coordinates of a polygon from an ``x,y`` for each point."""
+    points = [normalize_unicode(text).split(",") for text in texts]
+    if any(len(point) != 2 for point in points):
+        raise BadObject(f"a point in {name} is not 'x,y'. Correct it")
+    what = f"a value in {name}"
+    return polygon([parse_coordinate(text, what) for point in points for text in point], name)
+
+
 def rotated_box_corners(parent: Element, *tags: str) -> list[float]:
     """Return eight coordinates from the five children that hold a centre, a size and radians."""
     x, y, width, height, angle = child_numbers(parent, *tags)
@@ -112,4 +125,5 @@ def rotated_box_corners(parent: Element, *tags: str) -> list[float]:
 
 
 def _text(element: Element) -> str:
-    return " ".join(normalize_unicode("".join(element.itertext())).split())
+    text = "".join(element.itertext()) if len(element) else element.text or ""
+    return " ".join(normalize_unicode(text).split())

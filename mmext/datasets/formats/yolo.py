@@ -1,4 +1,4 @@
-"""YOLO OBB: a line of ``class_index x1 y1 ... x4 y4`` per object, as fractions or in pixels."""
+"""YOLO OBB and polygons: a line of ``class_index x1 y1 x2 y2 ...``, as fractions or in pixels."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from mmext.registry import LABEL_FORMATS
 
 from ..io.images import image_size
 from ..messages import quote
-from .base import NUMBER, BadObject, LabelFile, RawObject
+from .base import NUMBER, BadObject, LabelFile, RawObject, box_corners
 from .class_place import are_fractions, class_places
 from .label_format import ImageObjects, LabelFormat
 from .sample import FileSample
@@ -16,17 +16,21 @@ from .text_rows import corner_fields, read_rows
 MAX_CLASSES = 10_000
 
 _LAYOUT = "class_index x1 y1 x2 y2 x3 y3 x4 y4"
+# Each key point has a third number, which is 2 if it is visible.
+_VISIBILITIES = {2}, {0, 2}, {1, 2}, {0, 1, 2}
 _OTHER_KINDS = {
     5: "That is an upright YOLO box, which has no angle: export the labels as YOLO OBB",
     6: "A centre, a size and an angle have no agreed units: export the labels as YOLO OBB",
+    7: "If the last field is a score, export the labels as YOLO OBB without it",
     10: "If the last field is a score or a difficulty, remove it",
 }
 
 
-@LABEL_FORMATS.register_module("yolo")
+@LABEL_FORMATS.register_module(["yolo", "yolo-obb"])
 class Yolo(LabelFormat):
     """A tag is the class index. Most objects decide the units, so that one slip cannot."""
 
+    name = "yolo"
     suffixes = (".txt",)
     fallback = True
     numbered_classes = True
@@ -39,7 +43,7 @@ class Yolo(LabelFormat):
 
     def check_split(self, files: Sequence[LabelFile]) -> None:
         votes = [are_fractions(one.corners) for file in files for one in file.objects]
-        _keep_units(files, normalised=2 * sum(votes) >= len(votes))
+        _settle(files, normalised=2 * sum(votes) >= len(votes))
 
     def to_pixels(self, file: LabelFile, image: Path) -> None:
         if file.notes.get("normalised") and file.objects:
@@ -57,9 +61,10 @@ class YoloPixels(Yolo):
     """YOLO that is known to be in pixels."""
 
     name = "yolo"
+    encode = LabelFormat.encode
 
     def check_split(self, files: Sequence[LabelFile]) -> None:
-        pass
+        _settle(files, normalised=None)
 
 
 @LABEL_FORMATS.register_module(["yolo-normalised", "yolo-normalized"])
@@ -69,16 +74,12 @@ class YoloNormalised(Yolo):
     name = "yolo"
 
     def check_split(self, files: Sequence[LabelFile]) -> None:
-        _keep_units(files, normalised=True)
+        _settle(files, normalised=True)
 
 
 def _parse(fields: list[str], line: str, number: int) -> RawObject:
-    if len(fields) != 9:
-        remedy = "Give four corners, or begin the line with '# ' if it is not an object"
-        raise BadObject(
-            f"expected '{_LAYOUT}', got {len(fields)} field(s): {quote(line)}. "
-            f"{_OTHER_KINDS.get(len(fields), remedy)}"
-        )
+    if len(fields) < 5 or len(fields) % 2 == 0:
+        raise BadObject(_explain(len(fields), f": {quote(line)}"))
     # NumPy's savetxt writes the index as 1.000000000000000000e+00.
     index = float(fields[0]) if NUMBER.fullmatch(fields[0]) else -1.0
     if not (index.is_integer() and 0 <= index < MAX_CLASSES):
@@ -86,11 +87,23 @@ def _parse(fields: list[str], line: str, number: int) -> RawObject:
             f"the class index is {quote(fields[0])}. Write the line as '{_LAYOUT}', with a whole "
             f"number from 0 to {MAX_CLASSES - 1:,} first"
         )
-    return RawObject(corner_fields(fields[1:], _LAYOUT), (str(int(index)),), number)
+    values = corner_fields(fields[1:], _LAYOUT)
+    if len(values) > 8 and len(values) % 3 == 1 and set(values[6::3]) in _VISIBILITIES:
+        raise BadObject("that is a box with key points, for poses. Export the labels as YOLO OBB")
+    return RawObject(values, (str(int(index)),), number)
 
 
-def _keep_units(files: Sequence[LabelFile], normalised: bool) -> None:
-    """Turn each object that is not in the split's units into an error."""
+def _explain(count: int, shown: str = "") -> str:
+    remedy = "Give four corners or a polygon, or begin the line with '# ' if it is not an object"
+    return f"expected '{_LAYOUT}', got {count} field(s){shown}. {_OTHER_KINDS.get(count, remedy)}"
+
+
+def _settle(files: Sequence[LabelFile], normalised: bool | None) -> None:
+    """Turn each object that is not of the split's kind, or in its units, into an error.
+
+    With None for ``normalised``, all are taken for pixels.
+    """
+    has_polygons = any(len(one.corners) > 8 for file in files for one in file.objects)
     units = ["pixels", "fractions of the image"]
     for file in files:
         file.notes["normalised"] = normalised
@@ -98,9 +111,20 @@ def _keep_units(files: Sequence[LabelFile], normalised: bool) -> None:
         with file.recording_errors():
             for one in objects:
                 with file.at(one.line):
-                    if any(one.corners) and are_fractions(one.corners) != normalised:
+                    values = one.corners
+                    if (
+                        normalised is not None
+                        and any(values)
+                        and are_fractions(values) != normalised
+                    ):
                         raise BadObject(
                             f"these coordinates look like {units[not normalised]}, but the "
                             f"split's are {units[normalised]}. Correct the line"
                         )
+                    # Only among polygons are three points a triangle, and is an upright box meant.
+                    if len(values) < 8 and not has_polygons:
+                        raise BadObject(_explain(len(values) + 1))
+                    if len(values) == 4:
+                        x, y, width, height = values
+                        one = one._replace(corners=box_corners(x, y, width, height, 0))
                     file.objects.append(one)

@@ -9,8 +9,7 @@ from pycocotools import mask as coco_masks
 
 from mmext.datasets import Split, find_splits, read_dota_labels, read_split
 from mmext.datasets.discovery import class_mapping, data_yaml
-from mmext.datasets.formats import coco as coco_module
-from mmext.datasets.formats import xml_elements
+from mmext.datasets.formats import json_values, xml_elements
 from mmext.datasets.io import text as text_module
 from mmext.structures import corners_to_boxes
 from mmext.utils import UserError
@@ -329,7 +328,7 @@ def test_the_other_limits(read, monkeypatch):
     monkeypatch.setattr(xml_elements, "MAX_TAGS", 10)
     assert "limit of 10 XML tags" in only_error(read("dior", format="dior"))
     monkeypatch.setattr(text_module, "MAX_LABEL_BYTES", 50)
-    monkeypatch.setattr(coco_module, "MAX_JSON_BYTES", 50)
+    monkeypatch.setattr(json_values, "MAX_JSON_BYTES", 50)
     for kind in SUFFIXES:
         assert "larger than the limit" in only_error(read(kind, format=kind))
 

@@ -1,0 +1,49 @@
+"""ICDAR's scene text: a line of ``x1,y1,...,x4,y4,transcription`` per word."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from mmext.registry import LABEL_FORMATS
+
+from ..messages import quote
+from .base import BadObject, LabelFile, RawObject
+from .label_format import LabelFormat
+from .sample import FileSample
+from .text_rows import corner_fields, read_rows
+
+CLASS = "text"
+CORNERS = re.compile(r"^(?: *-?[\d.]+ *,){8}", re.M)
+"""The start of one of its lines."""
+
+_LAYOUT = "x1,y1,x2,y2,x3,y3,x4,y4,transcription"
+_ILLEGIBLE = "###"
+_ILLEGIBLE_LINE = re.compile(rf"{CORNERS.pattern}(?:\w+,)? *{_ILLEGIBLE}\s*$", re.M)
+
+
+@LABEL_FORMATS.register_module("icdar")
+class Icdar(LabelFormat):
+    """Every word is of one class, and an illegible one is ignored."""
+
+    suffixes = (".txt",)
+    prefix = "gt_"
+
+    def recognise(self, sample: FileSample) -> int:
+        text = sample.start
+        has_prefix = sample.path.name.startswith(self.prefix) and CORNERS.match(text)
+        # A file without either sign reads as DOTA with commas, so one with a sign outvotes many.
+        return 1000 * bool(has_prefix or (_ILLEGIBLE in text and _ILLEGIBLE_LINE.search(text)))
+
+    def read(self, file: LabelFile) -> None:
+        read_rows(file, _parse)
+
+    def class_names(self, files: Callable[[], Sequence[LabelFile]]) -> Sequence[str]:
+        return [CLASS]
+
+
+def _parse(fields: list[str], line: str, number: int) -> RawObject:
+    # The transcription may hold any separator. MLT puts the name of the script before it.
+    fields = [field.strip() for field in line.split(",")] if line.count(",") >= 7 else fields
+    if len(fields) < 8:
+        raise BadObject(f"expected ICDAR's '{_LAYOUT}', got {quote(line)}. Correct the line")
+    corners = corner_fields(fields[:8], _LAYOUT)
+    return RawObject(corners, (CLASS,), number, crowd=fields[-1].strip('"') == _ILLEGIBLE)
