@@ -26,6 +26,7 @@ class MatchOutcome(IntEnum):
     BACKGROUND = 5
     LOW_SCORE = 6
     UNSEEN = 7
+    NEAR_MISS = 8
 
     @property
     def words(self) -> str:
@@ -42,6 +43,7 @@ MISSES = (
     MatchOutcome.WRONG_CLASS,
     MatchOutcome.POOR_BOX,
     MatchOutcome.LOW_SCORE,
+    MatchOutcome.NEAR_MISS,
     MatchOutcome.UNSEEN,
 )
 
@@ -72,8 +74,10 @@ def classify_outcomes(
     }
     detections = np.select(list(reasons.values()), list(reasons), MatchOutcome.BACKGROUND)
 
+    # From the objects' side, since a detection near one may lie nearer still to its neighbour.
+    closest, _ = best_matches([(truth, found) for found, truth in one_class])
     # Later assignments override earlier ones.
-    objects = np.full(len(ranking.ignored), MatchOutcome.UNSEEN)
+    objects = np.where(closest >= BACKGROUND_IOU, MatchOutcome.NEAR_MISS, MatchOutcome.UNSEEN)
     objects[ranking.targets[hit]] = MatchOutcome.LOW_SCORE
     for kind in MatchOutcome.POOR_BOX, MatchOutcome.WRONG_CLASS:
         objects[nearest[detections == kind]] = kind

@@ -60,10 +60,22 @@ def test_each_kind_of_mistake():
         *("unseen", "hit", "ignored"),
     ]
     assert analysis.detections[:, FALSE_ALARMS].tolist() == [[0, 1, 1, 1], [1, 0, 0, 0]]
-    assert analysis.objects[:, MISSES].tolist() == [[1, 1, 1, 1], [0, 0, 0, 1]]
+    assert analysis.objects[:, MISSES].tolist() == [[1, 1, 1, 0, 1], [0, 0, 0, 0, 1]]
     assert analysis.confusions == {(0, 1): 1}
     assert analysis.worst_images(5) == [(1, 4, 4), (0, 1, 0)]
     assert analysis.worst_images(1) == [(1, 4, 4)]
+
+
+def test_an_object_is_unseen_only_if_nothing_came_near():
+    detections = [
+        (box(120), 0, 0.2),  # An IoU of 1/3.
+        (box(200), 1, 0.2),
+        (box(300), 0, 0.9),  # Also an IoU of 1/3 with the next object.
+        (box(436), 0, 0.2),  # An IoU of 1/19.
+    ]
+    objects = [(box(x), 0) for x in (100, 200, 300, 320, 400)]
+    [(_, outcomes)] = analyse_errors([image(detections, objects)], 2, score_thr=0.5).outcomes
+    assert words(outcomes) == ["near miss", "near miss", "hit", "near miss", "unseen"]
 
 
 def test_the_threshold_of_the_best_f1():

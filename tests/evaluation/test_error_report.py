@@ -68,7 +68,7 @@ def test_the_log_the_figures_and_the_page_of_a_known_case(tmp_path):
     # The first class has hits at ranks 1 and 5 for 5 objects, and the second at rank 2 for 1.
     assert log.splitlines() == [
         "At IoU 0.5 and a score of 0.6 or more, 2 of 6 objects are found.",
-        "  Misses: 4 (wrong class 1, poor box 1, low score 1, unseen 1)",
+        "  Misses: 4 (wrong class 1, poor box 1, low score 1, near miss 0, unseen 1)",
         "  False alarms: 4 (wrong class 1, poor box 1, duplicate 1, background 1)",
         "  Median angle error: 0.0 degrees on 2 oblong boxes",
         "  mAP by size: 0.390 16-32 px",

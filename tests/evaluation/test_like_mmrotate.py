@@ -93,3 +93,12 @@ def test_every_ap_equals_mmrotates(theirs, mode, only_difficult):
 def test_the_default_spares_detections_in_images_of_only_difficult_objects(theirs):
     images = list(scenes(only_difficult=True))
     assert ours(images)["dota/mAP"] > theirs(images, 0.5)[0] + 0.02
+
+
+@pytest.mark.parametrize(("width", "ap"), [(16, 1), (15.99, 0)])
+def test_an_iou_of_exactly_the_threshold_is_a_match_as_in_mmrotate(theirs, width, ap):
+    truth, found = (np.array([[64, 64, w, 8, 0]], np.float32) for w in (32, width))
+    label = np.zeros(1, np.int64)
+    images = [(truth, label, np.zeros(1, bool), found, label, np.ones(1, np.float32))]
+    assert ours(images)["dota/mAP"] == pytest.approx(ap)
+    assert theirs(images, 0.5)[0] == pytest.approx(ap)
