@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from mmengine.logging import print_log
 from mmengine.model import update_init_info
@@ -13,7 +14,10 @@ from torch import Tensor, nn
 from mmext.registry import WEIGHT_INITIALIZERS
 from mmext.utils import UserError
 
-_HUB_NAME = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+))?")
+# The Hub's own revisions, such as a pull request's refs/pr/1, have slashes. A branch's are %2F.
+_HUB_NAME = re.compile(
+    r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
+)
 
 
 @WEIGHT_INITIALIZERS.register_module()
@@ -103,8 +107,9 @@ def _download(checkpoint: str) -> Path:
     if name is None:
         raise UserError(f"{checkpoint} is not of the form hf://OWNER/NAME[@REVISION][/FILE].")
     file = name["file"] or "model.safetensors"
+    revision = name["revision"] and unquote(name["revision"])
     try:
-        return Path(hf_hub_download(name["repo"], file, revision=name["revision"]))
+        return Path(hf_hub_download(name["repo"], file, revision=revision))
     except Exception as error:
         # The errors of the client's HTTP library share no base, and the library has changed.
         cause = str(error).strip().partition("\n")[0]

@@ -38,6 +38,9 @@ def test_a_local_file(state, path):
     ("name", "wanted"),
     [
         ("hf://timm/resnet18.a1_in1k", ("timm/resnet18.a1_in1k", "model.safetensors", None)),
+        ("hf://me/net@refs/pr/1", ("me/net", "model.safetensors", "refs/pr/1")),
+        ("hf://me/net@refs/pr/12/a/w.safetensors", ("me/net", "a/w.safetensors", "refs/pr/12")),
+        ("hf://me/net@new%2Fhead", ("me/net", "model.safetensors", "new/head")),
         ("hf://me/net@v2/small/w.safetensors", ("me/net", "small/w.safetensors", "v2")),
     ],
 )

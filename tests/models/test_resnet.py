@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from mmext.models import ResNet
+from mmext.models import PaddedConv2d, ResNet
+from mmext.models.layers.cpu.conv3x3 import Conv3x3
 
 # isort: split
 from mmdet.models import ResNet as Original
@@ -80,6 +81,18 @@ def test_a_hook_sees_its_layers_own_output(name):
         model(x)
     assert len(seen) == 2
     torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("kind", [Conv3x3, PaddedConv2d])
+def test_mmengines_own_folding_takes_mmexts_convolutions(kind):
+    layers = nn.Sequential(kind(2, 2, 3, padding=1), nn.BatchNorm2d(2)).eval()
+    nn.init.normal_(layers[1].running_mean)
+    x = torch.randn(1, 2, 5, 5)
+    expected, calls = layers(x), []
+    turn_on_efficient_conv_bn_eval(nn.ModuleDict(dict(backbone=layers)), ["backbone"])
+    layers[1].register_forward_hook(lambda *call: calls.append(call))
+    torch.testing.assert_close(layers(x), expected)
+    assert not calls
 
 
 def test_mmengines_own_folding_and_zeroed_residuals_still_work():

@@ -12,6 +12,7 @@ from mmext.registry import MODELS
 from mmext.utils.arguments import check_choice
 from mmext.utils.conv_arithmetic import SIDES
 
+from ..tracing import is_fx_child, record_as_leaf
 from .conv_axes import Padding, Size, axes_of, check_padding, check_sizes, spatial_size
 from .fill import FILLS, pad
 
@@ -65,6 +66,20 @@ class _PaddedConv(nn.modules.conv._ConvNd):
         self.padding_mode: Any = padding_mode
         self.padding_value = float(padding_value)
         self.extra = extra
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Convolve.
+
+        Args:
+            input: As for torch's layer.
+
+        Returns:
+            Likewise.
+        """
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole branch)
+            if is_fx_child(self, input):
+                return record_as_leaf(self, input)
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # ConvModule calls this in place of `forward` when it folds a batch norm into the weight.

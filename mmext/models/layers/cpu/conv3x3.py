@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmext.models.tracing import is_traced, is_transformed
+from mmext.models.tracing import is_fx_child, is_traced, is_transformed, record_as_leaf
 from mmext.ops.runtime import observers
 from mmext.ops.runtime.layouts import is_channels_last
 from mmext.ops.specs.convolution import SAME_3X3, gradients
@@ -33,6 +33,12 @@ class Conv3x3(nn.Conv2d):
 
     winograd = False
     sparse_grad = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole branch)
+            if is_fx_child(self, input):
+                return record_as_leaf(self, input)
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():  # TorchScript compiles this branch alone.
