@@ -158,6 +158,7 @@ PATCHES: dict[str, Patch] = {
     "legacy_format": Patch(
         Scope.CHECKPOINT, "torch.load", "torch 2.16 cannot safely read files from before 1.6"
     ),
+    "checksums": Patch(Scope.CHECKPOINT, "torch.load", "It does not verify an archive's checksums"),
     "weights_only": Patch(
         Scope.CHECKPOINT,
         "TORCH_FORCE_*WEIGHTS_ONLY_LOAD mmengine.runner.checkpoint._safe_torch_load "

@@ -13,7 +13,7 @@ from mmengine import registry
 from mmengine.config import Config
 from mmengine.dist import master_only
 from mmengine.logging import MMLogger
-from mmengine.optim import BaseOptimWrapper
+from mmengine.runner.checkpoint import _load_checkpoint_to_model
 from torch.utils.data import DataLoader
 
 from mmext.compat.mending import describe_source_patches, install_mends
@@ -25,9 +25,11 @@ from mmext.utils.files import make_work_dir
 
 from .amp import adapt_amp_to_cpu
 from .checkpoint.files import load_checkpoint, save_checkpoint
-from .checkpoint.fit import load_into_model
+from .checkpoint.fit import fit_checked
+from .checkpoint.location import is_work_folder
 from .checkpoint.mmengine_io import safe_checkpoint_readers
 from .checkpoint.resume import find_latest_checkpoint, use_checkpoint_seed
+from .checkpoint.runner_fit import adapt_to_runner, purpose_of
 from .components import has_whole_model, runner_class, use_mmext_hooks, use_mmext_loops
 from .config_checks import drop_worker_settings, require_scope_package, require_valid_hooks
 from .cpu_distributed import (
@@ -37,6 +39,7 @@ from .cpu_distributed import (
 )
 from .data_loader import as_seekable
 from .dist import unwrapped
+from .flexible_runner import FlexibleRunner
 from .launcher import end_with_torchrun
 from .subclassing import combine_subclasses
 from .train_loops import stop_workers
@@ -71,13 +74,13 @@ class Runner(mmengine.runner.Runner):
         return as_seekable(mmengine.runner.Runner.build_dataloader(*args, **kwargs))
 
     def load_or_resume(self) -> None:
-        if self._has_loaded or not self._resume or self._load_from is not None:
+        folder = self._load_from or self.work_dir
+        if self._has_loaded or not self._resume or not is_work_folder(folder):
             super().load_or_resume()
             return
-        latest = find_latest_checkpoint(self.work_dir)
+        latest = find_latest_checkpoint(folder)
         self.logger.info(f"Auto resumed from the latest checkpoint {latest}.")
-        if latest is not None:
-            self.resume(latest)
+        self.resume(str(latest))
 
     def load_checkpoint(
         self,
@@ -87,6 +90,8 @@ class Runner(mmengine.runner.Runner):
         revise_keys: Any = ((r"^module.", ""),),
     ) -> dict[str, Any]:
         """Load weights with the checks of :func:`~mmext.engine.load_weights`.
+
+        The checkpoint's classes are matched by name to those of the loop that is about to run.
 
         Args:
             filename: A file, a work folder, or any address that MMEngine has a loader for.
@@ -98,12 +103,11 @@ class Runner(mmengine.runner.Runner):
             The checkpoint.
         """
         checkpoint = load_checkpoint(os.fspath(filename), map_location, resuming=self._resume)
+        adapt_to_runner(checkpoint, self)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        # Only training builds the optimizer, and it does so before it loads `load_from`.
-        fine_tuning = isinstance(self.optim_wrapper, BaseOptimWrapper) and not self._resume
-        load_into_model(
-            self.model, checkpoint, fine_tuning=fine_tuning, strict=strict, revise_keys=revise_keys
-        )
+        model = unwrapped(self.model)
+        with fit_checked(model, fine_tuning=purpose_of(self) == "fine-tuning"):
+            _load_checkpoint_to_model(model, checkpoint, strict, revise_keys=revise_keys)
         self._has_loaded = True
         self.logger.info(f"Load checkpoint from {filename}")
         return checkpoint
@@ -155,13 +159,16 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
     with running_on(device) as device_note, cpu_process_group(cfg), safe_checkpoint_readers():
         adapt_amp_to_cpu(cfg)
         runner = _build_runner(cfg)
-        if device is not None and device.index is not None:
+        # FlexibleRunner has only the model's config until it runs.
+        built = not isinstance(runner, FlexibleRunner)
+        if built and device is not None and device.index is not None:
             # MMEngine gives the data preprocessor no index, and the model outlasts the block.
             runner.model.to(device)
         patches = f"mmext's patches of other packages so far: {', '.join(applied_patches())}."
         for note in filter(None, [device_note, *notes, describe_source_patches(), patches]):
             runner.logger.info(note)
-        if cfg.get("channels_last") and (limit := feed_channels_last(unwrapped(runner.model))):
+        lay_out = built and cfg.get("channels_last")
+        if lay_out and (limit := feed_channels_last(unwrapped(runner.model))):
             runner.logger.warning(limit)
         try:
             yield runner
@@ -176,6 +183,8 @@ def _build_runner(cfg: Config) -> Any:
     _ensure_unique_timestamp(cfg)
     if issubclass(kind, mmengine.runner.Runner):
         return combine_subclasses(kind, Runner).from_cfg(cfg)
+    if issubclass(kind, mmengine.runner.FlexibleRunner):
+        return combine_subclasses(kind, FlexibleRunner).from_cfg(cfg)
     return registry.RUNNERS.build(cfg)
 
 

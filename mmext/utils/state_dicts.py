@@ -50,11 +50,12 @@ def format_mismatches(faults: Mapping[str, Sequence[str]]) -> str:
 
 
 def non_finite_tensors(tensors: Mapping[str, Any]) -> list[str]:
-    """The names of the floating-point tensors in a state dict that hold a NaN or an infinity."""
+    """The names of the dense tensors in a state dict that hold a NaN or an infinity."""
     return [
         name
         for name, tensor in tensors.items()
         # A module's extra state may be any object. torch has no isfinite for most 8-bit floats.
         if getattr(getattr(tensor, "dtype", None), "is_floating_point", False)
+        and str(tensor.layout) == "torch.strided"
         and not (tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all()
     ]

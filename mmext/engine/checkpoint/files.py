@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.error import URLError
 
 import numpy as np
 import torch
@@ -21,12 +22,17 @@ from mmengine.runner import checkpoint as _checkpoint
 
 from mmext import __version__
 from mmext.compat.safe_load import SavedConfig, mmengine_classes_allowed, weights_only_forced
+from mmext.compat.safe_load.checksums import ChecksumError, checksums_verified
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.utils import UserError, atomic_write
 
 from .location import is_local, is_work_folder, latest_checkpoint, require_checkpoint
 
 FORMAT_VERSION = 1
+
+
+class DamagedCheckpointError(UserError):
+    """A checkpoint's bytes are not those that were written."""
 
 
 def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -> None:
@@ -79,7 +85,11 @@ def load_checkpoint(
     if "mmext_format" in meta:
         histories = checkpoint.get("message_hub", {}).get("log_scalars", {})
         for name, history in histories.items():
-            histories[name] = HistoryBuffer(history["values"].tolist(), history["counts"].tolist())
+            # For `published_keys`, MMEngine's hook writes again what this function has read.
+            if not isinstance(history, HistoryBuffer):
+                histories[name] = HistoryBuffer(
+                    *(history[k].tolist() for k in ("values", "counts"))
+                )
     return checkpoint
 
 
@@ -92,13 +102,34 @@ def find_checkpoint(location: str, *, folders: bool = False) -> str:
 
 @contextmanager
 def weights_only_loading(filename: str) -> Iterator[None]:
-    """Force ``weights_only`` in this block, and turn a failed read into :class:`UserError`."""
+    """Force ``weights_only`` and verify checksums here. A failed read is a :class:`UserError`."""
     try:
         # MMEngine's loaders have no such argument, and the one for URLs turns weights_only off.
-        with mmengine_classes_allowed(), legacy_files_repacked(), weights_only_forced():
+        with (
+            mmengine_classes_allowed(),
+            legacy_files_repacked(),
+            checksums_verified(),
+            weights_only_forced(),
+        ):
             yield
     except UserError:
         raise
+    except ImportError as error:
+        # MMEngine imports torchvision to look up a `torchvision://` address, and likewise others.
+        raise UserError(
+            f"Reading {filename} needs a package that cannot be imported: {error}. Install it, "
+            "or download the weights and name the file. For a backbone, "
+            "init_cfg=dict(type='mmext.Pretrained', checkpoint='hf://OWNER/NAME') also serves."
+        ) from error
+    except (PermissionError, URLError) as error:
+        raise UserError(
+            f"Cannot read the checkpoint {filename}: {error}. Check that it can be reached and "
+            "read from here."
+        ) from error
+    except ChecksumError as error:
+        raise DamagedCheckpointError(
+            f"The checkpoint {filename} is damaged: {error}. Fetch it again or use an earlier one."
+        ) from error
     except Exception as error:  # A damaged pickle can fail with nearly any type.
         refused = re.search(r"GLOBAL (\S+)|Unsupported attribute lookup", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused:
@@ -110,7 +141,7 @@ def weights_only_loading(filename: str) -> Iterator[None]:
         # torch's advice on a file that is no pickle at all is to turn weights_only off.
         unknown = isinstance(error, pickle.UnpicklingError)
         reason = "not a torch file that can be read safely" if unknown else repr(error)
-        raise UserError(
+        raise DamagedCheckpointError(
             f"Cannot read the checkpoint {filename}: {reason}. If it is damaged or cut short, "
             "fetch it again or use an earlier one."
         ) from error

@@ -3,16 +3,19 @@
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from mmengine.logging import print_log
 from mmengine.runner.checkpoint import _load_checkpoint_to_model
+from torch.nn.parameter import is_lazy
 
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
-from mmext.utils.state_dicts import format_mismatches, without_counters
+from mmext.utils.state_dicts import format_mismatches, non_finite_tensors, without_counters
+from mmext.utils.text import format_names
 
 from ..dist import unwrapped
 from .files import load_checkpoint
@@ -24,6 +27,8 @@ def load_weights(
 ) -> dict[str, Any]:
     """Load a checkpoint into a model, with the checks of mmext's commands.
 
+    Tensors with a NaN or an infinity are loaded, and named in a warning.
+
     Args:
         model: The model, or its DDP wrapper.
         filename: A file, a work folder, or any address that MMEngine has a loader for.
@@ -34,7 +39,7 @@ def load_weights(
         The checkpoint, with its tensors on the CPU.
 
     Raises:
-        UserError: If the file cannot be read safely, or does not fit the model.
+        UserError: If the file is damaged, cannot be read safely, or does not fit the model.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)
@@ -49,14 +54,30 @@ def load_weights(
 
 
 def load_into_model(
-    model: torch.nn.Module, checkpoint: Mapping[str, Any], *, fine_tuning: bool, **options: Any
+    model: torch.nn.Module,
+    checkpoint: Mapping[str, Any],
+    *,
+    fine_tuning: bool,
+    require_finite: bool = False,
 ) -> None:
-    """MMEngine's loading of a state dict, with its ``options``, checked as in :func:`load_weights`.
+    """Load a checkpoint that has been read, checked as in :func:`load_weights`."""
+    compare_settings(model, checkpoint, fine_tuning=fine_tuning)
+    with fit_checked(model, fine_tuning=fine_tuning, require_finite=require_finite):
+        _load_checkpoint_to_model(unwrapped(model), checkpoint)
 
-    A model with the method ``options_to_match`` is also asked about the config in the checkpoint.
+
+@contextmanager
+def fit_checked(
+    model: torch.nn.Module, *, fine_tuning: bool, require_finite: bool = False
+) -> Iterator[None]:
+    """Check the state dict that this block loads into the model, as :func:`load_weights` does.
+
+    With ``require_finite``, a NaN or an infinity in it is an error, and not only a warning.
     """
     model = unwrapped(model)
-    _compare_settings(model, checkpoint, fine_tuning)
+    # A mask or a quantiser's range may be infinite by design.
+    buffers = model.named_buffers(remove_duplicate=False)
+    by_design = non_finite_tensors({name: b for name, b in buffers if not is_lazy(b)})
     # The loader's own findings count, since modules may rename or resize tensors as they load.
     errors: list[str] = []
 
@@ -72,13 +93,24 @@ def load_into_model(
         model._register_load_state_dict_pre_hook(before),
         model.register_load_state_dict_post_hook(after),
     ):
-        _load_checkpoint_to_model(model, checkpoint, **options)
+        yield
+    loaded = {name: t for name, t in model.state_dict().items() if not is_lazy(t)}
+    if names := [name for name in non_finite_tensors(loaded) if name not in by_design]:
+        message = (
+            f"The checkpoint has NaN or infinite values in {len(names)} tensor(s): "
+            f"{format_names(names)}. Its training diverged. Use an earlier checkpoint, or train "
+            "again with a lower learning rate."
+        )
+        if require_finite:
+            raise UserError(message)
+        print_log(message, "current", logging.WARNING)
 
 
-def _compare_settings(
-    model: torch.nn.Module, checkpoint: Mapping[str, Any], fine_tuning: bool
+def compare_settings(
+    model: torch.nn.Module, checkpoint: Mapping[str, Any], *, fine_tuning: bool
 ) -> None:
-    compare = getattr(model, "options_to_match", None)
+    """Ask a model with the method ``options_to_match`` about the config in the checkpoint."""
+    compare = getattr(unwrapped(model), "options_to_match", None)
     if compare is None or (trained_as := saved_model_config(checkpoint)) is None:
         return
     if options := compare(trained_as):

@@ -49,6 +49,8 @@ class CheckpointHook(hooks.CheckpointHook):
         checkpoint["meta"].update(self._position or {})
 
     def _save_best_checkpoint(self, runner: Runner, metrics: Any) -> None:
+        if not self.save_best:  # In `Runner.val`, no `before_train` has made the backend.
+            return
         backend = self.file_backend
         deferred = self.file_backend = _DeferredRemoval(backend)
         try:

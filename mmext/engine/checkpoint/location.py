@@ -86,6 +86,18 @@ def latest_checkpoint(work_dir: PathLike) -> tuple[str | None, str | None]:
     )
 
 
+def earlier_checkpoints(checkpoint: str) -> list[str]:
+    """The files beside this one whose names differ only by a lower number, the highest first."""
+    path = Path(checkpoint)
+    if not (name := re.fullmatch(r"(.*?)(\d+)(\D*)", path.name)):
+        return []
+    form = re.compile(rf"{re.escape(name[1])}(\d+){re.escape(name[3])}")
+    steps = [
+        (int(m[1]), str(one)) for one in path.parent.iterdir() if (m := form.fullmatch(one.name))
+    ]
+    return [one for step, one in sorted(steps, reverse=True) if step < int(name[2])]
+
+
 def numbered_checkpoints(folder: PathLike) -> list[str]:
     """The folder's ``epoch_N.pth`` and ``iter_N.pth``, from the newest to the oldest.
 

@@ -9,10 +9,12 @@ from mmengine.logging import print_log
 
 from mmext import __version__
 from mmext.utils import UserError
+from mmext.utils.files import PathLike
 
 from . import state
+from .fallback import read_latest_sound
 from .files import load_checkpoint
-from .location import latest_checkpoint
+from .location import is_work_folder, latest_checkpoint, require_checkpoint
 
 
 def apply_resume_flag(cfg: Config, resume: bool | str | os.PathLike[str]) -> str | None:
@@ -40,9 +42,13 @@ def use_checkpoint_seed(cfg: Config) -> str | None:
         return None
     # FlexibleRunner also takes the path in `resume`.
     named = cfg.get("load_from") or (isinstance(resume, str) and resume)
-    if not (location := named or latest_checkpoint(cfg.work_dir)[0]):
+    location = os.fspath(named or cfg.work_dir)
+    if is_work_folder(location):
+        location, checkpoint, _ = read_latest_sound(require_checkpoint(location))
+    elif named:
+        checkpoint = load_checkpoint(location, resuming=True)
+    else:
         return None
-    checkpoint = load_checkpoint(os.fspath(location), resuming=True)
     if (version := checkpoint.get(state.KEY, {}).get("version", 0)) > state.VERSION:
         raise UserError(
             f"{location} has training state of version {version}, and mmext {__version__} "
@@ -57,9 +63,16 @@ def use_checkpoint_seed(cfg: Config) -> str | None:
     return f"The run keeps its checkpoint's seed, {seed}{instead}."
 
 
-def find_latest_checkpoint(work_dir: str) -> str | None:
-    """The location that :func:`latest_checkpoint` gives. Its warning goes to the log."""
+def find_latest_checkpoint(work_dir: PathLike, *, verify: bool = True) -> str | None:
+    """The checkpoint that a work folder resumes from, with warnings in the log on why.
+
+    ``verify`` passes over the damaged and the diverged. It needs checkpoints that are torch files.
+    """
     latest, warning = latest_checkpoint(work_dir)
-    if warning:
+    warnings = [warning] if warning else []
+    if latest and verify:
+        latest, _, passed_over = read_latest_sound(latest)
+        warnings += passed_over
+    for warning in warnings:
         print_log(warning, "current", logging.WARNING)
     return latest

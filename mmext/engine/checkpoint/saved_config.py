@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def saved_model_config(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Give the ``model`` that a checkpoint was trained as, or ``None`` if the file does not say.
+def saved_config(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give the config that a checkpoint was trained with, which is empty if the file has none.
 
     A setting that is not a literal comes back as its source text.
     """
@@ -16,8 +16,13 @@ def saved_model_config(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
         try:
             saved = _assignments(saved)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
-    model = saved.get("model") if isinstance(saved, Mapping) else None
+            return {}
+    return saved if isinstance(saved, Mapping) else {}
+
+
+def saved_model_config(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Give the ``model`` of :func:`saved_config`, or ``None`` if the file does not say."""
+    model = saved_config(checkpoint).get("model")
     return model if isinstance(model, dict) else None
 
 

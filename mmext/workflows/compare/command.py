@@ -1,5 +1,6 @@
 """``mmext compare``."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -11,8 +12,9 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from mmext.engine.checkpoint.fit import load_weights
-from mmext.engine.checkpoint.location import require_checkpoint
+from mmext.engine.checkpoint.classes import match_classes
+from mmext.engine.checkpoint.files import load_checkpoint
+from mmext.engine.checkpoint.fit import load_into_model
 from mmext.engine.config import load_config, named_path, scope_of
 from mmext.engine.config_checks import require_scope_package, require_settings
 from mmext.engine.random_state import RandomState
@@ -81,9 +83,10 @@ def compare(
     )
     state = RandomState()
     try:
-        models = _models(cfgs[0], cfgs[1], checkpoint)
+        data, dataset = _batches(cfgs[0], batches)
+        models = _models(cfgs[0], cfgs[1], checkpoint, dataset)
         first, second = Setup(cfgs[0], models[0], ours), Setup(cfgs[1], models[1], theirs)
-        _run(result, first, second, _batches(cfgs[0], batches))
+        _run(result, first, second, data)
     finally:
         state.restore()
     return result
@@ -149,13 +152,18 @@ def _arithmetic(
     return own, Arithmetic.of(other, device)
 
 
-def _models(cfg: Config, other: Config, checkpoint: PathLike | None) -> tuple[Any, Any]:
-    weights = cfg.get("load_from") if checkpoint is None else os.fspath(checkpoint)
-    if weights is not None:
-        require_checkpoint(weights)
-    first = build_model(cfg, initialise=checkpoint is None)
-    if weights is not None:
-        load_weights(first, weights, fine_tuning=checkpoint is None)
+def _models(
+    cfg: Config, other: Config, checkpoint: PathLike | None, dataset: Any
+) -> tuple[Any, Any]:
+    tuning = checkpoint is None
+    weights = cfg.get("load_from") if tuning else checkpoint
+    saved = None if weights is None else load_checkpoint(os.fspath(weights))
+    settings = copy.deepcopy(cfg.model)  # Some models write to their config as they are built.
+    first = build_model(cfg, initialise=tuning)
+    if saved is not None:
+        with scope_of(cfg):
+            match_classes(saved, first, settings, dataset, "fine-tuning" if tuning else "testing")
+        load_into_model(first, saved, fine_tuning=tuning)
     second = build_model(other, initialise=False)
     ours, theirs = (dict(model.named_parameters()) for model in (first, second))
     mismatches = {
@@ -172,7 +180,7 @@ def _models(cfg: Config, other: Config, checkpoint: PathLike | None) -> tuple[An
     return first, second
 
 
-def _batches(cfg: Config, count: int) -> list[Any]:
+def _batches(cfg: Config, count: int) -> tuple[list[Any], Any]:
     seed = (cfg.get("randomness") or {}).get("seed") or 0
     settings = {**cfg.train_dataloader, "num_workers": 0, "persistent_workers": False}
     settings.pop("prefetch_factor", None)
@@ -182,4 +190,4 @@ def _batches(cfg: Config, count: int) -> list[Any]:
         batches = list(itertools.islice(loader, count)) if len(loader.dataset) else []
     if not batches:
         raise UserError(f"train_dataloader of {cfg.filename} gives no batch. Run mmext check-data.")
-    return batches
+    return batches, loader.dataset
