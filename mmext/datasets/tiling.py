@@ -77,6 +77,18 @@ def iof_in_tile(corners: np.ndarray, tile: np.ndarray) -> np.ndarray:
     return iof
 
 
+def pad_tile(pixels: np.ndarray, size: Sequence[int], colour: Sequence[int]) -> np.ndarray:
+    """Fill a tile up to ``(width, height)``. Channels that ``colour`` has no value for get 0."""
+    height, width = pixels.shape[:2]
+    if (width, height) == tuple(size):
+        return pixels
+    padded = np.zeros((size[1], size[0], *pixels.shape[2:]), pixels.dtype)
+    for channel, value in enumerate(colour):
+        padded[..., channel] = value
+    padded[:height, :width] = pixels
+    return padded
+
+
 def tile_name(image: str, tile: np.ndarray) -> str:
     """Return ``IMAGE__SIDE__LEFT___TOP``, which :func:`parse_tile_name` reads."""
     return f"{image}__{tile[2] - tile[0]}__{tile[0]}___{tile[1]}"

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from mmext.datasets.io.georeference import NotGeoreferenced, read_georeference
 from mmext.datasets.io.image_files import as_paths, distinct_names, find_images
+from mmext.datasets.io.tile_reader import UnreadableImage
 from mmext.datasets.messages import warn
 from mmext.evaluation.submission import submission_names
 from mmext.utils import UserError
@@ -15,6 +17,7 @@ from mmext.utils.files import PathLike
 from mmext.utils.progress import ImageProgress
 
 from .detector import Detector
+from .picture import detection_picture
 from .result_files import DetectionFolder, DetectResult, ImageResult, is_picture_folder
 
 _MAX_JPEG_SIDE = 65500
@@ -32,6 +35,7 @@ def detect(
     overlap: int | None = None,
     whole: bool = False,
     picture_size: int = 8192,
+    format: str | None = None,
     device: str = "cpu",
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -45,7 +49,8 @@ def detect(
         config: The config file.
         checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
         images: Image files, and folders, which are searched with their subfolders.
-        out: A folder for pictures, DOTA text and ``detections.json``. With None nothing is written.
+        out: A folder for pictures, DOTA text, ``detections.json``, and GeoJSON for georeferenced
+            images. With None nothing is written.
         score_thr: Detections with a lower score are left out.
         scale: The factor by which an image is resized for the network. This and the next three
             have the defaults that :class:`Detector` describes.
@@ -53,6 +58,8 @@ def detect(
         overlap: The image's pixels that neighbouring tiles share.
         whole: Cut no image, and resize each as ``mmext test`` does.
         picture_size: The longest side of a picture. With 0 there are no pictures.
+        format: A further format to write the detections in, as labels: any that
+            ``mmext convert`` writes. Its files go to the subfolder of its name.
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
         progress: Show progress on standard error.
@@ -65,7 +72,9 @@ def detect(
         >>> boxes = result.images[0].detections.boxes  # doctest: +SKIP
     """
     Arguments().integer("--picture-size", picture_size, 0, _MAX_JPEG_SIDE)
-    folder = None if out is None else DetectionFolder(Path(out).expanduser())
+    if format is not None and out is None:
+        raise UserError("A format is for the files that are written. Name their folder with out.")
+    folder = None if out is None else DetectionFolder(Path(out).expanduser(), format)
     files, unreadable = find_images(as_paths(images), leave_out=is_picture_folder)
     if not files:
         reasons = " ".join(["There is no image.", *unreadable.values()])
@@ -97,23 +106,21 @@ def detect(
         submission_names(detector.classes)  # Fail now on class names that clash as file names.
         folder.create(result, settings)
 
-    def detect_in(path: Path, name: str, bar: ImageProgress) -> None:
-        """Detect in one image. Its pixels are freed on return, before the next is read."""
-        try:
-            image = detector.pipeline.read(path)
-        except UserError as error:
-            result.skipped[path] = str(error)
-            bar.finish(str(error), failed=True)
-            return
-        size = (image.shape[1], image.shape[0])
-        grid = detector.tiles(size)
-        tiles = 1 if grid is None else len(grid)
-        done = ImageResult(path, name, size, tiles, detector(image, bar.tiles))
-        if folder:
-            folder.add(done, image, detector.classes, picture_size)
+    def detect_in(path: Path, name: str, bar: ImageProgress) -> str:
+        """Detect in one image, and return its line for the log. Its pixels are freed on return."""
+        with detector.pipeline.open(path) as image:
+            on_map, note = (
+                _map_status(path, required=format == "geojson") if folder else (False, "")
+            )
+            grid = detector.tiles(image.size)
+            tiles = 1 if grid is None else len(grid)
+            done = ImageResult(path, name, image.size, tiles, detector(image, bar.tiles))
+            if folder:
+                drawn = (image, done.detections, detector.classes, picture_size)
+                folder.add(done, detection_picture(*drawn) if picture_size else None, on_map)
         result.images.append(done)
         count, renamed = len(done.detections.boxes), "" if name == path.stem else f", as {name}"
-        bar.finish(f"{path}: {size[0]} x {size[1]}, {tiles} tile(s), {count} object(s){renamed}")
+        return f"{path}: {image.summary(tiles)}, {count} object(s){renamed}{note}"
 
     complete = False
     try:
@@ -121,7 +128,11 @@ def detect(
             for message in unreadable.values():
                 bar.finish(message, failed=True)
             for path, name in zip(files, names, strict=True):
-                detect_in(path, name, bar)
+                try:
+                    bar.finish(detect_in(path, name, bar))
+                except UnreadableImage as error:
+                    result.skipped[path] = str(error)
+                    bar.finish(str(error), failed=True)
         complete = True
     finally:
         if folder and (complete or result.images):
@@ -132,3 +143,14 @@ def detect(
             "Lower that, train for longer, or check --scale."
         )
     return result
+
+
+def _map_status(path: Path, required: bool) -> tuple[bool, str]:
+    """Return whether an image gets GeoJSON, and why not if its user would expect it to."""
+    try:
+        read_georeference(path)
+    except UserError as error:
+        if required:
+            raise UnreadableImage(str(error)) from None
+        return False, "" if isinstance(error, NotGeoreferenced) else f". No GeoJSON: {error}"
+    return True, ""

@@ -11,6 +11,7 @@ from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 
 from mmext.compat.mmengine_patches.devices import indexing_on
+from mmext.datasets.io.tile_reader import TileReader
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import MIN_TILE_SIZE, OVERLAP, TILE_SIZE, tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated
@@ -32,6 +33,7 @@ _SEAM_MARGIN = 8
 # `nms_pre` and `max_per_img` are raised to this in a tile. One object gives many candidates.
 _MIN_DETECTION_LIMIT = 20000
 _MAX_INPUT_SIDE = 16384
+_NOTHING = Detections(np.zeros((0, 5), np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
 @dataclass(frozen=True)
@@ -127,26 +129,29 @@ class Detector:
     """Another name for :meth:`tiles`."""
 
     def __call__(
-        self, image: np.ndarray | PathLike, on_tile: Callable[[int, int], None] | None = None
+        self,
+        image: np.ndarray | PathLike | TileReader,
+        on_tile: Callable[[int, int], None] | None = None,
     ) -> Detections:
         """Find the objects in one image.
 
         Args:
-            image: A file, or a uint8 BGR array of ``[H, W, 3]``.
+            image: A file, or a uint8 BGR array of ``[H, W, 3]``, with a further channel for each of
+                the config's ``bands`` after the third. A TIFF is read a tile at a time.
             on_tile: Called after each tile with the number that are done, and the number of all.
 
         Returns:
             The detections by falling score. The ``[N, 5]`` boxes are ``(cx, cy, w, h, angle)`` in
             the image's pixels, in the ``le90`` convention.
         """
-        if not isinstance(image, np.ndarray):
-            image = self.pipeline.read(image)
-        self.pipeline.check_image(image)
-        size = (image.shape[1], image.shape[0])
+        if not isinstance(image, TileReader):
+            with self.pipeline.open(image) as reader:
+                return self(reader, on_tile)
+        size = image.size
         tiles = self.tiles(size)
         if tiles is None or self.tiling is None:
             tiles, margin = np.array([[0, 0, *size]]), 0.0
-            per_tile = [self._predict(self.pipeline.pack(image))]
+            per_tile = [self._predict(self.pipeline.pack(image.whole()))]
         else:
             self._warn_of_guess()
             margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
@@ -159,14 +164,15 @@ class Detector:
         boxes = regularize_boxes(torch.from_numpy(found.boxes), "le90").numpy()
         return Detections(boxes, found.labels, found.scores)
 
-    def _predict_tile(self, image: np.ndarray, tile: np.ndarray, tiling: Tiling) -> Detections:
-        left, top, right, bottom = tile
-        part = image[top:bottom, left:right]
+    def _predict_tile(self, image: TileReader, tile: np.ndarray, tiling: Tiling) -> Detections:
+        part = image.tile(tile)
+        if part is None:
+            return _NOTHING
         found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
         part_size = np.array(part.shape[1::-1])
         padded = (part_size < tiling.tile) & (self.pipeline.size is not None)
         on_image = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
-        found.boxes[:, :2] += (left, top)
+        found.boxes[:, :2] += tile[:2]
         return Detections(found.boxes[on_image], found.labels[on_image], found.scores[on_image])
 
     def _predict(self, packed: dict[str, Any]) -> Detections:

@@ -1,4 +1,4 @@
-"""A picture of an image's detections, in little more memory than the image."""
+"""A picture of an image's detections, in little more memory than the picture."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import torch
 
+from mmext.datasets.io.tile_reader import TileReader
 from mmext.evaluation import Detections
 from mmext.structures import boxes_to_corners
 from mmext.visualization.drawing import Outline, class_colour, draw_outlines
@@ -16,18 +17,19 @@ _MIN_SIDE = 512
 
 
 def detection_picture(
-    image: np.ndarray, found: Detections, classes: Sequence[str], longest_side: int
+    reader: TileReader, found: Detections, classes: Sequence[str], longest_side: int
 ) -> np.ndarray:
-    """Return a BGR picture of a BGR image with its detections. This may draw on ``image`` itself.
+    """Return a BGR picture of an image with its detections. This may draw on the image itself.
 
     An image that is longer than ``longest_side`` is shrunk, and a very small one is enlarged.
     """
-    size = np.array(image.shape[1::-1])
+    size = np.array(reader.size)
     zoom = min(math.ceil(_MIN_SIDE / size.max()), longest_side / size.max())
     shown = np.maximum((size * zoom).round().astype(int), 1)
-    if zoom != 1:
-        method = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
-        image = cv2.resize(image, shown.tolist(), interpolation=method)
+    image = reader.shrunk(tuple(shown.tolist())) if zoom < 1 else reader.whole()
+    image = np.ascontiguousarray(np.atleast_3d(image)[..., :3])
+    if zoom > 1:
+        image = cv2.resize(image, shown.tolist(), interpolation=cv2.INTER_CUBIC)
     # A pipeline's own loading step may give any depth and any number of channels.
     if image.dtype != np.uint8:
         image = cv2.normalize(image, np.empty(0), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from mmengine.config import Config
 from mmengine.dataset import Compose
 
 from mmext.datasets import LoadImage
-from mmext.datasets.tiling import PADDING
+from mmext.datasets.io.tile_reader import TileReader, open_for_tiles, reading_image
+from mmext.datasets.tiling import PADDING, pad_tile
 from mmext.engine.config import scope_of, tested_dataset
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
@@ -66,16 +69,35 @@ class ImagePipeline:
         except Exception as error:  # Another package's step can fail with any type.
             raise UserError(f"{path}: cannot be read ({error!r}). Replace or remove it.") from error
 
+    @contextmanager
+    def open(self, image: np.ndarray | PathLike) -> Iterator[TileReader]:
+        """Open an image to be read by tile. Any step but ``LoadImage`` loads it whole.
+
+        Raises:
+            UnreadableImage: The file cannot be read.
+            UserError: The array is not as :meth:`read` would give it.
+        """
+        if type(self._load) is LoadImage and not isinstance(image, np.ndarray):
+            with open_for_tiles(image, self._load.options) as raster:
+                yield TileReader(raster)
+            return
+        with reading_image():
+            pixels = image if isinstance(image, np.ndarray) else self.read(image)
+        self.check_image(pixels)
+        yield TileReader(pixels)
+
     def check_image(self, image: np.ndarray) -> None:
         """Raise :class:`UserError` for an array that is not as :meth:`read` would give it."""
+        channels = 3
         if type(self._load) is LoadImage:
-            usable = image.dtype == np.uint8 and image.shape[2:] == (3,)
+            channels = self._load.options.channels
+            usable = image.dtype == np.uint8 and image.shape[2:] == (channels,)
         else:  # Another package's step may give any depth and any number of channels.
             usable = image.ndim in (2, 3)
         if not (usable and image.size):
             raise UserError(
-                f"An image must be uint8 BGR of [height, width, 3], got {image.dtype} of "
-                f"{list(image.shape)}. Convert it, or give its file's path."
+                f"An image must be uint8 BGR of [height, width, {channels}], got {image.dtype} "
+                f"of {list(image.shape)}. Convert it, or give its file's path."
             )
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
@@ -101,19 +123,25 @@ class ImagePipeline:
 
         A model with a fixed input size gets a full tile, padded as ``mmext split`` pads it.
         """
-        from mmdet.datasets.transforms import Pad, Resize  # These need mmcv._ext.
+        from mmdet.datasets.transforms import Resize  # This needs mmcv._ext.
 
         if self.size is None and scale == self.scale and min(image.shape[:2]) * scale >= 1:
             return self.pack(image)
-        steps = [Resize(scale=_scaled(image.shape[1::-1], scale))]
+        steps: list[Step] = [Resize(scale=_scaled(image.shape[1::-1], scale))]
         if self.size is not None:
-            colour = PADDING if image.shape[2:] == (3,) else 0
-            steps.append(Pad(size=_scaled(tile_size, scale), pad_val={"img": colour}))
+            steps.append(partial(_pad, size=_scaled(tile_size, scale)))
         return _apply([*steps, *(step for step in self._steps if step not in self._resizes)], image)
 
 
 def _to_float32(results: dict[str, Any]) -> dict[str, Any]:
     return {**results, "img": results["img"].astype(np.float32)}
+
+
+def _pad(results: dict[str, Any], size: Sequence[int]) -> dict[str, Any]:
+    """As MMCV's ``Pad``, which takes four channels at most."""
+    is_colour = np.atleast_3d(results["img"]).shape[2] >= 3
+    image = pad_tile(results["img"], size, PADDING if is_colour else ())
+    return {**results, "img": image, "img_shape": image.shape[:2], "pad_shape": image.shape}
 
 
 def _scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from mmext import __version__
-from mmext.datasets.formats.dota import write_dota_labels
+from mmext.datasets.formats.label_format import ImageObjects
+from mmext.datasets.formats.registry import get_format
+from mmext.datasets.formats.writing import LabelWriter
 from mmext.datasets.io.image_files import write_image, writing_to
 from mmext.evaluation import Detections, write_submission
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, atomic_write
 from mmext.utils.files import make_writable_folder
 from mmext.utils.text import format_names, printable
-
-from .picture import detection_picture
 
 FORMAT_VERSION = 1
 _FORMAT = "mmext-detections"
@@ -80,15 +80,22 @@ class DetectResult:
 
 
 class DetectionFolder:
-    """The output folder. It replaces the files of an earlier run, and no others."""
+    """The output folder. It replaces the files of an earlier run, and no others.
 
-    def __init__(self, path: Path) -> None:
+    Labels go to a subfolder for each format: DOTA, ``format``, and GeoJSON for images on the map.
+    """
+
+    def __init__(self, path: Path, format: str | None = None) -> None:
         self.path = path
+        self._formats = ["dota"]
+        if format is not None and get_format(format, to_write=True).name != "dota":
+            self._formats.append(format)
+        self._writers = self._label_writers(())
         self._pictures, self._labels = path / "pictures", path / "dota"
         self._tasks = path / "Task1"
         self._index = path / "detections.json"
 
-    def check_overwrites(self, inputs: Iterable[Path], names: Iterable[str]) -> None:
+    def check_overwrites(self, inputs: Iterable[Path], names: Sequence[str]) -> None:
         """Raise :class:`UserError` if results of these names could replace a file of the user's."""
         folders = (self._pictures, self._labels, self._tasks)
         for file in inputs:
@@ -108,7 +115,8 @@ class DetectionFolder:
         with writing_to(self.path):
             record = self.path / _CHECKSUMS
             ours = set(record.read_bytes().split()) if record.exists() else set()
-            present = [file for name in names for file in self._files(name) if file.exists()]
+            files = [file for writer in self._writers.values() for file in writer.paths(names)]
+            present = filter(Path.exists, [*files, *map(self._picture_file, names)])
             changed = [printable(str(f)) for f in present if _checksum(f.name, f) not in ours]
         if changed:
             raise UserError(
@@ -120,33 +128,43 @@ class DetectionFolder:
     def create(self, result: DetectResult, settings: dict[str, Any]) -> None:
         """Make the folder, and mark it so that a run that is killed can be repeated."""
         make_writable_folder(self.path, "the output folder", "--out")
+        self._writers = self._label_writers(result.classes)
         if not self._index.exists():
             with writing_to(self.path):
                 self._write_index(result, {**settings, "complete": False})
 
-    def add(
-        self, result: ImageResult, image: np.ndarray, classes: Sequence[str], picture_size: int
-    ) -> None:
-        """Write one image's DOTA labels and, unless its size is 0, its picture."""
-        names = [classes[label] for label in result.detections.labels]
-        labels_file, picture_file = self._files(result.name)
+    def add(self, result: ImageResult, picture: np.ndarray | None, on_map: bool) -> None:
+        """Write one image's labels and picture, and its GeoJSON if it is ``on_map``."""
+        found = result.detections
+        about = (result.path, result.name, result.size)
+        ordinary = np.zeros_like(found.labels)
+        objects = ImageObjects(*about, result.corners, found.labels, ordinary, found.scores)
         with writing_to(self.path):
-            with self._write_with_checksum(labels_file) as partial:
-                write_dota_labels(partial, result.corners, names, [0] * len(names), classes)
-            if picture_size:
-                picture = detection_picture(image, result.detections, classes, picture_size)
-                with self._write_with_checksum(picture_file) as partial:
+            for format, writer in self._writers.items():
+                if on_map or format in self._formats:
+                    writer.add(objects)
+            if picture is not None:
+                with self._write_with_checksum(self._picture_file(result.name)) as partial:
                     write_image(partial, picture)
 
     def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
         """Write the files that cover all images."""
         with writing_to(self.path):
+            for writer in self._writers.values():
+                writer.finish()
             self._write_index(result, {**settings, "complete": complete})
         named = [(image.name, image.detections) for image in result.images]
         write_submission(self._tasks, named, result.classes)
 
-    def _files(self, name: str) -> tuple[Path, Path]:
-        return self._labels / f"{name}.txt", self._pictures / f"{name}.jpg"
+    def _label_writers(self, classes: Sequence[str]) -> dict[str, LabelWriter]:
+        write = self._write_with_checksum
+        return {
+            format: LabelWriter(format, self.path / get_format(format).name, classes, write=write)
+            for format in (*self._formats, "geojson")
+        }
+
+    def _picture_file(self, name: str) -> Path:
+        return self._pictures / f"{name}.jpg"
 
     @contextmanager
     def _write_with_checksum(self, file: Path) -> Iterator[Path]:

@@ -7,13 +7,18 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import rasterio
+from rasterio.enums import ColorInterp
 
 from mmext.apis import split
 from mmext.cli.main import main
-from mmext.datasets import Split, find_splits, read_split
+from mmext.datasets import Split, find_splits, read_image, read_split
+from mmext.datasets.formats.label_format import ImageObjects
+from mmext.datasets.formats.writing import LabelWriter
 from mmext.utils import UserError
 from tests.datasets import label_files
 from tests.datasets.label_files import CLASSES, OBJECTS, SUFFIXES, label_text, write
+from tests.datasets.places import write_raster
 
 SMALL = {"tile_size": 128, "overlap": 32}
 BOX = "10 10 30 10 30 20 10 20"
@@ -216,6 +221,9 @@ def test_a_run_that_fails_leaves_no_tiles_and_can_be_repeated(monkeypatch):
         ("--image-format gif", "--image-format must be"),
         ("--format voc", "Unknown label format"),
         ("--value-range 5", "--value-range must be"),
+        ("--bands 0", "each of bands must be"),
+        ("--bands 4 1 2 --image-format jpg", "cannot hold a band after the third"),
+        ("--percentiles 98 2", "percentiles must be"),
         ("--out in", "in already holds a.png"),
         ("--out in/a.png", "Cannot make the output folder"),
     ],
@@ -249,3 +257,46 @@ def test_the_help_states_the_functions_defaults(capsys):
     names = ["tile_size", "overlap", "iof_thr", "image_rate_thr", "image_format", "rates"]
     defaults = [np.atleast_1d(split.__kwdefaults__[name]) for name in [*names, "padding"]]
     assert stated[:7] == [" ".join(str(x).removesuffix(".0") for x in one) for one in defaults]
+
+
+@pytest.mark.parametrize(
+    ("roles", "flags", "suffix", "count"),
+    [
+        ("red green blue", "--image-format tif", ".tif", 3),
+        ("red green blue alpha", "", ".tif", 4),
+        ("blue green red undefined undefined", "", ".tif", 5),
+        ("gray undefined", "", ".tif", 2),
+        ("red green blue undefined undefined", "--bands 4 1 2", ".tif", 4),
+        ("red green blue undefined", "--bands 1 2 3", ".png", 3),
+        ("red green blue undefined", "--image-format bmp", ".bmp", 3),
+    ],
+)
+def test_tiles_keep_the_bands_and_the_place(roles, flags, suffix, count):
+    roles = [ColorInterp[role] for role in roles.split()]
+    pixels = np.random.default_rng(0).integers(256, size=(160, 200, len(roles)), dtype=np.uint8)
+    write_raster("in/a.tif", pixels, "sheared")
+    with rasterio.open("in/a.tif", "r+") as file:
+        file.colorinterp = roles
+        corner, crs = file.xy(32 + 5, 72 + 9), file.crs
+    command = f"split in --out out --tile-size 128 --overlap 32 {flags}"
+    assert main(command.split()) == 0
+    path = f"out/images/a__128__72___32{suffix}"
+    np.testing.assert_array_equal(read_image(path), read_image("in/a.tif")[32:, 72:])
+    if suffix == ".tif":
+        with rasterio.open(path) as tile:
+            np.testing.assert_array_equal(tile.read().transpose(1, 2, 0), pixels[32:, 72:, :count])
+            assert (tile.xy(5, 9), tile.crs) == (pytest.approx(corner, abs=1e-6), crs)
+            assert ColorInterp.alpha not in tile.colorinterp
+
+
+def test_a_true_alpha_band_is_no_data_and_geojson_is_cut_too():
+    pixels = np.full((100, 300, 4), 255, np.uint8)
+    pixels[:, 150:] = 0
+    write_raster("in/a.tif", pixels)
+    box = np.array([[[110.0, 10], [140, 10], [140, 20], [110, 20]]])
+    objects = ImageObjects(Path("in/a.tif"), "a", (300, 100), box, [0], [0])
+    LabelWriter("geojson", Path("in"), ["ship"]).add(objects)
+    split("in", "out", **SMALL)
+    assert files_in("out/images") == ["a__128__0___0.png", "a__128__96___0.png"]
+    corners, words = rows("out/labelTxt/a__128__96___0.txt")
+    assert (corners.tolist(), words) == ([[14, 10, 44, 10, 44, 20, 14, 20]], [["ship", "0"]])

@@ -1,6 +1,10 @@
 """Places on the Earth for test images, and objects of a known size on the ground."""
 
+import warnings
+from pathlib import Path
+
 import numpy as np
+import rasterio
 from rasterio import Affine, warp
 from rasterio.crs import CRS
 
@@ -21,7 +25,11 @@ PLACES = {
     "polar": ("EPSG:3031", (120.0, -80.0), NORTH_UP),
     "geographic": ("EPSG:4326", (5.3, 60.4), DEGREES),
     "geographic, in grads": ("EPSG:4807", (2.0, 48.0), DEGREES),
-    "geographic, from 0 to 360": ("EPSG:4326", (-150.0, 20.0), Affine.translation(360, 0) @ DEGREES),
+    "geographic, from 0 to 360": (
+        "EPSG:4326",
+        (-150.0, 20.0),
+        Affine.translation(360, 0) @ DEGREES,
+    ),
     "antimeridian, geographic": ("EPSG:4326", (179.99999, -16.8), DEGREES),
     "antimeridian, utm": ("EPSG:32760", (179.99999, -16.8), NORTH_UP),
     "antimeridian, web mercator": ("EPSG:3857", (179.99999, -16.8), NORTH_UP),
@@ -48,3 +56,17 @@ def on_the_ground(name, length, width, bearing):
     east, north = (local @ [[sin, cos], [cos, -sin]]).T
     around = f"+proj=aeqd +lon_0={lon} +lat_0={lat} +datum=WGS84"
     return np.transpose(warp.transform(around, "EPSG:4326", east, north))
+
+
+def write_raster(path, pixels, name="rotated", **profile):
+    """Write ``[H, W, bands]`` pixels as an image at that place; with None, at no place."""
+    height, width, count = pixels.shape
+    if name is not None:
+        transform, crs = placement(name, (width, height))
+        profile = {"transform": transform, "crs": crs, **profile}
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    shape = {"width": width, "height": height, "count": count, "dtype": pixels.dtype}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with rasterio.open(path, "w", **shape, **profile) as file:
+            file.write(pixels.transpose(2, 0, 1))

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
     parser.add_argument("images", nargs="+", metavar="IMAGES", help="image files and folders")
     parser.add_argument(
-        "--out", required=True, metavar="DIR", help="folder for pictures, DOTA text and JSON"
+        "--out", required=True, metavar="DIR", help="folder for pictures, labels and JSON"
     )
     parser.add_argument(
         "--score-thr",
@@ -39,6 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=8192,
         metavar="PIXELS",
         help="longest side of a picture, or 0 for no pictures (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--format",
+        help="also write labels in this format, which is any that `mmext convert` writes",
     )
     flags.add_device(parser)
     flags.add_cfg_options(parser)

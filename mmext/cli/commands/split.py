@@ -47,7 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--value-range",
         nargs="+",
         metavar="VALUE",
-        help="LOW HIGH, or image: the values of a 16-bit or float image that become 0 and 255",
+        help="LOW HIGH, such a pair for each band, or image: the values of a 16-bit or float image "
+        "that become 0 and 255",
+    )
+    parser.add_argument(
+        "--bands", nargs="+", type=int, metavar="BAND", help="as the config's LoadImage has them"
+    )
+    parser.add_argument(
+        "--percentiles",
+        nargs=2,
+        type=float,
+        metavar=("LOW", "HIGH"),
+        help="stretch each band of each image between these, as the config's LoadImage does",
     )
 
 
@@ -66,13 +77,13 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(skipped_message(result.skipped))
 
 
-def _value_range(words: list[str]) -> tuple[float, float] | str:
+def _value_range(words: list[str]) -> tuple[float, float] | list[tuple[float, float]] | str:
     if words == ["image"]:
         return "image"
     try:
-        low, high = map(float, words)
+        pairs = list(zip(map(float, words[::2]), map(float, words[1::2]), strict=True))
     except ValueError:
         raise UserError(
-            f"--value-range must be two numbers or the word image, got {' '.join(words)!r}."
+            f"--value-range must be pairs of numbers or the word image, got {' '.join(words)!r}."
         ) from None
-    return low, high
+    return pairs[0] if len(pairs) == 1 else pairs

@@ -4,18 +4,17 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import cv2
 import numpy as np
-import torch
 
-from mmext.datasets import LoadImage, Split
+from mmext.datasets import Split
 from mmext.datasets.formats.dota import write_dota_labels
-from mmext.datasets.io.image_files import write_image, writing_to
+from mmext.datasets.io.image_files import writing_to
+from mmext.datasets.io.stretch import ReadOptions, ValueRange
+from mmext.datasets.io.tile_reader import UnreadableImage, open_for_tiles
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import (
     CUT_DIFFICULTY,
@@ -34,12 +33,13 @@ from mmext.utils.progress import ImageProgress
 from mmext.utils.text import format_names, printable
 
 from .sources import Source, read_sources
+from .tile_images import TileImages
 
 _MAX_TILE_SIZE = 16384
 # Warnings of what the tiles' labels lack. No later check of the tiles could notice it.
 _UNPLACED = (
     "{} object(s) are left out, as no tile shows enough of them: {}. "
-    "Unless they lie off the image, raise --overlap or lower --iof-thr."
+    "Unless they lie off the image's data, raise --overlap or lower --iof-thr."
 )
 _CROWDS = (
     "{} crowd region(s) are left out, as DOTA text cannot mark them: {}. "
@@ -94,11 +94,14 @@ def split(
     image_format: str = "png",
     format: str | None = None,
     classes: Sequence[str] | None = None,
-    value_range: Sequence[float] | str | None = None,
+    value_range: ValueRange = None,
+    bands: Sequence[int] | None = None,
+    percentiles: Sequence[float] | None = None,
     progress: bool = True,
 ) -> SplitResult:
     """Cut images and their labels into tiles with DOTA text labels, as the DOTA recipe does.
 
+    A TIFF is read a tile at a time, and tiles that are all no-data are left out.
     An image that cannot be read is reported on standard error and listed in the result.
 
     Args:
@@ -112,10 +115,15 @@ def split(
         iof_thr: A tile gets an object if it shows this share of it.
         image_rate_thr: The image must fill more than this share of a tile, unless it fills none so.
         padding: The BGR colour of a tile's part that is off the image. With None that is cut off.
-        image_format: ``'png'``, ``'jpg'``, ``'tif'`` or ``'bmp'``.
+        image_format: ``'png'``, ``'jpg'``, ``'tif'`` or ``'bmp'``. TIFF keeps an image's place
+            on the map, and takes PNG's place for bands that PNG cannot hold.
         format: The labels' format, as in :func:`~mmext.datasets.read_split`.
         classes: The class names, as there.
-        value_range: As in :class:`~mmext.datasets.LoadImage`. Tiles have 8 bits.
+        value_range: As in :class:`~mmext.datasets.LoadImage`. Tiles have 8 bits, so give this
+            and the next two as the config has them.
+        bands: As there. Each band keeps its number, so that one config reads tiles and images.
+            Those after the highest chosen are left out.
+        percentiles: As there.
         progress: Show progress on standard error.
 
     Returns:
@@ -128,10 +136,11 @@ def split(
         >>> result.images, result.tiles
         (1, 4)
     """
-    writer = _TileWriter(
-        _grids(tile_size, overlap, rates), iof_thr, image_rate_thr, padding, image_format
-    )
-    load = LoadImage(value_range)
+    grids = _grids(tile_size, overlap, rates)
+    # With 0, every tile would get every object of its image.
+    Arguments().number("--iof-thr", iof_thr, 0.001, 1)
+    Arguments().number("--image-rate-thr", image_rate_thr, 0, 1)
+    images = TileImages(ReadOptions.of(value_range, bands, percentiles), padding, image_format)
     target = Path(out).expanduser()
     _require_empty(target)
     several = [folders] if isinstance(folders, str | os.PathLike | Split) else folders
@@ -143,15 +152,15 @@ def split(
         """Cut one image. Its pixels are freed on return, before the next is read."""
         path = source.image.path
         try:
-            pixels = load.transform({"img_path": str(path)})["img"]
-        except UserError as error:
+            with open_for_tiles(path, images.options) as raster:
+                size, name = raster.size, folder / "images" / source.name
+                planned = dota_tiles(size, grids, image_rate_thr)
+                tiles, summary = images.write(raster, planned, name, bar.tiles)
+        except UnreadableImage as error:
             result.skipped[path] = str(error)
             bar.finish(str(error), failed=True)
             return
-        size = (pixels.shape[1], pixels.shape[0])
-        tiles = dota_tiles(size, writer.grids, writer.image_rate_thr)
-        writer.write_tiles(pixels, tiles, source.name, folder / "images", bar)
-        placed = writer.write_labels(source, tiles, folder / "labelTxt", names)
+        placed = _write_labels(source, tiles, folder / "labelTxt", names, iof_thr)
         for template, place in _label_warnings(source, size, placed):
             warnings[template].append(place)
         result.images += 1
@@ -159,7 +168,7 @@ def split(
         result.objects += len(placed)
         result.left_out += int((~placed).sum())
         renamed = "" if source.name == path.stem else f", as {source.name}"
-        bar.finish(f"{path}: {size[0]} x {size[1]}, {len(tiles)} tile(s){renamed}")
+        bar.finish(f"{path}: {summary}{renamed}")
 
     count = sum(map(len, groups.values()))
     with _staging_folder(target) as stage, ImageProgress(count, shown=progress) as bar:
@@ -180,68 +189,27 @@ def split(
     return result
 
 
-@dataclass(frozen=True)
-class _TileWriter:
-    grids: list[tuple[int, int]]
-    iof_thr: float
-    image_rate_thr: float
-    padding: Sequence[int] | None
-    image_format: str
-
-    def __post_init__(self) -> None:
-        # With 0, every tile would get every object of its image.
-        Arguments().number("--iof-thr", self.iof_thr, 0.001, 1)
-        Arguments().number("--image-rate-thr", self.image_rate_thr, 0, 1)
-        Arguments().choice("--image-format", self.image_format, "png", "jpg", "tif", "bmp")
-        if self.padding is not None:
-            if np.shape(self.padding) != (3,):
-                raise Arguments().error("--padding", "three numbers, B G R", self.padding)
-            for value in self.padding:
-                Arguments().integer("--padding", value, 0, 255)
-
-    def write_tiles(
-        self, pixels: np.ndarray, tiles: np.ndarray, name: str, folder: Path, bar: ImageProgress
-    ) -> None:
-        def write(tile: np.ndarray) -> None:
-            left, top, right, bottom = tile.tolist()
-            crop = pixels[top:bottom, left:right]
-            pad_bottom, pad_right = bottom - top - crop.shape[0], right - left - crop.shape[1]
-            if self.padding is not None and (pad_bottom or pad_right):
-                colour = [*map(int, self.padding)]
-                crop = cv2.copyMakeBorder(
-                    crop, 0, pad_bottom, 0, pad_right, cv2.BORDER_CONSTANT, value=colour
-                )
-            write_image(folder / f"{tile_name(name, tile)}.{self.image_format}", crop)
-
-        # Encoding is most of the work, and OpenCV lets other threads run meanwhile.
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            try:
-                for done, _ in enumerate(pool.map(write, tiles), 1):
-                    bar.tiles(done, len(tiles))
-            finally:
-                pool.shutdown(cancel_futures=True)
-
-    def write_labels(
-        self, source: Source, tiles: np.ndarray, folder: Path, classes: Sequence[str]
-    ) -> np.ndarray:
-        """Write each tile's labels, and return for each object whether a tile got it."""
-        labels = source.image.labels
-        placed = np.zeros(len(labels), bool)
-        if source.classes is None:
-            return placed
-        usable = labels.has_area() & ~labels.crowd
-        for tile in tiles:
-            iof = iof_in_tile(labels.corners, tile)
-            kept = usable & (iof >= self.iof_thr)
-            write_dota_labels(
-                folder / f"{tile_name(source.name, tile)}.txt",
-                labels.corners[kept] - tile[:2],
-                [source.classes[index] for index in labels.class_ids[kept]],
-                np.where(iof < 1, CUT_DIFFICULTY, labels.difficulty)[kept],
-                classes,
-            )
-            placed |= kept
+def _write_labels(
+    source: Source, tiles: np.ndarray, folder: Path, classes: Sequence[str], iof_thr: float
+) -> np.ndarray:
+    """Write each tile's labels, and return for each object whether a tile got it."""
+    labels = source.image.labels
+    placed = np.zeros(len(labels), bool)
+    if source.classes is None:
         return placed
+    usable = labels.has_area() & ~labels.crowd
+    for tile in tiles:
+        iof = iof_in_tile(labels.corners, tile)
+        kept = usable & (iof >= iof_thr)
+        write_dota_labels(
+            folder / f"{tile_name(source.name, tile)}.txt",
+            labels.corners[kept] - tile[:2],
+            [source.classes[index] for index in labels.class_ids[kept]],
+            np.where(iof < 1, CUT_DIFFICULTY, labels.difficulty)[kept],
+            classes,
+        )
+        placed |= kept
+    return placed
 
 
 def _label_warnings(

@@ -31,7 +31,7 @@ IMAGE_LIST = re.compile(
 _SIDECAR = re.compile(
     rf"{CLASS_LIST.pattern}|(?:readme|licen[cs]e)(?:\..*)?|predefined_classes\.txt|sysdata\.xml"
     rf"|{IMAGE_LIST.pattern}|notes\.json|obj\.data|thumbs\.db|desktop\.ini|__MACOSX|@eaDir"
-    r"|.*\.(?:aux\.xml|ya?ml|cache|npy|tfw|tifw|jgw|pgw|j2w|wld|prj|ovr|msk|rpb|imd)"
+    r"|.*\.(?:aux\.xml|ya?ml|cache|npy|tfw|tifw|jgw|pgw|j2w|wld|prj|ovr|msk|rpb|imd|qmd|qml|qg[sz]~?)"
     r"|.*Zone\.Identifier",
     re.I,
 )

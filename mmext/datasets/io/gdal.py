@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import rasterio
 from affine import Affine
 from rasterio.crs import CRS
+from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.session import DummySession
 
@@ -84,14 +85,21 @@ def open_dataset(path: PathLike, driver: str = "GTiff", **options: str) -> Itera
             yield dataset
 
 
-def encode_tiff(pixels: np.ndarray) -> bytes:
-    """Return a lossless TIFF of ``[H, W, bands]``, with no band tagged as alpha."""
+def encode_tiff(pixels: np.ndarray, colour_bands: Sequence[int] = (), **place: Any) -> bytes:
+    """Return a lossless TIFF of ``[H, W, bands]``, with no band tagged as alpha.
+
+    ``colour_bands`` are tagged as red, green and blue. ``place`` is a ``transform`` and a ``crs``.
+    """
     bands = pixels.transpose(2, 0, 1)
     shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
-    options = {"photometric": "minisblack", "compress": "deflate", "predictor": 2, "zlevel": 1}
+    options = {"compress": "deflate", "predictor": 2, "zlevel": 1, **place}
+    options["photometric"] = "rgb" if tuple(colour_bands) == (1, 2, 3) else "minisblack"
     with warnings.catch_warnings(), rasterio.MemoryFile() as memory:
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         with memory.open(driver="GTiff", dtype=bands.dtype, **shape, **options) as file:
+            if len(colour_bands) == 3:
+                roles = dict(zip(colour_bands, ("red", "green", "blue"), strict=True))
+                file.colorinterp = [ColorInterp[roles.get(n, "undefined")] for n in file.indexes]
             file.write(bands)
         return memory.read()
 

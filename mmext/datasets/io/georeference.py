@@ -5,15 +5,28 @@ A pixel coordinate counts from the image's top left corner, as a box's does and 
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rasterio import Affine, warp
-from rasterio._err import CPLE_BaseError  # GDAL's errors have no public name.
-from rasterio.crs import CRS
+
+from mmext.utils import UserError
+from mmext.utils.files import PathLike
+
+from .decoded import DecodedSource
+from .raster import open_raster
+
+# Functions import rasterio themselves, so that those without maps need not wait for GDAL to load.
+if TYPE_CHECKING:
+    from affine import Affine
+    from rasterio.crs import CRS
 
 LON_LAT = "EPSG:4326"
 """WGS 84 in degrees. rasterio puts the longitude first, as GeoJSON does."""
 _GEOCENTRIC = "EPSG:4978"
+
+
+class NotGeoreferenced(UserError):
+    """An image says nothing of where it lies, as most photographs do."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +39,8 @@ class Georeference:
         size: The image's ``(width, height)``.
     """
 
-    transform: Affine
-    crs: CRS
+    transform: "Affine"
+    crs: "CRS"
     size: tuple[int, int]
 
     def to_lon_lat(self, pixels: np.ndarray) -> np.ndarray:
@@ -40,7 +53,7 @@ class Georeference:
         points[np.abs(points[..., 1]) > 90] = np.nan
         return points
 
-    def to_pixels(self, points: np.ndarray, crs: CRS | str = LON_LAT) -> np.ndarray:
+    def to_pixels(self, points: np.ndarray, crs: str = LON_LAT) -> np.ndarray:
         """Return ``[..., 2]`` points of ``crs`` as pixels; NaN where the image's system ends."""
         points = _reproject(points, crs, self.crs)
         if self._period:
@@ -58,6 +71,48 @@ class Georeference:
         return float(jump) if jump > np.ptp(eastings) / 2 else 0.0
 
 
+def read_georeference(path: PathLike) -> Georeference:
+    """Return an image's place, from its file, or from a world file and ``.aux.xml`` beside it.
+
+    Raises:
+        NotGeoreferenced: It has none.
+        UserError: It cannot be read, or is placed in a way that gives no longitude and latitude.
+    """
+    with open_raster(path) as raster:
+        transform, crs, size = raster.transform, raster.crs, raster.size
+        is_tiff = not isinstance(raster.source, DecodedSource)
+    if transform is None and is_tiff and _has_control_points(path):
+        raise UserError(f"{path} is placed only by control points or RPCs. Run gdalwarp on it.")
+    if transform is None:
+        raise NotGeoreferenced(
+            f"{path} is not georeferenced, which GeoJSON needs. Use another format of labels."
+        )
+    place = crs and Georeference(transform, crs, size)
+    if not place or np.isnan(place.to_lon_lat(np.linspace(0, size, 5))).all():
+        raise UserError(
+            f"{path} has no coordinate system of the Earth. Assign one, as gdal_edit -a_srs does."
+        )
+    return place
+
+
+def _has_control_points(path: PathLike) -> bool:
+    from .gdal import gdal_calls, open_dataset
+
+    with gdal_calls(path, sidecars=True), open_dataset(path) as dataset:
+        return bool(dataset.gcps[0] or dataset.tags(ns="RPC"))
+
+
+def is_known_crs(name: str) -> bool:
+    """Tell whether PROJ knows a system such as ``'EPSG:32633'``."""
+    import rasterio
+
+    try:
+        with rasterio.Env():
+            return bool(rasterio.CRS.from_string(name))
+    except ValueError:
+        return False
+
+
 def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Measure boxes on the WGS 84 ellipsoid, where no projection's scale or north can mislead.
 
@@ -71,6 +126,8 @@ def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         The lengths and the widths in metres, and the bearings of the axes, in degrees clockwise
         from true north, from 0 up to 180. Each is ``[N]``.
     """
+    from rasterio import warp
+
     lon, lat = corners.reshape(-1, 2).T
     in_space = warp.transform(LON_LAT, _GEOCENTRIC, lon, lat, np.zeros_like(lon))
     a, b, c, d = np.transpose(in_space).reshape(-1, 4, 3).swapaxes(0, 1)
@@ -87,7 +144,7 @@ def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return length, width, np.degrees(np.arctan2(east, north)) % 180
 
 
-def _apply(transform: Affine, points: np.ndarray) -> np.ndarray:
+def _apply(transform: "Affine", points: np.ndarray) -> np.ndarray:
     matrix = np.array(transform[:6]).reshape(2, 3)
     return points @ matrix[:, :2].T + matrix[:, 2]
 
@@ -97,7 +154,10 @@ def _nearest(values: np.ndarray, centre: float, period: float) -> np.ndarray:
     return values - period * np.round((values - centre) / period)
 
 
-def _reproject(points: np.ndarray, source: CRS | str, target: CRS | str) -> np.ndarray:
+def _reproject(points: np.ndarray, source: Any, target: Any) -> np.ndarray:
+    from rasterio import warp
+    from rasterio._err import CPLE_BaseError  # GDAL's errors have no public name.
+
     flat = points.reshape(-1, 2)
     try:
         moved = np.transpose(warp.transform(source, target, *flat.T))

@@ -79,8 +79,8 @@ def check_size(path: PathLike, width: int, height: int) -> None:
     if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
         raise UserError(
             f"{path}: {width:,} x {height:,} pixels is past the limit of {MAX_IMAGE_PIXELS:,} "
-            f"pixels, or {MAX_IMAGE_SIDE:,} on a side. Only mmext detect and mmext split take "
-            "a larger image, and only as TIFF."
+            f"pixels, or {MAX_IMAGE_SIDE:,} on a side. Cut it into tiles with mmext split, which "
+            "like mmext detect takes a TIFF of any number of pixels. gdal_translate makes one."
         )
 
 
