@@ -14,13 +14,12 @@ from mmext.utils import UserError
 from mmext.utils.text import format_names
 
 from ..io.georeference import LON_LAT, is_known_crs, measure, read_georeference
-from ..io.text import read_text
 from ..messages import quote
 from .base import BadObject, LabelFile, RawObject, check_name, parse_flag
+from .json_values import read_json
 from .label_format import ImageObjects, LabelFormat
 from .sample import FileSample
 
-_MAX_BYTES = 2**29
 # A layer's classes are in the first of these fields that it fills.
 _CLASS_FIELDS = (
     *("class_name", "classname", "class", "category_name", "category", "label"),
@@ -96,10 +95,7 @@ class GeoJson(LabelFormat):
 
 def _load(path: Path) -> tuple[list[Any], str | None]:
     """Return the features, and the system that the file names, as GeoJSON of 2008 may."""
-    try:
-        content = json.loads(read_text(path, _MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: broken JSON ({error}). Correct it, or export it again.") from None
+    content = read_json(path)
     kind = content.get("type") if isinstance(content, dict) else None
     features = [content] if kind == "Feature" else kind and content.get("features")
     if not isinstance(features, list) or not all(isinstance(one, dict) for one in features):
