@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,10 +19,14 @@ from mmext.utils.files import PathLike
 from .instances import Detections
 
 _NUMBERS = " %.6f" + " %.2f" * 8 + "\n"
+_MAX_NAME_BYTES = 255
 
 
 def submission_names(classes: Sequence[str]) -> list[str]:
-    """Return ``Task1_<class>.txt`` for each class, with ``-`` for what is unsafe in a file name."""
+    """Return ``Task1_<class>.txt`` for each class, with ``-`` for what is unsafe in a file name.
+
+    A name that is too long for a file is cut short, and ends in a checksum of the whole.
+    """
     names = [_file_name(name, keep_marks=False) for name in classes]
     # In Hindi or Thai, two words may differ only in their vowel signs.
     counts = Counter(names)
@@ -45,7 +50,10 @@ def _file_name(name: str, *, keep_marks: bool) -> str:
     def safe(match: re.Match[str]) -> str:
         return match[0] if keep_marks and unicodedata.category(match[0])[0] == "M" else "-"
 
-    return "Task1_" + re.sub(r"[^\w.+-]", safe, name) + ".txt"
+    stem, end = ("Task1_" + re.sub(r"[^\w.+-]", safe, name)).encode(), ".txt"
+    if len(stem) + len(end) > _MAX_NAME_BYTES:
+        end = f"-{zlib.crc32(stem):08x}{end}"
+    return stem[: _MAX_NAME_BYTES - len(end)].decode(errors="ignore") + end
 
 
 def write_submission(

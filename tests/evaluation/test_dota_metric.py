@@ -1,11 +1,13 @@
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from mmengine.evaluator import Evaluator
 from mmengine.structures import BaseDataElement, InstanceData
 
-from mmext.evaluation import DOTAMetric
+from mmext.evaluation import Detections, DOTAMetric
+from mmext.evaluation.submission import submission_names, write_submission
 from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 
@@ -133,3 +135,12 @@ def test_horizontal_boxes_are_scored(as_tensor):
     ]
     metrics = evaluate(samples, iou_thrs=[0.55, 0.65])
     assert (metrics["dota/AP55"], metrics["dota/car_AP65"], metrics["dota/ship_AP65"]) == (1, 1, 0)
+
+
+def test_class_names_that_are_too_long_for_a_file(tmp_path):
+    classes = ["船" * 100, "船" * 99 + "车", "船" * 81 + "ab"]
+    found = Detections(np.array([[50, 30, 40, 10, 0]]), np.array([1]), np.array([0.9]))
+    write_submission(tmp_path, [("a", found)], classes, archive=True)
+    files = [tmp_path / name for name in submission_names(classes)]
+    assert [bool(file.read_text()) for file in files] == [False, True, False]
+    assert files[2].name == f"Task1_{classes[2]}.txt"  # It just fits.
