@@ -26,7 +26,7 @@ from mmengine.runner import Runner
 from mmext import apis
 from mmext.datasets import generate_scenes
 from mmext.engine.amp import native_bfloat16
-from mmext.engine.config import parse_cfg_options
+from mmext.engine.config_options import parse_cfg_options
 from mmext.utils import format_table
 
 WARM_UP = 2

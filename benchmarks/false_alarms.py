@@ -21,7 +21,7 @@ from typing import Any
 from mmengine import Config
 
 from mmext.apis import load_config
-from mmext.engine.config import parse_cfg_options
+from mmext.engine.config_options import parse_cfg_options
 from mmext.engine.runner import open_runner
 from mmext.utils import format_table
 

@@ -25,7 +25,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.apis import load_config
-from mmext.engine.config import parse_cfg_options
+from mmext.engine.config_options import parse_cfg_options
 from mmext.engine.runner import open_runner
 from mmext.hooks import ModelAccuracyHook, OpAccuracyHook, OpProfilerHook
 from mmext.hooks.base.overhead import overhead_seconds

@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from mmext.benchmark import BenchmarkResult, benchmark
     from mmext.data_tools.check.checker import DataReport, check_data
     from mmext.data_tools.split.splitter import SplitResult, split
-    from mmext.engine.config import find_config, load_config
+    from mmext.engine.config import load_config
     from mmext.export.exporter import ExportResult, export
     from mmext.hooks.op_accuracy.replay import ReplayResult, replay
     from mmext.hooks.report.writing import report
     from mmext.inference.detect import DetectResult, detect
     from mmext.inference.detector import Detector
     from mmext.ops.selfcheck import SelfCheckResult, selfcheck
+    from mmext.utils.config_files import find_config
     from mmext.workflows.compare.command import compare
     from mmext.workflows.compare.result import CompareResult
     from mmext.workflows.demo import DemoResult, demo
@@ -57,13 +58,14 @@ __getattr__ = lazy_exports(
         "mmext.benchmark": ["BenchmarkResult", "benchmark"],
         "mmext.data_tools.check.checker": ["DataReport", "check_data"],
         "mmext.data_tools.split.splitter": ["SplitResult", "split"],
-        "mmext.engine.config": ["find_config", "load_config"],
+        "mmext.engine.config": ["load_config"],
         "mmext.export.exporter": ["ExportResult", "export"],
         "mmext.hooks.op_accuracy.replay": ["ReplayResult", "replay"],
         "mmext.hooks.report.writing": ["report"],
         "mmext.inference.detect": ["DetectResult", "detect"],
         "mmext.inference.detector": ["Detector"],
         "mmext.ops.selfcheck": ["SelfCheckResult", "selfcheck"],
+        "mmext.utils.config_files": ["find_config"],
         "mmext.workflows.compare.command": ["compare"],
         "mmext.workflows.compare.result": ["CompareResult"],
         "mmext.workflows.demo": ["DemoResult", "demo"],

@@ -21,6 +21,14 @@ def add_run_device(parser: argparse.ArgumentParser) -> None:
     add_device(parser, None, "MMEngine's choice, which is a GPU if it finds one")
 
 
+def add_verbose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--verbose",
+        action="store_true",
+        help="show all of MMEngine's output, in place of a few lines and a progress bar",
+    )
+
+
 def add_imports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -41,6 +49,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_cfg_options(parser)
     add_run_device(parser)
+    add_verbose(parser)
     parser.add_argument(
         "--launcher",
         choices=["none", "pytorch", "slurm", "mpi"],
@@ -83,6 +92,6 @@ def add_cfg_options(parser: argparse.ArgumentParser) -> None:
 
 
 def cfg_options(args: argparse.Namespace) -> dict[str, Any]:
-    from mmext.engine.config import parse_cfg_options
+    from mmext.engine.config_options import parse_cfg_options
 
     return parse_cfg_options(args.cfg_options)

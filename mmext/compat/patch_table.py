@@ -60,8 +60,8 @@ PATCHES: dict[str, Patch] = {
     ),
     "mmext_bases": Patch(
         Scope.REGISTRY,
-        "mmengine.Config._get_cfg_path",
-        "MMEngine takes `package::` bases from a fixed list of packages",
+        "mmengine.Config._get_cfg_path mmengine.Config._parse_lazy_import",
+        "MMEngine takes bases from a fixed list of packages, and in one style",
     ),
     "package_bases": Patch(
         Scope.CONFIG, _PACKAGE_LOOKUPS, "Finds a base's package without `pkg_resources`"
@@ -195,6 +195,11 @@ PATCHES: dict[str, Patch] = {
         "mmengine.structures.instance_data.IndexType "
         "mmengine.structures.instance_data.BoolTypeTensor",
         "`InstanceData` refuses indices on MPS and XPU",
+    ),
+    "brief_console": Patch(
+        Scope.RUN,
+        "mmengine.logging.MMLogger.callHandlers",
+        "A runner prints its whole config as it is built, through a handler of its own",
     ),
     "export": Patch(
         Scope.RUN,

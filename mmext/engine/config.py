@@ -1,31 +1,26 @@
-"""Finding and reading configs, and looking things up in them."""
+"""Reading configs, and looking things up in them."""
 
-import argparse
 import copy
+import logging
 import os
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config, DictAction
+from mmengine.config import Config
+from mmengine.logging import print_log
 from mmengine.registry import DefaultScope
 
 import mmext.registry  # noqa: F401
 from mmext.compat.mending import install_mends
-from mmext.compat.mmengine_patches.package_configs import PREFIX, find_config
 from mmext.utils import UserError
+from mmext.utils.config_files import require_config_file
 from mmext.utils.files import PathLike
 
+from .config_options import unread_options
+from .config_text import LiteralConfig
 from .errors import user_message
-
-
-def named_path(path: PathLike) -> Path:
-    """Return the path that a user means, who may begin it with ``~`` or ``mmext::``."""
-    name = os.fspath(path)
-    shipped = name.startswith(PREFIX)
-    return find_config(name.removeprefix(PREFIX)) if shipped else Path(name).expanduser()
 
 
 def load_config(
@@ -37,10 +32,11 @@ def load_config(
     """Read a config file and apply overrides to it.
 
     Args:
-        path: The config file, or one of mmext's as ``'mmext::s2anet/s2anet_r50_dota.py'``.
+        path: The config file, or a package's, as in ``'mmext::s2anet/s2anet_r50_dota.py'``.
         work_dir: The folder for logs and checkpoints. The default is the config's own
             ``work_dir``, or else ``work_dirs/<name of the file>``.
-        cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``.
+        cfg_options: Values by dotted key, such as ``{'train_cfg.max_iters': 100}``. One that
+            nothing would read gets a warning.
 
     Returns:
         MMEngine's ``Config``, with ``work_dir`` set.
@@ -50,44 +46,35 @@ def load_config(
         >>> cfg.work_dir
         'work_dirs/s2anet_r50_dota'
     """
-    file = named_path(path)
-    if not file.is_file():
-        raise UserError(
-            f"There is no config file at {path}. "
-            "Give the path of one, or name one of mmext's, as in mmext::s2anet/s2anet_r50_dota.py."
-        )
+    cfg, warnings = read_config(path, work_dir, cfg_options or {})
+    for warning in warnings:
+        print_log(warning, "current", logging.WARNING)
+    return cfg
+
+
+def read_config(
+    path: PathLike, work_dir: PathLike | None, options: Mapping[str, Any], *, testing: bool = False
+) -> tuple[Config, list[str]]:
+    """What :func:`load_config` gives, and its warnings, for a run that has no log yet."""
+    file = require_config_file(path)
     # The config's `custom_imports` may import mmdet.models or MMRotate.
     install_mends()
     try:
-        cfg = Config.fromfile(file)
+        cfg = LiteralConfig.of(Config.fromfile(file))
     except Exception as error:  # A config is a program, and can fail in any way.
         raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
-    for key, value in (cfg_options or {}).items():
+    warnings = unread_options(cfg, options, testing=testing)
+    for key, value in options.items():
         try:
             # A copy, since MMEngine takes `_delete_` out of the caller's dicts.
             cfg.merge_from_dict({key: copy.deepcopy(value)})
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"Cannot set {key} in {path}: {_explain(error)}") from error
     if work_dir is not None:
         cfg.work_dir = os.fspath(work_dir)
     elif cfg.get("work_dir") is None:
         cfg.work_dir = os.path.join("work_dirs", file.stem)
-    return cfg
-
-
-def parse_cfg_options(pairs: Sequence[str]) -> dict[str, Any]:
-    """Turn the words after ``--cfg-options`` into values, by MMEngine's rules."""
-    parsed = argparse.Namespace(options={})
-    action = DictAction([], "options")
-    for pair in pairs:
-        try:
-            action(argparse.ArgumentParser(), parsed, [pair])
-        except (ValueError, AssertionError) as error:
-            raise UserError(
-                f"Cannot read {pair!r} in --cfg-options. Write KEY=VALUE, with no spaces and "
-                "with every bracket closed, and put CONFIG and CHECKPOINT before --cfg-options."
-            ) from error
-    return dict(parsed.options)
+    return cfg, warnings
 
 
 def scope_of(cfg: Config) -> AbstractContextManager[Any]:

@@ -30,8 +30,13 @@ def user_message(error: BaseException) -> str | None:
             "Check its spelling. mmext's own types begin with `mmext.`, and those of other "
             "packages need `custom_imports`."
         )
-    if isinstance(error, TypeError) and "argument" in text and _raised_by_a_registry(error):
+    if isinstance(error, TypeError) and "argument" in text and _raised_by_a_builder(error):
         return f"The config's settings do not fit their type: {text}. Check their names."
+    if isinstance(error, ValueError) and "at least one array" in text and _in_serializing(error):
+        return (
+            "A data set has no images. Check its data_root, ann_file, data_prefix and classes, and "
+            "the images' suffix: MMRotate's DOTADataset lists only .png files."
+        )
     # A wrapper names its cause or repeats its words. Any other error that arose while the first
     # was being handled is a second failure, and must not be hidden.
     inner = error.__cause__
@@ -40,12 +45,21 @@ def user_message(error: BaseException) -> str | None:
     return None if inner is None else user_message(inner)
 
 
-def _raised_by_a_registry(error: BaseException) -> bool:
-    """Whether the registry's own call of a constructor failed, and not the code inside it."""
+def _raised_by_a_builder(error: BaseException) -> bool:
+    """Whether MMEngine's own call of a constructor failed, and not the code inside it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return (
-        bool(frames) and frames[-1].f_globals.get("__name__") == "mmengine.registry.build_functions"
-    )
+    if not frames:
+        return False
+    module, function = frames[-1].f_globals.get("__name__"), frames[-1].f_code.co_name
+    # The runner makes its loaders and its untyped loops, and seeds itself, with no registry.
+    in_runner = module == "mmengine.runner.runner" and function.startswith(("build_", "__init__"))
+    return in_runner or module == "mmengine.registry.build_functions"
+
+
+def _in_serializing(error: BaseException) -> bool:
+    """Whether it arose as MMEngine packed a data set's items, which fails if there are none."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_serialize_data" for frame, _ in frames)
 
 
 def _install_advice(error: ImportError) -> str | None:

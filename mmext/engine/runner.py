@@ -32,6 +32,7 @@ from .checkpoint.resume import find_latest_checkpoint, use_checkpoint_seed
 from .checkpoint.runner_fit import adapt_to_runner, purpose_of
 from .components import has_whole_model, runner_class, use_mmext_hooks, use_mmext_loops
 from .config_checks import drop_worker_settings, require_scope_package, require_valid_hooks
+from .config_text import LiteralConfig
 from .cpu_distributed import (
     cpu_process_group,
     require_launcher_device,
@@ -129,7 +130,7 @@ class Runner(mmengine.runner.Runner):
         # A config in the work folder is the user's input, which the next --resume reads again.
         if not (source and target.resolve() == Path(source).resolve()):
             with atomic_write(target) as path:
-                self.cfg.dump(os.fspath(path))
+                LiteralConfig.of(self.cfg).dump(path)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS
 from mmext.utils import UserError, atomic_write
 from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.progress import step_progress
 from mmext.utils.text import printable
 
 from .check import BATCH_SIZES, TOLERANCE, check_export
@@ -75,6 +76,7 @@ def export(
     *,
     size: int | Sequence[int] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
 ) -> ExportResult:
     """Write an S2ANet in standard operators, from pixels to decoded boxes, for any batch size.
 
@@ -88,6 +90,7 @@ def export(
         size: ``(width, height)`` of the input, or a square's side. The default is what the test
             pipeline gives.
         cfg_options: Values by dotted key, which override the config's.
+        progress: Show each step on standard error.
 
     Returns:
         The file's path and metadata, and its greatest differences from the model. The file takes
@@ -136,8 +139,16 @@ def export(
             )
             return file_format.open(file)
 
-    with writing_to(path.parent), atomic_write(path) as partial:
-        file_format.write(trace(network, shape), metadata, partial)
+    with (
+        writing_to(path.parent),
+        atomic_write(path) as partial,
+        step_progress(3, shown=progress) as announce,
+    ):
+        announce(f"Tracing the model at {width} x {height}")
+        program = trace(network, shape)
+        announce(f"Writing {path.name}")
+        file_format.write(program, metadata, partial)
+        announce(f"Checking the file in {file_format.runtime}")
         errors = check_export(model, shape, file_format.open(partial), with_anchors)
     return ExportResult(path, metadata, file_format.runtime, *errors, images.notes)
 

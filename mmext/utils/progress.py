@@ -1,16 +1,80 @@
-"""Showing how far a command is through its images, on standard error."""
+"""Showing how far a command is, and which lines of its log a brief console shows."""
 
+import logging
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from .text import format_names, printable
 
 _SECONDS_BETWEEN_LINES = 10
+
+NOTICE = {"notice": True}
+"""As ``logger.info(text, extra=NOTICE)``: a line that even the brief console shows."""
+
+
+def is_notice(record: logging.LogRecord) -> bool:
+    """Whether a line was logged with :data:`NOTICE`."""
+    return getattr(record, "notice", False)
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """A console that takes no text for markup or an emoji's code, and draws only on a terminal."""
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_interactive=None if stream.isatty() else False,
+    )
+
+
+@contextmanager
+def step_progress(steps: int, *, shown: bool = True) -> Iterator[Callable[[str], None]]:
+    """Yield a function that announces the next of some long steps, on standard error.
+
+    A terminal gets a spinner with the time so far, and a log file a line for each step.
+    """
+    console = plain_console(stderr=True)
+    bar = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not (shown and console.is_interactive),
+    )
+    task, numbers = bar.add_task("", total=None), iter(range(1, steps + 1))
+
+    def announce(text: str) -> None:
+        line = printable(f"[{next(numbers)}/{steps}] {text}")
+        bar.update(task, description=line)
+        if not bar.disable:
+            bar.start()
+            bar.refresh()
+        elif shown:
+            console.out(line)
+
+    try:
+        yield announce
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 class ImageProgress:
@@ -27,7 +91,7 @@ class ImageProgress:
             BarColumn(),
             TaskProgressColumn(),
             TimeRemainingColumn(),
-            console=Console(stderr=True),
+            console=plain_console(stderr=True),
             transient=True,
             disable=not (shown and sys.stderr.isatty()),
         )
@@ -60,7 +124,7 @@ class ImageProgress:
 
     def _log(self, text: str) -> None:
         self._last_line = time.monotonic()
-        self._bar.console.out(printable(text), highlight=False)
+        self._bar.console.out(printable(text))
 
 
 def skipped_message(paths: Collection[Path]) -> str:

@@ -13,12 +13,16 @@ from mmext.compat.mmengine_patches.devices import running_on
 from mmext.compat.patching import environment
 from mmext.datasets import generate_scenes
 from mmext.engine.any_boxes import rotated
-from mmext.engine.config import find_config
 from mmext.evaluation import DOTAMetric
 from mmext.hooks import OpAccuracyHook, OpProfilerHook
+from mmext.hooks.report.writing import PAGE
+from mmext.utils.config_files import find_config
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike, make_work_dir
+from mmext.utils.text import printable
 
+from .console import open_console
+from .summaries import labelled, short_path
 from .train import train
 
 _CONFIG = "s2anet/s2anet_tiny_scenes.py"
@@ -33,7 +37,8 @@ class DemoResult:
     Attributes:
         map50: The mAP at IoU 0.5 on the held-out scenes.
         axis_aligned_map50: The same, for the upright rectangles around the same detections.
-        tables: The tables of the operator hooks that were on.
+        tables: The tables of the operator hooks that were on. The summary has the last, which is
+            the profiler's.
         pictures: The folder with pictures of detections.
         log_dir: The folder with the log and the hooks' records.
 
@@ -49,13 +54,15 @@ class DemoResult:
     log_dir: Path
 
     def __str__(self) -> str:
-        summary = (
-            f"mAP50 on held-out scenes: {self.map50:.3f} "
-            f"(the same detections made axis-aligned: {self.axis_aligned_map50:.3f})\n"
-            f"Pictures of detections:   {self.pictures}\n"
-            f"Log and hook records:     {self.log_dir}"
-        )
-        return "\n\n".join([*self.tables, summary])
+        upright = f"(made axis-aligned: {self.axis_aligned_map50:.3f})"
+        rows = [
+            ("mAP50 on held-out scenes", f"{self.map50:.3f} {upright}"),
+            ("Pictures of detections", short_path(self.pictures)),
+            ("Log and hook records", short_path(self.log_dir)),
+        ]
+        if (self.log_dir / PAGE).is_file():
+            rows.append(("The hooks' report", short_path(self.log_dir / PAGE)))
+        return "\n\n".join([*self.tables[-1:], labelled(rows)])
 
 
 def demo(
@@ -63,6 +70,7 @@ def demo(
     *,
     cfg_options: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
+    verbose: bool = False,
 ) -> DemoResult:
     """Generate scenes, train a small S2ANet on them, and score and draw it on others.
 
@@ -71,6 +79,7 @@ def demo(
         cfg_options: Values by dotted key, which override those of the demo's config.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+        verbose: Show all of MMEngine's output, in place of a few lines and the progress.
 
     Returns:
         The scores, the hooks' tables, and the folders of the pictures and the log.
@@ -84,12 +93,15 @@ def demo(
     make_work_dir(folder)
     for seed, (split, count) in enumerate(_SCENES.items()):
         scenes = folder / "data" / "scenes" / split
-        print(f"Generating {count} scenes in {scenes}", flush=True)
+        print(printable(f"Generating {count} scenes in {short_path(scenes)}"), flush=True)
         generate_scenes(scenes, count, seed=seed)
-    with environment(MMEXT_DATA=str(folder / "data")):
-        runner = train(config, work_dir=folder, cfg_options=cfg_options, device=place)
-    with running_on(place):
-        return _score_and_draw(runner, folder)
+    with open_console(verbose=verbose, in_pipes=True):
+        with environment(MMEXT_DATA=str(folder / "data")):
+            runner = train(
+                config, work_dir=folder, cfg_options=cfg_options, device=place, verbose=verbose
+            )
+        with running_on(place):
+            return _score_and_draw(runner, folder)
 
 
 def _score_and_draw(runner: Runner, folder: Path) -> DemoResult:
@@ -104,8 +116,9 @@ def _score_and_draw(runner: Runner, folder: Path) -> DemoResult:
         axis_aligned_map50=_map50(runner, [_axis_aligned(sample) for sample in plain]),
         tables=tuple(
             hook.table()
+            for kind in (OpAccuracyHook, OpProfilerHook)
             for hook in runner.hooks
-            if isinstance(hook, OpAccuracyHook | OpProfilerHook)
+            if isinstance(hook, kind)
         ),
         pictures=folder / "pictures",
         log_dir=Path(runner.log_dir),

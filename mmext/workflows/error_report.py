@@ -13,6 +13,7 @@ from mmext.evaluation import DOTAMetric
 from mmext.evaluation.analysis import check_score_threshold
 from mmext.utils import UserError
 from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.progress import NOTICE
 
 
 def check_error_settings(wanted: bool, folder: PathLike | None, score_thr: float | None) -> None:
@@ -58,7 +59,8 @@ def reporting_errors(
 
         loader = _image_loader(runner.test_dataloader.dataset)
         title = Path(runner.cfg.get("load_from") or runner.experiment_name).name
-        runner.logger.info(write_error_report(metric, target, score_thr, loader, title))
+        summary = write_error_report(metric, target, score_thr, loader, title)
+        runner.logger.info(summary, extra=NOTICE)
     except Exception as error:
         runner.logger.warning(
             f"The error report could not be written to {target}: {error}. The metrics stand. "

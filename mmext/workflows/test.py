@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.registry import METRICS
 
 from mmext.engine.checkpoint.files import find_checkpoint
 from mmext.engine.components import has_whole_model
-from mmext.engine.config import dicts_in, load_config
+from mmext.engine.config import dicts_in, read_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
 from mmext.evaluation import DOTAMetric
@@ -22,7 +23,9 @@ from mmext.utils import UserError
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike, make_writable_folder
 
+from .console import open_console
 from .error_report import check_error_settings, reporting_errors
+from .summaries import describe_test
 
 
 def test(
@@ -40,6 +43,7 @@ def test(
     errors_dir: PathLike | None = None,
     errors_score_thr: float | None = None,
     device: str | torch.device | None = None,
+    verbose: bool = False,
 ) -> dict[str, Any]:
     """Score a checkpoint on a config's test set.
 
@@ -62,6 +66,7 @@ def test(
             the one with the best F1.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+        verbose: Show all of MMEngine's output on a terminal too, in place of a progress bar.
 
     Returns:
         The metrics by name.
@@ -71,9 +76,8 @@ def test(
         >>> print(metrics["dota/mAP"])  # doctest: +SKIP
     """
     place = None if device is None else usable_device(device)
-    cfg = load_config(
-        config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
-    )
+    options = {"launcher": launcher, **(cfg_options or {})}
+    cfg, warnings = read_config(config, work_dir, options, testing=True)
     require_settings(cfg, "testing", "model", "test_dataloader", "test_cfg", "test_evaluator")
     cfg.load_from = find_checkpoint(os.fspath(checkpoint), folders=not has_whole_model(cfg))
     # A config that was saved by a resumed run says True, which would build the training loop.
@@ -87,16 +91,26 @@ def test(
         _require_writable_file(out)
     check_error_settings(errors, errors_dir, errors_score_thr)
 
-    with open_runner(cfg, device=place) as runner:
+    with open_console(verbose=verbose) as console, open_runner(cfg, device=place) as runner:
+        for warning in warnings:
+            runner.logger.warning(warning)
+        if cfg.get("check_data", True):
+            from mmext.data_tools.check.quick import check_before_testing  # This needs mmcv._ext.
+
+            check_before_testing(runner)
         if out is not None and wants_pickle:
             # Imported late, since it needs the mmcv._ext that load_config supplies.
             from mmdet.evaluation import DumpDetResults
 
             runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=os.fspath(out)))
         with reporting_errors(runner, errors_dir, errors_score_thr) if errors else nullcontext():
-            metrics: dict[str, Any] = runner.test()
-        if show_dir is not None:
-            runner.logger.info(f"The pictures are in {Path(runner.log_dir, show_dir)}")
+            with console.watching(runner):
+                metrics: dict[str, Any] = runner.test()
+            pictures = None if show_dir is None else Path(runner.log_dir, show_dir)
+            if runner.rank == 0:
+                console.say(describe_test(metrics, {"Detections": out, "Pictures": pictures}))
+        if pictures is not None:
+            runner.logger.info(f"The pictures are in {pictures}")
     return metrics
 
 
@@ -123,8 +137,7 @@ def _enable_drawing(cfg: Config, show: bool, show_dir: PathLike | None, wait_tim
 
 
 def _enable_dota_files(cfg: Config, out: PathLike) -> None:
-    kinds = ("mmext.DOTAMetric", DOTAMetric)
-    writers = [one for one in dicts_in(cfg.test_evaluator) if one.get("type") in kinds]
+    writers = [one for one in dicts_in(cfg.test_evaluator) if _is_dota_metric(one.get("type"))]
     if not writers:
         raise UserError(
             f"--out {out} asks for a folder of DOTA files, but test_evaluator has no "
@@ -134,6 +147,12 @@ def _enable_dota_files(cfg: Config, out: PathLike) -> None:
         raise UserError(f"--out {out} is a file. Name a folder, or a file that ends in .pkl.")
     make_writable_folder(out, "the output folder", "--out")
     writers[0]["out_dir"] = os.fspath(out)
+
+
+def _is_dota_metric(kind: Any) -> bool:
+    """A pure-Python config has the class itself, and its saved copy the class's import path."""
+    found = METRICS.get(kind) if isinstance(kind, str) and "." in kind else kind
+    return isinstance(found, type) and issubclass(found, DOTAMetric)
 
 
 def _require_writable_file(out: PathLike) -> None:

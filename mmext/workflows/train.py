@@ -11,12 +11,15 @@ from mmext.engine.amp import warn_of_slow_bfloat16
 from mmext.engine.checkpoint.location import require_checkpoint
 from mmext.engine.checkpoint.resume import apply_resume_flag
 from mmext.engine.components import has_whole_model
-from mmext.engine.config import load_config
+from mmext.engine.config import read_config
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
 from mmext.utils import UserError
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike
+from mmext.utils.progress import NOTICE
+
+from .console import open_console
 
 
 def train(
@@ -29,6 +32,7 @@ def train(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str = "none",
     device: str | torch.device | None = None,
+    verbose: bool = False,
 ) -> Runner:
     """Train the model that a config describes.
 
@@ -46,6 +50,7 @@ def train(
         launcher: ``'none'``, ``'pytorch'``, ``'slurm'`` or ``'mpi'``.
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
+        verbose: Show all of MMEngine's output on a terminal too, in place of a progress bar.
 
     Returns:
         The finished runner, whose ``model`` has the trained weights.
@@ -55,9 +60,7 @@ def train(
         >>> runner = train("my_config.py", resume=True, cfg_options=options)  # doctest: +SKIP
     """
     place = None if device is None else usable_device(device)
-    cfg = load_config(
-        config, work_dir=work_dir, cfg_options={"launcher": launcher, **(cfg_options or {})}
-    )
+    cfg, warnings = read_config(config, work_dir, {"launcher": launcher, **(cfg_options or {})})
     require_settings(cfg, "training", "model", "train_dataloader", "train_cfg", "optim_wrapper")
     if amp:
         cfg.optim_wrapper.type = "AmpOptimWrapper"
@@ -67,15 +70,18 @@ def train(
     fresh_start = apply_resume_flag(cfg, resume)
     if cfg.get("load_from"):
         require_checkpoint(cfg.load_from, folders=not has_whole_model(cfg))
-    with open_runner(cfg, device=place) as runner:
+    with open_console(verbose=verbose) as console, open_runner(cfg, device=place) as runner:
+        for warning in warnings:
+            runner.logger.warning(warning)
         if fresh_start:
-            runner.logger.info(fresh_start)
+            runner.logger.info(fresh_start, extra=NOTICE)
         warn_of_slow_bfloat16(cfg, runner.logger)
         if cfg.get("check_data", True):
             from mmext.data_tools.check.quick import check_before_training  # This needs mmcv._ext.
 
             check_before_training(runner)
-        runner.train()
+        with console.watching(runner):
+            runner.train()
     return runner
 
 

@@ -12,7 +12,7 @@ from mmext.cli.main import main
 from mmext.engine.cpu_distributed import require_launcher_device
 from mmext.utils import UserError
 
-COMMANDS = ["demo", "train no.py", "test no.py no.pth", "selfcheck", "benchmark"]
+COMMANDS = ["demo", "train FILE", "test FILE FILE", "selfcheck", "benchmark"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -30,7 +30,8 @@ def test_a_missing_device_is_the_first_error(
     command, device, message, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    assert main([*command.split(), "--device", device]) == 1
+    words = [__file__ if word == "FILE" else word for word in command.split()]
+    assert main([*words, "--device", device]) == 1
     assert message in capsys.readouterr().err
     assert not [*tmp_path.iterdir()]
 

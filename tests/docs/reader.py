@@ -55,7 +55,7 @@ class Reader:
         code = compile("\n" * block.line + block.code, str(block.path), "exec")
         named = re.match(r"# (\w+\.py)\n", block.code)
         file = Path(named[1] if named else f"line_{block.line}.py")
-        is_config = "_base_" in code.co_names
+        is_config = bool({"_base_", "read_base"} & {*code.co_names})
         if named or is_config:
             file.write_text(block.code, encoding="utf-8")
         if not run:

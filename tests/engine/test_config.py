@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from mmengine.config import Config
 
 import mmext
 from mmext.apis import find_config, load_config
-from mmext.engine.config import parse_cfg_options
+from mmext.engine.config_options import parse_cfg_options
 from mmext.utils import UserError
 
 
@@ -119,3 +120,48 @@ def test_a_custom_import_that_lacks_libgl_gets_the_remedy(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match="opencv-python-headless"):
         load_config(write(tmp_path, "custom_imports = dict(imports=['needs_gl'])"))
+
+
+def test_spaces_inside_an_option_are_kept():
+    words = ["root=my data/a (1)", "classes=( small  vehicle , ship)", "size=[(1, 2), (3,4)]"]
+    assert parse_cfg_options(words) == {
+        "root": "my data/a (1)",
+        "classes": ("small  vehicle", "ship"),
+        "size": [(1, 2), (3, 4)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("mmdet::retinanet/retinanet_r18_fpn_1x_coco.py", "RetinaNet"),
+        ("mmrotate::s2anet/s2anet-le135_r50_fpn_1x_dota.py", "RefineSingleStageDetector"),
+    ],
+)
+def test_another_packages_config_is_found_by_its_prefix(name, model):
+    if importlib.util.find_spec(name.partition("::")[0]) is None:
+        pytest.skip("needs MMRotate")
+    cfg = load_config(name)
+    assert (cfg.model.type, Path(cfg.work_dir).name) == (model, Path(name).stem)
+    with pytest.raises(UserError, match=f"Did you mean {name.partition('::')[2]}"):
+        load_config(name.removesuffix(".py"))
+
+
+def test_a_prefix_of_no_package():
+    with pytest.raises(UserError, match="mmnothing, which is not installed"):
+        load_config("mmnothing::a/b.py")
+
+
+@pytest.mark.parametrize("base", ["mmext.configs.s2anet.s2anet_tiny_scenes", ".between"])
+def test_a_pure_python_config_inherits_from_one_of_ours(tmp_path, base):
+    name = "mmext::s2anet/s2anet_tiny_scenes.py"
+    (tmp_path / "between.py").write_text(f"_base_ = {name!r}")
+    text = (
+        "from mmengine.config import read_base\nfrom torch.optim import SGD\n"
+        f"with read_base():\n    from {base} import *\n"
+        "optim_wrapper.optimizer.update(type=SGD)"
+    )
+    cfg, expected = (load_config(one, work_dir="w") for one in (write(tmp_path, text), name))
+    assert cfg.optim_wrapper.optimizer.type.__name__ == "SGD"
+    expected.optim_wrapper.optimizer.type = "torch.optim.SGD"
+    assert cfg.to_dict() == expected.to_dict()

@@ -308,7 +308,9 @@ def test_a_wrong_file_is_not_kept(
     out = tmp_path / "model.onnx"
     out.write_text("an earlier file")
     assert main(["export", str(config), str(checkpoint), "--out", str(out), "--size", "50x30"]) == 1
-    assert "differs from the torch model" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "[3/3] Checking the file" in said
+    assert "differs from the torch model" in said
     assert list(tmp_path.iterdir()) == [out]
     assert out.read_text() == "an earlier file"
 

@@ -13,8 +13,19 @@ def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
     brief = ["train_dataloader.batch_size=4", "train_cfg.max_iters=3", "param_scheduler=None"]
     for _ in range(2):
         assert main(["demo", "--work-dir", str(tmp_path), "--cfg-options", *brief]) == 0
-        ending = capsys.readouterr().out.rpartition("Operator time in train")[2]
-        for words in ("deform_conv2d", "mAP50", "axis-aligned", str(tmp_path / "pictures")):
+        printed = capsys.readouterr().out
+        assert "Iteration 3 of 3  loss " in printed
+        assert "mmengine - INFO" not in printed
+        # The whole run has up to ten such lines, and more of its operators are sampled.
+        assert len(printed.splitlines()) < 45
+        ending = printed.rpartition("Operator time in train")[2]
+        for words in (
+            "deform_conv2d",
+            "mAP50",
+            "axis-aligned",
+            str(tmp_path / "pictures"),
+            ".html",
+        ):
             assert words in ending
     assert len(list((tmp_path / "pictures").iterdir())) == 2
     assert os.environ["MMEXT_DATA"] == "the user's own"

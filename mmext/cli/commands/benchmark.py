@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.utils import UserError
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "time every operator beside its peers"
 
@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_folder_output(args.out, "--out")
     peers = {}
     for text in args.peers:
         name, _, peers[name] = text.partition("=")

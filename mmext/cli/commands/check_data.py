@@ -5,8 +5,9 @@ import shlex
 
 from mmext import apis
 from mmext.utils import UserError
+from mmext.utils.config_files import named_path
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "check images and labels, draw samples, and write a config that trains on them"
 
@@ -39,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    remedy = "Give a config file, or a folder of images and labels."
+    paths.require_input(named_path(args.source), remedy)
+    paths.require_file_output(args.write_config, "--write-config")
+    paths.require_file_output(args.sheet, "--sheet")
     report = apis.check_data(
         args.source,
         sheet=args.sheet,

@@ -4,8 +4,9 @@ import argparse
 
 from mmext import apis
 from mmext.utils import UserError
+from mmext.utils.config_files import named_path
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "run the same batches in two set-ups, and name the layer at which they part"
 
@@ -41,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_model(args.config, args.checkpoint)
+    if not args.against.isidentifier():  # The other set-ups are single words.
+        paths.require_input(named_path(args.against), "--against takes a set-up or a config file.")
     options = flags.keywords(args)
     all_layers = options.pop("all_layers")
     result = apis.compare(**options)

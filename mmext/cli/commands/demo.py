@@ -4,7 +4,7 @@ import argparse
 
 from mmext import apis
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "train a small S2ANet on generated scenes"
 
@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_cfg_options(parser)
     flags.add_run_device(parser)
+    flags.add_verbose(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    result = apis.demo(args.work_dir, cfg_options=flags.cfg_options(args), device=args.device)
+    paths.require_work_dir(args.work_dir)
+    result = apis.demo(**flags.keywords(args))
     print(f"\n{result}")

@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.utils import UserError
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "find objects in images of any size"
 
@@ -49,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_model(args.config, args.checkpoint)
+    paths.require_any_input(args.images, "Name image files or folders.")
+    paths.require_folder_output(args.out, "--out")
     result = apis.detect(**flags.keywords(args))
     print(result)
     if result.skipped:

@@ -4,7 +4,7 @@ import argparse
 
 from mmext import apis
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "write a trained S2ANet in standard ONNX operators, and check the file"
 
@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_model(args.config, args.checkpoint)
+    paths.require_file_output(args.out, "--out")
     print(apis.export(**flags.keywords(args)))
 
 

@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.utils import UserError
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "rerun an operator call that failed its check"
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_input(args.file, "Name a file in the log folder's failed_calls.")
     result = apis.replay(args.file, device=args.device, imports=args.imports)
     print(result)
     if not result.passed:

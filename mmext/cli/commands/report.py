@@ -5,6 +5,8 @@ import argparse
 from mmext import apis
 from mmext.utils import UserError
 
+from .. import paths
+
 SUMMARY = "draw the hooks' records as one page"
 
 
@@ -27,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    for folder in filter(None, (args.folder, args.other)):
+        paths.require_input(folder, "Name a log folder or a work folder.")
+    paths.require_file_output(args.out, "--out")
     result = apis.report(args.folder, args.other, out=args.out, fail_if_slower=args.fail_if_slower)
     print(result)
     if not result.passed:

@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.utils import UserError
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "cut large images and their labels into tiles"
 
@@ -65,6 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mmext.utils.progress import skipped_message
 
+    for folder in args.folders:
+        paths.require_input(folder, "Name the folder that holds the images and labels.")
+    paths.require_folder_output(args.out, "--out")
     # A flag that is not given is left out, so that the function's default holds.
     options = {name: value for name, value in flags.keywords(args).items() if value is not None}
     if options.pop("no_padding"):

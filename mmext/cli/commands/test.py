@@ -4,7 +4,7 @@ import argparse
 
 from mmext import apis
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "score a checkpoint on a config's test set, and show where it goes wrong"
 
@@ -48,5 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_model(args.config, args.checkpoint, sharded=True)
+    paths.require_work_dir(args.work_dir)
+    paths.require_file_output(args.out, "--out")
+    paths.require_folder_output(args.errors_dir, "--errors-dir", "the error report's folder")
     flags.export_local_rank(args)
     apis.test(**flags.keywords(args))

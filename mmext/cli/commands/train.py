@@ -5,7 +5,7 @@ import argparse
 from mmext import apis
 from mmext.engine.launcher import end_with_torchrun
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "train the model that a config describes"
 
@@ -35,10 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    resume = True if args.resume == "auto" else args.resume or False
+    paths.require_model(args.config, resume if isinstance(resume, str) else None, sharded=True)
     if args.show_hooks:
         print(apis.show_hooks(args.config, cfg_options=flags.cfg_options(args)))
         return
+    paths.require_work_dir(args.work_dir)
     end_with_torchrun()  # Before the seconds that importing torch takes.
     flags.export_local_rank(args)
-    resume = True if args.resume == "auto" else args.resume or False
-    apis.train(**flags.keywords(args, resume=resume))
+    runner = apis.train(**flags.keywords(args, resume=resume))
+    if runner.rank == 0:
+        from mmext.workflows.summaries import describe_training
+
+        # Only the work folder's copy of the config has the overrides.
+        print(describe_training(runner, None if args.cfg_options else args.config))

@@ -1,58 +1,47 @@
 """Configs that inherit from a package's: ``_base_ = 'mmext::...'``, and ``'mmdet::...'``.
 
+A pure-Python config writes the first as ``from mmext.configs.s2anet.s2anet_r50_dota import *``.
+
 MMEngine knows only a fixed list of packages, and finds them with ``pkg_resources``, which
 setuptools no longer ships.
 """
 
-import difflib
 import importlib.util
+import re
 from pathlib import Path
 
-from mmengine.config import Config
+from mmengine.config import Config, ConfigDict
 from mmengine.config import config as _config
 from mmengine.config.utils import MODULE2PACKAGE
 
-import mmext
-from mmext.utils import UserError
+from mmext.utils.config_files import configs_folder, find_config
 
 from ..patching import apply_patch, patch
 from ..releases import require_installed
 
 PREFIX = "mmext::"
 _get_cfg_path = Config._get_cfg_path
-
-
-def find_config(name: str) -> Path:
-    """Find a config that comes with mmext.
-
-    An installed package has them in ``mmext/.mim/configs``, and a checkout in ``configs``.
-
-    Args:
-        name: The config's path within that folder.
-
-    Returns:
-        The absolute path of the file.
-
-    Example:
-        >>> find_config("s2anet/s2anet_r50_dota.py").name
-        's2anet_r50_dota.py'
-    """
-    package = Path(mmext.__file__).resolve().parent
-    folders = [package / ".mim" / "configs", package.parent / "configs"]
-    folder = next(filter(Path.is_dir, folders), None)
-    if folder is None:
-        raise UserError(f"mmext has no configs in {folders[0]} or {folders[1]}. Install it again.")
-    if (folder / name).is_file():
-        return folder / name
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.py")]
-    nearest = difflib.get_close_matches(name, names, n=1)
-    remedy = f"Did you mean {nearest[0]}?" if nearest else "Check the name."
-    raise UserError(f"mmext has no config {name} in {folder}. {remedy}")
+_parse_lazy_import = Config._parse_lazy_import
 
 
 def allow_mmext_bases() -> None:
     """From now on, any config in this process may name a base as ``'mmext::...'``."""
-    apply_patch("mmext_bases", Config, _get_cfg_path=staticmethod(_find_base))
+    apply_patch(
+        "mmext_bases",
+        Config,
+        _get_cfg_path=staticmethod(_find_base),
+        _parse_lazy_import=staticmethod(_read_pure_python),
+    )
+
+
+def _read_pure_python(filename: str) -> tuple[ConfigDict, set[str]]:
+    """A pure-Python config or one of its bases, and the names that it imports."""
+    if re.search(rb"^_base_\s*=", Path(filename).read_bytes(), re.MULTILINE):
+        # MMEngine refuses to mix the two styles, but such a base is only values.
+        values = Config.fromfile(filename, lazy_import=False).to_dict()
+        return Config._dict_to_config_dict_lazy(values), set()
+    with patch("package_bases", _config, **PACKAGE_LOOKUPS):
+        return _parse_lazy_import(filename)
 
 
 def _find_base(cfg_path: str, filename: str) -> tuple[str, str | None]:
@@ -78,6 +67,8 @@ def _is_installed(package: str) -> bool:
 
 
 def _installed_path(package: str) -> str:
+    if package == "mmext":  # MMEngine looks for `mmext.configs.x` in `configs/x.py` under this.
+        return str(configs_folder(package).parent)
     origin = _origin(package)
     if origin is None:
         raise ModuleNotFoundError(f"{package} is not installed", name=package)

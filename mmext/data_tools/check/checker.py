@@ -12,10 +12,11 @@ from torch import nn
 from mmext.datasets import Problem, find_splits
 from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.datasets.formats.registry import load_format
-from mmext.engine.config import load_config, named_path
+from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
 from mmext.utils import UserError, atomic_write
+from mmext.utils.config_files import named_path
 from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.text import format_names
 

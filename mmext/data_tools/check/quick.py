@@ -1,7 +1,9 @@
-"""The part of the data check that training runs first, on a sample of the data sets it built."""
+"""The part of the data check that a run makes first, on a sample of the data sets it built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mmengine.runner import Runner
@@ -18,6 +20,7 @@ from . import boxes, classes
 from .anchors import check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations, evenly_spaced
 from .items import UnsupportedDataset, classes_of, labelled_images, same_categories
+from .missing_images import all_missing
 from .pipelines import custom_steps, has_class_name, reads_local_images
 from .problems import exception_text
 
@@ -31,16 +34,43 @@ def check_before_training(runner: Runner) -> None:
         UserError: On every rank, if the data cannot train or score the model.
     """
     if not isinstance(runner, Runner):
+        _require_images(runner, {"train": runner.train_loop, "val": runner.val_loop})
         runner.logger.info("No quick data check: this runner builds its parts in its own order.")
         return
     # Runner.train() would build these next, in this order, and a sampler may talk to other ranks.
     loops = runner.train_loop, runner.val_loop
+    _require_images(runner, dict(zip(("train", "val"), loops, strict=True)))
     message = None
     if runner.rank == 0:
         with random_state_kept():
             message = _QuickCheck(runner).run(*loops)
     if message := first_message(message):
         raise UserError(message)
+
+
+def check_before_testing(runner: Runner) -> None:
+    """Raise :class:`UserError` on every rank if the test set's images are all missing."""
+    _require_images(runner, {"test": runner.test_loop})
+
+
+def _require_images(runner: Runner, loops: Mapping[str, Any]) -> None:
+    problem = None
+    if runner.rank == 0:
+        # Other people's data sets can fail in any way, and yet run.
+        with random_state_kept(), suppress(Exception):
+            problem = next(filter(None, _missing_images(loops)), None)
+    if message := first_message(problem.message if problem else None):
+        raise UserError(message)
+
+
+def _missing_images(loops: Mapping[str, Any]) -> Iterator[Problem | None]:
+    for name, loop in loops.items():
+        for part in dataset_parts(loop.dataloader.dataset) if loop is not None else ():
+            # A step or a data set of the user's own may fetch the image, or change its path.
+            if reads_local_images(part.steps[:1]) and not custom_steps([part.dataset]):
+                indices = evenly_spaced(len(part.dataset), _IMAGES)
+                paths = [Path(part.dataset.get_data_info(index)["img_path"]) for index in indices]
+                yield all_missing(name, paths)
 
 
 class _QuickCheck:

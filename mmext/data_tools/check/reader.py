@@ -29,6 +29,7 @@ from mmext.utils import UserError
 
 from .annotations import SplitAnnotations
 from .items import UnsupportedDataset, classes_of, labelled_images
+from .missing_images import all_missing
 from .pipelines import has_class_name, reads_local_images
 from .problems import error, exception_text
 
@@ -108,13 +109,16 @@ class DataReader:
             self.notes.append(f"{name} is read by {format}: what that drops is not counted.")
         self.datasets[name] = dataset
         sizes: list[tuple[int, int] | None] = [None] * len(images)
-        if reads_local_images(steps):
-            sizes = self._read_sizes(name, [image.path for image in images], _value_range(steps))
-        else:
+        paths = [image.path for image in images]
+        if not reads_local_images(steps):
             self.notes.append(
                 f"{name}'s images are not opened, nor its boxes held to them, as its pipeline has "
                 "no LoadImage or LoadImageFromFile for local files."
             )
+        elif missing := all_missing(name, paths):
+            self.problems.append(missing)
+        else:
+            sizes = self._read_sizes(name, paths, _value_range(steps))
         return SplitAnnotations(name, classes, images, sizes, steps, format)
 
     def _add_labels(self, name: str, found: SplitLabels) -> None:

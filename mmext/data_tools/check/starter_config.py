@@ -1,7 +1,5 @@
 """The short config that trains on a folder."""
 
-import json
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +10,7 @@ from mmengine.config import Config
 
 from mmext.datasets import Split, read_split
 from mmext.engine.config import load_config
+from mmext.engine.config_text import string_literal
 
 from .reader import DataReader
 from .train_settings import TrainSettings, choose_train_settings
@@ -174,7 +173,4 @@ def _literal(value: Any) -> str:
         return f"dict({', '.join(f'{key}={_literal(item)}' for key, item in value.items())})"
     if isinstance(value, list):
         return "[\n" + "".join(f"{' ' * 12}{_literal(item)},\n" for item in value) + f"{' ' * 8}]"
-    if not isinstance(value, str):
-        return repr(value)
-    source = json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
-    return re.sub(r"\{(?=\{)", r"\\x7b", source)
+    return string_literal(value) if isinstance(value, str) else repr(value)

@@ -15,10 +15,11 @@ from mmengine.runner import Runner
 from mmext.engine.checkpoint.classes import match_classes
 from mmext.engine.checkpoint.files import load_checkpoint
 from mmext.engine.checkpoint.fit import load_into_model
-from mmext.engine.config import load_config, named_path, scope_of
+from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_scope_package, require_settings
 from mmext.engine.random_state import RandomState
 from mmext.utils import UserError
+from mmext.utils.config_files import named_path
 from mmext.utils.devices import has_float64, usable_device
 from mmext.utils.files import PathLike
 from mmext.utils.state_dicts import format_mismatches

@@ -94,7 +94,8 @@ def header(**changes):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: None, "Cannot read"),
+        (lambda path: None, "There is nothing at"),
+        (lambda path: path.mkdir(), "Cannot read"),
         (lambda path: path.write_bytes(pickle.dumps({"a": 1})), "is damaged"),
         (lambda path: save_file({}, path), "is damaged"),
         (header(version=2), "Upgrade mmext"),

@@ -53,14 +53,14 @@ def test_a_comparison_does_not_replace_a_runs_own_page(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("absent", "There is no folder at absent"),
+        ("absent", "There is nothing at absent"),
         ("run run/events.jsonl", "There is no folder at run/events.jsonl"),
         ("empty", "There are no records"),
         ("run --fail-if-slower 5", "compares two runs"),
         ("run run --fail-if-slower -5", "fail_if_slower must be"),
         ("run run --fail-if-slower 5", "needs both runs to have timed"),
         ("run --out run/events.jsonl", "name a .html file"),
-        ("run --out run/events.jsonl/page.html", "Cannot write the report"),
+        ("run --out run/events.jsonl/page.html", "Name another with --out"),
     ],
 )
 def test_each_mistake_is_named(tmp_path, monkeypatch, capsys, words, message):
