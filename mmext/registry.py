@@ -29,7 +29,9 @@ DATASETS = _child(_root.DATASETS, "mmext.datasets")
 TRANSFORMS = _child(_root.TRANSFORMS, "mmext.datasets")
 METRICS = _child(_root.METRICS, "mmext.evaluation")
 VISUALIZERS = _child(_root.VISUALIZERS, "mmext.visualization.visualizer")
-HOOKS = _child(_root.HOOKS, "mmext.hooks", "mmext.engine.checkpoint.hook")
+HOOKS = _child(
+    _root.HOOKS, "mmext.hooks", "mmext.engine.checkpoint.hook", "mmext.engine.visualization_hook"
+)
 LOOPS = _child(_root.LOOPS, "mmext.engine.train_loops", "mmext.engine.eval_loops")
 RUNNERS = _child(_root.RUNNERS, "mmext.engine.runner")
 # MMEngine has no registry of this kind to be the parent.

@@ -7,6 +7,8 @@ from mmengine._strategy import DDPStrategy, SingleDeviceStrategy
 from mmengine.config import Config
 from mmengine.registry import HOOKS, LOOPS, RUNNERS, STRATEGIES, Registry
 
+from .bands import load_steps
+
 _LOOPS = {
     runner.EpochBasedTrainLoop: "mmext.ResumableEpochLoop",
     runner.IterBasedTrainLoop: "mmext.ResumableIterLoop",
@@ -43,7 +45,8 @@ def use_mmext_loops(cfg: Config) -> None:
 def use_mmext_hooks(cfg: Config) -> None:
     """Replace MMEngine's ``CheckpointHook`` in ``cfg`` by mmext's. Add ``ResumeStateHook``.
 
-    A loop by iteration stays in epoch 0, so its validations are logged by iteration.
+    A loop by iteration stays in epoch 0, so its validations are logged by iteration. A
+    ``DetVisualizationHook`` that draws is replaced too, where ``mmext.LoadImage`` reads the images.
     """
     if cfg.get("default_hooks") is None:
         cfg.default_hooks = {}
@@ -53,6 +56,13 @@ def use_mmext_hooks(cfg: Config) -> None:
     for hook in [*cfg.default_hooks.values(), *(cfg.get("custom_hooks") or ())]:
         if isinstance(hook, dict) and _resolve(HOOKS, cfg, hook, object) is hooks.CheckpointHook:
             hook["type"] = "mmext.CheckpointHook"
+        elif isinstance(hook, dict) and hook.get("draw") and any(load_steps(cfg.to_dict())):
+            drawing = _resolve(HOOKS, cfg, hook, object)
+            if (
+                drawing.__module__.startswith("mmdet.")
+                and drawing.__name__ == "DetVisualizationHook"
+            ):
+                hook["type"] = "mmext.DetVisualizationHook"
     loop = cfg.get("train_cfg")
     if isinstance(loop, dict) and issubclass(
         _resolve(LOOPS, cfg, loop, object), runner.IterBasedTrainLoop

@@ -24,6 +24,7 @@ from mmext.utils import atomic_write
 from mmext.utils.files import make_work_dir
 
 from .amp import adapt_amp_to_cpu
+from .bands import require_fitting_bands
 from .checkpoint.files import load_checkpoint, save_checkpoint
 from .checkpoint.fit import fit_checked
 from .checkpoint.location import is_work_folder
@@ -150,6 +151,7 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
     require_launcher_environment(cfg.get("launcher", "none"))
     require_scope_package(cfg)
     require_valid_hooks(cfg)
+    require_fitting_bands(cfg)
     make_work_dir(cfg.work_dir)
     notes = drop_worker_settings(cfg)
     if has_whole_model(cfg):

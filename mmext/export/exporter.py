@@ -1,6 +1,7 @@
 """``mmext export``."""
 
 import dataclasses
+import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -130,6 +131,8 @@ def export(
         "level_sizes": _level_sizes(model, shape),
         "test_cfg": dataclasses.asdict(Postprocess.from_config(head.test_cfg)),
     }
+    if images.load_image:
+        metadata["load_image"] = json.loads(json.dumps(images.load_image))  # As the file has it.
 
     def with_anchors() -> Run:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:

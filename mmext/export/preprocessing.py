@@ -7,7 +7,9 @@ from typing import Any
 
 from mmengine.config import Config
 
+from mmext.datasets.io.stretch import swap_red_and_blue
 from mmext.datasets.tiling import TILE_SIZE
+from mmext.engine.bands import load_steps, read_options
 from mmext.engine.config import scope_of, tested_dataset
 from mmext.registry import DATASETS
 from mmext.utils import UserError
@@ -23,11 +25,13 @@ class ExportInput:
     Attributes:
         size: ``(width, height)``.
         scale_factor: By how much the pipeline scales an image, or ``None`` if to a fixed size.
+        load_image: The bands and the stretch that the pipeline's ``LoadImage`` states.
         notes: Where the size came from, and what else the caller must do to an image.
     """
 
     size: tuple[int, int]
     scale_factor: float | None
+    load_image: dict[str, Any]
     notes: tuple[str, ...]
 
 
@@ -72,7 +76,13 @@ def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
         notes.append(f"The input size is {origin}. Set another with --size.")
     if others:
         notes.append(f"Apply these steps of the test pipeline yourself: {', '.join(others)}.")
-    return ExportInput(size, factor, tuple(notes))
+    reading = next((read_options(step).stated() for step in load_steps(dataset)), {})
+    if "bands" in reading:
+        order = ", ".join(
+            map(str, swap_red_and_blue((reading["bands"] * 3)[:3] + reading["bands"][3:]))
+        )
+        notes.append(f"The input's channels are the bands {order}, in that order.")
+    return ExportInput(size, factor, reading, tuple(notes))
 
 
 def _size_from_data(dataset: Mapping[str, Any]) -> tuple[tuple[int, int], str]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmext.models.detectors import S2ANet
+from mmext.models.multiband import swap_first_and_third
 from mmext.structures import regularize_boxes
 from mmext.utils import UserError
 
@@ -73,12 +74,14 @@ class ExportableS2ANet(nn.Module):
         colour = torch.full((channels,), float(preprocessor.pad_value))
         if hasattr(preprocessor, "mean"):
             colour = colour * preprocessor.std.flatten() + preprocessor.mean.flatten()
-        return (colour.flip(0) if self._reverses_channels else colour).tolist()
+        if self._reverses_channels:
+            colour = swap_first_and_third(colour.view(-1, 1, 1))
+        return colour.flatten().tolist()
 
     def _preprocess(self, images: Tensor) -> Tensor:
         preprocessor: Any = self.model.data_preprocessor
         if self._reverses_channels:
-            images = torch.cat(images.split(1, dim=1)[::-1], dim=1)
+            images = swap_first_and_third(images)
         if hasattr(preprocessor, "mean"):
             images = (images - preprocessor.mean) / preprocessor.std
         below, right = (-side % preprocessor.pad_size_divisor for side in images.shape[2:])
@@ -89,6 +92,7 @@ class ExportableS2ANet(nn.Module):
 
 def _reverses_channels(preprocessor: nn.Module) -> bool:
     """Whether ``bgr_to_rgb`` or ``rgb_to_bgr`` is on. Neither is a public attribute, so try it."""
-    pixels = torch.tensor([[0.0, 0, 0], [255, 0, 0]]).view(2, 3, 1, 1)
+    pixels = torch.zeros(2, max(len(getattr(preprocessor, "mean", ())), 3), 1, 1)
+    pixels[1, 0] = 255
     black, blue = preprocessor({"inputs": list(pixels)})["inputs"][..., 0, 0]
     return bool((blue - black).abs().argmax() == 2)

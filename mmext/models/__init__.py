@@ -30,6 +30,7 @@ from .layers import (
     PaddedConvTranspose3d,
     RotationInvariantPooling,
 )
+from .multiband import MultibandDataPreprocessor
 from .pretrained import Pretrained
 from .roi_extractors import ORRoIExtractor, RoIExtractor
 from .task_modules import (
@@ -51,6 +52,7 @@ __all__ = [
     "ExportableS2ANet",
     "MaxIoUAssigner",
     "MidpointOffsetCoder",
+    "MultibandDataPreprocessor",
     "ORConv2d",
     "ORRoIExtractor",
     "OrientedRCNN",

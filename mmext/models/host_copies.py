@@ -10,6 +10,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .multiband import MultibandDataPreprocessor
 from .task_modules.precision import to_float32
 
 # For a tensor on a device, the version of it that equals a tensor on the host, and that tensor.
@@ -19,7 +20,7 @@ _copies = WeakIdKeyDictionary()
 def keep_host_labels(preprocessor: nn.Module) -> None:
     """Have a data preprocessor keep, for :func:`on_host`, the labels that it moves to a device."""
     # Another class may change the labels on the way.
-    if type(preprocessor) is DetDataPreprocessor:
+    if type(preprocessor) in (DetDataPreprocessor, MultibandDataPreprocessor):
         preprocessor.register_forward_hook(_after_moving)
 
 

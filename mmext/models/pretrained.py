@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from mmext.registry import WEIGHT_INITIALIZERS
 from mmext.utils import UserError
 
+from .multiband import widen_first_layer
+
 # The Hub's own revisions, such as a pull request's refs/pr/1, have slashes. A branch's are %2F.
 _HUB_NAME = re.compile(
     r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
@@ -26,7 +28,8 @@ class Pretrained:
 
     ``init_cfg=dict(type='mmext.Pretrained', checkpoint='hf://timm/resnet18.a1_in1k')`` suits
     MMDetection's ResNet, whose parameters have timm's names. The file must supply more than half
-    of the module's tensors, and none in a wrong shape. Whatever it lacks is logged.
+    of the module's tensors, and none in a wrong shape. Whatever it lacks is logged. A first layer
+    for RGB is widened for a module that takes more channels.
 
     Args:
         checkpoint: ``hf://OWNER/NAME[@REVISION][/FILE]``, where the file is ``model.safetensors``
@@ -84,6 +87,7 @@ class Pretrained:
                 f"tensors, such as {self.prefix + missing[0]!r}, and has names such as "
                 f"{sorted(stored)[:2]}. {remedy} For a part of a larger model, set init_cfg.prefix."
             )
+        widen_first_layer(module, weights)
         for key, value in weights.items():
             if value.shape != own[key].shape:
                 raise UserError(

@@ -9,6 +9,7 @@ from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
 from mmext.datasets import LoadImage
+from mmext.datasets.transforms.loading import image_loaders
 from mmext.evaluation import DOTAMetric
 from mmext.evaluation.analysis import check_score_threshold
 from mmext.utils import UserError
@@ -71,7 +72,4 @@ def reporting_errors(
 
 def _image_loader(dataset: Any) -> LoadImage:
     """Find the test's own step, which knows the range of a deep image's values."""
-    while not hasattr(dataset, "pipeline") and dataset is not None:
-        dataset = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    steps = getattr(getattr(dataset, "pipeline", None), "transforms", [])
-    return next((step for step in steps if isinstance(step, LoadImage)), LoadImage())
+    return next(iter(image_loaders(dataset)), LoadImage())

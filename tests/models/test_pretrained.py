@@ -3,6 +3,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from mmext import models
 from mmext.models import Pretrained
 from mmext.utils import UserError
 
@@ -89,3 +90,18 @@ def test_bad_names_and_files(tmp_path):
         resnet(str(tmp_path / "absent.safetensors"))
     with pytest.raises(UserError, match="OWNER/NAME"):
         resnet("hf://resnet18")
+
+
+@pytest.mark.parametrize("kind", ["mmext.Pretrained", "Pretrained"])
+def test_the_first_layer_is_widened_for_more_bands(state, path, tmp_path, kind):
+    torch.save(state, tmp_path / "model.pth")
+    file = path if kind == "mmext.Pretrained" else str(tmp_path / "model.pth")
+    backbone = ResNet if kind == "mmext.Pretrained" else models.ResNet
+    wide = backbone(18, 5, base_channels=4, init_cfg=dict(type=kind, checkpoint=file))
+    wide.init_weights()
+    grey = torch.rand(1, 1, 16, 16)
+    expected = resnet(path).conv1(grey.expand(1, 3, 16, 16))
+    torch.testing.assert_close(wide.conv1(grey.expand(1, 5, 16, 16)), expected)
+    torch.testing.assert_close(wide.conv1.weight[:, :3], state["conv1.weight"] * 0.6)
+    with pytest.raises(RuntimeError, match=r"size mismatch for conv1\.weight"):
+        wide.load_state_dict(state)

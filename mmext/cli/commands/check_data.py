@@ -29,6 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", help="the format of the folder's labels (default: found from the files)"
     )
     parser.add_argument(
+        "--bands",
+        nargs="+",
+        type=int,
+        metavar="BAND",
+        help="a folder's bands for red, green, blue and any more, from 1 (default: the colours)",
+    )
+    parser.add_argument(
         "--headers-only",
         action="store_true",
         help="do not decode every image: faster, but a damaged one may pass",
@@ -50,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
         write_config=args.write_config,
         overwrite=args.overwrite,
         format=args.format,
+        bands=args.bands,
         decode=not args.headers_only,
         cfg_options=flags.cfg_options(args),
     )

@@ -1,14 +1,18 @@
 """A split's images, with all their objects in flat arrays."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmext.datasets import LabelledImage
+from mmext.datasets import LabelledImage, LoadImage
+from mmext.datasets.io.stretch import ReadOptions
 from mmext.structures import corners_to_boxes
 from mmext.utils.text import format_names
+
+from .imagery import ImageFacts
 
 
 class SplitAnnotations:
@@ -21,6 +25,7 @@ class SplitAnnotations:
         sizes: ``[I, 2]``, each image's ``(width, height)``; NaN where it could not be read.
         steps: The transforms that the images pass through.
         format: The label format, or the name of another package's data set.
+        facts: What each image that could be opened holds, by path.
         image_index: ``[N]``, the index of each object's image.
         corners: ``[N, 4, 2]`` in pixels.
         boxes: ``[N, 5]`` as ``(cx, cy, long side, short side, angle)``.
@@ -43,7 +48,7 @@ class SplitAnnotations:
     ) -> None:
         self.name, self.classes, self.images = name, tuple(classes), images
         self.steps, self.format = steps, format
-        self.sizes = np.array([size or (np.nan, np.nan) for size in sizes], float).reshape(-1, 2)
+        self.facts: dict[Path, ImageFacts] = {}
         groups = [image.labels for image in images]
         counts = np.array([len(group) for group in groups], int)
         self._starts = np.concatenate([[0], counts.cumsum()])
@@ -58,10 +63,26 @@ class SplitAnnotations:
         self.usable = ~(self.ignored | self.no_area)
         blocks = torch.from_numpy(self.corners).split(2**16)
         self.boxes = torch.cat([corners_to_boxes(block) for block in blocks]).numpy()
+        self._set_sizes(sizes)
+
+    def set_facts(self, facts: dict[Path, ImageFacts]) -> None:
+        """Take what opening the images showed, with their sizes."""
+        self.facts = facts
+        self._set_sizes(
+            [facts[one.path].size if one.path in facts else None for one in self.images]
+        )
+
+    def _set_sizes(self, sizes: Sequence[tuple[int, int] | None]) -> None:
+        self.sizes = np.array([size or (np.nan, np.nan) for size in sizes], float).reshape(-1, 2)
         centres = self.boxes[:, :2]
         self.off_image = np.asarray(
             ((centres < 0) | (centres > self.sizes[self.image_index])).any(axis=1)
         )
+
+    @property
+    def options(self) -> ReadOptions | None:
+        """The bands and the stretch of the first ``mmext.LoadImage`` among the steps."""
+        return next((step.options for step in self.steps if isinstance(step, LoadImage)), None)
 
     def rows(self, image: int) -> np.ndarray:
         """Return the indices of one image's objects."""

@@ -1,7 +1,7 @@
 """``mmext check-data``."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import nn
 from mmext.datasets import Problem, find_splits
 from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.datasets.formats.registry import load_format
+from mmext.datasets.io.stretch import ReadOptions
+from mmext.engine.bands import require_fitting_bands
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
@@ -23,6 +25,7 @@ from mmext.utils.text import format_names
 from . import boxes, classes
 from .anchors import AnchorMatches, check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations
+from .imagery import unread_bands
 from .items import same_categories
 from .pipelines import TransformError
 from .problems import error, exception_text, warning
@@ -44,6 +47,7 @@ def check_data(
     format: str | None = None,
     decode: bool = True,
     cfg_options: Mapping[str, Any] | None = None,
+    bands: Sequence[int] | None = None,
 ) -> DataReport:
     """Check every image and label of a config's data sets, or of a folder.
 
@@ -59,6 +63,8 @@ def check_data(
         format: The format of a folder's labels, if it is not to be found from the files.
         decode: Decode every image, which finds damaged ones. Otherwise read only their headers.
         cfg_options: Values by dotted key, which override a config's.
+        bands: For a folder, the bands to read, as in :class:`~mmext.datasets.LoadImage`. With over
+            three, the written config has a model that takes them all.
 
     Returns:
         The statistics and the problems of each split. ``str()`` gives what the command prints.
@@ -79,10 +85,13 @@ def check_data(
             f"There is nothing at {source}. Give a config file, or a folder of images and labels."
         )
     _check_options(path, write_config, format, cfg_options)
+    if bands is not None and not path.is_dir():
+        raise UserError(f"--bands is for a folder. In {path}, give mmext.LoadImage the bands.")
+    reading = ReadOptions.of("image", bands)
     target = None if write_config is None else _config_path(write_config, overwrite)
     sheet_path = _sheet_path(sheet, path.resolve().name if path.is_dir() else path.stem)
 
-    checker, starter = _Checker(DataReader(decode)), None
+    checker, starter = _Checker(DataReader(decode, reading.bands)), None
     with random_state_kept():
         if path.is_dir():
             starter = checker.check_folder(path.resolve(), format)
@@ -94,7 +103,8 @@ def check_data(
     images = (image.path.resolve() for anns in annotations for image in anns.images)
     if sheet_path.exists() and sheet_path.resolve() in images:
         raise UserError(f"{sheet_path} is one of the images. Name another file with --sheet.")
-    if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path):
+    shown = starter.reading if starter else reading if path.is_dir() else None
+    if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path, shown):
         report.sheet = sheet_path
     if target is not None and starter is not None and report.passed:
         _write_config(starter, target, report)
@@ -176,6 +186,9 @@ class _Checker:
             reader.problems.append(error("folder", message))
         reader.problems += unread_labels(root, splits.values())
         reader.problems += [*self._label_problems(reported), *self._shared_images()]
+        facts = [one for anns in self.annotations() for one in anns.facts.values()]
+        if reader.bands is None and (note := unread_bands(facts)):
+            reader.notes.append(note)
         starter = plan_starter(root, splits, reader, format)
         if starter is not None:
             cfg = starter.load()
@@ -197,6 +210,10 @@ class _Checker:
                     "with a dataset. Give a complete config, or a folder of images and labels."
                 )
             reader.problems += self._label_problems()
+            try:
+                require_fitting_bands(cfg)
+            except UserError as failure:
+                reader.problems.append(error("bands", str(failure)))
             try:
                 # If a step fails, `extend` keeps the problems that came before it.
                 reader.problems.extend(self._config_problems(cfg))

@@ -1,10 +1,8 @@
 """Reading every label and image of a folder or a config, and collecting all problems."""
 
 import copy
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,21 +18,20 @@ from mmext.datasets import (
     Problem,
     Split,
     SplitLabels,
-    image_size,
-    read_image,
     read_split,
 )
 from mmext.datasets.discovery.class_mapping import merge_class_lists
+from mmext.datasets.io.stretch import ReadOptions
 from mmext.utils import UserError
 
 from .annotations import SplitAnnotations
+from .imagery import ImageFacts, check_reading, inspect_image
 from .items import UnsupportedDataset, classes_of, labelled_images
 from .missing_images import all_missing
-from .pipelines import has_class_name, reads_local_images
+from .pipelines import reads_local_images
 from .problems import error, exception_text
 
-# Larger images are decoded one at a time.
-_SHARED_PIXELS, _THREADS = 2**24, 4
+_THREADS = 4
 
 
 @dataclass
@@ -43,6 +40,7 @@ class DataReader:
 
     Attributes:
         decode: Whether images are decoded, and not only measured by their headers.
+        bands: Those that are chosen for a folder's images.
         annotations: By role (``'train'``, ``'val'``, ``'test'``), one for each part of a data set.
         labels: By the split's name, what mmext's own readers gave for it.
         datasets: By the split's name, the data set of a config.
@@ -51,12 +49,13 @@ class DataReader:
     """
 
     decode: bool
+    bands: tuple[int, ...] | None = None
     annotations: dict[str, list[SplitAnnotations]] = field(default_factory=dict)
     labels: dict[str, SplitLabels] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    _sizes: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+    _facts: dict[Path, ImageFacts | None] = field(default_factory=dict)
 
     def add_splits(self, splits: Mapping[str, Split], format: str | None) -> None:
         """Read a folder's splits, all with the classes of the first, or of all their lists."""
@@ -64,9 +63,11 @@ class DataReader:
         for role, split in splits.items():
             found = read_split(split, format=format if split.labels else None, classes=classes)
             classes = classes or found.classes or None
-            sizes = self._read_sizes(role, [image.path for image in found.images], "image")
-            self._add_labels(role, found)
+            sizes = [None] * len(found.images)
             anns = SplitAnnotations(role, found.classes, found.images, sizes, format=found.format)
+            # A written config reads large images as tiles.
+            self._open_images(anns, ReadOptions("image", self.bands), whole=False)
+            self._add_labels(role, found)
             self.annotations[role] = [anns]
 
     def add_config(self, cfg: Config) -> None:
@@ -108,44 +109,38 @@ class DataReader:
             classes, format = classes_of(dataset), type(dataset).__name__
             self.notes.append(f"{name} is read by {format}: what that drops is not counted.")
         self.datasets[name] = dataset
-        sizes: list[tuple[int, int] | None] = [None] * len(images)
-        paths = [image.path for image in images]
+        anns = SplitAnnotations(name, classes, images, [None] * len(images), steps, format)
         if not reads_local_images(steps):
             self.notes.append(
                 f"{name}'s images are not opened, nor its boxes held to them, as its pipeline has "
                 "no LoadImage or LoadImageFromFile for local files."
             )
-        elif missing := all_missing(name, paths):
+        elif missing := all_missing(name, [image.path for image in images]):
             self.problems.append(missing)
         else:
-            sizes = self._read_sizes(name, paths, _value_range(steps))
-        return SplitAnnotations(name, classes, images, sizes, steps, format)
+            self._open_images(anns, anns.options or ReadOptions("image"), whole=True)
+            self.problems += check_reading(name, anns.facts, anns.options)
+        return anns
 
     def _add_labels(self, name: str, found: SplitLabels) -> None:
         self.labels[name] = found
         self.problems += found.problems
 
-    def _read_sizes(
-        self, name: str, paths: Sequence[Path], value_range: Any
-    ) -> list[tuple[int, int] | None]:
-        new = [path for path in dict.fromkeys(paths) if path not in self._sizes]
-        large_image_lock = threading.Lock()
+    def _open_images(self, anns: SplitAnnotations, options: ReadOptions, whole: bool) -> None:
+        paths = [image.path for image in anns.images]
+        new = [path for path in dict.fromkeys(paths) if path not in self._facts]
 
-        def open_image(path: Path) -> tuple[int, int] | UserError:
+        def open_image(path: Path) -> ImageFacts | UserError:
             try:
-                width, height = image_size(path)
-                if self.decode:
-                    with large_image_lock if width * height > _SHARED_PIXELS else nullcontext():
-                        read_image(path, value_range)
+                return inspect_image(path, options, decode=self.decode, whole=whole)
             except UserError as failure:
                 return failure
-            return width, height
 
         console = Console(stderr=True)
         with ThreadPoolExecutor(_THREADS) as pool:
             results = track(
                 pool.map(open_image, new),
-                f"Opening the images of {name}",
+                f"Opening the images of {anns.name}",
                 total=len(new),
                 console=console,
                 transient=True,
@@ -153,12 +148,12 @@ class DataReader:
             )
             try:
                 for path, result in zip(new, results, strict=True):
-                    self._sizes[path] = None if isinstance(result, UserError) else result
+                    self._facts[path] = None if isinstance(result, UserError) else result
                     if isinstance(result, UserError):
                         self.problems.append(error("image", str(result)))
             finally:
                 pool.shutdown(cancel_futures=True)
-        return [self._sizes[path] for path in paths]
+        anns.set_facts({path: facts for path in paths if (facts := self._facts[path])})
 
 
 def pipeline_steps(pipeline: Sequence[Any]) -> list[Any]:
@@ -176,8 +171,3 @@ def _inner_datasets(
         yield from _inner_datasets(one, pipeline)
     if not inner:
         yield settings, pipeline
-
-
-def _value_range(steps: Sequence[Any]) -> Any:
-    loader = next((step for step in steps if has_class_name(step, "LoadImage")), None)
-    return "image" if loader is None or loader.per_image else loader.value_range

@@ -14,6 +14,7 @@ from mmext.utils.text import printable
 
 from .anchors import AnchorMatches
 from .annotations import SplitAnnotations
+from .imagery import BULK, band_ranges, count_kinds
 
 ANGLES = (0, 30, 60, 90, 120, 150)
 """The middles of the ranges in which angles are counted, in degrees."""
@@ -67,6 +68,9 @@ class SplitSummary:
         images_without_labels: None if another package's data set does not tell.
         labels_without_images: Likewise.
         classes: A summary of each class, by name.
+        bands: The number of decoded images of each ``(number of bands, type)``.
+        ranges: By band, from 1: the least value, the typical image's 0.1th and 99.9th percentile,
+            and the greatest value. No-data is left out, and so are images in 8-bit colour or grey.
     """
 
     format: str | None
@@ -76,6 +80,8 @@ class SplitSummary:
     images_without_labels: list[Path] | None
     labels_without_images: list[Path] | None
     classes: dict[str, ClassSummary]
+    bands: dict[tuple[int, str], int] = field(default_factory=dict)
+    ranges: dict[int, tuple[float, float, float, float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -159,6 +165,8 @@ def summarise(
         classes={
             name: _summarise_class(anns, label, name, matches) for label, name in names.items()
         },
+        bands=count_kinds([*anns.facts.values()]),
+        ranges=band_ranges([*anns.facts.values()]),
     )
 
 
@@ -199,13 +207,14 @@ def _split_blocks(name: str, split: SplitSummary) -> Iterator[str]:
     objects = sum(one.objects for one in split.classes.values())
     title = f"{name}: {split.images} image(s){f' of {ends}' if ends else ''}"
     if split.format is None and not objects:
-        yield f"{title}, no labels"
+        yield f"{title}, no labels{_format_bands(split)}"
         return
     counts = [f"{split.empty_images} image(s) without objects"]
     if split.images_without_labels is not None and split.labels_without_images is not None:
         counts.append(f"{len(split.images_without_labels)} without a label file")
         counts.append(f"{len(split.labels_without_images)} label file(s) without an image")
-    yield f"{title}, {objects} object(s), read as {split.format}\n{', '.join(counts)}"
+    title += f", {objects} object(s), read as {split.format}"
+    yield f"{title}\n{', '.join(counts)}{_format_bands(split)}"
     if not objects:
         return
     shapes, faults = [], []
@@ -224,6 +233,17 @@ def _split_blocks(name: str, split: SplitSummary) -> Iterator[str]:
     header = ["class", "difficult", "no area", "off image", "no anchor", "weak anchor", "best IoU"]
     width = 7 if any(one.best_iou is not None for one in split.classes.values()) else 4
     yield format_table(header[:width], [row[:width] for row in faults], labels=1)
+
+
+def _format_bands(split: SplitSummary) -> str:
+    """Return the lines that follow a split's title."""
+    kinds = [f"{n} with {bands} band(s) of {dtype}" for (bands, dtype), n in split.bands.items()]
+    text = "\n" + ", ".join(kinds) if kinds else ""
+    if split.ranges:
+        header = ["band", "least", *(f"typical {share:g}%" for share in BULK), "greatest"]
+        rows = [[str(band), *(f"{x:g}" for x in values)] for band, values in split.ranges.items()]
+        text += "\n\n" + format_table(header, rows, labels=1)
+    return text
 
 
 def _format_sides(percentiles: Percentiles | None) -> str:

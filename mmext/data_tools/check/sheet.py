@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import cv2
 import numpy as np
 from PIL import Image
 
-from mmext.datasets import read_image
+from mmext.datasets.io.raster import open_raster
+from mmext.datasets.io.stretch import ReadOptions
 from mmext.utils import UserError, atomic_write
 from mmext.utils.text import printable
 from mmext.visualization.drawing import (
@@ -32,17 +33,23 @@ Faults = dict[str, np.ndarray]
 """A mask of a split's objects for each fault, by the fault's name."""
 
 
-def draw_sheet(annotations: Sequence[tuple[SplitAnnotations, Faults]], path: Path) -> bool:
-    """Write the sheet, and return whether there was any image to show."""
+def draw_sheet(
+    annotations: Sequence[tuple[SplitAnnotations, Faults]],
+    path: Path,
+    options: ReadOptions | None = None,
+) -> bool:
+    """Write the sheet, and return whether there was any image to show.
+
+    Images are read with ``options``, or else as their pipeline reads them.
+    """
     cells, names = [], list(dict.fromkeys(name for one, _ in annotations for name in one.classes))
     shown: set[str] = set()
     for anns, faults, image, focus in _choose_images(annotations):
-        try:
-            pixels = read_image(anns.images[image].path, "image")
-        except UserError:  # With decode=False, a damaged image shows only here.
-            pixels = None
-        cells.append(_draw_cell(pixels, anns, faults, image, focus, names))
-        del pixels
+        cells.append(
+            _draw_cell(
+                options or anns.options or ReadOptions("image"), anns, faults, image, focus, names
+            )
+        )
         shown.update(_class_name(anns, row) for row in anns.rows(image))
     if not cells:
         return False
@@ -103,7 +110,7 @@ def _at_even_steps(anns: SplitAnnotations, faults: Faults) -> Iterator[tuple[int
 
 
 def _draw_cell(
-    pixels: np.ndarray | None,
+    options: ReadOptions,
     anns: SplitAnnotations,
     faults: Faults,
     image: int,
@@ -115,10 +122,11 @@ def _draw_cell(
     zoom = min(np.array([_WIDTH, _HEIGHT]) / (high - low))
     size = ((high - low) * zoom).round().clip(1).astype(int)
     canvas = np.full((_HEIGHT, _WIDTH, 3), _BACKGROUND, np.uint8)
-    if pixels is not None:
-        part = pixels[low[1] : high[1], low[0] : high[0]]
-        method = cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR
-        canvas[: size[1], : size[0]] = cv2.resize(part, size, interpolation=method)[..., ::-1]
+    part = None
+    # With decode=False, a damaged image shows only here.
+    with suppress(UserError), open_raster(anns.images[image].path, options) as raster:
+        part = raster.read((*low, *np.maximum(high, low + 1)), size.tolist())
+        canvas[: size[1], : size[0]] = part[..., 2::-1]
 
     corners = (anns.corners[rows] - low) * (size / (high - low))
     seen = (corners.max(axis=1) > 0).all(axis=1) & (np.abs(corners) < MAX_COORDINATE).all(
@@ -139,7 +147,7 @@ def _draw_cell(
     words = [(f"{title} (part)" if (high - low < extent).any() else title, _WHITE)]
     counts = {fault: mask[rows].sum() for fault, mask in faults.items()}
     words += [(f"{count} {fault}", _RED) for fault, count in counts.items() if count]
-    if pixels is None:
+    if part is None:
         words.append(("cannot be read", _RED))
     heading = draw_caption(words, _WIDTH, _FONT)[: round(1.6 * _FONT)]
     return np.pad(np.vstack([heading, canvas]), ((0, _GAP), (0, _GAP), (0, 0)))

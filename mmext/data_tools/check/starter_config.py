@@ -9,9 +9,12 @@ from typing import Any
 from mmengine.config import Config
 
 from mmext.datasets import Split, read_split
+from mmext.datasets.io.stretch import ReadOptions
+from mmext.engine.bands import multiband_model
 from mmext.engine.config import load_config
 from mmext.engine.config_text import string_literal
 
+from .imagery import choose_reading
 from .reader import DataReader
 from .train_settings import TrainSettings, choose_train_settings
 
@@ -25,13 +28,13 @@ _base_ = "mmext::_base_/own_data.py"
 classes = {classes}
 model = dict(
     bbox_head_init=dict(num_classes=len(classes)),
-    bbox_head_refine=dict(num_classes=len(classes)),{detections}
+    bbox_head_refine=dict(num_classes=len(classes)),{detections}{multiband}
 )
 train_cfg = dict(max_iters={settings.iterations}, val_interval={settings.iterations})
 
 # The network learns from small crops, and sees the images at about {scale:g} times their size.
 train_pipeline = [
-    dict(type="mmext.LoadImage", value_range="image"),
+    dict(type="mmext.LoadImage", {reading}),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(
         type="mmext.RandomRotatedCrop",
@@ -39,12 +42,11 @@ train_pipeline = [
         scale_range=({low:.2g}, {high:.2g}),
         rotate_prob={rotate_prob},
         border_value=114,
-    ),
-    dict(type="PhotoMetricDistortion"),
+    ),{colours}
     dict(type="PackDetInputs"),
 ]
 test_pipeline = [
-    dict(type="mmext.LoadImage", value_range="image"),
+    dict(type="mmext.LoadImage", {reading}),
     dict(type="Resize", scale_factor={scale!r}, keep_ratio=True),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(type="PackDetInputs"),
@@ -62,6 +64,7 @@ class StarterConfig:
         classes: The names, by label.
         format: The label format, if the user named it.
         settings: The sizes.
+        reading: The bands and the stretch.
         scoring: A sentence on which images give the score.
         skip_empty: Whether training leaves out the images without objects.
     """
@@ -71,6 +74,7 @@ class StarterConfig:
     classes: Sequence[str]
     format: str | None
     settings: TrainSettings
+    reading: ReadOptions
     scoring: str
     skip_empty: bool
 
@@ -79,9 +83,14 @@ class StarterConfig:
         settings, scale = self.settings, self.settings.scale
         most = settings.detections
         test_cfg = f"\n    test_cfg=dict(nms_pre={3 * most}, max_per_img={most}),"
+        parts = multiband_model(self.reading.channels) if self.reading.channels > 3 else {}
         text = _TEMPLATE.format(
             classes=_tuple_literal(self.classes),
             detections=test_cfg if most > 300 else "",
+            multiband="".join(_part_text(*item) for item in parts.items()),
+            reading=", ".join(f"{k}={_literal(v)}" for k, v in self.reading.stated().items()),
+            # That step knows only three channels.
+            colours="" if parts else '\n    dict(type="PhotoMetricDistortion"),',
             settings=settings,
             scale=scale,
             low=0.75 * scale,
@@ -137,6 +146,7 @@ def plan_starter(
         settings=choose_train_settings(
             training, [annotations[role] for role in labelled if role != "train"]
         ),
+        reading=choose_reading([*training.facts.values()], reader.bands),
         scoring=scoring,
         skip_empty=bool(reader.labels["train"].images_without_labels),
     )
@@ -158,6 +168,11 @@ def _hold_out(split: Split, reader: DataReader, format: str | None) -> tuple[Spl
         reason = "holding out a fifth would lose a class, or have no object"
     scoring = f"Scores come from the training images, so they flatter: {reason}."
     return split, split, scoring
+
+
+def _part_text(name: str, settings: Mapping[str, Any]) -> str:
+    lines = "".join(f"        {key}={_literal(value)},\n" for key, value in settings.items())
+    return f"\n    {name}=dict(\n{lines}    ),"
 
 
 def _tuple_literal(names: Sequence[str]) -> str:

@@ -31,7 +31,7 @@ def cut_tiles(starter: StarterConfig, config: Path) -> StarterConfig:
             padding=None,
             format=starter.format,
             classes=starter.classes,
-            value_range="image",
+            **starter.reading.stated(),
         )
         if result.skipped:
             raise UserError(f"{config} is not written. {next(iter(result.skipped.values()))}")

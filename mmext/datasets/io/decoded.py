@@ -25,7 +25,7 @@ _LARGE_PIXELS = 2**25
 _PNG_TAIL = 2**17
 # libjpeg's words for a stream that has lost its place. A few spare bytes are a habit of cameras.
 _JPEG_DAMAGE = re.compile(
-    r"[Pp]remature end|bad \w+ code|instead of RST|\b([89]|\d\d+) extraneous .* 0xd[0-79]"
+    r"premature end of data|bad \w+ code|instead of RST|\b([89]|\d\d+) extraneous .* 0xd[0-79]"
 )
 
 
@@ -96,18 +96,18 @@ class DecodedSource:
         return np.atleast_3d(image)
 
 
-def check_jpeg(path: PathLike) -> bool:
+def check_jpeg(path: PathLike) -> int:
     """Raise :class:`UserError` for a JPEG with damage in its pixels, which OpenCV would paint over.
 
     Returns:
-        Whether the file is a JPEG that decodes without any remark.
+        The number of bands of a JPEG that decodes without any remark, and otherwise 0.
     """
     import simplejpeg
 
     try:
         with open(path, "rb") as file:
             if file.peek(2)[:2] != b"\xff\xd8":
-                return False
+                return 0
             data = file.read()
         # The smallest size, in grey: all of the stream is parsed for it, and little else is done.
         simplejpeg.decode_jpeg(data, "gray", min_height=1, min_width=1, strict=True)
@@ -120,8 +120,8 @@ def check_jpeg(path: PathLike) -> bool:
                 f"{path}: damaged, so a part of it would be read wrongly ({error}). Replace it, or "
                 "remove it and its label file."
             ) from None
-        return False
-    return True
+        return 0
+    return 1 if simplejpeg.decode_jpeg_header(data)[2] == "Gray" else 3
 
 
 def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, object]:

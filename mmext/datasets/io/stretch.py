@@ -54,6 +54,11 @@ class ReadOptions:
             raise check.error("value_range", "one pair, or a pair for each of bands", value_range)
         return cls(tuple(_checked_range(check, pair) for pair in value_range), bands)
 
+    def stated(self, *names: str) -> dict[str, Any]:
+        """Return the arguments that are not None, of these or of all."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return {name: given[name] for name in names or given if name in given}
+
     @property
     def channels(self) -> int:
         """The number of channels that an image has once it is read."""

@@ -47,8 +47,16 @@ class LoadImage(BaseTransform):
         percentiles: Sequence[float] | None = None,
     ) -> None:
         self.options = ReadOptions.of(value_range, bands, percentiles, owner=self)
-        self.per_image = self.options.value_range == "image"
-        self.value_range = None if self.per_image else self.options.value_range
+
+    @property
+    def per_image(self) -> bool:
+        """Whether each image's own values decide its stretch."""
+        return self.options.value_range == "image"
+
+    @property
+    def value_range(self) -> Any:
+        """The fixed range or ranges, if there are any."""
+        return None if self.per_image else self.options.value_range
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the image.
@@ -109,6 +117,16 @@ class LoadRotatedAnnotations(BaseTransform):
                 gt_ignore_flags=np.array([one["ignore_flag"] for one in instances], bool),
             )
         return results
+
+
+def image_loaders(dataset: Any) -> list[LoadImage]:
+    """Return the ``LoadImage`` steps of a built data set, and of those that it wraps."""
+    if dataset is None:
+        return []
+    steps = getattr(getattr(dataset, "pipeline", None), "transforms", ())
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    own = [step for step in steps if isinstance(step, LoadImage)]
+    return own + [step for one in inner for step in image_loaders(one)]
 
 
 def instance_boxes(

@@ -5,6 +5,11 @@ from typing import Any
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import BaseLoop
 
+from mmext.datasets.transforms.loading import image_loaders
+from mmext.models.multiband import widen_first_layer
+
+from ..bands import as_trained
+from ..dist import unwrapped
 from .classes import Purpose, match_classes
 from .fit import compare_settings
 
@@ -20,12 +25,19 @@ def purpose_of(runner: Any) -> Purpose:
 def adapt_to_runner(checkpoint: dict[str, Any], runner: Any) -> None:
     """Compare the checkpoint's settings with the model's, and match its classes to the data's.
 
-    This comes before the hooks see it, since ``EMAHook`` copies its weights.
+    A test reads its images as the checkpoint was trained, and fine-tuning may widen its first
+    layer. This comes before the hooks see it, since ``EMAHook`` copies its weights.
     """
     purpose = purpose_of(runner)
     compare_settings(runner.model, checkpoint, fine_tuning=purpose == "fine-tuning")
+    if purpose == "fine-tuning":
+        widen_first_layer(unwrapped(runner.model), checkpoint.get("state_dict", checkpoint))
     # A runner builds the loop that it is about to run before it loads, and leaves the others.
     loops = (runner._test_loop, runner._val_loop) if purpose == "testing" else (runner._train_loop,)
     if loop := next((loop for loop in loops if isinstance(loop, BaseLoop)), None):
         dataset = getattr(loop.dataloader, "dataset", None)
         match_classes(checkpoint, runner.model, runner.cfg.get("model"), dataset, purpose)
+        if purpose == "testing" and (loaders := image_loaders(dataset)):
+            options = {own: as_trained(own, checkpoint) for own in {one.options for one in loaders}}
+            for loader in loaders:
+                loader.options = options[loader.options]

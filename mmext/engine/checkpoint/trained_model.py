@@ -13,6 +13,7 @@ from mmext.datasets.messages import warn
 from mmext.models.layout import feed_channels_last
 from mmext.utils.files import PathLike
 
+from ..bands import as_trained, load_steps, read_options, require_fitting_bands
 from ..config import dicts_in, scope_of, tested_dataset
 from ..config_checks import require_scope_package, require_settings
 from .class_rows import build_without_downloads
@@ -26,11 +27,15 @@ def load_model(
 ) -> tuple[Any, tuple[str, ...]]:
     """Return the model, ready to predict, and a name for each of its classes.
 
-    The labels are the checkpoint's, in whatever order the config has the classes.
+    The labels are the checkpoint's, in whatever order the config has the classes. Where the
+    test pipeline states no bands or no stretch, ``cfg`` gets the checkpoint's.
     """
     require_settings(cfg, "detection", "model", "test_dataloader")
     require_scope_package(cfg)
     saved = load_checkpoint(os.fspath(checkpoint))
+    for step in load_steps(cfg.test_dataloader):
+        step.update(as_trained(read_options(step), saved).stated())
+    require_fitting_bands(cfg, "test_dataloader")
     with scope_of(cfg):
         model = revert_sync_batchnorm(build_without_downloads(cfg.model))
         load_into_model(model, saved, fine_tuning=False, require_finite=True)

@@ -35,7 +35,7 @@ def write_error_report(
         try:
             if not image.path:
                 raise UserError("PackDetInputs' meta_keys lack 'img_path'. Add it.")
-            pixels = loader.transform({"img_path": image.path})["img"]
+            pixels = loader.transform({"img_path": image.path})["img"][..., :3]
             pictures[file] = draw_errors(pixels, *pairs[index], analysis.outcomes[index], classes)
         except UserError as error:
             failures.append(error)

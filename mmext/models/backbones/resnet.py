@@ -15,6 +15,7 @@ from mmext.registry import MODELS
 
 from ..layers.cpu.conv3x3 import Conv3x3
 from ..module_hooks import has_hooks, run_fused
+from ..multiband import widen_first_layer
 from ..tracing import is_traced
 
 # Exactly these, since a subclass may compute something else.
@@ -38,6 +39,15 @@ class ResNet(resnet.ResNet):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # The released signature, whichever MMDetection is installed.
         super().__init__(*args, **kwargs)
+
+    def init_weights(self) -> None:
+        """Initialise by ``init_cfg``. RGB weights are widened for ``in_channels`` above 3."""
+
+        def widen(weights: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+            widen_first_layer(self, weights, prefix)
+
+        with self._register_load_state_dict_pre_hook(widen):
+            super().init_weights()
 
     def make_res_layer(self, block: type[nn.Module], **kwargs: Any) -> nn.Module:
         """Build a stage of blocks that fold their batch norms.

@@ -1,0 +1,143 @@
+"""Images of many bands, through every command."""
+
+import shlex
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from mmext import apis
+from mmext.cli.main import main
+from mmext.datasets import LoadImage, read_image
+from mmext.engine.bands import as_trained, require_fitting_bands
+from mmext.engine.config import parse_cfg_options
+from mmext.utils import UserError
+from tests.data_tools.own_data import TINY_MODEL, write_folder
+from tests.datasets.tiffs import write_tiff
+
+SMALL = {**TINY_MODEL, "model.test_cfg.score_thr": 0.0, "model.test_cfg.max_per_img": 5}
+HOOKS = [
+    dict(type="mmext.OpProfilerHook", interval=1, warmup=0, torch_interval=0, report=False),
+    dict(type="mmext.ModelAccuracyHook", interval=1, report=False),
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_bands(folder, bands, glint=None):
+    """Band n is n times the picture of write_folder, whose values are 40 and 220."""
+    for path in write_folder(Path(folder), 2).glob("*.png"):
+        pixels = cv2.imread(str(path), 0)[..., None] * np.arange(1, bands + 1, dtype=np.uint16)
+        pixels[0], pixels[1, 0] = 65535, glint or pixels[1, 0]
+        write_tiff(path.with_suffix(".tif"), pixels, nodata=65535, interleave="band")
+        path.unlink()
+
+
+def test_six_bands_from_the_check_to_the_exported_file():
+    write_bands("data", 6)
+    assert main(shlex.split("check-data data --write-config mine.py --bands 6 5 4 3 2 1")) == 0
+    short = {"train_cfg.max_iters": 1, "train_dataloader.batch_size": 2, "custom_hooks": HOOKS}
+    apis.train("mine.py", cfg_options=SMALL | short)
+    checkpoint = "work_dirs/mine/iter_1.pth"
+    weights = torch.load(checkpoint, weights_only=False)["state_dict"]
+    assert weights["backbone.conv1.weight"].shape[1] == 6
+
+    # The stretch travels: a config that states none reads as the checkpoint was trained.
+    Path("bare.py").write_text(
+        Path("mine.py")
+        .read_text()
+        .replace('value_range="image", ', "")
+        .replace(", percentiles=(0.0, 100.0)", "")
+    )
+    assert "percentiles" not in Path("bare.py").read_text()
+    options = dict(cfg_options=SMALL)
+    apis.test(
+        "bare.py", checkpoint, show_dir=Path("shown").absolute(), errors_dir="errors", **options
+    )
+    assert np.median(read_image("shown/00.tif")) == 0
+    assert (read_image("shown/00.tif") == 255).all(axis=2).mean() > 0.03
+    assert list(Path("errors").rglob("*.jpg"))
+    detector = apis.Detector("bare.py", checkpoint, score_thr=0, **options)
+    pixels = read_image("data/00.tif", None, (6, 5, 4, 3, 2, 1), (0, 100))
+    assert np.array_equal(detector("data/00.tif").scores, detector(pixels).scores)
+
+    exported = apis.export("bare.py", checkpoint, "model.pt2", size=32, **options)
+    assert exported.metadata["load_image"]["percentiles"] == [0, 100]
+    assert exported.metadata["pad_colour"] == pytest.approx([103.53, 116.28, 123.675, *[114.5] * 3])
+    assert "the bands 4, 5, 6, 3, 2, 1" in str(exported)
+
+
+def test_the_check_reports_bands_and_ranges():
+    write_bands("data", 4)
+    report = apis.check_data("data", write_config="mine.py")
+    train = report.splits["train"]
+    assert not report.problems
+    assert train.bands == {(4, "uint16"): 2}
+    assert train.ranges == {n: (40 * n, 40 * n, 220 * n, 220 * n) for n in (1, 2, 3, 4)}
+    assert "2 with 4 band(s) of uint16" in str(report)
+    assert "or all with --bands 1 2 3 4." in str(report)
+    assert 'dict(type="mmext.LoadImage", value_range="image"),' in Path("mine.py").read_text()
+
+    def problems(**step):
+        Path("other.py").write_text(
+            Path("mine.py")
+            .read_text()
+            .replace('type="mmext.LoadImage", value_range="image"', f"**{step}")
+        )
+        return " ".join(
+            one.message for one in apis.check_data("other.py", cfg_options=TINY_MODEL).problems
+        )
+
+    assert "band 1 has values from 40 to 220" in problems(
+        type="mmext.LoadImage", value_range=(0, 9999)
+    )
+    assert "LoadImageFromFile misreads" in problems(type="LoadImageFromFile")
+    assert "00.tif: has no band 5" in apis.check_data("data", bands=(5, 1, 2)).errors[0].message
+
+
+def test_glints_get_percentiles_and_a_damaged_jpeg_is_named():
+    write_bands("data", 3, glint=60_000)
+    apis.check_data("data", write_config="mine.py")
+    assert "percentiles=(0.1, 99.9)" in Path("mine.py").read_text()
+    noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+    data = cv2.imencode(".jpg", noise)[1].tobytes()
+    Path("data/cut.jpg").write_bytes(data[:4000] + data[6000:])
+    (problem,) = apis.check_data("data").errors
+    assert "cut.jpg: damaged" in problem.message
+
+
+def test_the_remedy_for_a_model_of_three_channels_works():
+    def check(bands=(1, 2, 3, 4), loaders=("train", "val", "test"), **options):
+        cfg = apis.load_config("mmext::s2anet/s2anet_tiny_scenes.py", cfg_options=options)
+        for name in loaders:
+            cfg[f"{name}_dataloader"].dataset.pipeline[0].bands = bands
+        require_fitting_bands(cfg)
+
+    check((4, 1, 2))
+    with pytest.raises(UserError, match="data_preprocessor and backbone") as failure:
+        check()
+    remedy = parse_cfg_options(shlex.split(str(failure.value).partition("--cfg-options")[2]))
+    check(**remedy)
+    with pytest.raises(UserError, match="val_dataloader reads 3 bands, and another pipeline 4"):
+        check(loaders=["train"], **remedy)
+    with pytest.raises(UserError, match="PhotoMetricDistortion takes 3 bands at most"):
+        check(**remedy, **{"train_dataloader.dataset.pipeline.2.type": "PhotoMetricDistortion"})
+
+
+def test_a_config_that_differs_from_the_checkpoint_stands_with_a_warning(monkeypatch):
+    said = []
+    monkeypatch.setattr("mmext.engine.bands.print_log", lambda *words: said.append(words))
+    step = "dict(type='mmext.LoadImage', bands=(4, 1, 2), value_range=(0, 4095))"
+    checkpoint = {"meta": {"cfg": f"train_dataloader = dict(dataset=dict(pipeline=[{step}]))"}}
+    trained = LoadImage((0, 4095), (4, 1, 2)).options
+    assert as_trained(trained, checkpoint) == as_trained(trained, {}) == trained
+    assert not said
+    other = as_trained(LoadImage(percentiles=(2, 98)).options, checkpoint)
+    assert other == LoadImage(None, (4, 1, 2), (2, 98)).options
+    assert [len(words) for words in said] == [2, 3]
+    assert "trained on images read with value_range=(0.0, 4095.0)" in said[1][0]
