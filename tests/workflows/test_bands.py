@@ -7,17 +7,22 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from mmengine.registry import MODELS
 
 from mmext import apis
 from mmext.cli.main import main
 from mmext.datasets import LoadImage, read_image
 from mmext.engine.bands import as_trained, require_fitting_bands
-from mmext.engine.config import parse_cfg_options
+from mmext.engine.config import parse_cfg_options, scope_of
+from mmext.export.check import check_export
+from mmext.export.preprocessing import export_input
+from mmext.export.s2anet import ExportableS2ANet
 from mmext.utils import UserError
 from tests.data_tools.own_data import TINY_MODEL, write_folder
 from tests.datasets.tiffs import write_tiff
 
 SMALL = {**TINY_MODEL, "model.test_cfg.score_thr": 0.0, "model.test_cfg.max_per_img": 5}
+UNSCORED = ("val_cfg", "val_dataloader", "val_evaluator")
 HOOKS = [
     dict(type="mmext.OpProfilerHook", interval=1, warmup=0, torch_interval=0, report=False),
     dict(type="mmext.ModelAccuracyHook", interval=1, report=False),
@@ -66,10 +71,32 @@ def test_six_bands_from_the_check_to_the_exported_file():
     pixels = read_image("data/00.tif", None, (6, 5, 4, 3, 2, 1), (0, 100))
     assert np.array_equal(detector("data/00.tif").scores, detector(pixels).scores)
 
-    exported = apis.export("bare.py", checkpoint, "model.pt2", size=32, **options)
-    assert exported.metadata["load_image"]["percentiles"] == [0, 100]
-    assert exported.metadata["pad_colour"] == pytest.approx([103.53, 116.28, 123.675, *[114.5] * 3])
-    assert "the bands 4, 5, 6, 3, 2, 1" in str(exported)
+    network = ExportableS2ANet(detector.model)
+    check_export(
+        detector.model,
+        (6, 32, 32),
+        network,
+        lambda: ExportableS2ANet(detector.model, with_anchors=True),
+    )
+    assert network.pad_colour(6) == pytest.approx([103.53, 116.28, 123.675, *[114.5] * 3])
+    described = export_input(apis.load_config("mine.py"), (32, 32))
+    assert described.load_image["percentiles"] == (0, 100)
+    assert "the bands 4, 5, 6, 3, 2, 1" in described.notes[0]
+
+
+def test_fine_tuning_from_three_bands_widens_the_first_layer():
+    write_bands("data", 4)
+    apis.check_data("data", write_config="mine.py", bands=(1, 2, 3, 4))
+    options = {"train_cfg.max_iters": 1, "train_dataloader.batch_size": 2, "custom_hooks": []}
+    cfg = apis.load_config("mine.py", cfg_options=SMALL | {"model.backbone.in_channels": 3})
+    with scope_of(cfg):
+        weights = MODELS.build(cfg.model).state_dict()
+    torch.save({"state_dict": weights}, "rgb.pth")
+    options |= {"load_from": "rgb.pth", "optim_wrapper.optimizer.lr": 0.0}
+    apis.train("mine.py", cfg_options=SMALL | options | dict.fromkeys(UNSCORED))
+    trained = torch.load("work_dirs/mine/iter_1.pth", weights_only=False)["state_dict"]
+    key = "backbone.conv1.weight"
+    torch.testing.assert_close(trained[key][:, :3], weights[key] * 0.75)
 
 
 def test_the_check_reports_bands_and_ranges():

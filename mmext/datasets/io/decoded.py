@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import BinaryIO
@@ -133,8 +132,7 @@ def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, object]:
     file.seek(0)
     Image.init()
     # The parsers raise errors of many types. OpenCV then decides whether the file is an image.
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of flaws in metadata that is not used here.
+    with contextlib.suppress(Exception):
         for name in filter(Image.OPEN.__contains__, _HEADER_FORMATS):
             parse, accepts = Image.OPEN[name]
             if accepts and accepts(start) is True:

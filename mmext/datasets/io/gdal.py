@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ import rasterio
 from affine import Affine
 from rasterio.crs import CRS
 from rasterio.enums import ColorInterp
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import RasterioError
+from rasterio.io import DatasetReader, DatasetWriter
 from rasterio.session import DummySession
 
 from mmext.utils import UserError
@@ -35,6 +35,24 @@ _DRIVERS = {
     b"P5": "PNM",
     b"P6": "PNM",
 }
+
+
+class _NeedsNoMap:
+    """Spares an ordinary image rasterio's warning that it is not georeferenced.
+
+    ``catch_warnings`` is not safe among threads, and each use shows all other warnings anew.
+    """
+
+    def _has_gcps_or_rpcs(self) -> bool:
+        return True
+
+
+class _Reader(_NeedsNoMap, DatasetReader):
+    pass
+
+
+class _Writer(_NeedsNoMap, DatasetWriter):
+    pass
 
 
 @contextlib.contextmanager
@@ -78,9 +96,7 @@ def open_dataset(path: PathLike, driver: str = "GTiff", **options: str) -> Itera
                 if not name.is_symlink():
                     name.symlink_to(target)
             path = link
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NotGeoreferencedWarning)
-            dataset = rasterio.open(path, driver=driver, **options)
+        dataset = _Reader(str(path), driver=driver, **options)
         with contextlib.closing(dataset):
             yield dataset
 
@@ -94,9 +110,10 @@ def encode_tiff(pixels: np.ndarray, colour_bands: Sequence[int] = (), **place: A
     shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
     options = {"compress": "deflate", "predictor": 2, "zlevel": 1, **place}
     options["photometric"] = "rgb" if tuple(colour_bands) == (1, 2, 3) else "minisblack"
-    with warnings.catch_warnings(), rasterio.MemoryFile() as memory:
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
-        with memory.open(driver="GTiff", dtype=bands.dtype, **shape, **options) as file:
+    with rasterio.Env(session=DummySession()), rasterio.MemoryFile() as memory:
+        with contextlib.closing(
+            _Writer(memory.name, "w", "GTiff", dtype=bands.dtype, **shape, **options)
+        ) as file:
             if len(colour_bands) == 3:
                 roles = dict(zip(colour_bands, ("red", "green", "blue"), strict=True))
                 file.colorinterp = [ColorInterp[roles.get(n, "undefined")] for n in file.indexes]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -159,8 +158,7 @@ def _read_tags(file: BinaryIO) -> tuple[object, bool]:
     """
     orientation, is_raw_rgb = None, False
     # Pillow raises errors of many types. GDAL then decides whether the file is an image.
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with contextlib.suppress(Exception):
         start = file.read(16)
         tags = tiff.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
         file.seek(tags.next)

@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,7 @@ def test_georeferencing(tmp_path):
         assert place(path) == (transform, "EPSG:3857")
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("count", [4, 5])
 def test_further_bands_are_written_and_read_back(tmp_path, count):
     write_image(tmp_path / "a.tif", pixels := PIXELS[..., :count])
@@ -90,3 +92,12 @@ def test_further_bands_are_written_and_read_back(tmp_path, count):
     assert np.array_equal(read_image(tmp_path / "a.tif"), pixels[..., :3])
     with pytest.raises(UserError, match=f"only TIFF holds {count} bands"):
         write_image(tmp_path / "a.jpg", pixels)
+
+
+def test_flat_images_are_warned_of_once(tmp_path):
+    paths = [write_tiff(tmp_path / f"{n}.tif", PIXELS.astype(np.uint16)) for n in range(3)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for path in paths:
+            read_image(path)
+    assert ["under 17 grey levels" in str(one.message) for one in caught] == [True]
