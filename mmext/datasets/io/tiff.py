@@ -160,7 +160,9 @@ def _read_tags(file: BinaryIO) -> tuple[object, bool]:
     # Pillow raises errors of many types. GDAL then decides whether the file is an image.
     with contextlib.suppress(Exception):
         start = file.read(16)
-        tags = tiff.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
+        # Pillow knows BigTIFF's mark only in little-endian order.
+        header = b"II+\0" + start[4:] if b"+" in start[2:4] else start[:8]
+        tags = tiff.ImageFileDirectory_v2(header, prefix=start[:2])
         file.seek(tags.next)
         tags.load(file)
         orientation = tags.get(ORIENTATION_TAG)

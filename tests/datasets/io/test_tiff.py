@@ -89,14 +89,14 @@ def test_our_pixels_are_gdals(tmp_path, capfd, caplog, monkeypatch, seed):
         expected = (gdals[..., np.array(order[2::-1] + order[3:]) - 1] - float(low)) / (high - low)
         capfd.readouterr(), caplog.clear()
         chosen = ReadOptions.of((low, high), None if bands is None else order)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             with open_raster(path, chosen) as raster:
                 whole, part = raster.read(), raster.read((width // 3, height // 2, width, height))
         assert np.abs(whole - 255 * expected).max() <= 0.501, (dtype, count, options)
         assert np.array_equal(part, whole[height // 2 :, width // 3 :])
         assert image_size(path) == (width, height)
-        assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+        assert (*capfd.readouterr(), caplog.text, caught) == ("", "", "", [])
 
 
 def test_twelve_bits_fill_the_range_by_default(tmp_path):
