@@ -22,6 +22,7 @@ class FlexibleRunner(mmengine.runner.FlexibleRunner):
     A strategy that shards the model loads its own files, and those are not checked.
     """
 
+    _has_loaded: bool
     _laid_out = False
 
     def load_or_resume(self) -> None:

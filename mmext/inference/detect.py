@@ -10,6 +10,7 @@ from mmext.datasets.io.georeference import NotGeoreferenced, read_georeference
 from mmext.datasets.io.image_files import as_paths, distinct_names, find_images
 from mmext.datasets.io.tile_reader import UnreadableImage
 from mmext.datasets.messages import warn
+from mmext.engine.checkpoint.files import find_checkpoint
 from mmext.evaluation.submission import submission_names
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
@@ -82,6 +83,7 @@ def detect(
     names = distinct_names(files)
     if folder:
         folder.check_overwrites(files, names)
+    checkpoint = find_checkpoint(os.fspath(checkpoint))  # A work folder's latest may change.
     detector = Detector(
         config,
         checkpoint,
@@ -98,7 +100,7 @@ def detect(
     )
     settings = {
         "config": os.fspath(config),
-        "checkpoint": os.fspath(checkpoint),
+        "checkpoint": checkpoint,
         "score_thr": float(score_thr),
         "tiling": dataclasses.asdict(detector.tiling) if detector.tiling else None,
     }

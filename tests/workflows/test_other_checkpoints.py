@@ -1,5 +1,6 @@
 """The commands, on a real S2ANet's checkpoint with other classes or with diverged weights."""
 
+import json
 import math
 import pickle
 import uuid
@@ -100,6 +101,11 @@ def test_compare_matches_classes_and_a_detector_keeps_the_checkpoints(tiny_confi
     assert losses(SHIFTED) == pytest.approx(losses(SCENE_CLASSES), rel=1e-6)
     detector = apis.Detector(tiny_config, trained, cfg_options=with_classes(SHIFTED))
     assert detector.classes == tuple(SCENE_CLASSES)
+
+
+def test_detect_records_which_checkpoint_a_work_folder_gave(tiny_config, trained, tmp_path):
+    apis.detect(tiny_config, trained, tiny_config.parent / "val", out=tmp_path)
+    assert json.dumps(str(trained / "epoch_1.pth")) in (tmp_path / "detections.json").read_text()
 
 
 def test_a_diverged_model_neither_detects_nor_exports(tiny_config, trained, tmp_path):

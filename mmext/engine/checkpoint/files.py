@@ -85,7 +85,7 @@ def load_checkpoint(
     if "mmext_format" in meta:
         histories = checkpoint.get("message_hub", {}).get("log_scalars", {})
         for name, history in histories.items():
-            # For `published_keys`, MMEngine's hook writes again what this function has read.
+            # MMEngine's own hook writes, for `published_keys`, what this function has read.
             if not isinstance(history, HistoryBuffer):
                 histories[name] = HistoryBuffer(
                     *(history[k].tolist() for k in ("values", "counts"))

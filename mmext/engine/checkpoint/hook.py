@@ -4,16 +4,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import mmengine.runner
 from mmengine import hooks
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
+from mmext.compat.patching import patch
 from mmext.registry import HOOKS
 from mmext.utils import atomic_write
 
 from ..subclassing import with_subclass
 from ..train_loops import ResumableLoop
-from . import state
+from . import files, state
 from .location import is_local
 
 # What atomic_write names a checkpoint, the config and last_checkpoint until they are complete.
@@ -62,6 +64,16 @@ class CheckpointHook(hooks.CheckpointHook):
             # A checkpoint from another run's folder names that run's best one, which must stay.
             if not is_local(path) or Path(path).parent.resolve() == Path(self.out_dir).resolve():
                 backend.remove(path)
+
+    def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
+        # The format's number is in `meta`. A file without it is one of MMEngine's.
+        write = (
+            files.save_checkpoint
+            if "meta" in (self.published_keys or ())
+            else mmengine.runner.save_checkpoint
+        )
+        with patch("checkpoint_writer", mmengine.runner, save_checkpoint=write):
+            super()._publish_model(runner, ckpt_path)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
         save = partial(self._save_and_prune, runner, step, meta)

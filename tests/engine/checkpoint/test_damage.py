@@ -140,8 +140,12 @@ def test_a_published_checkpoint_with_its_logs_opens(toy_config, tmp_path):
     options = {"default_hooks.checkpoint": {**hook, "interval": 1}, "train_cfg.max_epochs": 1}
     toy.train(toy_config, tmp_path, options)
     [published] = tmp_path.glob("epoch_1-*.pth")
-    logs = load_weights(toy.Net(), published)["message_hub"]["log_scalars"]
-    assert len(logs["train/loss"].data[0]) == 3
+    assert list(torch.load(published, weights_only=True)) == hook["published_keys"]
+    # As MMEngine's own hook publishes it, and as mmext's once did.
+    torch.save(load_checkpoint(str(published)), tmp_path / "earlier.pth")
+    for path in published, tmp_path / "earlier.pth":
+        logs = load_weights(toy.Net(), path)["message_hub"]["log_scalars"]
+        assert len(logs["train/loss"].data[0]) == 3
 
 
 @pytest.mark.parametrize("how", ["test", "resume"])
