@@ -173,7 +173,8 @@ PATCHES: dict[str, Patch] = {
     ),
     "checkpoint_writer": Patch(
         Scope.SAVE,
-        "mmengine.runner.runner.save_checkpoint mmengine.runner.save_checkpoint",
+        "mmengine.runner.runner.save_checkpoint mmengine.runner.checkpoint.save_checkpoint "
+        "mmengine.runner.save_checkpoint",
         "MMEngine builds the whole file in memory, and writes it in place",
     ),
     "stock_runner": Patch(

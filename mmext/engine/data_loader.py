@@ -1,11 +1,17 @@
 """A ``DataLoader`` that loads the batches that it is given. torch's fixes them when it is built."""
 
-from collections.abc import Iterable, Iterator
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
+
+from mmext.utils.signals import mmext_handles_sigterm
 
 from .subclassing import combine_subclasses
 
@@ -52,10 +58,39 @@ class SeekableDataLoader(DataLoader):
         """End any persistent workers. The next pass starts new ones."""
         self._iterator = None
 
+    def _get_iterator(self) -> Any:
+        """Start workers that outlive a SIGTERM to the whole job, while this process winds up."""
+        if not (self.num_workers and mmext_handles_sigterm() and hasattr(signal, "sigwaitinfo")):
+            return super()._get_iterator()
+        # Workers inherit the mask. A fork server would keep it, for all its later children.
+        method = (self.multiprocessing_context or multiprocessing).get_start_method()
+        blocked = set() if method == "forkserver" else {signal.SIGTERM}
+        init, mask = self.worker_init_fn, signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        self.worker_init_fn = partial(_start_worker, os.getpid(), init)
+        try:
+            return super()._get_iterator()
+        finally:
+            self.worker_init_fn = init
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     @property
     def _index_sampler(self) -> _BatchSource:
         self._source.default = super()._index_sampler
         return self._source
+
+
+def _start_worker(parent: int, init: Callable[[int], None] | None, worker_id: int) -> None:
+    """Heed only the parent's SIGTERM, with which torch and multiprocessing end a worker."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()
+    if init is not None:
+        init(worker_id)
 
 
 def as_seekable(loader: DataLoader) -> SeekableDataLoader:

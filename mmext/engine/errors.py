@@ -5,6 +5,7 @@ import traceback
 
 from mmext.compat.releases import LITE, install_advice
 from mmext.utils import UserError
+from mmext.utils.files import full_disk, full_disk_message
 
 # A loader worker hands over its exception as the text of a traceback.
 _IN_WORKER = re.compile(
@@ -12,6 +13,7 @@ _IN_WORKER = re.compile(
     r"(?=\n\n(?:During handling of|The above exception)|\Z)",
     re.MULTILINE | re.DOTALL,
 )
+_LOST_PEER = re.compile(r"gloo.*Connection (closed|reset) by peer", re.DOTALL)
 _UNKNOWN_TYPE = re.compile(r"([\w.]+) is not in the (\S+) registry")
 
 
@@ -22,6 +24,10 @@ def user_message(error: BaseException) -> str | None:
         return str(found[-1]).strip()
     if isinstance(error, UserError):
         return text
+    if full := full_disk(error):
+        return full_disk_message(full)
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
+        return "Another process of this run has ended. Its message, or the launcher's, says why."
     if isinstance(error, ImportError):
         return _install_advice(error)
     if isinstance(error, KeyError) and (unknown := _UNKNOWN_TYPE.search(text)):

@@ -14,10 +14,11 @@ from .checkpoint.resume import find_latest_checkpoint
 from .checkpoint.runner_fit import adapt_to_runner, purpose_of
 from .components import has_whole_model
 from .dist import unwrapped
+from .run_files import RunFiles
 
 
-class FlexibleRunner(mmengine.runner.FlexibleRunner):
-    """What the commands put beneath a ``FlexibleRunner``: the loading of ``mmext.Runner``.
+class FlexibleRunner(RunFiles, mmengine.runner.FlexibleRunner):
+    """What the commands put beneath a ``FlexibleRunner``: ``mmext.Runner``'s files and loading.
 
     A strategy that shards the model loads its own files, and those are not checked.
     """

@@ -1,9 +1,10 @@
 """mmext's runner, and how the commands build the runner that a config names."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,18 @@ import mmengine.runner
 import torch
 from mmengine import registry
 from mmengine.config import Config
-from mmengine.dist import master_only
 from mmengine.logging import MMLogger
 from mmengine.runner.checkpoint import _load_checkpoint_to_model
-from torch.utils.data import DataLoader
 
 from mmext.compat.mending import describe_source_patches, install_mends
 from mmext.compat.mmengine_patches.devices import running_on
-from mmext.compat.patching import applied_patches, patch
+from mmext.compat.patching import applied_patches
 from mmext.registry import RUNNERS
-from mmext.utils import atomic_write
 from mmext.utils.files import make_work_dir
 
 from .amp import adapt_amp_to_cpu
 from .bands import require_fitting_bands
-from .checkpoint.files import load_checkpoint, save_checkpoint
+from .checkpoint.files import load_checkpoint
 from .checkpoint.fit import fit_checked
 from .checkpoint.location import is_work_folder
 from .checkpoint.mmengine_io import safe_checkpoint_readers
@@ -33,22 +31,22 @@ from .checkpoint.resume import find_latest_checkpoint, use_checkpoint_seed
 from .checkpoint.runner_fit import adapt_to_runner, purpose_of
 from .components import has_whole_model, runner_class, use_mmext_hooks, use_mmext_loops
 from .config_checks import drop_worker_settings, require_scope_package, require_valid_hooks
-from .config_text import LiteralConfig
 from .cpu_distributed import (
     cpu_process_group,
     require_launcher_device,
     require_launcher_environment,
 )
-from .data_loader import as_seekable
 from .dist import unwrapped
 from .flexible_runner import FlexibleRunner
 from .launcher import end_with_torchrun
+from .run_files import RunFiles
 from .subclassing import combine_subclasses
 from .train_loops import stop_workers
+from .training_guards import guarded_training
 
 
 @RUNNERS.register_module()
-class Runner(mmengine.runner.Runner):
+class Runner(RunFiles, mmengine.runner.Runner):
     """MMEngine's ``Runner`` with mmext's checkpoint files.
 
     It writes checkpoints and its config atomically, runs no code from a checkpoint, and refuses
@@ -61,19 +59,6 @@ class Runner(mmengine.runner.Runner):
     Example:
         >>> Runner.from_cfg(load_config("my_config.py")).train()  # doctest: +SKIP
     """
-
-    @staticmethod
-    def build_dataloader(*args: Any, **kwargs: Any) -> DataLoader:
-        """Build a loader whose batches mmext's loops can choose, and whose workers can be stopped.
-
-        Args:
-            *args: As for MMEngine's method.
-            **kwargs: Likewise.
-
-        Returns:
-            A subclass of ``DataLoader``.
-        """
-        return as_seekable(mmengine.runner.Runner.build_dataloader(*args, **kwargs))
 
     def load_or_resume(self) -> None:
         folder = self._load_from or self.work_dir
@@ -114,32 +99,15 @@ class Runner(mmengine.runner.Runner):
         self.logger.info(f"Load checkpoint from {filename}")
         return checkpoint
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Write a checkpoint in mmext's format. A local file appears whole or not at all.
-
-        Args:
-            *args: As for MMEngine's method.
-            **kwargs: Likewise.
-        """
-        with patch("checkpoint_writer", mmengine.runner.runner, save_checkpoint=save_checkpoint):
-            super().save_checkpoint(*args, **kwargs)
-
-    @master_only
-    def dump_config(self) -> None:
-        source = self.cfg.filename
-        target = Path(self.work_dir, Path(source or f"{self.timestamp}.py").name)
-        # A config in the work folder is the user's input, which the next --resume reads again.
-        if not (source and target.resolve() == Path(source).resolve()):
-            with atomic_write(target) as path:
-                LiteralConfig.of(self.cfg).dump(path)
-
 
 @contextmanager
-def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[Runner]:
+def open_runner(
+    cfg: Config, *, device: torch.device | None = None, training: bool = False
+) -> Iterator[Runner]:
     """Yield the runner that ``cfg`` describes, after naming mmext's components in ``cfg``.
 
     The device, the process group and the loaders' workers last until the block ends. With no
-    ``device``, MMEngine chooses one.
+    ``device``, MMEngine chooses one. ``training`` adds :func:`guarded_training`.
     """
     end_with_torchrun()
     install_mends()
@@ -154,14 +122,19 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
     require_fitting_bands(cfg)
     make_work_dir(cfg.work_dir)
     notes = drop_worker_settings(cfg)
+    asked, kept = (cfg.get("randomness") or {}).get("seed"), None
     if has_whole_model(cfg):
-        notes.append(use_checkpoint_seed(cfg) or "")
+        kept = use_checkpoint_seed(cfg)
         use_mmext_loops(cfg)
     use_mmext_hooks(cfg)
     setup_cache_size_limit_of_dynamo()
-    with running_on(device) as device_note, cpu_process_group(cfg), safe_checkpoint_readers():
-        adapt_amp_to_cpu(cfg)
-        runner = _build_runner(cfg)
+    build = guarded_training if training else lambda cfg, make: nullcontext(make(cfg))
+    with (
+        running_on(device) as device_note,
+        cpu_process_group(cfg),
+        safe_checkpoint_readers(),
+        build(cfg, _build_runner) as runner,
+    ):
         # FlexibleRunner has only the model's config until it runs.
         built = not isinstance(runner, FlexibleRunner)
         if built and device is not None and device.index is not None:
@@ -170,6 +143,8 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
         patches = f"mmext's patches of other packages so far: {', '.join(applied_patches())}."
         for note in filter(None, [device_note, *notes, describe_source_patches(), patches]):
             runner.logger.info(note)
+        if kept:
+            runner.logger.log(logging.INFO if asked is None else logging.WARNING, kept)
         lay_out = built and cfg.get("channels_last")
         if lay_out and (limit := feed_channels_last(unwrapped(runner.model))):
             runner.logger.warning(limit)
@@ -180,6 +155,7 @@ def open_runner(cfg: Config, *, device: torch.device | None = None) -> Iterator[
 
 
 def _build_runner(cfg: Config) -> Any:
+    adapt_amp_to_cpu(cfg)
     kind = runner_class(cfg)
     if kind is mmengine.runner.Runner:
         cfg.runner_type = "mmext.Runner"

@@ -142,6 +142,9 @@ class ResumableLoop(BaseLoop):
         try:
             with random_state_kept(), state.buffers_of_first_rank(self.runner):
                 self.runner.val_loop.run()
+        except BaseException:
+            self._validated = False  # For the checkpoint that SIGTERM saves.
+            raise
         finally:
             self._postponed = None
         # The ranks can disagree on the best checkpoint, if it is chosen by their own losses.

@@ -1,5 +1,6 @@
 """Writing files atomically, and making the folders that commands write in."""
 
+import errno
 import os
 import tempfile
 import uuid
@@ -10,6 +11,9 @@ from pathlib import Path
 from .errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+# The disk is full, the user's quota is, or the file has reached the size that is allowed.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -35,8 +39,29 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(target)
+    except (OSError, RuntimeError) as error:
+        # A failed write names no file, and torch.save reports it as a fault of its archive.
+        if full := full_disk(error):
+            raise OSError(full.errno, full.strerror, os.fspath(target)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def full_disk(error: BaseException | None) -> OSError | None:
+    """The lack of room that ``error`` is, or that was being handled when it arose."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return error
+        error = error.__context__
+    return None
+
+
+def full_disk_message(error: OSError, place: PathLike | None = None) -> str:
+    """What to tell the user of :func:`full_disk`'s error. ``place`` serves if it names no file."""
+    name = error.filename or place
+    where = f"to write {name}" if name else "to write the output"
+    return f"There is no room {where}: {error.strerror}. Free some space, or use another disk."
 
 
 def make_work_dir(path: PathLike) -> None:

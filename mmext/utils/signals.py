@@ -28,6 +28,16 @@ def raise_terminated() -> None:
         raise Terminated
 
 
+def mmext_handles_sigterm() -> bool:
+    """Whether this is inside :func:`on_sigterm`."""
+    return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
+
+
+def program_handles_sigterm() -> bool:
+    """Whether the program that calls mmext has a handler of its own, or ignores the signal."""
+    return signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL and not mmext_handles_sigterm()
+
+
 @contextmanager
 def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
     """Call ``action`` for each SIGTERM in this block. Only the main thread can ask for that."""

@@ -70,7 +70,10 @@ def train(
     fresh_start = apply_resume_flag(cfg, resume)
     if cfg.get("load_from"):
         require_checkpoint(cfg.load_from, folders=not has_whole_model(cfg))
-    with open_console(verbose=verbose) as console, open_runner(cfg, device=place) as runner:
+    with (
+        open_console(verbose=verbose) as console,
+        open_runner(cfg, device=place, training=True) as runner,
+    ):
         for warning in warnings:
             runner.logger.warning(warning)
         if fresh_start:

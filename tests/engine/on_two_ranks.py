@@ -1,5 +1,6 @@
 """For two ranks: runs of the toy config in argv[1], whose outcomes each rank saves in argv[2]."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from torch import distributed
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from mmext.engine.folder_lock import folder_lock
 from mmext.utils import UserError
+from mmext.utils.signals import Terminated
 from tests.engine import toy
 from tests.engine.test_processes import BATCHINGS, detect, score
 
@@ -42,6 +45,21 @@ try:
     train("apart", {}, resume=folder / f"epochs/epoch_{rank + 1}.pth")
 except UserError as error:
     outcomes["apart"] = str(error)
+(folder / "taken").mkdir(exist_ok=True)
+with folder_lock(folder / "taken"):
+    try:
+        train("taken", {})
+    except UserError as error:
+        outcomes["taken"] = str(error)
+outcomes["terminated"] = []
+for stage, iteration in [("before_train_iter", 1), ("before_val_iter", 3)]:
+    options = {"train_dataloader.dataset.size": 12, **accumulating}
+    second_only = toy.at(stage, iteration, lambda _: rank and signal.raise_signal(signal.SIGTERM))
+    try:
+        train(stage, options | second_only)
+    except Terminated:
+        distributed.barrier()
+        outcomes["terminated"].append(train(f"{stage}-resumed", options, resume=folder / stage))
 detect(folder, "2.pkl", launcher="pytorch")
 torch.save(outcomes, folder / f"outcomes{rank}.pt")
 distributed.destroy_process_group()

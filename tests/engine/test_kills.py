@@ -47,8 +47,8 @@ def outline(moment):
     """What a resumption can depend on. Unfinished files differ only in their random names."""
     return frozenset(
         (
-            name.startswith(".") or name,
-            name.startswith(".") or len(data),
+            name.startswith(".partial") or name,
+            name.startswith(".partial") or len(data),
             name == "last_checkpoint" and data,
         )
         for name, data in moment.items()

@@ -80,6 +80,15 @@ def test_ranks_that_would_start_apart_are_stopped(two_ranks):
     assert all("different iterations, [3, 6]" in outcomes["apart"] for outcomes in two_ranks[1])
 
 
+def test_every_rank_is_refused_a_folder_that_is_in_use(two_ranks):
+    assert all("Another `mmext train` is running" in outcomes["taken"] for outcomes in two_ranks[1])
+
+
+def test_sigterm_to_one_rank_stops_all_at_a_place_that_resumes_exactly(two_ranks):
+    for outcomes in two_ranks[1]:
+        assert outcomes["terminated"] == [outcomes["pairs"][0][0]] * 2
+
+
 def test_the_metrics_are_those_of_one_process(toy_config, two_ranks):
     folder, ranks = two_ranks
     alone = [score(toy_config, folder, options) for options in BATCHINGS]

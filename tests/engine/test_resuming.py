@@ -61,7 +61,8 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_config, tmp_path, options, sta
         assert weights(resumed) == weights(unbroken), start
         assert scores(resumed) == scores(unbroken), start
         assert resumed.iter == unbroken.iter
-        assert DRIFT not in read_log(resumed)
+        for false_alarm in (DRIFT, "iterations is lost", "and ignores", "length went"):
+            assert false_alarm not in read_log(resumed)
 
 
 @pytest.mark.parametrize("options", [toy.PERSISTENT, {**toy.ENDLESS, **toy.PERSISTENT}])

@@ -11,6 +11,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import DefaultSampler
 from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
 from mmengine.model import BaseModel
 from mmengine.runner import runner as runner_module
@@ -116,6 +117,28 @@ class Ordered(BaseMetric):
         score = sum(value / place for place, value in enumerate(results, 1))
         done = MessageHub.get_current_instance().get_info("iter", 0)
         return {"score": score, "count": len(results), "iter": done}
+
+
+class At(Hook):
+    """Calls ``At.action`` with the runner, once, when a stage comes at an iteration."""
+
+    action = None
+
+    def __init__(self, stage, iteration):
+        def call(runner, **kwargs):
+            if runner.iter == iteration and not self.done:
+                self.done = True
+                At.action(runner)
+
+        self.done = False
+        setattr(self, stage, call)
+
+
+def at(stage, iteration, action, *hooks):
+    """The options that add an :class:`At`, after other hooks."""
+    At.action = action
+    own = {"type": f"{__name__}.At", "stage": stage, "iteration": iteration}
+    return {"custom_hooks": [*hooks, own]}
 
 
 def write_config(folder):

@@ -19,6 +19,7 @@ import torch
 from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer, print_log
 from mmengine.runner import checkpoint as _checkpoint
+from mmengine.runner import save_checkpoint as _save_in_place
 
 from mmext import __version__
 from mmext.compat.safe_load import SavedConfig, mmengine_classes_allowed, weights_only_forced
@@ -41,7 +42,7 @@ def save_checkpoint(checkpoint: dict[str, Any], filename: str, **backend: Any) -
     versions = {"mmext_format": FORMAT_VERSION, "mmext_version": __version__}
     stored["meta"] = {**stored.get("meta", {}), **versions}
     if not is_local(filename) or any(backend.values()):
-        _checkpoint.save_checkpoint(stored, filename, **backend)
+        _save_in_place(stored, filename, **backend)
         return
     with atomic_write(filename) as path, path.open("wb") as file:
         torch.save(stored, file)

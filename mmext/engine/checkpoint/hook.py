@@ -1,22 +1,31 @@
 """The hooks that save checkpoints in a kill-safe order, and that carry the resume state."""
 
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mmengine.runner
 from mmengine import hooks
-from mmengine.dist import is_main_process
+from mmengine.dist import get_world_size, is_main_process
 from mmengine.runner import Runner
 
 from mmext.compat.patching import patch
 from mmext.registry import HOOKS
 from mmext.utils import atomic_write
+from mmext.utils.files import PathLike
 
 from ..subclassing import with_subclass
-from ..train_loops import ResumableLoop
+from ..train_loops import ResumableLoop, Save
 from . import files, state
-from .location import is_local
+from .location import POINTER, is_local
+from .schedule import ResumedSchedule
+
+#: In the message hub: the names of checkpoints that SIGTERM saved, and that the next replaces.
+INTERIM_KEY = "mmext_interim_ckpts"
 
 # What atomic_write names a checkpoint, the config and last_checkpoint until they are complete.
 _UNFINISHED = [f".partial-{'[0-9a-f]' * 32}{suffix}" for suffix in (".pth", ".py", "")]
@@ -40,6 +49,7 @@ class CheckpointHook(hooks.CheckpointHook):
 
     file_backend: Any
     _position: dict[str, int] | None = None  # The epoch and iteration that are being saved.
+    _resumable_iter: int | None = None  # That of the latest checkpoint with all the state.
 
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
@@ -66,24 +76,31 @@ class CheckpointHook(hooks.CheckpointHook):
                 backend.remove(path)
 
     def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
+        save = mmengine.runner.save_checkpoint
+
+        def save_atomically(checkpoint: dict[str, Any], filename: str) -> None:
+            with atomic_write(filename) if is_local(filename) else nullcontext(filename) as path:
+                save(checkpoint, os.fspath(path))
+
         # The format's number is in `meta`. A file without it is one of MMEngine's.
-        write = (
-            files.save_checkpoint
-            if "meta" in (self.published_keys or ())
-            else mmengine.runner.save_checkpoint
-        )
+        write = files.save_checkpoint if "meta" in (self.published_keys or ()) else save_atomically
         with patch("checkpoint_writer", mmengine.runner, save_checkpoint=write):
             super()._publish_model(runner, ckpt_path)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
-        save = partial(self._save_and_prune, runner, step, meta)
-        if isinstance(runner.train_loop, ResumableLoop):
-            runner.train_loop.save_with_state(save)
-        else:
-            save()
+        _save_with_state(runner, partial(self._save_and_prune, runner, step, meta))
+
+    def _save_interim(self, runner: Runner, iterations: int) -> None:
+        """Save all the state out of turn. That takes the place of none of ``max_keep_ckpts``."""
+        name = ("iter_{}.pth" if self.by_epoch else self.filename_tmpl).format(iterations)
+        if self.file_backend.join_path(self.out_dir, name) != self.last_ckpt:
+            interim = runner.message_hub.get_info(INTERIM_KEY, [])
+            runner.message_hub.update_info(INTERIM_KEY, [*interim, name])
+        runner.logger.info(f"Saving checkpoint at {iterations} iterations, on SIGTERM")
+        meta = {"epoch": runner.epoch, "iter": iterations}
+        _save_with_state(runner, partial(self._write, runner, name, meta, [], whole=True))
 
     def _save_and_prune(self, runner: Runner, step: int, meta: dict[str, Any]) -> None:
-        backend = self.file_backend
         pruned: list[int] = []
         if self.max_keep_ckpts > 0:
             steps = [*(kept for kept in self.keep_ckpt_ids if kept != step), step]
@@ -92,7 +109,16 @@ class CheckpointHook(hooks.CheckpointHook):
             self.keep_ckpt_ids.extend(steps)
             # The pruned step is saved too, so a resumed run removes it if this one is killed first.
             runner.message_hub.update_info("keep_ckpt_ids", steps)
-        name = self.filename_tmpl.format(step)
+        names = [self.filename_tmpl.format(old) for old in pruned]
+        self._write(runner, self.filename_tmpl.format(step), meta, names)
+        runner.message_hub.pop_info(INTERIM_KEY)
+
+    def _write(
+        self, runner: Runner, name: str, meta: Any, pruned: Sequence[str], whole: bool = False
+    ) -> None:
+        backend = self.file_backend
+        if self.max_keep_ckpts > 0:
+            pruned = [*pruned, *runner.message_hub.get_info(INTERIM_KEY, [])]
         self.last_ckpt = backend.join_path(self.out_dir, name)
         runner.message_hub.update_info("last_ckpt", self.last_ckpt)
         self._position = {key: meta[key] for key in ("epoch", "iter") if key in meta}
@@ -100,20 +126,21 @@ class CheckpointHook(hooks.CheckpointHook):
             self.out_dir,
             name,
             self.file_client_args,
-            save_optimizer=self.save_optimizer,
-            save_param_scheduler=self.save_param_scheduler,
+            save_optimizer=whole or self.save_optimizer,
+            save_param_scheduler=whole or self.save_param_scheduler,
             meta=meta,
             by_epoch=self.by_epoch,
             backend_args=self.backend_args,
             **self.args,
         )
         self._position = None
+        if self.save_optimizer and self.save_param_scheduler:
+            self._resumable_iter = meta.get("iter")
         if not is_main_process():
             return
-        with atomic_write(Path(runner.work_dir, "last_checkpoint")) as pointer:
-            pointer.write_text(str(self.last_ckpt))
-        for old in pruned:
-            path = backend.join_path(self.out_dir, self.filename_tmpl.format(old))
+        write_pointer(runner.work_dir, str(self.last_ckpt))
+        for old in set(pruned) - {name}:
+            path = backend.join_path(self.out_dir, old)
             if backend.isfile(path):
                 backend.remove(path)
             elif backend.isdir(path):  # DeepSpeed's checkpoints are folders.
@@ -126,7 +153,8 @@ class ResumeStateHook(hooks.Hook):
 
     It takes no arguments. With a loop of another kind, it warns that resuming is not exact. Any
     other hook of MMEngine's ``CheckpointHook`` class, such as a user's subclass or one that code
-    has registered, gets ``mmext.CheckpointHook`` beneath its own methods.
+    has registered, gets ``mmext.CheckpointHook`` beneath its own methods. If a resumed run has
+    a new length, the hook makes the schedule follow it.
 
     Example:
         >>> default_hooks = dict(resume_state=dict(type="mmext.ResumeStateHook"))
@@ -134,6 +162,7 @@ class ResumeStateHook(hooks.Hook):
 
     priority = "LOWEST"
     _loaded: dict[str, Any] | None = None
+    _schedule: ResumedSchedule | None = None
 
     def before_run(self, runner: Runner) -> None:
         _extend_checkpoint_hooks(runner)
@@ -141,23 +170,54 @@ class ResumeStateHook(hooks.Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if isinstance(loop := runner.train_loop, ResumableLoop) and loop.state_to_save:
             checkpoint[state.KEY] = loop.state_to_save
+        # OneCycleLR's state has a function, which no safe loader reads and its config gives back.
+        saved = checkpoint.get("param_schedulers") or []
+        for schedulers in saved.values() if isinstance(saved, dict) else [saved]:
+            for scheduler in schedulers:
+                scheduler.pop("anneal_func", None)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        self._schedule = ResumedSchedule(runner, checkpoint) if runner._resume else None
         if state.KEY in checkpoint:
             needed = ["optimizer", *(["param_schedulers"] if runner.param_schedulers else [])]
             lacks = [key for key in needed if key not in checkpoint]
             self._loaded = {**checkpoint[state.KEY], "lacks": lacks}
+            same_ranks = len(self._loaded["ranks"]) == get_world_size()
+            if same_ranks and isinstance(runner._train_loop, ResumableLoop):
+                runner.logger.addFilter(_not_on_lost_gradients)
 
     def before_train(self, runner: Runner) -> None:
         _extend_checkpoint_hooks(runner)  # Another hook may have registered one since.
         loaded, self._loaded = self._loaded, None
+        schedule, self._schedule = self._schedule, None
+        runner.logger.removeFilter(_not_on_lost_gradients)
         if not runner.iter:  # A new run, perhaps from the weights in `load_from`.
             return
+        if schedule is not None:
+            schedule.reconcile()
         if not isinstance(runner.train_loop, ResumableLoop):
             reason = "its runner or training loop is not one of MMEngine's plain ones"
             state.warn_of_drift(runner, reason)
         elif loaded is not None:
             runner.train_loop.load_resume_state(loaded)
+
+
+def write_pointer(folder: PathLike, checkpoint: str) -> None:
+    """Make the folder's ``last_checkpoint`` name ``checkpoint``."""
+    with atomic_write(Path(folder, POINTER)) as pointer:
+        pointer.write_bytes(os.fsencode(checkpoint))
+
+
+def _save_with_state(runner: Runner, save: Save) -> None:
+    if isinstance(runner.train_loop, ResumableLoop):
+        runner.train_loop.save_with_state(save)
+    else:
+        save()
+
+
+def _not_on_lost_gradients(record: logging.LogRecord) -> bool:
+    """MMEngine does not know that the loop restores the gradients that were accumulating."""
+    return "the gradient of some iterations is lost" not in str(record.msg)
 
 
 def _extend_checkpoint_hooks(runner: Runner) -> None:

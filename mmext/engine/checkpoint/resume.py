@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from mmengine.config import Config
@@ -12,6 +13,7 @@ from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
 from . import state
+from .earlier_runs import moved_checkpoint
 from .fallback import read_latest_sound
 from .files import load_checkpoint
 from .location import is_work_folder, latest_checkpoint, require_checkpoint
@@ -25,7 +27,11 @@ def apply_resume_flag(cfg: Config, resume: bool | str | os.PathLike[str]) -> str
     if resume is True:
         pointer = Path(cfg.work_dir, "last_checkpoint")
         if not pointer.exists() and latest_checkpoint(cfg.work_dir)[0] is None:
-            return f"{cfg.work_dir} has no checkpoint to resume, so the run starts afresh."
+            note = f"{cfg.work_dir} has no checkpoint to resume, so the run starts afresh."
+            # The first try may have moved the very file that it started from.
+            if moved := cfg.get("load_from") and moved_checkpoint(cfg.load_from, cfg.work_dir):
+                cfg.load_from, note = moved, f"{note} Its load_from has been moved to {moved}."
+            return note
         cfg.resume, cfg.load_from = True, None
     elif resume:
         cfg.resume, cfg.load_from = True, os.fspath(resume)
@@ -61,6 +67,14 @@ def use_checkpoint_seed(cfg: Config) -> str | None:
     cfg.randomness = {**randomness, "seed": seed}
     instead = "" if asked is None else f", in place of the config's {asked}"
     return f"The run keeps its checkpoint's seed, {seed}{instead}."
+
+
+def where_to_resume(work_dir: str) -> str:
+    """A sentence for the message of a run that ends before its time."""
+    with suppress(UserError):
+        if latest := latest_checkpoint(work_dir)[0]:
+            return f"The latest checkpoint, which --resume takes, is {latest}."
+    return "No checkpoint has been saved."
 
 
 def find_latest_checkpoint(work_dir: PathLike, *, verify: bool = True) -> str | None:

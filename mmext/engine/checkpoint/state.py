@@ -87,8 +87,10 @@ def buffers_of_first_rank(runner: Runner) -> Iterator[None]:
     for buffer in first.values():
         broadcast(buffer)
     _assign(model, first)
-    yield
-    _assign(model, own)
+    try:
+        yield
+    finally:
+        _assign(model, own)
 
 
 def _buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
