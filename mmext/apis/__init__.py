@@ -7,6 +7,7 @@ from mmext.utils.lazy import lazy_exports
 if TYPE_CHECKING:
     from mmext.benchmark import BenchmarkResult, benchmark
     from mmext.data_tools.check.checker import DataReport, check_data
+    from mmext.data_tools.convert.converter import ConvertResult, convert
     from mmext.data_tools.split.splitter import SplitResult, split
     from mmext.engine.config import load_config
     from mmext.export.exporter import ExportResult, export
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BenchmarkResult",
     "CompareResult",
+    "ConvertResult",
     "DataReport",
     "DemoResult",
     "DetectResult",
@@ -37,6 +39,7 @@ __all__ = [
     "benchmark",
     "check_data",
     "compare",
+    "convert",
     "demo",
     "detect",
     "export",
@@ -57,6 +60,7 @@ __getattr__ = lazy_exports(
     {
         "mmext.benchmark": ["BenchmarkResult", "benchmark"],
         "mmext.data_tools.check.checker": ["DataReport", "check_data"],
+        "mmext.data_tools.convert.converter": ["ConvertResult", "convert"],
         "mmext.data_tools.split.splitter": ["SplitResult", "split"],
         "mmext.engine.config": ["load_config"],
         "mmext.export.exporter": ["ExportResult", "export"],

@@ -2,9 +2,7 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +10,6 @@ import numpy as np
 
 from mmext.datasets import Split
 from mmext.datasets.formats.dota import write_dota_labels
-from mmext.datasets.io.image_files import writing_to
 from mmext.datasets.io.stretch import ReadOptions, ValueRange
 from mmext.datasets.io.tile_reader import UnreadableImage, open_for_tiles
 from mmext.datasets.messages import warn
@@ -28,10 +25,11 @@ from mmext.datasets.tiling import (
 )
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
-from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.files import PathLike
 from mmext.utils.progress import ImageProgress
 from mmext.utils.text import format_names, printable
 
+from ..output_folder import require_empty, staging_folder
 from .sources import Source, read_sources
 from .tile_images import TileImages
 
@@ -142,7 +140,7 @@ def split(
     Arguments().number("--image-rate-thr", image_rate_thr, 0, 1)
     images = TileImages(ReadOptions.of(value_range, bands, percentiles), padding, image_format)
     target = Path(out).expanduser()
-    _require_empty(target)
+    require_empty(target, "tiles")
     several = [folders] if isinstance(folders, str | os.PathLike | Split) else folders
     groups, names = read_sources(several, format, classes)
     result = SplitResult(target, names)
@@ -171,7 +169,7 @@ def split(
         bar.finish(f"{path}: {summary}{renamed}")
 
     count = sum(map(len, groups.values()))
-    with _staging_folder(target) as stage, ImageProgress(count, shown=progress) as bar:
+    with staging_folder(target) as stage, ImageProgress(count, shown=progress) as bar:
         for subfolder, sources in groups.items():
             for source in sources:
                 cut(source, stage / subfolder, bar)
@@ -241,25 +239,3 @@ def _grids(tile_size: int, overlap: int, rates: Sequence[float]) -> list[tuple[i
             raise UserError(f"--rates: {rate:g} gives tiles of {side} px {fault}. Leave it out.")
         grids[side] = shared
     return list(grids.items())
-
-
-def _require_empty(folder: Path) -> None:
-    with writing_to(folder):
-        names = sorted(os.listdir(folder)) if folder.is_dir() else []
-    if taken := [name for name in names if not name.startswith(".")]:
-        raise UserError(
-            f"{folder} already holds {format_names(taken)}, and old tiles must not mix with new "
-            "ones. Empty it, or name another folder with --out."
-        )
-
-
-@contextmanager
-def _staging_folder(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder inside ``folder``, whose entries move up if the block succeeds."""
-    make_writable_folder(folder, "the output folder", "--out")
-    with writing_to(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
-        yield Path(stage)
-        # Move the images last. If this is killed, a folder without images is refused later,
-        # whereas one without labels would pass for unlabelled data.
-        for entry in sorted(Path(stage).iterdir(), key=lambda path: path.name == "images"):
-            entry.rename(folder / entry.name)

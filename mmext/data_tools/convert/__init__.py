@@ -1,0 +1,1 @@
+"""``mmext convert``: writing a data set again, with its labels in another format."""
