@@ -66,6 +66,7 @@ nav:
       - reference/checkpoints.md
       - reference/data.md
       - reference/data_check.md
+      - reference/convert.md
       - reference/tiling.md
       - reference/metrics.md
       - reference/exported_file.md
