@@ -40,9 +40,12 @@ def choose(images: list[Candidate], labels: list[Candidate], listed: bool = Fals
     top = max(option.score for option in options)
     tied = [option for option in options if option.score == top]
     best = tied[0]
-    if top[0] == _ONE_FILE and len(tied) > 1 and len({one.labels for one in tied}) == 1:
+    if top[0] == _ONE_FILE and len({one.labels for one in tied}) == 1:
         # The file names its images, so it finds them in any subfolder.
-        return Split(_common(place.path for place in images), _path(best.labels), recursive=True)
+        near = [one for one in images if one.group and one.group == best.images.group]
+        if len(tied) > 1 or (len(near) > 1 and not _is_main(best)):
+            folder = _common(place.path for place in (images if len(tied) > 1 else near))
+            return Split(folder, _path(best.labels), recursive=True)
     family = set(images if listed else _family(images, tied))
     members = _closest([one for one in options if one.images in family and one.score[0] == top[0]])
     if len(members) > 1 and _belong_together(members, tied):
@@ -93,11 +96,18 @@ def _name_score(path: Path, usual: re.Pattern[str]) -> int:
     return 2 if usual.match(name) else int(bool(usual.match(path.parent.name)))
 
 
+def _is_main(option: _Option) -> bool:
+    """Tell a split's own folder of images from a subfolder of it."""
+    place = option.images
+    return (
+        option.score[2] == _USUAL or place.path == place.group or bool(split_word(place.path.name))
+    )
+
+
 def _family(images: list[Candidate], tied: list[_Option]) -> list[Candidate]:
     """Return the folders that may be parts of one split with the best."""
     best = tied[0].images
-    is_main = tied[0].score[2] == _USUAL or best.path == best.group or split_word(best.path.name)
-    outer = best.path if is_main and len(tied) == 1 else best.group
+    outer = best.path if _is_main(tied[0]) and len(tied) == 1 else best.group
     # Without label files to vouch for them, other pictures are not taken in.
     if not best.group or not outer or (len(tied) == 1 and tied[0].score[0] != _SHARED_FILES):
         return []

@@ -1,7 +1,10 @@
 """The images that Ultralytics' ``data.yaml`` assigns to each split."""
 
+import contextlib
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +12,10 @@ import yaml
 
 from mmext.utils import UserError
 
-from ..io.folders import list_folder
+from ..io.folders import IMAGE_SUFFIXES, is_subfolder, list_folder
 from .data_yaml import describes_data, keys_of, read_yaml
 from .image_lists import path_parts
-from .splits import split_word
+from .splits import is_inner_folder, split_word
 from .written_paths import locate
 
 # CVAT names the keys after its subsets: Train, Validation and Test.
@@ -43,19 +46,39 @@ def find_declaration(root: Path) -> Declaration | None:
     Raises:
         UserError: It is broken, it names what is not there, or two files disagree.
     """
-    files = list(filter(describes_data, list_folder(root, "data")))
+    entries = list_folder(root, "data")
+    files = list(filter(describes_data, entries))
     usual = [path for path in files if path.stem.lower() == "data"]
-    found = list(filter(None, map(_read, usual))) or list(filter(None, map(_read, files)))
+    found = _read_all(usual, root) or _read_all(files, root) or list(_kept_apart(entries, root))
     for other in found[1:]:
         if other.places != found[0].places:
             raise UserError(
-                f"{found[0].path} and {other.path.name} name different splits. Rename the one to "
-                "use to data.yaml."
+                f"{found[0].path} and {other.path} name different splits. Keep the one to use as "
+                f"{root / 'data.yaml'}."
             )
     return found[0] if found else None
 
 
-def _read(path: Path) -> Declaration | None:
+def _read_all(files: list[Path], root: Path) -> list[Declaration]:
+    return [found for path in files if (found := _read(path, root))]
+
+
+def _kept_apart(entries: list[Path], root: Path) -> Iterator[Declaration]:
+    """Yield those in subfolders, such as ``configs/``, that are about the data beside them."""
+    for folder in entries:
+        if folder.suffix or is_inner_folder(folder.name) or not is_subfolder(folder):
+            continue
+        # A project's folders also hold the files of other data sets.
+        for path in filter(describes_data, sorted(folder.glob("*.y*ml"))):
+            with contextlib.suppress(UserError):
+                found = _read(path, root)
+                places = [*itertools.chain(*found.places.values())] if found else []
+                beside = (p.is_relative_to(root) and not p.is_relative_to(folder) for p in places)
+                if found and places and all(beside):
+                    yield found
+
+
+def _read(path: Path, root: Path) -> Declaration | None:
     keys = keys_of(read_yaml(path), path)
     entries: dict[str, dict[str, int]] = {}
     for key, node in keys.items():
@@ -64,17 +87,23 @@ def _read(path: Path) -> Declaration | None:
     if not entries:
         return None
     base = next(iter(_texts(keys.get("path"))), "")
-    found = locate({text for texts in entries.values() for text in texts}, [path.parent], base)
+    written = {text for texts in entries.values() for text in texts}
+    found = locate(written, [path.parent, root], base)
     declared = Declaration(path, {}, [])
     for role, texts in entries.items():
         for text, line in texts.items():
+            if os.path.splitext(text)[1].lower() in IMAGE_SUFFIXES:
+                raise UserError(
+                    f"{path}, line {line}: the {role} split names an image. Name its folder, or a "
+                    "text file with an image's path on each line."
+                )
             if text in found:
                 declared.places.setdefault(role, []).append(found[text])
             elif not _is_roboflows(text, "roboflow" in keys):
                 where = f"under path {base[:200]!r} nor " if base else "as written nor "
                 message = (
                     f"{path}, line {line}: the {role} split {text[:200]!r} is neither {where}in "
-                    f"{path.parent}. Correct it, or delete the line."
+                    f"{root}. Correct it, or delete the line."
                 )
                 if role != "test":
                     raise UserError(message)

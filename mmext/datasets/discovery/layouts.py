@@ -91,6 +91,11 @@ def _splits_in(root: Path, everywhere: bool = False) -> dict[str, Split]:
             splits[key] = _with_classes(declared_split(declaration, key, found), declaration)
         elif split := next(filter(None, (_split_for_word(found, word) for word in words)), None):
             splits[key] = split
+    if declaration and "test" in splits.keys() - declaration.places.keys():
+        # A subfolder of the training images is not a split, whatever it is called.
+        test, training = splits["test"].images, declaration.places.get("train", [])
+        if any(place in test.parents for place in training):
+            del splits["test"]
     if "train" not in splits:
         rest = choose(with_word(found.images, None), with_word(found.labels, None))
         taken = {part.images for split in splits.values() for part in parts_of(split)}

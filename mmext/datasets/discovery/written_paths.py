@@ -1,9 +1,12 @@
 """Finding the folders that a ``data.yaml`` or a list of images names, after the data has moved."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from ..io.image_files import name_key
 from .image_lists import common_start, path_parts
 from .splits import IMAGE_FOLDERS
 
@@ -57,4 +60,13 @@ def _ends(entry: str, homes: Sequence[Path], base: str, shared: int) -> Iterator
         # `images` is no stand-in for valid/images, unless every entry begins with that folder.
         too_short = length == 1 and len(own) - 1 > shared and IMAGE_FOLDERS.fullmatch(end[0])
         if not too_short and not any(part == ".." or part.endswith(":") for part in end):
-            yield from (home.joinpath(*end) for home in homes)
+            yield from (functools.reduce(_child, end, home) for home in homes)
+
+
+def _child(folder: Path, name: str) -> Path:
+    """Windows and macOS find a name in any letter case, and with accents in either form."""
+    if not os.path.exists(folder / name):
+        with contextlib.suppress(OSError, ValueError):
+            alike = [one for one in os.listdir(folder) if name_key(one) == name_key(name)]
+            return folder / (alike[0] if len(alike) == 1 else name)
+    return folder / name

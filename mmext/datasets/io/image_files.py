@@ -78,18 +78,18 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
     names = [_plain(path.stem) for path in paths]
     folders = [Path(os.path.abspath(path)).parent.name for path in paths]
     for pattern, parts in (("{1}_{0}", folders), ("{0}_{1}", [p.suffix[1:] for p in paths])):
-        variants = Counter(name for name, _ in set(zip(map(_key, names), parts, strict=True)))
+        variants = Counter(name for name, _ in set(zip(map(name_key, names), parts, strict=True)))
         names = [
-            _plain(pattern.format(name, part)) if variants[_key(name)] > 1 else name
+            _plain(pattern.format(name, part)) if variants[name_key(name)] > 1 else name
             for name, part in zip(names, parts, strict=True)
         ]
-    reserved, seen = set(map(_key, names)), set()
+    reserved, seen = set(map(name_key, names)), set()
     for index, name in enumerate(names):
-        if _key(name) in seen:
+        if name_key(name) in seen:
             numbered = (f"{name}_{number}" for number in itertools.count(2))
-            names[index] = next(one for one in numbered if _key(one) not in reserved)
-            reserved.add(_key(names[index]))
-        seen.add(_key(name))
+            names[index] = next(one for one in numbered if name_key(one) not in reserved)
+            reserved.add(name_key(names[index]))
+        seen.add(name_key(name))
     return names
 
 
@@ -101,7 +101,7 @@ def _plain(name: str) -> str:
     return name
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     """Some file systems tell neither letter cases nor the two forms of an accent apart."""
     return unicodedata.normalize("NFC", name).casefold()
 

@@ -75,6 +75,14 @@ CASES = {
         "set/images/a/1", "set/images/b/1",
     ),
     "stale entries": case("train: /content/x/images/a/\nval: C:/x/images/b\ntest: null", *AB),
+    "another letter case": case("train: Images/A\nval: Images/B", *AB),
+    "yaml in a subfolder": (
+        data(*AB)[0] | {"configs/ships.yaml": "train: images/a\nval: images/b" + NAMES},
+        data(*AB)[1],
+    ),
+    "a subfolder named test": case(
+        "train: images/a\nval: images/b", "images/a/test_site/1 images/a/x/1", "images/b/1"
+    ),
     "entries from above": case("train: sets/x/images/a\nval: ./sets/x/images/b", *AB),
     "val is train": case("train: images\nval: ./images/", "images/1", ""),
     "val is the test folder": case(
@@ -147,6 +155,9 @@ CASES = {
     "wrapped beside others": wrapped("set", *case(None, *NESTED), **{"docs/figure.png": None}),
     "coco in subfolders": coco_case({
         "annotations.json": ("train", {"b1/1.png": "b1/1.png", "b2/1.png": "b2/1.png"}),
+    }),
+    "coco in unlike subfolders": coco_case({
+        "a.json": ("train", {"images/x/1.png": "x/1.png", "images/img_2/1.png": "img_2/1.png"}),
     }),
     "coco in deep subfolders": coco_case({
         "annotations.json": ("train", {"site/a/1.png": "site/a/1.png", "site/b/2.png": "2.png"}),
@@ -225,6 +236,7 @@ def test_a_relative_root(tmp_path, monkeypatch):
         ("val: v.txt", {"v.txt": "images/a/1.png\nimages/b/2.png"}, r"no image .*: 2 \(line 2\)"),
         ("val: v.txt", {"v.txt": "images/c/9.png"}, "none of the images that it lists"),
         ("val: v.txt", {"v.txt": "1.png"}, "fit several images"),
+        ("val: [images/b/1.png]", {}, "names an image"),
         ("val: v.txt", {"v.txt": ""}, "names no image"),
     ],
 )
