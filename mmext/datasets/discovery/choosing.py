@@ -25,11 +25,13 @@ class _Option(NamedTuple):
     labels: Candidate | None
 
 
-def choose(images: list[Candidate], labels: list[Candidate], listed: bool = False) -> Split | None:
+def choose(
+    images: list[Candidate], labels: list[Candidate], all_parts: bool = False
+) -> Split | None:
     """Choose an image folder and its labels, by the files they share, then the usual names.
 
-    Folders that are equally good parts of one split are joined. If the images are ``listed``, all
-    the folders are such parts.
+    Folders that are equally good parts of one split are joined. With ``all_parts``, all the
+    folders are known to be such parts.
 
     Raises:
         UserError: Two folders could equally be the split's.
@@ -46,7 +48,7 @@ def choose(images: list[Candidate], labels: list[Candidate], listed: bool = Fals
         if len(tied) > 1 or (len(near) > 1 and not _is_main(best)):
             folder = _common(place.path for place in (images if len(tied) > 1 else near))
             return Split(folder, _path(best.labels), recursive=True)
-    family = set(images if listed else _family(images, tied))
+    family = set(images if all_parts else _family(images, tied))
     members = _closest([one for one in options if one.images in family and one.score[0] == top[0]])
     if len(members) > 1 and _belong_together(members, tied):
         return _joined(members)

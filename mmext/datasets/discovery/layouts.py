@@ -1,6 +1,7 @@
 """Finding the splits in a folder, in the layouts that data sets and labelling tools use."""
 
 import contextlib
+import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
-from ..formats.registry import format_of
+from ..formats.registry import format_of, sniff_format
 from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_subfolder, list_folder
 from .candidates import Candidate, Candidates, with_word
 from .choosing import choose
@@ -97,7 +98,8 @@ def _splits_in(root: Path, everywhere: bool = False) -> dict[str, Split]:
         if any(place in test.parents for place in training):
             del splits["test"]
     if "train" not in splits:
-        rest = choose(with_word(found.images, None), with_word(found.labels, None))
+        labels = with_word(found.labels, None)
+        rest = choose(with_word(found.images, None), labels, all_parts=_are_classes(labels))
         taken = {part.images for split in splits.values() for part in parts_of(split)}
         # A COCO file lists its images, so it may share their folder with another.
         if rest and (
@@ -107,6 +109,18 @@ def _splits_in(root: Path, everywhere: bool = False) -> dict[str, Split]:
     if not found.images and not everywhere and any(not one.stems for one in found.labels):
         return splits or _splits_in(root, everywhere=True)
     return splits
+
+
+def _are_classes(labels: list[Candidate]) -> bool:
+    """Tell whether several label folders hold a class each, and so are no splits."""
+    folders = [place.path for place in labels if place.stems]
+    # The reader reports files whose format is unclear.
+    with contextlib.suppress(UserError):
+        if len(folders) > 1:
+            files = filter(format_of, list_folder(folders[0], "label"))
+            format = sniff_format(itertools.islice(files, 10))
+            return bool(format and format.folder_is_class)
+    return False
 
 
 def _splits_further_in(root: Path) -> dict[str, Split]:

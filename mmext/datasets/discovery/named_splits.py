@@ -111,7 +111,7 @@ def _by_names(listed: dict[str, int], word: str, found: Candidates) -> list[Spli
         labels = own or common or [place for place in found.labels if place.word in words]
     fitting = [one for one in labels if any(_may_label(one, place, found) for place in images)]
     spread = not any(names <= place.stems for place in images)
-    split = choose(images, fitting or labels, listed=spread)
+    split = choose(images, fitting or labels, all_parts=spread)
     return parts_of(split) if split else []
 
 

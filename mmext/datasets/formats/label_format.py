@@ -54,6 +54,7 @@ class LabelFormat:
         numbered_classes: A tag is an index into the data set's list of classes.
         lists_classes: Its files name the classes, so a ``classes.txt`` is not looked for.
         reserved_names: What its tool lists among the classes, but is no class of object.
+        folder_is_class: A folder's name gives the class, so folders side by side are one split.
         label_folder: The usual name of its folder beside ``images``; None if its tool keeps the
             files among the images.
         keeps: Which of ``'difficulty'``, ``'crowd'`` and ``'scores'`` it writes.
@@ -68,6 +69,7 @@ class LabelFormat:
     numbered_classes: ClassVar[bool] = False
     lists_classes: ClassVar[bool] = False
     reserved_names: ClassVar[tuple[str, ...]] = ()
+    folder_is_class: ClassVar[bool] = False
     label_folder: ClassVar[str | None] = "labels"
     keeps: ClassVar[tuple[str, ...]] = ()
 

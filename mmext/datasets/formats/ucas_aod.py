@@ -19,6 +19,7 @@ class UcasAod(LabelFormat):
     """The class is the folder's name, as ``CAR``. Copies that merge the folders put it first."""
 
     suffixes = (".txt",)
+    folder_is_class = True
 
     def recognise(self, sample: FileSample) -> int:
         votes = sum(map(_has_upright_box, sample.rows))
