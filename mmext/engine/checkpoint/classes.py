@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import mmengine
-from mmengine.logging import print_log
+from mmengine.logging import MMLogger
 from torch import Tensor, nn
 
 from mmext.datasets.labels import class_key
 from mmext.datasets.messages import warn
 from mmext.utils import UserError
+from mmext.utils.progress import NOTICE
 from mmext.utils.text import format_names
 
 from ..config import dicts_in
@@ -74,7 +75,8 @@ def match_classes(
         if unclear := _move_rows(checkpoint, model, settings, labels, purpose):
             warn(f"{_orders(old, new)} {unclear}")
             return
-        print_log("The checkpoint's classes are matched to the data set's by name.", "current")
+        note = "The checkpoint's classes are matched to the data set's by name."
+        MMLogger.get_current_instance().info(note, extra=NOTICE)
         outcome = "The others are matched by name."
     elif purpose == "fine-tuning" and len(old) != len(new):
         outcome = "No class is in both, so none is matched."
