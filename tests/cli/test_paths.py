@@ -29,6 +29,8 @@ MISTAKES = {
     "check-data . --write-config file/mine.py": "Name another with --write-config",
     "split . absent --out tiles": "nothing at absent",
     "split . --out file": "Name another with --out",
+    "convert absent --to dota --out new": "nothing at absent",
+    "convert . --to dota --out file": "Name another with --out",
     "report . absent": "nothing at absent",
     "replay absent.pt": "nothing at absent.pt",
     "benchmark --out file": "Name another with --out",

@@ -4,7 +4,7 @@ import argparse
 
 from mmext import apis
 
-from .. import flags
+from .. import flags, paths
 
 SUMMARY = "write a data set again, with its labels in another format"
 
@@ -23,4 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    paths.require_input(args.folder, "Name the folder that holds the images and labels.")
+    paths.require_folder_output(args.out, "--out")
     print(apis.convert(**flags.keywords(args)))
