@@ -8,6 +8,7 @@ from importlib import import_module
 
 from mmext import __version__
 from mmext.engine.errors import user_message
+from mmext.utils.files import full_disk
 from mmext.utils.signals import Terminated, interruption, on_sigterm, raise_terminated
 
 from . import commands
@@ -27,14 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         with on_sigterm(raise_terminated):
             args.run(args)
     except (Exception, KeyboardInterrupt) as error:
-        if (stop := interruption(error)) is not None:
+        stop, message = interruption(error), user_message(error)
+        # After a signal, only a failure to save the work is news.
+        if message is not None and (stop is None or full_disk(error)):
+            print(f"mmext {args.command}: error: {message}", file=sys.stderr)
+        if stop is not None:
             note = f". {stop}" if stop.args else ""
             print(f"mmext {args.command}: interrupted{note}", file=sys.stderr)
             return 143 if isinstance(stop, Terminated) else 130
-        message = user_message(error)
         if message is None:
             raise
-        print(f"mmext {args.command}: error: {message}", file=sys.stderr)
         return 1
     return 0
 

@@ -16,6 +16,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike
 from mmext.utils.progress import ImageProgress
+from mmext.utils.signals import uninterrupted
 
 from .detector import Detector
 from .picture import detection_picture
@@ -117,10 +118,17 @@ def detect(
             grid = detector.tiles(image.size)
             tiles = 1 if grid is None else len(grid)
             done = ImageResult(path, name, image.size, tiles, detector(image, bar.tiles))
-            if folder:
-                drawn = (image, done.detections, detector.classes, picture_size)
-                folder.add(done, detection_picture(*drawn) if picture_size else None, on_map)
-        result.images.append(done)
+            drawn = (image, done.detections, detector.classes, picture_size)
+            picture = detection_picture(*drawn) if folder and picture_size else None
+        if folder:
+            with uninterrupted():  # An image's files and its scores go together.
+                if not result.images:
+                    folder.supersede(result, settings)
+                folder.add(done, picture, on_map)
+                result.images.append(done)
+            folder.save_progress(result, settings)
+        else:
+            result.images.append(done)
         count, renamed = len(done.detections.boxes), "" if name == path.stem else f", as {name}"
         return f"{path}: {image.summary(tiles)}, {count} object(s){renamed}{note}"
 
@@ -138,7 +146,8 @@ def detect(
         complete = True
     finally:
         if folder and (complete or result.images):
-            folder.finish(result, settings, complete=complete)
+            with uninterrupted():
+                folder.finish(result, settings, complete=complete)
     if 0 < detector.best_score < score_thr:
         warn(
             f"The best score was {detector.best_score:.3f}, below --score-thr {score_thr:g}. "

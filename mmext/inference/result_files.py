@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from mmext.datasets.formats.registry import get_format
 from mmext.datasets.formats.writing import LabelWriter
 from mmext.datasets.io.image_files import write_image, writing_to
 from mmext.evaluation import Detections, write_submission
+from mmext.evaluation.submission import submission_names
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, atomic_write
 from mmext.utils.files import make_writable_folder
@@ -27,6 +30,8 @@ FORMAT_VERSION = 1
 _FORMAT = "mmext-detections"
 # A line for each label file and picture that was written. The number is the format's version.
 _CHECKSUMS = ".checksums-1"
+# The index is written anew between images, as long as that takes at most this share of the time.
+_INDEX_TIME_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,8 @@ class DetectionFolder:
         self._writers = self._label_writers(())
         self._pictures, self._labels = path / "pictures", path / "dota"
         self._tasks = path / "Task1"
-        self._index = path / "detections.json"
+        self._index, self._earlier = path / "detections.json", path / "detections.earlier.json"
+        self._index_due = 0.0
 
     def check_overwrites(self, inputs: Iterable[Path], names: Sequence[str]) -> None:
         """Raise :class:`UserError` if results of these names could replace a file of the user's."""
@@ -133,6 +139,23 @@ class DetectionFolder:
             with writing_to(self.path):
                 self._write_index(result, {**settings, "complete": False})
 
+    def supersede(self, result: DetectResult, settings: dict[str, Any]) -> None:
+        """Before the first image is added: no earlier result may pass for this one from now on."""
+        with writing_to(self.path):
+            if _index_has(self._index, b'"complete": true'):
+                with atomic_write(self._earlier) as partial:
+                    shutil.copyfile(self._index, partial)
+            self._write_index(result, {**settings, "complete": False})
+            for name in submission_names(result.classes):
+                (self._tasks / name).unlink(missing_ok=True)
+
+    def save_progress(self, result: DetectResult, settings: dict[str, Any]) -> None:
+        """Keep the scores so far from a kill or a full disk, if that is cheap enough by now."""
+        if (start := time.monotonic()) >= self._index_due:
+            with writing_to(self.path):
+                self._write_index(result, {**settings, "complete": False})
+            self._index_due = start + (time.monotonic() - start) / _INDEX_TIME_SHARE
+
     def add(self, result: ImageResult, picture: np.ndarray | None, on_map: bool) -> None:
         """Write one image's labels and picture, and its GeoJSON if it is ``on_map``."""
         found = result.detections
@@ -148,13 +171,15 @@ class DetectionFolder:
                     write_image(partial, picture)
 
     def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
-        """Write the files that cover all images."""
+        """Write the files that cover all images. The index, which vouches for them, is last."""
+        named = [(image.name, image.detections) for image in result.images]
         with writing_to(self.path):
             for writer in self._writers.values():
                 writer.finish()
+            write_submission(self._tasks, named, result.classes)
             self._write_index(result, {**settings, "complete": complete})
-        named = [(image.name, image.detections) for image in result.images]
-        write_submission(self._tasks, named, result.classes)
+            if complete:
+                self._earlier.unlink(missing_ok=True)
 
     def _label_writers(self, classes: Sequence[str]) -> dict[str, LabelWriter]:
         write = self._write_with_checksum
@@ -191,9 +216,14 @@ class DetectionFolder:
 
 def _is_output_folder(folder: Path) -> bool:
     """Whether ``mmext detect`` has written to this folder."""
+    return _index_has(folder / "detections.json", f'"{_FORMAT}"'.encode(), within=64)
+
+
+def _index_has(index: Path, text: bytes, within: int = 1 << 16) -> bool:
+    """Look at the head of an index, which has its settings. The rest can take gigabytes."""
     try:
-        with (folder / "detections.json").open("rb") as file:
-            return f'"{_FORMAT}"'.encode() in file.read(64)
+        with index.open("rb") as file:
+            return text in file.read(within)
     except OSError:
         return False
 

@@ -1,5 +1,6 @@
 """How any command ends on Ctrl-C and on SIGTERM."""
 
+import errno
 import multiprocessing
 import signal
 import time
@@ -49,6 +50,15 @@ def test_ctrl_c_while_mmengine_formats_a_config(command, monkeypatch, capsys):
     monkeypatch.setattr(config_module, "FormatCode", interrupt)
     assert command(lambda: Config({"interrupted": True}).pretty_text) == 130
     assert capsys.readouterr().err == "mmext report: interrupted\n"
+
+
+def test_a_full_disk_is_one_line(command, capsys):
+    def body():
+        raise OSError(errno.ENOSPC, "No space left on device", "report.html")
+
+    assert command(body) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("mmext report: error: There is no room to write report.html: No space")
 
 
 def _wait(started):

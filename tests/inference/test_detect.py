@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from mmext.cli.main import main
 from mmext.datasets import read_dota_labels
 from mmext.datasets.io.image_files import distinct_names
 from mmext.engine.config import scope_of
+from mmext.inference import result_files
 from mmext.inference.detector import Tiling
 from mmext.ops import box_iou_rotated
 from mmext.utils import UserError
@@ -157,6 +159,36 @@ def test_an_interrupted_run_keeps_what_it_found(setup, tmp_path, monkeypatch):
     assert main(["detect", *setup(), "in", "--out", "out"]) == 130
     document = json.loads((tmp_path / "out/detections.json").read_text())
     assert (document["complete"], len(document["images"])) == (False, 1)
+
+
+@pytest.mark.parametrize("stage", ["forward", "picture"])
+def test_sigterm_over_an_earlier_result(setup, tmp_path, monkeypatch, stage):
+    for name in "abc":
+        scene((80, 60), path=f"in/{name}.png")
+    words = ["detect", *setup(), "in", "--out", "out"]
+    index, earlier = tmp_path / "out/detections.json", tmp_path / "out/detections.earlier.json"
+    assert main(words) == 0
+    first, as_after_a_kill = index.read_bytes(), []
+    owner, name = (BrightShapes, "forward") if stage == "forward" else (result_files, "write_image")
+    function = getattr(owner, name)
+
+    def terminated_at_the_second_image(*args, **kwargs):
+        as_after_a_kill.append(json.loads(index.read_text()))
+        if len(as_after_a_kill) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return function(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, terminated_at_the_second_image)
+        assert main(words) == 143
+    done = 1 if stage == "forward" else 2
+    for document, count in [(as_after_a_kill[1], 1), (json.loads(index.read_text()), done)]:
+        assert document["complete"] is False
+        assert [image["objects"][0]["score"] for image in document["images"]] == [0.75] * count
+    assert sum(len(path.read_text().splitlines()) for path in index.parent.glob("Task1/*")) == done
+    assert earlier.read_bytes() == first
+    assert main(words) == 0
+    assert (index.read_bytes(), earlier.exists()) == (first, False)
 
 
 def test_equal_stems_get_names_of_their_own(tmp_path):
