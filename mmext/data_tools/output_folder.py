@@ -9,6 +9,7 @@ from pathlib import Path
 from mmext.datasets.io.image_files import writing_to
 from mmext.utils import UserError
 from mmext.utils.files import make_writable_folder
+from mmext.utils.signals import uninterrupted
 from mmext.utils.text import format_names
 
 
@@ -30,6 +31,8 @@ def staging_folder(folder: Path) -> Iterator[Path]:
     with writing_to(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as stage:
         yield Path(stage)
         # Move the images last. If this is killed, a folder without images is refused later,
-        # whereas one without labels would pass for unlabelled data.
-        for entry in sorted(Path(stage).iterdir(), key=lambda path: path.name == "images"):
-            entry.rename(folder / entry.name)
+        # whereas one without labels would pass for unlabelled data. Likewise the training split.
+        entries = sorted(Path(stage).iterdir(), key=lambda path: path.name in ("images", "train"))
+        with uninterrupted():
+            for entry in entries:
+                entry.rename(folder / entry.name)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from mmengine.dist import is_distributed
+from mmengine.dist import barrier, is_distributed
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
@@ -37,6 +37,7 @@ def checkpoint_on_sigterm(runner: Runner) -> Iterator[None]:
         savers = [saver for saver in runner.hooks if isinstance(saver, CheckpointHook)]
         if savers and hook.unsaved is not None:
             savers[0]._save_interim(runner, hook.unsaved)
+            barrier()  # A launcher kills the rest when one rank ends.
     if hook.requested:
         raise Terminated(where_to_resume(runner.work_dir))
 

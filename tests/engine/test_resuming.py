@@ -61,7 +61,7 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_config, tmp_path, options, sta
         assert weights(resumed) == weights(unbroken), start
         assert scores(resumed) == scores(unbroken), start
         assert resumed.iter == unbroken.iter
-        for false_alarm in (DRIFT, "iterations is lost", "and ignores", "length went"):
+        for false_alarm in (DRIFT, "iterations is lost", "and ignores", "schedule follows"):
             assert false_alarm not in read_log(resumed)
 
 

@@ -35,6 +35,10 @@ class ResumedSchedule:
         self._earlier: list[Length] = list(info.get(_EARLIER_LENGTHS, ()))
         # Without a length or the schedulers' state, there is nothing to compare them with.
         self._comparable = all(self._old) and "param_schedulers" in checkpoint
+        built = (one for ones in _lists(runner.param_schedulers or []) for one in ones)
+        self._keys = [set(one.state_dict()) for one in built] if self._asked else None
+        saved = _lists(checkpoint.get("param_schedulers", []))
+        self._saved_keys = [{*state, "anneal_func"} for states in saved for state in states]
 
     def reconcile(self) -> None:
         """Follow the config's length, and warn of its settings that the run does not follow."""
@@ -43,10 +47,17 @@ class ResumedSchedule:
         if self._comparable and runner.cfg.get("param_scheduler"):
             new = (runner.max_epochs, runner.max_iters)
             unit = int(isinstance(runner.train_loop, IterBasedTrainLoop))
-            if new[unit] == self._old[unit]:
+            change = f"from {self._old[unit]} to {new[unit]} {('epochs', 'iterations')[unit]}"
+            if new[unit] == self._old[unit] and self._same_schedulers():
                 ignored.update(self._ignored_by_schedulers(new))
+            elif new[unit] == self._old[unit]:
+                self._follow(
+                    new, "param_scheduler has other entries, and the schedule follows them"
+                )
+            elif (done := (runner.epoch, runner.iter)[unit]) < new[unit]:
+                self._follow(new, f"The run's length went {change}, and the schedule follows it")
             else:
-                self._follow(new, unit)
+                runner.logger.warning(f"The run's length went {change}, but {done} are done.")
         if ignored:
             listed = "; ".join(f"{key}={a} (kept: {b})" for key, (a, b) in ignored.items())
             runner.logger.warning(
@@ -54,6 +65,15 @@ class ResumedSchedule:
                 "To train these weights with new settings, pass --cfg-options "
                 "load_from=CHECKPOINT in place of --resume."
             )
+
+    def _same_schedulers(self) -> bool:
+        """MMEngine gives out the saved states by place, whatever the schedulers' types."""
+        if self._keys is None:  # A script has called resume() before the schedulers were built.
+            return True
+        pairs = zip(self._keys, self._saved_keys, strict=False)
+        return len(self._keys) == len(self._saved_keys) and all(
+            own <= saved for own, saved in pairs
+        )
 
     def _ignored_by_optimizer(self) -> Iterator[tuple[str, tuple[Any, Any]]]:
         named = (self._runner.cfg.get("optim_wrapper") or {}).get("optimizer") or ()
@@ -75,14 +95,8 @@ class ResumedSchedule:
                     if _differ(asked[key], kept[key]):
                         yield f"param_scheduler.{place}.{key}", (asked[key], kept[key])
 
-    def _follow(self, new: Length, unit: int) -> None:
+    def _follow(self, new: Length, reason: str) -> None:
         runner, config = self._runner, self._runner.cfg.param_scheduler
-        change = f"{self._old[unit]} to {new[unit]} {('epochs', 'iterations')[unit]}"
-        if (done := (runner.epoch, runner.iter)[unit]) >= new[unit]:
-            runner.logger.warning(
-                f"The run's length went from {change}, but {done} are done. None is left."
-            )
-            return
         lengths = [*self._earlier, self._old]
         built, values = _replay(runner, _fitted(config, lengths, new))
         if _keep_plateaus(built, runner.param_schedulers):
@@ -97,10 +111,8 @@ class ResumedSchedule:
         for running, wanted in zip(_lists(runner.param_schedulers), _lists(built), strict=True):
             running[:] = wanted
         runner.message_hub.update_info(_EARLIER_LENGTHS, [list(length) for length in lengths])
-        note = (
-            f"The run's length went from {change}, and the schedule follows the new length: the "
-            f"learning rate goes on at {_groups(runner)[-1]['lr']:.3g}, where it was {rate:.3g}."
-        )
+        now = _groups(runner)[-1]["lr"]
+        note = f"{reason}: the learning rate goes on at {now:.3g}, where it was {rate:.3g}."
         if any("milestones" in entry for entry in _entries(config)):
             note += " The milestones are the config's, and were not moved."
         runner.logger.info(note, extra=NOTICE)

@@ -98,6 +98,16 @@ def test_a_schedule_that_was_extended_by_hand_is_taken_as_it_is(toy_config, tmp_
     assert rates(longer, 4) == rates(train(toy_config, tmp_path, both), 4)
 
 
+@pytest.mark.parametrize("others", [[COSINE], [WARM_UP, COSINE]], ids=["a type", "an entry"])
+def test_other_schedulers_do_not_get_the_checkpoints_states(toy_config, tmp_path, others):
+    train(toy_config, tmp_path / "a", iterations(4, [WARM_UP]))
+    resumed = train(
+        toy_config, tmp_path / "b", iterations(4, others), resume=tmp_path / "a/iter_2.pth"
+    )
+    assert rates(resumed, 2) == rates(train(toy_config, tmp_path, iterations(4, others)), 2)
+    assert "param_scheduler has other entries" in read_log(resumed)
+
+
 def test_what_a_plateau_took_off_stays_off(toy_config, tmp_path):
     schedulers = [*toy.PLATEAU["param_scheduler"], COSINE]
     train(toy_config, tmp_path / "a", epochs(3, schedulers))
