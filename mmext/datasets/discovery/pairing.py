@@ -273,15 +273,17 @@ def _label_files(folder: Path, suffixes: Collection[str], recursive: bool) -> li
 
 def _suffixes(folder: Path, part: Split) -> Collection[str]:
     """Return the suffix of the folder's label files, or all suffixes if it has none."""
+    known, paths = label_suffixes(), list_folder(folder, "label", part.recursive)
+    if len(only := known.intersection(path.suffix.lower() for path in paths)) == 1:
+        return only
     images = {
         key_of(path, part.images)
         for path in list_folder(part.images, "image", part.recursive)
         if path.suffix.lower() in IMAGE_SUFFIXES
     }
-    known = label_suffixes()
     present: set[str] = set()
     paired: set[str] = set()
-    for path in list_folder(folder, "label", part.recursive):
+    for path in paths:
         if (suffix := path.suffix.lower()) in known and suffix not in paired:
             has_image = key_of(path, folder) in images
             if (has_image or suffix not in present) and _is_label_file(path, None):

@@ -112,6 +112,7 @@ def _read_image(file: LabelFile, image: Element) -> None:
         raise BadObject("the image has no name, or another has the same. Give it its file's name")
     size = stated_size(image.get("width"), image.get("height"))
     file.images[key] = LabelFile(file.path, stated_size=size, notes={"subset": subset})
+    _refuse_text(image)
     for shape in image:
         with file.at(shape.sourceline):
             _read_shape(file, shape, shape.get("label", ""), file.images[key])
@@ -119,6 +120,8 @@ def _read_image(file: LabelFile, image: Element) -> None:
 
 def _read_track(file: LabelFile, track: Element) -> None:
     """CVAT exports a shape for every frame, those between key frames too."""
+    with file.at(track.sourceline):
+        _refuse_text(track)
     for shape in track:
         with file.at(shape.sourceline):
             if shape.tag == "attribute" or parse_flag(shape.get("outside", ""), "outside"):
@@ -128,6 +131,12 @@ def _read_track(file: LabelFile, track: Element) -> None:
             image = file.image(f"frame_{int(frame[1]):06d}")
             image.stated_size = file.stated_size
             _read_shape(file, shape, track.get("label", ""), image)
+
+
+def _refuse_text(parent: Element) -> None:
+    """A shape that has lost its ``<`` is still well-formed XML."""
+    if text := "".join([parent.text or "", *(shape.tail or "" for shape in parent)]).strip():
+        raise BadObject(f"{quote(text)} is not a shape. Correct it, or delete it")
 
 
 def _read_shape(file: LabelFile, shape: Element, label: str, image: LabelFile) -> None:

@@ -30,8 +30,11 @@ class Icdar(LabelFormat):
     def recognise(self, sample: FileSample) -> int:
         text = sample.start
         has_prefix = sample.path.name.startswith(self.prefix) and CORNERS.match(text)
+        has_mark = _ILLEGIBLE in text and (
+            _ILLEGIBLE_LINE.search(text) or any(row[8:] == [_ILLEGIBLE] for row in sample.rows)
+        )
         # A file without either sign reads as DOTA with commas, so one with a sign outvotes many.
-        return 1000 * bool(has_prefix or (_ILLEGIBLE in text and _ILLEGIBLE_LINE.search(text)))
+        return 1000 * bool(has_prefix or has_mark)
 
     def read(self, file: LabelFile) -> None:
         read_rows(file, _parse)
@@ -41,9 +44,8 @@ class Icdar(LabelFormat):
 
 
 def _parse(fields: list[str], line: str, number: int) -> RawObject:
-    # The transcription may hold any separator. MLT puts the name of the script before it.
-    fields = [field.strip() for field in line.split(",")] if line.count(",") >= 7 else fields
     if len(fields) < 8:
         raise BadObject(f"expected ICDAR's '{_LAYOUT}', got {quote(line)}. Correct the line")
     corners = corner_fields(fields[:8], _LAYOUT)
-    return RawObject(corners, (CLASS,), number, crowd=fields[-1].strip('"') == _ILLEGIBLE)
+    # MLT puts the name of the script before the transcription.
+    return RawObject(corners, (CLASS,), number, crowd=fields[-1] == _ILLEGIBLE)

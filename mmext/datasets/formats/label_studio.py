@@ -50,7 +50,7 @@ class LabelStudio(LabelFormat):
         for position, task in enumerate(tasks, start=1):
             with file.at(f"task {position}"):
                 for annotation in _annotations(task):
-                    found.setdefault(_image_name(task), []).append((position, annotation))
+                    found.setdefault(_image_name(task, annotation), []).append((position, annotation))
         doubtful = []
         for name, annotations in found.items():
             marked = [one for one in annotations if one[1].get("ground_truth")] or annotations
@@ -107,10 +107,13 @@ def _date(annotation: dict[str, Any]) -> str:
     return str(annotation.get("updated_at") or annotation.get("created_at") or "")
 
 
-def _image_name(task: dict[str, Any]) -> str:
+def _image_name(task: dict[str, Any], annotation: dict[str, Any]) -> str:
     """Return the path in the task's URL, whose key the project's own config chooses."""
     data = task["data"] if isinstance(task.get("data"), dict) else task
-    for key in sorted(data, key=lambda key: key != "image"):
+    views = {str(region["to_name"]) for region in _regions(annotation) if "to_name" in region}
+    if len(views) > 1:
+        raise BadObject("the regions are on several images. Label each image in a task of its own")
+    for key in sorted(data, key=lambda key: (key not in views, key != "image")):
         if isinstance(data[key], str) and data[key].strip():
             place, _, query = text_field(data, key).partition("?")
             # Local storage gives /data/local-files/?d=PATH.
@@ -128,7 +131,9 @@ def _regions(annotation: dict[str, Any]) -> Iterator[dict[str, Any]]:
         results = [one for value in annotation.values() if type(value) is list for one in value]
     for one in filter(lambda one: isinstance(one, dict), results):
         region = one | one["value"] if isinstance(one.get("value"), dict) else one
-        if _labels_key(region) or not region.keys().isdisjoint((*_GEOMETRY, *_NO_BOX)):
+        # A span of text or sound has labels too.
+        is_labelled = _labels_key(region) and "start" not in region
+        if is_labelled or not region.keys().isdisjoint((*_GEOMETRY, *_NO_BOX, "original_width")):
             yield region
 
 

@@ -18,12 +18,20 @@ from .sample import FileSample
 _ENOUGH_LEAD = 100
 
 
+_Entries = tuple[tuple[str, type[LabelFormat]], ...]
+
+
+def _entries() -> _Entries:
+    """Return the registry's contents, as the key of caches that a new format must renew."""
+    return tuple(LABEL_FORMATS.module_dict.items())
+
+
 def _registered() -> dict[str, LabelFormat]:
-    return _instances(tuple(LABEL_FORMATS.module_dict.items()))
+    return _instances(_entries())
 
 
-@functools.lru_cache(maxsize=1)
-def _instances(entries: tuple[tuple[str, type[LabelFormat]], ...]) -> dict[str, LabelFormat]:
+@functools.cache
+def _instances(entries: _Entries) -> dict[str, LabelFormat]:
     formats = {key: kind() for key, kind in entries}
     for key, one in formats.items():
         one.name = vars(type(one)).get("name") or key
@@ -98,17 +106,23 @@ def format_of(path: Path) -> LabelFormat | None:
     Where any file with the suffix counts, as with ``.txt``, the result is only that suffix's
     fallback: :func:`sniff_format` tells those apart.
     """
-    suffix = path.suffix.lower()
-    candidates = [one for one in all_formats() if suffix in one.suffixes]
-    if not candidates:
+    candidates, blank = _candidates(_entries(), path.suffix.lower())
+    if not (candidates or blank):
         return None
-    sample, blank = FileSample(path), fallback_format(suffix)
-    if is_listing := is_sidecar(path.name):
-        candidates = [one for one in candidates if not one.per_image]
-    for one in sorted(candidates, key=lambda one: one.fallback):
-        if not (blank and one.per_image) and one.recognise(sample):
+    sample, is_listing = FileSample(path), is_sidecar(path.name)
+    for one in candidates:
+        if not (is_listing and one.per_image) and one.recognise(sample):
             return one
     return None if is_listing else blank
+
+
+@functools.cache
+def _candidates(entries: _Entries, suffix: str) -> tuple[list[LabelFormat], LabelFormat | None]:
+    """Return the formats to ask of a file, in turn, and the one that takes it otherwise."""
+    blank = fallback_format(suffix)
+    formats = [one for one in all_formats() if suffix in one.suffixes]
+    asked = (one for one in formats if not (blank and one.per_image))
+    return sorted(asked, key=lambda one: one.fallback), blank
 
 
 def sniff_format(paths: Iterable[Path], per_image: bool = True) -> LabelFormat | None:

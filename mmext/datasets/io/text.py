@@ -68,5 +68,7 @@ def read_lines(path: Path) -> list[str]:
 
 def normalize_unicode(text: str) -> str:
     """Return ``text`` stripped and in NFKC, so that full-width digits and the like are ASCII."""
+    if text.isascii() and "\x1a" not in text:
+        return text.strip()
     text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
     return text.replace("\N{MINUS SIGN}", "-").strip()

@@ -8,6 +8,7 @@ import pytest
 
 from mmext.datasets import find_splits, read_split
 from mmext.utils import UserError
+from tests.datasets.formats.tool_files import CORNERS, WITH_ANGLE, with_corners
 from tests.datasets.label_files import CLASSES, SUFFIXES, coco, label_text, write
 
 ROUNDS = int(os.environ.get("MMEXT_FUZZ_ROUNDS", 100))
@@ -49,6 +50,12 @@ FOLDERS = {
     "classes.txt": LISTED | YOLO,
     "image list": {"train.txt": "# all of them\n./images/a.png\n\n", **LISTED, **YOLO},
 }
+TOOLS = {
+    kind: files
+    for kind, files in (with_corners(CORNERS) | WITH_ANGLE).items()
+    if kind not in FOLDERS
+}
+FOLDERS |= TOOLS
 
 
 @pytest.mark.parametrize("kind", FOLDERS)
@@ -60,13 +67,14 @@ def test_damaged_labels_give_every_object_or_a_message(tmp_path, kind):
     name, text = next(iter(FOLDERS[kind].items()))
     clean = read()
     assert clean.problems == []
+    classes = clean.classes if kind in TOOLS else CLASSES
     rng = np.random.default_rng(0)
     outcomes = set()
     for round in range(ROUNDS):
         data, cut = mutate(text.encode(), rng)
         write(tmp_path, {name: data})
         try:
-            found = read(classes=CLASSES if round % 2 else None)
+            found = read(classes=classes if round % 2 else None)
             messages = [str(problem) for problem in found.problems]
         except UserError as error:
             found, messages = None, [str(error)]

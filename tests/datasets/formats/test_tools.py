@@ -181,6 +181,7 @@ def test_label_studio_regions(read):
         *(files.STUDIO_BOX | more for more in ({}, {"labels": ["sign"]}, {"text": ["Exit"]})),
         *(upright | more for more in ({}, {"choices": ["tug"]})),
         {"choices": ["night"]},
+        {"start": 0, "end": 4, "labels": ["word"]},
         {"x": 1, "y": 2, "width": 0.3, "keypointlabels": ["bow"]},
     ]
     found = read({"export.json": json.dumps([files.studio_task(*values)])})
@@ -272,12 +273,14 @@ def test_icdar_words(read):
         f"{start},{word}\n" for word in ("a;b", '"', "7", "", "Pier", "Zoo", "x y", "St")
     )
     assert "format='icdar'" in str(read({"a.txt": words}).warnings)
-    found = read({"b.txt": f"\ufeff{start},Latin,###\n{start},###"}, ["a.png", "b.png"])
+    assert read({"a.txt": f"{BOX} Pier\r{BOX} ###"}).classes == ("text",)
+    found = read({"a.txt": words, "b.txt": f"\ufeff{start},Latin,###\n{start},###"}, ["a.png", "b.png"])
     assert (found.format, found.classes) == ("icdar", ("text",))
     assert_corners(found, *[UPRIGHT] * 10)
     assert [one.labels.crowd.tolist() for one in found.images] == [[False] * 8, [True] * 2]
 
 
+TWO_VIEWS = [SHIP | {"to_name": side} for side in ("left", "right")]
 BROKEN = [
     ("a.json", labelme({"points": [[1, 2], [3, 4]]}), "shape 1: a polygon needs"),
     ("a.json", labelme({"points": [1, 2, 3, 4, 5, 6]}), "shape 1: points is not a list of [x, y]"),
@@ -295,6 +298,7 @@ BROKEN = [
     ("all.xml", cvat(cvat_image(f"<box {files.CVAT_BOX}/>")), "line 6: <box> has no label"),
     ("all.json", json.dumps([files.studio_task(files.STUDIO_BOX)]), "task 1, region 1: the region"),
     ("all.json", coco([{"bbox": [0.1] * 4, "bbox_mode": 2}]), "annotation 1 (id 0): bbox has 4"),
+    ("all.json", json.dumps([files.studio_task(*TWO_VIEWS)]), "task 1: the regions are on several"),
     ("a.txt", "0 .5 .5 .2 .1 .3 .9", "line 1: expected 'class_index"),
     ("a.txt", "0 .5 .5 .2 .1 .4 .5 2 .6 .5 2", "line 1: that is a box with key points"),
 ]
