@@ -65,6 +65,7 @@ nav:
       - reference/commands.md
       - reference/checkpoints.md
       - reference/data.md
+      - reference/label_formats.md
       - reference/data_check.md
       - reference/convert.md
       - reference/tiling.md

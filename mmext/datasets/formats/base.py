@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,25 +118,22 @@ class LabelFile:
         """Record a :class:`BadObject` from the block; past ``MAX_ERRORS``, give the file up."""
         return _Place(self, place)
 
-    @contextmanager
-    def recording_errors(self) -> Iterator[None]:
+    def recording_errors(self) -> AbstractContextManager[None]:
         """Record a ``UserError`` from the block, which ends the reading of the file."""
-        try:
-            yield
-        except UserError as error:
-            self.problems.append(Problem("error", str(error)))
+        return _Whole(self)
 
     def scale(self, x_factor: float, y_factor: float) -> None:
         """Multiply all coordinates, as to turn fractions into pixels."""
         factors = itertools.cycle((x_factor, y_factor))
         self.objects = [
-            one._replace(corners=[value * next(factors) for value in one.corners])
+            RawObject(list(map(operator.mul, one.corners, factors)), *one[1:])
             for one in self.objects
         ]
 
     def corners(self) -> np.ndarray:
         """Return float64 ``[N, 4, 2]``."""
-        boxes = [four_corners(one.corners) for one in self.objects]
+        outlines = (one.corners for one in self.objects)
+        boxes = [one if len(one) == 8 else four_corners(one) for one in outlines]
         return np.array(boxes, np.float64).reshape(-1, 4, 2)
 
     def labels(self, find_class: FindClass) -> Labels:
@@ -151,7 +149,7 @@ class LabelFile:
                     rows.append((class_id, difficulty or one.difficulty, one.line, one.crowd))
                     kept.append(position)
         class_ids, difficulties, lines, crowd = np.array(rows, np.int64).reshape(-1, 4).T
-        corners = self.corners()[kept]
+        corners = self.corners() if len(kept) == len(self.objects) else self.corners()[kept]
         labels = Labels(corners, class_ids, difficulties, lines, crowd.astype(bool), self.unit)
         # Fractions overshoot 1 a little where an object is cut by the border.
         if not self.in_pixels and kept and np.abs(corners).max() < 1.5 and labels.has_area().any():
@@ -182,6 +180,18 @@ class _Place:
                 "is a label file of this format."
             ) from None
         return True
+
+
+class _Whole(AbstractContextManager[None]):
+    """:meth:`LabelFile.recording_errors`."""
+
+    def __init__(self, file: LabelFile) -> None:
+        self._file = file
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, UserError):
+            self._file.problems.append(Problem("error", str(error)))
+        return isinstance(error, UserError)
 
 
 def parse_coordinate(text: str, name: str, remedy: str = "Correct it") -> float:
@@ -263,8 +273,8 @@ def four_corners(outline: Sequence[float] | np.ndarray) -> Sequence[float]:
     # OpenCV works in float32, so the points are centred first to keep their precision.
     mean = points.mean(axis=0)
     points -= mean
-    centre, size, degrees = cv2.minAreaRect(points.astype(np.float32))
-    box = np.reshape(box_corners(*centre, *size, math.radians(degrees)), (4, 2))
+    (x, y), (width, height), degrees = cv2.minAreaRect(points.astype(np.float32))
+    box = np.array(box_corners(x, y, width, height, math.radians(degrees))).reshape(4, 2)
     if cv2.contourArea(points.astype(np.float32), oriented=True) < 0:
         box = box[::-1]
     first = np.linalg.norm(box - points[0], axis=1).argmin()

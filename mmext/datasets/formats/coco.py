@@ -57,7 +57,8 @@ class Coco(LabelFormat):
         return category_names(files())
 
     def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
-        entries, annotations = [], []
+        entries = []
+        annotations: list[dict[str, Any]] = []
         paths = [os.path.abspath(image.path) for image in images]
         root = os.path.commonpath(list(map(os.path.dirname, paths))) if paths else ""
         for key, image in enumerate(images, start=1):

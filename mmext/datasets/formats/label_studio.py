@@ -50,7 +50,9 @@ class LabelStudio(LabelFormat):
         for position, task in enumerate(tasks, start=1):
             with file.at(f"task {position}"):
                 for annotation in _annotations(task):
-                    found.setdefault(_image_name(task, annotation), []).append((position, annotation))
+                    found.setdefault(_image_name(task, annotation), []).append(
+                        (position, annotation)
+                    )
         doubtful = []
         for name, annotations in found.items():
             marked = [one for one in annotations if one[1].get("ground_truth")] or annotations
@@ -133,7 +135,8 @@ def _regions(annotation: dict[str, Any]) -> Iterator[dict[str, Any]]:
         region = one | one["value"] if isinstance(one.get("value"), dict) else one
         # A span of text or sound has labels too.
         is_labelled = _labels_key(region) and "start" not in region
-        if is_labelled or not region.keys().isdisjoint((*_GEOMETRY, *_NO_BOX, "original_width")):
+        is_shape = str(one.get("type")).lower().startswith(("rectangle", "polygon", "ellipse"))
+        if is_labelled or is_shape or not region.keys().isdisjoint((*_GEOMETRY, *_NO_BOX)):
             yield region
 
 

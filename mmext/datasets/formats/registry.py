@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from mmengine.utils import get_object_from_string
 
@@ -18,7 +19,7 @@ from .sample import FileSample
 _ENOUGH_LEAD = 100
 
 
-_Entries = tuple[tuple[str, type[LabelFormat]], ...]
+_Entries = tuple[tuple[str, Any], ...]
 
 
 def _entries() -> _Entries:

@@ -52,7 +52,8 @@ def _has_upright_box(fields: list[str]) -> bool:
     if len(texts) != _NUMBERS or not all(map(NUMBER.fullmatch, texts)):
         return False
     values = list(map(float, texts))
+    axes = zip((values[0:8:2], values[1:8:2]), values[9:11], values[11:], strict=True)
     return not are_fractions(values[1:]) and all(
         abs(sum(axis) / 4 - start - side / 2) < side / 2 < max(axis) - min(axis)
-        for axis, start, side in ((values[0:8:2], *values[9::2]), (values[1:8:2], *values[10::2]))
+        for axis, start, side in axes
     )

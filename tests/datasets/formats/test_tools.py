@@ -274,7 +274,9 @@ def test_icdar_words(read):
     )
     assert "format='icdar'" in str(read({"a.txt": words}).warnings)
     assert read({"a.txt": f"{BOX} Pier\r{BOX} ###"}).classes == ("text",)
-    found = read({"a.txt": words, "b.txt": f"\ufeff{start},Latin,###\n{start},###"}, ["a.png", "b.png"])
+    found = read(
+        {"a.txt": words, "b.txt": f"\ufeff{start},Latin,###\n{start},###"}, ["a.png", "b.png"]
+    )
     assert (found.format, found.classes) == ("icdar", ("text",))
     assert_corners(found, *[UPRIGHT] * 10)
     assert [one.labels.crowd.tolist() for one in found.images] == [[False] * 8, [True] * 2]

@@ -43,7 +43,8 @@ STUDIO_SIZE = {"original_width": SIZE[0], "original_height": SIZE[1]}
 
 
 def studio_task(*values, image="/data/upload/1/a.png", **more):
-    annotation = {"result": [{"value": value, **STUDIO_SIZE} for value in values], **more}
+    results = [{"value": value, "type": list(value)[-1], **STUDIO_SIZE} for value in values]
+    annotation = {"result": results, **more}
     return {"id": 1, "annotations": [annotation], "predictions": [], "data": {"image": image}}
 
 
