@@ -13,7 +13,7 @@ from mmext.datasets import LabelledImage, Split, find_splits, image_size, read_s
 from mmext.datasets.discovery.class_mapping import merge_class_lists
 from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.datasets.formats.label_format import ImageObjects
-from mmext.datasets.formats.registry import get_format
+from mmext.datasets.formats.registry import get_format, load_format
 from mmext.datasets.formats.writing import CLASS_LIST_NAME, LabelWriter, class_list_text
 from mmext.datasets.io.image_files import distinct_names
 from mmext.datasets.messages import warn
@@ -112,6 +112,7 @@ def convert(
             "outside it with --out."
         )
     require_empty(target, "files")
+    load_format(format)
     splits = find_splits(source)
     images, names = _read(source, splits, format, classes)
 

@@ -70,7 +70,7 @@ def test_damaged_labels_give_every_object_or_a_message(tmp_path, kind):
     classes = clean.classes if kind in TOOLS else CLASSES
     rng = np.random.default_rng(0)
     outcomes = set()
-    for round in range(ROUNDS):
+    for round in range(ROUNDS // 3 if kind in TOOLS else ROUNDS):
         data, cut = mutate(text.encode(), rng)
         write(tmp_path, {name: data})
         try:

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from mmext.apis import check_data, split
+from mmext.apis import check_data, convert, split
 from mmext.datasets import BadObject, LabelFormat, find_splits, read_split
 from mmext.registry import LABEL_FORMATS
 from mmext.utils import UserError
@@ -62,7 +62,7 @@ def test_a_registered_format_is_found(tmp_path):
     assert "line 4: a coordinate is 'nan'" in second
 
 
-@pytest.mark.parametrize("command", ["check-data", "split"])
+@pytest.mark.parametrize("command", ["check-data", "convert", "split"])
 def test_a_command_imports_a_format_by_its_path(tmp_path, monkeypatch, command):
     files = {
         f"data/{n}{end}": text
@@ -77,6 +77,9 @@ def test_a_command_imports_a_format_by_its_path(tmp_path, monkeypatch, command):
         assert split("data", "tiles", format="my_formats.Quads", progress=False).objects == 3
         with pytest.raises(UserError, match=r"Unknown label format 'my_formats\.Other'"):
             split("data", "more", format="my_formats.Other", progress=False)
+    elif command == "convert":
+        convert("data", "dota", "out", format="my_formats.Quads")
+        assert (tmp_path / "out/labelTxt/a.txt").read_text().endswith(" 30.00 tug 0\n")
     else:
         assert check_data("data", format="my_formats.Quads", write_config="model.py").passed
         assert "my_formats.Quads" in (tmp_path / "model.py").read_text()

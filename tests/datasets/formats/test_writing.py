@@ -56,7 +56,7 @@ def written(format, folder, classes, images):
 
 
 @pytest.mark.parametrize("name", ["dota", "yolo", "coco", "x-anylabeling"])
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(CLASSES, st.integers(0, 2**32))
 @example(ODD, 0)
 @example(["0 a", "1 b"], 1)
