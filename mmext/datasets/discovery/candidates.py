@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..formats.registry import format_of, image_stems
-from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_subfolder, list_folder, stem_of
+from ..formats.label_format import LabelFormat
+from ..formats.registry import all_formats, fallback_format, format_of, image_stems, label_suffixes
+from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_sidecar, is_subfolder, list_folder, stem_of
 from .image_lists import is_image_list
 from .splits import PART_FOLDERS, is_inner_folder, split_word
 
@@ -44,6 +45,10 @@ class Candidates:
         self.labels: list[Candidate] = []
         self.lists: list[Candidate] = []
         self._other_texts: list[Path] = []
+        # Most files are .txt, for which the suffix alone says that they are one image's labels.
+        shared = {suffix for one in all_formats() if not one.per_image for suffix in one.suffixes}
+        formats = {suffix: fallback_format(suffix) for suffix in label_suffixes() - shared}
+        self._one_kind = {suffix: format for suffix, format in formats.items() if format}
         self._scan(root, None, None, 0)
         self._settle_lists()
         # A COCO file is read before the files of the tool that exported it, as text files are.
@@ -59,7 +64,7 @@ class Candidates:
                 images.stems.add(stem_of(path))
             elif word is None and IMAGE_LIST.fullmatch(path.name):
                 self.lists.append(Candidate(path, split_word(path.name)))
-            elif format := format_of(path):
+            elif format := self._format_of(path, suffix):
                 if not format.per_image:
                     own = split_word(path.name) or word
                     self.labels.append(Candidate(path, own, is_export=format.fallback))
@@ -76,6 +81,11 @@ class Candidates:
         labels.stems = image_stems(labels.stems)
         self.images += [images] if images.stems else []
         self.labels += [labels] if labels.stems else []
+
+    def _format_of(self, path: Path, suffix: str) -> LabelFormat | None:
+        if suffix not in self._one_kind or is_sidecar(path.name):
+            return format_of(path)
+        return self._one_kind[suffix]
 
     def _settle_lists(self) -> None:
         """Tell lists from label files where the name alone does not."""

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,7 +15,7 @@ from ..io.text import read_lines
 
 def path_parts(written: str) -> tuple[str, ...]:
     """Return the names in a path that any system wrote."""
-    return tuple(part for part in re.split(r"[\\/]", written) if part not in ("", "."))
+    return tuple(part for part in written.replace("\\", "/").split("/") if part not in ("", "."))
 
 
 def common_start(paths: Iterable[Sequence[str]]) -> int:
@@ -62,8 +61,8 @@ class ImageIndex:
         folders = set()
         for image in images:
             self._by_stem[stem_of(image)].append(image)
-            folders.add(image.parent)
-        self._folder_names = {folder.name for folder in folders} if len(folders) > 1 else set()
+            folders.add(image.parts[:-1])
+        self._folder_names = {parts[-1] for parts in folders if parts and len(folders) > 1}
 
     def find(self, written: str, start: Path, suffix: str | None = None) -> list[Path]:
         """Return the images that fit a path best: just one, unless it is missing or unclear.

@@ -119,6 +119,9 @@ def _folder_parts(
     folder: Path, declared: Collection[Path], role: str, found: Candidates
 ) -> Iterator[Split]:
     """Yield the parts for a folder and its subfolders, but for those that are declared apart."""
+    if not next(os.walk(folder), ("", [], []))[1] and _has_images(folder):
+        yield _with_labels(folder, role, found)
+        return
     entries = list_folder(folder, "image", recursive=True)
     inner = {path.parent for path in entries if path.suffix.lower() in IMAGE_SUFFIXES}
     if inner - {folder}:
@@ -164,6 +167,8 @@ def _own_labels(folder: Path, recursive: bool, found: Candidates) -> Path | None
         beside = (path.name for path in list_folder(Path(*parts[:last]), "data"))
         for name in sorted(filter(LABEL_FOLDERS.fullmatch, beside), key="labels".__ne__):
             mirror = Path(*parts[:last], name, *parts[last + 1 :])
+            if any(place.path == mirror for place in found.labels):
+                return mirror
             if is_subfolder(mirror) and any(_label_files(mirror, recursive)):
                 return mirror
     # Where the folder was searched, other labels may be a better choice than those beside it.

@@ -16,7 +16,7 @@ from ..formats.registry import fallback_format, format_of, label_suffixes, sniff
 from ..formats.sample import FileSample
 from ..io.folders import IMAGE_SUFFIXES, find_files, is_sidecar, key_of, list_folder, stem_of
 from ..problems import Problem, errors_in
-from .image_lists import ImageIndex, is_image_list
+from .image_lists import ImageIndex, is_image_list, path_parts
 from .selection import select_images
 from .splits import Split, parts_of, sibling_labels
 
@@ -301,9 +301,9 @@ def _suffixes(folder: Path, part: Split) -> Collection[str]:
 
 def _locate(name: str, folder: Path, index: ImageIndex) -> list[Path]:
     """Find an image by a name that may be a path on the machine where it was labelled."""
-    written = PureWindowsPath(name)
-    if len(written.parts) > 1 and not written.anchor and ".." not in written.parts:
-        nested = folder.joinpath(*written.parts)
+    parts = path_parts(name)
+    if len(parts) > 1 and not PureWindowsPath(name).anchor and ".." not in parts:
+        nested = folder.joinpath(*parts)
         if os.path.isfile(nested):
             return [nested]
-    return index.find(name, folder, written.suffix.lower())
+    return index.find(name, folder, os.path.splitext(name)[1].lower())

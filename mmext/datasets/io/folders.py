@@ -69,13 +69,13 @@ def list_folder(folder: Path, kind: str, recursive: bool = False) -> list[Path]:
     if recursive:
         return list(_walk(folder, kind, frozenset()))
     try:
-        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+        names = os.listdir(folder)
     except OSError as error:
         raise UserError(
             f"Cannot open the {kind} folder {folder.absolute()} ({error.strerror}). "
             f"{WHERE_DATA_IS}."
         ) from None
-    return sorted(entries, key=lambda path: path.name)
+    return [folder / name for name in sorted(names) if not name.startswith(".")]
 
 
 def _walk(folder: Path, kind: str, above: frozenset[str]) -> Iterator[Path]:
