@@ -7,6 +7,7 @@ import torch
 from mmengine.structures import InstanceData
 
 from mmext.apis import check_data
+from mmext.datasets.io.tile_reader import TileReader
 from mmext.evaluation import Detections, GroundTruth
 from mmext.evaluation.error_report.pictures import draw_errors
 from mmext.evaluation.outcomes import MISSES
@@ -33,7 +34,8 @@ def installed(monkeypatch):
 
 
 def detect(classes, folder):
-    return detection_picture(BLACK.copy(), Detections(BOXES, LABELS, np.ones(2)), classes, 512)
+    found = Detections(BOXES, LABELS, np.ones(2))
+    return detection_picture(TileReader(BLACK.copy()), found, classes, 512)
 
 
 def errors(classes, folder):
