@@ -66,6 +66,7 @@ nav:
       - reference/checkpoints.md
       - reference/data.md
       - reference/label_formats.md
+      - reference/images.md
       - reference/data_check.md
       - reference/convert.md
       - reference/tiling.md

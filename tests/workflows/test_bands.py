@@ -13,7 +13,8 @@ from mmext import apis
 from mmext.cli.main import main
 from mmext.datasets import LoadImage, read_image
 from mmext.engine.bands import as_trained, require_fitting_bands
-from mmext.engine.config import parse_cfg_options, scope_of
+from mmext.engine.config import scope_of
+from mmext.engine.config_options import parse_cfg_options
 from mmext.export.check import check_export
 from mmext.export.preprocessing import export_input
 from mmext.export.s2anet import ExportableS2ANet
