@@ -1,45 +1,11 @@
 // Logits are copied to padded scratch, so that whole vectors cover them however few the classes.
-#include "common/vec.h"
+#include "common/series.h"
 #include "focal_loss/kernel.h"
 
 namespace mmext::focal {
 namespace {
 
 constexpr int64_t kChunk = 1024, kElementsPerThread = 1 << 13;
-
-// The C library has no portable vector forms. These are series, good to a few units in the last
-// place on the ranges that term() uses.
-template <typename T>
-struct Series {
-  using V = Vec<T>;
-  static constexpr bool kSingle = sizeof(T) == sizeof(float);
-
-  // A result too small to be a normal number is zero.
-  MMEXT_INLINE V exp(V x) {
-    using Bits = decltype(x < x);
-    constexpr int kFraction = kSingle ? 23 : 52, kBias = kSingle ? 127 : 1023;
-    constexpr T kLeast = kSingle ? -87 : -708;
-    // Adding this leaves a number's nearest integer, with the bias, in the sum's lowest bits.
-    constexpr T kRounder = T(3 * (int64_t(1) << (kFraction - 1)) + kBias);
-    // ln 2 in two parts. The first is short, so its multiples are exact.
-    constexpr T kHigh = 0.693145751953125, kLow = 1.42860682030941723212e-6;
-    const V bounded = greater(splat(kLeast), x), rounded = bounded * T(M_LOG2E) + kRounder;
-    const V n = rounded - kRounder, r = bounded - n * kHigh - n * kLow;
-    V sum = splat(T(1));
-#pragma GCC unroll 16
-    for (int k = kSingle ? 7 : 13; k > 0; --k) sum = 1 + sum * (r * (T(1) / k));
-    return x < kLeast ? V{} : sum * V((Bits(rounded) & (2 * kBias + 1)) << kFraction);
-  }
-
-  // Twice the inverse hyperbolic tangent of x / (2 + x).
-  MMEXT_INLINE V log1p(V x) {
-    const V s = x / (2 + x), square = s * s;
-    V sum = {};
-#pragma GCC unroll 17
-    for (int k = kSingle ? 13 : 33; k > 0; k -= 2) sum = T(2) / k + sum * square;
-    return sum * s;
-  }
-};
 
 template <typename T>
 void sigmoid_chunk(const Problem<T>& p, int64_t first) {

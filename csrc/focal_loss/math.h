@@ -3,9 +3,8 @@
 #pragma once
 
 #include <float.h>
-#include <math.h>
 
-#include "common/scalar.h"
+#include "common/libm.h"
 
 namespace mmext::focal {
 
@@ -22,15 +21,6 @@ struct Problem {
   const Sum<T>* grad_loss;
   int64_t grad_step;  // 1, or 0 if one number serves all
   T* grad_input;
-};
-
-struct Libm {
-  MMEXT_INLINE float exp(float x) { return ::expf(x); }
-  MMEXT_INLINE double exp(double x) { return ::exp(x); }
-  MMEXT_INLINE float log(float x) { return ::logf(x); }
-  MMEXT_INLINE double log(double x) { return ::log(x); }
-  MMEXT_INLINE float log1p(float x) { return ::log1pf(x); }
-  MMEXT_INLINE double log1p(double x) { return ::log1p(x); }
 };
 
 // That function, or its slope. V is a number or a vector. Math::exp gets no positive number, and

@@ -361,6 +361,30 @@ def _losses() -> Iterator[Workload]:
         )
 
 
+def loss_inputs(draw: Draw, positives: int, rows: int) -> Args:
+    """Predictions near their targets, and weights that are 0 for all rows but the positives."""
+    target = _boxes(draw, rows, 1024, 16, 96)
+    weight = draw.uniform(0.1, 1, rows) * (draw.normal(rows).argsort(stable=True) < positives)
+    return _jittered(draw, target), target, weight
+
+
+def assignment_inputs(draw: Draw, images: int, objects: int, image: int) -> Args:
+    """A dense head's points, logits and boxes, and each image's objects and labels."""
+    anchors = _anchors(draw, image).repeat(images, 1, 1)
+    logits = draw.normal(*anchors.shape[:2], 15) - 4
+    boxes = _boxes(draw, images * objects, image, 8, 128).view(images, objects, 5)
+    labels = draw.integers(15, images, objects)
+    return anchors[..., :2].contiguous(), logits, _jittered(draw, anchors), boxes, labels
+
+
+def _gaussians() -> Iterator[Workload]:
+    shapes = (16, 64), (5200, 43648), (52000, 436480)
+    fields: dict[str, Any] = {"passes": _FORWARD_AND_BOTH, "leaves": (0,), "cheap_reference": True}
+    yield from _sized("gaussian_box_loss", "{} of {} rows", loss_inputs, *shapes, **fields)
+    sizes = (2, 4, 128), (2, 200, 1024), (2, 2000, 1024)
+    yield from _sized("task_aligned_assign", "{} x {} objects, {} px", assignment_inputs, *sizes)
+
+
 def _priors() -> Iterator[Workload]:
     sizes = (21.0, 45.0, 99.0, 153.0, 207.0, 261.0, 315.0)
     levels = ((38, 8.0), (19, 16.0), (10, 32.0), (5, 64.0), (3, 100.0), (1, 300.0))
@@ -394,6 +418,7 @@ def workloads() -> list[Workload]:
     groups = (_filter_rotation, _overlaps, _suppression, _convolutions, _sampling, _priors)
     specs = ops.registered_ops()
     names = {spec.name for spec in specs}
-    known = [w for group in (*groups, _polygons, _losses) for w in group() if w.operator in names]
+    every = (w for group in (*groups, _polygons, _losses, _gaussians) for w in group())
+    known = [workload for workload in every if workload.operator in names]
     covered = {workload.operator for workload in known}
     return known + [_sample(spec) for spec in specs if spec.name not in covered]

@@ -1,4 +1,4 @@
-"""Layers, task modules, backbones, heads and detectors. Importing the package registers them."""
+"""Layers, losses, task modules, backbones, heads and detectors. Importing them registers them."""
 
 # ruff: noqa: E402
 from typing import TYPE_CHECKING
@@ -30,6 +30,7 @@ from .layers import (
     PaddedConvTranspose3d,
     RotationInvariantPooling,
 )
+from .losses import GDLoss, ProbIoULoss, RotatedIoULoss
 from .multiband import MultibandDataPreprocessor
 from .pretrained import Pretrained
 from .roi_extractors import ORRoIExtractor, RoIExtractor
@@ -41,6 +42,7 @@ from .task_modules import (
     RBbox2HBboxOverlaps2D,
     RBboxOverlaps2D,
     RotatedAnchorGenerator,
+    TaskAlignedRotatedAssigner,
 )
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ __all__ = [
     "AlignConv",
     "DeltaXYWHTRBBoxCoder",
     "ExportableS2ANet",
+    "GDLoss",
     "MaxIoUAssigner",
     "MidpointOffsetCoder",
     "MultibandDataPreprocessor",
@@ -65,18 +68,21 @@ __all__ = [
     "PaddedConvTranspose3d",
     "Pretrained",
     "PriorBoxGenerator",
+    "ProbIoULoss",
     "RBbox2HBboxOverlaps2D",
     "RBboxOverlaps2D",
     "ResNet",
     "RoIExtractor",
     "RotatedAnchorGenerator",
     "RotatedBBoxHead",
+    "RotatedIoULoss",
     "RotationInvariantPooling",
     "S2AHead",
     "S2ANet",
     "S2ARefineHead",
     "SSDHead",
     "StandardRoIHead",
+    "TaskAlignedRotatedAssigner",
 ]
 
 

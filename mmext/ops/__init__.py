@@ -14,6 +14,7 @@ from .deform_conv import deform_conv2d, modulated_deform_conv2d
 from .deform_conv_modules import DeformConv2d, ModulatedDeformConv2d
 from .diff_iou_rotated import diff_iou_rotated_2d
 from .focal_loss import sigmoid_focal_loss, softmax_focal_loss
+from .gaussian_box_loss import gaussian_box_loss
 from .max_iou_assign import max_iou_assign
 from .multilevel_roi import multilevel_roi_extract
 from .nms import batched_nms, nms, nms_quadri, nms_rotated
@@ -27,6 +28,7 @@ from .runtime.library import instruction_set, instruction_sets, use_instruction_
 from .runtime.registry import register_op, registered_ops
 from .soft_nms import soft_nms
 from .spec import Cost, OpSpec
+from .task_aligned_assign import task_aligned_assign
 
 __all__ = [
     "Cost",
@@ -46,6 +48,7 @@ __all__ = [
     "convex_iou",
     "deform_conv2d",
     "diff_iou_rotated_2d",
+    "gaussian_box_loss",
     "instruction_set",
     "instruction_sets",
     "max_iou_assign",
@@ -69,5 +72,6 @@ __all__ = [
     "sigmoid_focal_loss",
     "soft_nms",
     "softmax_focal_loss",
+    "task_aligned_assign",
     "use_instruction_set",
 ]

@@ -6,6 +6,7 @@ from .max_iou_assigner import MaxIoUAssigner
 from .midpoint_offset_coder import MidpointOffsetCoder
 from .prior_box_generator import PriorBoxGenerator
 from .rotated_anchor_generator import RotatedAnchorGenerator
+from .task_aligned_assigner import TaskAlignedRotatedAssigner
 
 __all__ = [
     "DeltaXYWHTRBBoxCoder",
@@ -15,4 +16,5 @@ __all__ = [
     "RBbox2HBboxOverlaps2D",
     "RBboxOverlaps2D",
     "RotatedAnchorGenerator",
+    "TaskAlignedRotatedAssigner",
 ]

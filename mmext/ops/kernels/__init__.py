@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     deform_conv,
     feature_align,
     focal_loss,
+    gaussian_box_loss,
     multilevel_roi,
     nms,
     polygons,
@@ -17,5 +18,6 @@ from . import (  # noqa: F401
     roi_align,
     roi_pool,
     soft_nms,
+    task_aligned_assign,
     winograd,
 )

@@ -16,6 +16,22 @@ _ASSIGN = Entry("max_iou_assign")
 _THRESHOLDS = ("pos_iou_thr", "neg_iou_low", "neg_iou_high", "min_pos_iou")
 
 
+def first_objects(counts: Sequence[int], images: int) -> list[int]:
+    """Where each image's objects start among the batch's, and where the last's end."""
+    if len(counts) != images or min(counts, default=0) < 0:
+        raise bad_value("counts", f"the number of objects in each of {images} images", counts)
+    return [0, *itertools.accumulate(counts)]
+
+
+def checked_usable(usable: Tensor | None, images: int, count: int) -> Tensor | None:
+    if usable is None:
+        return None
+    expect_shape("usable", usable, (images, count))
+    if usable.dtype != torch.bool:
+        raise bad_type("usable", "bool", usable)
+    return usable.contiguous()
+
+
 @define(
     "max_iou_assign(Tensor anchors, Tensor objects, SymInt[] counts, Tensor? usable, "
     "float pos_iou_thr, float neg_iou_low, float neg_iou_high, float min_pos_iou, "
@@ -29,16 +45,10 @@ def assign(
         raise bad_value("anchors", "of shape [B, N, 4] or, if rotated, [B, N, 5]", shape)
     expect_floating("anchors", anchors)
     images, count, columns = shape
-    if len(counts) != images or min(counts, default=0) < 0:
-        raise bad_value("counts", f"the number of objects in each of {images} images", counts)
-    starts = [0, *itertools.accumulate(counts)]
+    starts = first_objects(counts, images)
     expect_shape("objects", objects, (starts[-1], columns), ", with the columns of anchors")
     expect_floating("objects", objects)
-    if usable is not None:
-        expect_shape("usable", usable, (images, count))
-        if usable.dtype != torch.bool:
-            raise bad_type("usable", "bool", usable)
-        usable = usable.contiguous()
+    usable = checked_usable(usable, images, count)
     for name, value in zip(_THRESHOLDS, rule, strict=False):
         if math.isnan(value):
             raise bad_value(name, "a number", value)

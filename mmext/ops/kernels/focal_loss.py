@@ -6,7 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..runtime.checks import INT32_MAX, bad_value, expect_floating, expect_integers, expect_shape
+from ..runtime.checks import (
+    INT32_MAX,
+    bad_value,
+    expect_floating,
+    expect_integers,
+    expect_not_negative,
+    expect_shape,
+)
 from ..runtime.dispatch import define
 from ..runtime.library import Entry, on_gpu
 from ..runtime.tensors import cast, compute_type, dense, new_tensor
@@ -36,8 +43,7 @@ def _run(
         expect_shape("weight", weight, (classes,), ", one for each class")
         expect_floating("weight", weight)
         weight = dense(weight, sum_type)
-    if not 0 <= gamma < math.inf:
-        raise bad_value("gamma", "finite, and 0 or more", gamma)
+    expect_not_negative("gamma", gamma)
     if not math.isfinite(alpha):
         raise bad_value("alpha", "finite", alpha)
 

@@ -74,6 +74,11 @@ def expect_positive(argument: str, value: float) -> None:
         raise bad_value(argument, "positive and finite", value)
 
 
+def expect_not_negative(argument: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise bad_value(argument, "finite, and 0 or more", value)
+
+
 def expect_choice(argument: str, value: str, *choices: str) -> None:
     if value not in choices:
         *first, last = map(repr, choices)
