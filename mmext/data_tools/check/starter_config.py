@@ -13,6 +13,7 @@ from mmext.datasets.io.stretch import ReadOptions
 from mmext.engine.bands import multiband_model
 from mmext.engine.config import load_config
 from mmext.engine.config_text import string_literal
+from mmext.utils.arguments import are_numbers
 
 from .imagery import choose_reading
 from .reader import DataReader
@@ -186,6 +187,6 @@ def _literal(value: Any) -> str:
     """Python source for a value, in which MMEngine finds no ``{{ }}`` to fill in."""
     if isinstance(value, Mapping):
         return f"dict({', '.join(f'{key}={_literal(item)}' for key, item in value.items())})"
-    if isinstance(value, list):
+    if isinstance(value, list) and not are_numbers(value):
         return "[\n" + "".join(f"{' ' * 12}{_literal(item)},\n" for item in value) + f"{' ' * 8}]"
     return string_literal(value) if isinstance(value, str) else repr(value)

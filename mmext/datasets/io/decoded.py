@@ -33,7 +33,7 @@ class DecodedSource:
 
     Args:
         path: The file's name.
-        file: That file, open at its start.
+        file: That file, open.
         with_alpha: Whether to keep an alpha channel, as band 4.
     """
 
@@ -128,6 +128,7 @@ def _parse_header(file: BinaryIO) -> tuple[tuple[int, int] | None, object]:
 
     ``Image.open`` will not do: it refuses large images by a setting that is global to the process.
     """
+    file.seek(0)
     start, size, orientation = file.read(16), None, None
     file.seek(0)
     Image.init()

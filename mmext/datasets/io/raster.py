@@ -25,7 +25,6 @@ from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
-from PIL import TiffImagePlugin
 
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
@@ -42,6 +41,7 @@ from .stretch import (
     swap_red_and_blue,
     to_uint8,
 )
+from .tiff_tags import read_tags
 
 if TYPE_CHECKING:
     from affine import Affine
@@ -72,10 +72,11 @@ def open_raster(path: PathLike, options: ReadOptions | None = None) -> Iterator[
     source: Source
     try:
         with open(path, "rb") as file:
-            if file.peek(4)[:4] in TiffImagePlugin.PREFIXES:
+            tags = read_tags(file)
+            if tags is not None and not tags.is_flipped_by_block:
                 from .tiff import TiffSource  # Those without TIFF need not wait for GDAL to load.
 
-                source = TiffSource(path, file)
+                source = TiffSource(path, tags)
             else:
                 source = DecodedSource(path, file, with_alpha=max(options.bands or [1]) > 3)
     except OSError as error:

@@ -4,18 +4,17 @@ import contextlib
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 import cv2
 import numpy as np
-from PIL import TiffImagePlugin as tiff
 from rasterio.enums import ColorInterp, MaskFlags
 
 from mmext.utils.files import PathLike
 
 from .gdal import gdal_calls, open_dataset
-from .orientation import ORIENTATION_TAG
 from .source import Window, chunks
+from .tiff_tags import TiffTags
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
@@ -25,12 +24,12 @@ class TiffSource:
 
     Args:
         path: The file's name.
-        file: That file, open at its start.
+        tags: Its tags.
     """
 
-    def __init__(self, path: PathLike, file: BinaryIO) -> None:
+    def __init__(self, path: PathLike, tags: TiffTags) -> None:
         self._path, self._open = path, contextlib.ExitStack()
-        self.orientation, self._is_raw_rgb = _read_tags(file)
+        self.orientation, self._is_raw_rgb = tags.orientation, tags.is_raw_rgb
         with gdal_calls(path, GTIFF_DIRECT_IO=self._is_raw_rgb):
             # Reading the coordinate system would take longer than reading a small tile.
             dataset = self._open.enter_context(open_dataset(path, GEOREF_SOURCES="NONE"))
@@ -149,32 +148,3 @@ class TiffSource:
 def _rows_and_columns(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
     left, top, right, bottom = window
     return (top, bottom), (left, right)
-
-
-def _read_tags(file: BinaryIO) -> tuple[object, bool]:
-    """Return what GDAL does not tell: the orientation, and whether the file is whole, raw RGB.
-
-    GDAL can copy such a file three times as fast as through its cache, but then misses a cut.
-    """
-    orientation, is_raw_rgb = None, False
-    # Pillow raises errors of many types. GDAL then decides whether the file is an image.
-    with contextlib.suppress(Exception):
-        start = file.read(16)
-        # Pillow knows BigTIFF's mark only in little-endian order.
-        header = b"II+\0" + start[4:] if b"+" in start[2:4] else start[:8]
-        tags = tiff.ImageFileDirectory_v2(header, prefix=start[:2])
-        file.seek(tags.next)
-        tags.load(file)
-        orientation = tags.get(ORIENTATION_TAG)
-        kind = (
-            tags[tiff.COMPRESSION],
-            tags[tiff.PHOTOMETRIC_INTERPRETATION],
-            tags[tiff.BITSPERSAMPLE],
-        )
-        if kind == (1, 2, (8, 8, 8)) and tags.get(tiff.PLANAR_CONFIGURATION, 1) == 1:
-            starts, lengths = tags[tiff.STRIPOFFSETS], tags[tiff.STRIPBYTECOUNTS]
-            is_whole = np.add(starts, lengths).max() <= file.seek(0, os.SEEK_END)
-            is_raw_rgb = (
-                is_whole and sum(lengths) == 3 * tags[tiff.IMAGEWIDTH] * tags[tiff.IMAGELENGTH]
-            )
-    return orientation, bool(is_raw_rgb)

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pytest
 import rasterio
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mmext.datasets import LoadImage, image_size, read_image
 from mmext.datasets.io import source
@@ -119,6 +119,17 @@ def test_other_colour_models_give_the_colours(tmp_path, mode):
     image.save(tmp_path / "a.tif")
     expected = np.array(image.convert("RGB"), int)[..., ::-1]
     assert np.abs(read_image(tmp_path / "a.tif") - expected).max() <= 2 * (mode == "YCbCr")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_every_orientation_of_a_file_of_many_strips(tmp_path, mode):
+    for orientation in range(1, 9):
+        image = Image.fromarray(RGB).convert(mode)
+        image.getexif()[274] = orientation
+        options = dict(exif=image.getexif(), compression="tiff_lzw", strip_size=1000)
+        image.save(tmp_path / "a.tif", **options)
+        expected = np.array(ImageOps.exif_transpose(image).convert("RGB"))[..., ::-1]
+        assert np.array_equal(read_image(tmp_path / "a.tif"), expected)
 
 
 def test_bands_that_are_tagged_with_their_colours(tmp_path):
