@@ -21,7 +21,7 @@ def write_scenes(folder: Path, count: int, seed: int) -> None:
     generate_scenes(folder, count, seed=seed, size=SIDE)
     rng = np.random.default_rng(seed)
     for path in sorted((folder / "images").iterdir()):
-        scene = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+        scene = np.asarray(cv2.imread(str(path), cv2.IMREAD_GRAYSCALE))
         noise = cv2.resize(rng.integers(0, 256, (8, 8, 3), np.uint8), (SIDE, SIDE))
         path.unlink()
         path.with_suffix(".tif").write_bytes(encode_tiff(np.dstack([noise, scene]) * np.uint16(16)))

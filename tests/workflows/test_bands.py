@@ -125,6 +125,11 @@ def test_the_check_reports_bands_and_ranges():
         type="mmext.LoadImage", value_range=(0, 9999)
     )
     assert "LoadImageFromFile misreads" in problems(type="LoadImageFromFile")
+    Path("other.py").write_text(
+        Path("mine.py").read_text().replace('"image"', '"image", bands=4', 1)
+    )
+    (problem,) = apis.check_data("other.py", cfg_options=TINY_MODEL).problems
+    assert "val is read with bands=None, and train with bands=(4,)" in problem.message
     assert "00.tif: has no band 5" in apis.check_data("data", bands=(5, 1, 2)).errors[0].message
 
 

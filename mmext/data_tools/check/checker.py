@@ -25,7 +25,7 @@ from mmext.utils.text import format_names
 from . import boxes, classes
 from .anchors import AnchorMatches, check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations
-from .imagery import unread_bands
+from .imagery import check_same_bands, unread_bands
 from .items import same_categories
 from .pipelines import TransformError
 from .problems import error, exception_text, warning
@@ -281,6 +281,7 @@ class _Checker:
                         first.classes, anns.classes, anns.name, same_ids=same
                     )
                     yield from boxes.check_same_scale(first, anns)
+                    yield from check_same_bands(anns.name, first.options, anns.options)
 
     def _check_anchors(self, model: nn.Module) -> None:
         reader, stage = self._reader, find_anchor_head(model)

@@ -156,3 +156,15 @@ def check_reading(
                     f"{name}: band {band} has values from {ends[0]:g} to {ends[1]:g}, which keep "
                     f"under 17 grey levels with value_range ({low:g}, {high:g}). Fit it to them.",
                 )
+
+
+def check_same_bands(
+    name: str, trained: ReadOptions | None, scored: ReadOptions | None
+) -> Iterator[Problem]:
+    """Warn of a scored split whose pipeline reads other bands than training does."""
+    if trained and scored and (trained.bands or (1, 2, 3)) != (scored.bands or (1, 2, 3)):
+        yield warning(
+            "bands",
+            f"{name} is read with bands={scored.bands}, and train with bands={trained.bands}. "
+            "Unless its images are of another kind, give each mmext.LoadImage the same.",
+        )

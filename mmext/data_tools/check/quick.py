@@ -19,6 +19,7 @@ from mmext.utils import UserError
 from . import boxes, classes
 from .anchors import check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations, evenly_spaced
+from .imagery import check_same_bands
 from .items import UnsupportedDataset, classes_of, labelled_images, same_categories
 from .missing_images import all_missing
 from .pipelines import custom_steps, has_class_name, reads_local_images
@@ -126,6 +127,7 @@ class _QuickCheck:
                 yield from boxes.check_transform_order(anns, training=False)
             if samples:
                 yield from boxes.check_same_scale(samples[0], anns)
+                yield from check_same_bands(anns.name, samples[0].options, anns.options)
 
         if (stage := find_anchor_head(model)) is None:
             self._skipped.append("anchors, as the model assigns no fixed ones by IoU")

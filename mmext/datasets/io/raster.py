@@ -192,7 +192,9 @@ class Raster:
         if transform is None:
             return None
         to_stored = self._orientation.matrix()
-        return type(transform)(*(np.reshape(transform, (3, 3)) @ to_stored).ravel()[:6].tolist())
+        return type(transform)(
+            *(np.reshape(tuple(transform), (3, 3)) @ to_stored).ravel()[:6].tolist()
+        )
 
     @property
     def crs(self) -> "CRS | None":

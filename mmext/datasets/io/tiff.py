@@ -139,9 +139,8 @@ class TiffSource:
             for window in chunks(self, (0, 0, *self.size)):
                 alpha = self._read_stored([self._dataset.count], window)
                 if shown := np.count_nonzero(alpha):
-                    return (
-                        2 * np.count_nonzero((alpha == 255) | (alpha == 2**self.bits - 1)) > shown
-                    )
+                    opaque = (alpha == 255) | (alpha == 2**self.bits - 1)
+                    return bool(2 * np.count_nonzero(opaque) > shown)
         return False
 
 
