@@ -32,7 +32,7 @@ _GROUNDS = np.array(
 
 
 def generate_scenes(
-    root: str | os.PathLike[str], count: int, *, seed: int, size: int = 192
+    root: str | os.PathLike[str], count: int, *, seed: int, size: int = 192, heading: bool = False
 ) -> None:
     """Write ``count`` scenes as ``root/images/scene_N.png`` and ``root/labelTxt/scene_N.txt``.
 
@@ -46,6 +46,8 @@ def generate_scenes(
         count: The number of scenes.
         seed: 0 or more. Give each split its own.
         size: The side of the square images, in pixels.
+        heading: List each object's corners from its front left, so that the labels hold the
+            heading of ships and trucks. A container's two ends look alike. The images are the same.
 
     Raises:
         UserError: ``count`` is below 1, ``seed`` below 0, or ``size`` below 96.
@@ -67,14 +69,14 @@ def generate_scenes(
         if re.fullmatch(r"scene_\d{5,}", path.stem):
             path.unlink()
     for index in range(count):
-        image, lines = _scene(np.random.default_rng([seed, index]), size)
+        image, lines = _scene(np.random.default_rng([seed, index]), size, heading)
         with atomic_write(images / f"scene_{index:05d}.png") as path:
             path.write_bytes(cv2.imencode(".png", image)[1].tobytes())
         with atomic_write(labels / f"scene_{index:05d}.txt") as path:
             path.write_text("".join(lines), encoding="utf-8")
 
 
-def _scene(rng: Generator, size: int) -> tuple[np.ndarray, list[str]]:
+def _scene(rng: Generator, size: int, heading: bool) -> tuple[np.ndarray, list[str]]:
     canvas = np.empty((size * _OVERSAMPLE, size * _OVERSAMPLE, 3), np.uint8)
     _draw_ground(canvas, rng, size)
     objects = list(_place_objects(rng, size))
@@ -83,9 +85,11 @@ def _scene(rng: Generator, size: int) -> tuple[np.ndarray, list[str]]:
         shadow = np.concatenate([box[:2] + sun, box[2:]])
         _fill(canvas, shadow, _HULL if name == "ship" else _SQUARE, (35, 35, 35))
     lines = []
+    # An object is drawn with its front to the right of its own frame.
+    outline = np.roll(_SQUARE, -1, axis=0) if heading else _SQUARE
     for name, box in objects:
         _PAINTERS[name](canvas, box, rng)
-        corners = " ".join(f"{value:.1f}" for value in _to_image(box, _SQUARE).flat)
+        corners = " ".join(f"{value:.1f}" for value in _to_image(box, outline).flat)
         lines.append(f"{corners} {name} 0\n")
 
     image = cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA)

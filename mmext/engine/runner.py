@@ -38,6 +38,7 @@ from .cpu_distributed import (
 )
 from .dist import unwrapped
 from .flexible_runner import FlexibleRunner
+from .heading import require_fitting_heading
 from .launcher import end_with_torchrun
 from .run_files import RunFiles
 from .subclassing import combine_subclasses
@@ -120,6 +121,7 @@ def open_runner(
     require_scope_package(cfg)
     require_valid_hooks(cfg)
     require_fitting_bands(cfg)
+    require_fitting_heading(cfg)
     make_work_dir(cfg.work_dir)
     notes = drop_worker_settings(cfg)
     asked, kept = (cfg.get("randomness") or {}).get("seed"), None

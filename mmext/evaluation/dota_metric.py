@@ -18,6 +18,7 @@ from mmext.utils import UserError, format_table
 from mmext.utils.arguments import Arguments
 
 from .average_precision import ClassScore, check_settings, iou_thresholds, mean_ap, score_detections
+from .heading_error import TOLERANCE, heading_errors, heading_metrics
 from .instances import Detections, GroundTruth
 from .submission import submission_names, write_submission
 from .tiles import locate_tile, merge_patches
@@ -42,6 +43,10 @@ class DOTAMetric(BaseMetric):
     and ``dota/<class>_AP50``, the last two for each threshold. A class without objects has no
     metric and is left out of the means. Detections and ground truth must both be in the original
     image's pixels. They may also both be horizontal, as ``(x1, y1, x2, y2)``.
+
+    A model with a heading also gets ``dota/heading_acc20``, the share of its hits at the first
+    threshold that point within 20 degrees of their object, and ``dota/heading_error``, their mean
+    error in degrees. Both are also given for each class that has a heading and a hit.
 
     Args:
         iou_thrs: One IoU threshold, several, or a range in steps of 0.05 such as ``'0.5:0.95'``.
@@ -121,7 +126,9 @@ class DOTAMetric(BaseMetric):
             submission_names(self._classes)
         for sample in data_samples:
             predicted = sample["pred_instances"]
-            found = Detections(*self._unpack(predicted), _to_numpy(predicted["scores"].float()))
+            scores = _to_numpy(predicted["scores"].float())
+            headed = tuple(predicted.get("heading_labels", ()))
+            found = Detections(*self._unpack(predicted), scores, headed)
             path = str(sample.get("img_path") or "")
             horizontal = _box_tensor(predicted).size(1) == 4
             image = EvalImage(self._name(sample), path, horizontal, found, self._truth(sample))
@@ -200,7 +207,8 @@ class DOTAMetric(BaseMetric):
         if not any(score.objects for score in scores[0]):
             warn("The labels have no object that counts, so the mAP is 0. Check ann_file.")
         columns = {f"AP{100 * thr:g}": row for thr, row in zip(self.iou_thrs, scores, strict=True)}
-        print_log("\n" + _table(self._classes, columns), logger="current")
+        errors = heading_errors(labelled, len(self._classes), self.iou_thrs[0])
+        print_log("\n" + _table(self._classes, columns, errors), logger="current")
         means = {key: mean_ap(row) for key, row in columns.items()}
         by_class = {
             f"{name}_{key}": score.ap
@@ -208,7 +216,10 @@ class DOTAMetric(BaseMetric):
             for name, score in zip(self._classes, row, strict=True)
             if score.objects
         }
-        return {"mAP": float(np.mean(list(means.values()))), **means, **by_class}
+        headings = heading_metrics(np.concatenate([[], *errors.values()]))
+        for label, part in errors.items():
+            by_class |= heading_metrics(part, f"{self._classes[label]}_")
+        return {"mAP": float(np.mean(list(means.values()))), **means, **headings, **by_class}
 
     def _write(self, out_dir: str, images: list[tuple[str, Detections]]) -> None:
         if self.merge_patches:
@@ -237,8 +248,12 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().copy()
 
 
-def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) -> str:
-    """Lay out a row per class. The recall is that at the first threshold."""
+def _table(
+    classes: Sequence[str],
+    columns: Mapping[str, Sequence[ClassScore]],
+    errors: Mapping[int, np.ndarray],
+) -> str:
+    """Lay out a row per class. The recall and the heading are those at the first threshold."""
     rows = []
     for name, *scores in zip(classes, *columns.values(), strict=True):
         first = scores[0]
@@ -247,4 +262,9 @@ def _table(classes: Sequence[str], columns: Mapping[str, Sequence[ClassScore]]) 
         rows.append([name, str(first.objects), str(first.detections), *cells])
     rows.append(["mean", "", "", "", *(f"{mean_ap(row):.3f}" for row in columns.values())])
     header = ["class", "objects", "detections", "recall", *columns]
+    if errors:
+        header += [f"within {TOLERANCE} deg", "heading error"]
+        parts = [errors.get(label, np.zeros(0)) for label in range(len(classes))]
+        for row, part in zip(rows, [*parts, np.concatenate(parts)], strict=True):
+            row += [f"{value:.3f}" for value in heading_metrics(part).values()] or ["-", "-"]
     return format_table(header, rows, labels=1, rule=False)

@@ -14,11 +14,36 @@ class Detections:
             in radians, clockwise.
         labels: int64 ``[N]`` class indices.
         scores: ``[N]``.
+        heading_labels: The labels of the classes that have a heading. Their boxes are written as
+            in :class:`~mmext.structures.HeadedBoxes`.
     """
 
     boxes: np.ndarray
     labels: np.ndarray
     scores: np.ndarray
+    heading_labels: tuple[int, ...] = ()
+
+    @property
+    def headed(self) -> np.ndarray:
+        """bool ``[N]``, true for the objects that have a heading."""
+        return np.isin(self.labels, self.heading_labels)
+
+    @property
+    def headings(self) -> np.ndarray:
+        """``[N]`` degrees clockwise from the image's up, from 0 to 360; NaN where there is none."""
+        return np.where(self.headed, np.degrees(self.boxes[:, 4].astype(float)) % 360, np.nan)
+
+    def select(self, rows: np.ndarray) -> "Detections":
+        """Take some of the detections.
+
+        Args:
+            rows: A bool ``[N]`` mask, or indices.
+
+        Returns:
+            A copy of those.
+        """
+        parts = self.boxes[rows], self.labels[rows], self.scores[rows]
+        return Detections(*parts, self.heading_labels)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -57,7 +58,7 @@ def merge_patches(
         boxes = found.boxes.astype(np.float32)
         boxes[:, :2] += (x, y)
         boxes[:, :4] /= rate
-        groups[image].append(Detections(boxes, found.labels, found.scores))
+        groups[image].append(replace(found, boxes=boxes))
 
     merged = []
     for image, group in groups.items():
@@ -65,7 +66,8 @@ def merge_patches(
         scores = np.concatenate([found.scores for found in group])
         tensors = torch.from_numpy(boxes), torch.from_numpy(scores).float()
         keep = ops.nms_rotated(*tensors, iou_thr, labels=torch.from_numpy(labels))[1].numpy()
-        merged.append((image, Detections(boxes[keep], labels[keep], scores[keep])))
+        joined = Detections(boxes, labels, scores, group[0].heading_labels)
+        merged.append((image, joined.select(keep)))
     return merged
 
 

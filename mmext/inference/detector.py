@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.config import dicts_in, load_config, scope_of, tested_dataset
 from mmext.engine.config_checks import require_settings
 from mmext.evaluation import Detections
-from mmext.structures import regularize_boxes
+from mmext.structures.heading import regularize_headless
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, check_keys
 from mmext.utils.devices import usable_device
@@ -142,7 +142,7 @@ class Detector:
 
         Returns:
             The detections by falling score. The ``[N, 5]`` boxes are ``(cx, cy, w, h, angle)`` in
-            the image's pixels, in the ``le90`` convention.
+            the image's pixels, in the ``le90`` convention unless they have one of the ``headings``.
         """
         if not isinstance(image, TileReader):
             with self.pipeline.open(image) as reader:
@@ -161,8 +161,8 @@ class Detector:
                 if on_tile is not None:
                     on_tile(len(per_tile), len(tiles))
         found = join_tiles(tiles, per_tile, margin=margin, horizontal=self._horizontal)
-        boxes = regularize_boxes(torch.from_numpy(found.boxes), "le90").numpy()
-        return Detections(boxes, found.labels, found.scores)
+        boxes, headed = torch.from_numpy(found.boxes), torch.from_numpy(found.headed)
+        return replace(found, boxes=regularize_headless(boxes, "le90", headed).numpy())
 
     def _predict_tile(self, image: TileReader, tile: np.ndarray, tiling: Tiling) -> Detections:
         part = image.tile(tile)
@@ -173,7 +173,7 @@ class Detector:
         padded = (part_size < tiling.tile) & (self.pipeline.size is not None)
         on_image = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
         found.boxes[:, :2] += tile[:2]
-        return Detections(found.boxes[on_image], found.labels[on_image], found.scores[on_image])
+        return found.select(on_image)
 
     def _predict(self, packed: dict[str, Any]) -> Detections:
         with torch.no_grad(), scope_of(self._cfg), indexing_on(self._device.type):
@@ -191,7 +191,8 @@ class Detector:
             )
         self.best_score = float(scores[finite].max(initial=self.best_score))
         kept = finite & (scores >= self.score_thr)
-        return Detections(boxes[kept], found.labels.cpu().numpy()[kept], scores[kept])
+        heading_labels = tuple(found.get("heading_labels", ()))
+        return Detections(boxes, found.labels.cpu().numpy(), scores, heading_labels).select(kept)
 
     def _fits(self, size: tuple[int, int]) -> bool:
         """Whether the test pipeline shrinks neither side of a ``(width, height)``."""

@@ -37,9 +37,10 @@ def detection_picture(
         image = cv2.merge([np.atleast_3d(image)[..., 0]] * 3)
     corners = boxes_to_corners(torch.from_numpy(found.boxes)).numpy() * (shown / size)
     names = [class_caption(name, label) for label, name in enumerate(classes)]
+    rows = zip(corners, found.labels.tolist(), found.scores, found.headed, strict=True)
     outlines = [
-        Outline(points, class_colour(label)[::-1], f"{names[label]} {score:.2f}")
-        for points, label, score in zip(corners, found.labels.tolist(), found.scores, strict=True)
+        Outline(points, class_colour(label)[::-1], f"{names[label]} {score:.2f}", headed)
+        for points, label, score, headed in rows
     ]
     # A thick line would hide the objects of a shrunken image.
     draw_outlines(image, outlines, 1 if zoom < 1 else 2, 12)

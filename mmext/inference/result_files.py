@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import time
@@ -161,7 +162,9 @@ class DetectionFolder:
         found = result.detections
         about = (result.path, result.name, result.size)
         ordinary = np.zeros_like(found.labels)
-        objects = ImageObjects(*about, result.corners, found.labels, ordinary, found.scores)
+        objects = ImageObjects(
+            *about, result.corners, found.labels, ordinary, found.scores, headed=found.headed
+        )
         with writing_to(self.path):
             for format, writer in self._writers.items():
                 if on_map or format in self._formats:
@@ -250,6 +253,9 @@ def _image_json(image: ImageResult, classes: Sequence[str]) -> dict[str, Any]:
         }
         for label, score, box, corners in rows
     ]
+    for one, heading in zip(objects, found.headings.tolist(), strict=True):
+        if not math.isnan(heading):
+            one["heading"] = round(heading, 2) % 360
     about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}
     return {**about, "width": width, "height": height, "objects": objects}
 

@@ -18,6 +18,7 @@ from mmext import ops
 from mmext.evaluation.instances import Detections
 from mmext.evaluation.matching import concatenate_images
 from mmext.structures import boxes_to_corners
+from mmext.structures.heading import face_towards
 
 # The least IoU, inside two tiles' overlap, of two boxes of one object. It is low because a box of
 # ten pixels moves by much of its size between tiles. Boxes of different classes must agree better.
@@ -31,7 +32,7 @@ def join_tiles(
     """Return an image's detections, the best first, from those of its tiles.
 
     An object gets the box of the tile in which it is farthest from a seam. If no tile shows all of
-    it, it gets the minimum-area rectangle around its fragments.
+    it, it gets the minimum-area rectangle around its fragments, and the heading of the surest.
 
     Args:
         tiles: ``[T, 4]``, each tile's ``(left, top, right, bottom)`` in the image.
@@ -47,6 +48,8 @@ def join_tiles(
     extents = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     distance = _seam_distance(extents, bounds[tile_ids])
     kept = np.ones(len(boxes), bool)
+    # A tile without data has not been through the model.
+    heading_labels = max(found.heading_labels for found in per_tile)
 
     for group in _link_pairs(_candidate_pairs(bounds, per_tile), tile_ids):
         extent = np.hstack([extents[group, :2].min(axis=0), extents[group, 2:].max(axis=0)])
@@ -56,14 +59,17 @@ def join_tiles(
             by_area = group[np.argsort(-boxes[group, 2] * boxes[group, 3], kind="stable")]
             parts = by_area[_needed_fragments(extents[by_area], bounds[tile_ids[by_area]])]
             best = parts[scores[parts].argmax()]
-            boxes[best] = _enclosing_box(corners[parts].reshape(-1, 2), horizontal)
+            whole = _enclosing_box(corners[parts].reshape(-1, 2), horizontal)
+            if labels[best] in heading_labels:
+                whole = face_towards(torch.from_numpy(whole), torch.tensor(boxes[best, 4])).numpy()
+            boxes[best] = whole
         kept[group] = group == best
         extents[best], distance[best] = extent, distances.max()
 
     for index in np.flatnonzero(kept & (distance < margin)):
         kept[index] = _seam_distance(extents[index], bounds).max() < margin
     order = np.flatnonzero(kept)[np.argsort(-scores[kept], kind="stable")]
-    return Detections(boxes[order], labels[order], scores[order])
+    return Detections(boxes, labels, scores, heading_labels).select(order)
 
 
 def _extend_borders(tiles: np.ndarray) -> np.ndarray:

@@ -8,10 +8,12 @@ import_mmdet()
 
 from .angles import CONVENTIONS, check_convention, normalize_angle, regularize_boxes
 from .corners import boxes_to_corners, corners_to_boxes
+from .heading import HeadedBoxes
 from .rotated_boxes import RotatedBoxes
 
 __all__ = [
     "CONVENTIONS",
+    "HeadedBoxes",
     "RotatedBoxes",
     "boxes_to_corners",
     "check_convention",

@@ -133,14 +133,16 @@ class RotatedBoxes(BaseBoxes):
         Args:
             homography_matrix: ``[3, 3]``.
         """
+        boxes = corners_to_boxes(self._projected_corners(homography_matrix))
+        self.tensor = boxes.to(self.dtype).to(self.device)
+
+    def _projected_corners(self, homography_matrix: Tensor | np.ndarray) -> Tensor:
         boxes = to_float64(self.tensor)
         matrix = torch.as_tensor(homography_matrix, dtype=torch.float64, device=boxes.device)
         if matrix.shape != (3, 3):
             raise ValueError(f"homography_matrix must be [3, 3], got {list(matrix.shape)}.")
         points = boxes_to_corners(boxes) @ matrix[:, :2].T + matrix[:, 2]
-        self.tensor = (
-            corners_to_boxes(points[..., :2] / points[..., 2:]).to(self.dtype).to(self.device)
-        )
+        return points[..., :2] / points[..., 2:]
 
     def rescale_(self, scale_factor: tuple[float, float]) -> None:
         """Scale the boxes with their image, in place.

@@ -20,11 +20,15 @@ _BACKGROUND = (24, 24, 24)
 
 
 class Outline(NamedTuple):
-    """One object: ``[4, 2]`` corners in pixels, an RGB colour, and a tag that may be ''."""
+    """One object: ``[4, 2]`` corners in pixels, an RGB colour, and a tag that may be ''.
+
+    If it is ``headed``, an arrow points to the side from the first corner to the second.
+    """
 
     corners: np.ndarray
     colour: Colour
     tag: str
+    headed: bool = False
 
 
 def class_colour(label: int) -> Colour:
@@ -43,15 +47,16 @@ def draw_outlines(
     """
     # A diverged model's NaN fails this comparison too.
     outlines = [one for one in outlines if np.abs(one.corners).max() < MAX_COORDINATE]
-    for corners, colour, _ in reversed(outlines):
-        points = [((corners - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32)]
+    for corners, colour, _, headed in reversed(outlines):
+        shapes = [corners, _arrow(corners)] if headed else [corners]
+        points = [((one - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32) for one in shapes]
         # A dark border keeps the line visible on any background.
         for line_colour, width in ((_BACKGROUND, line_width + 1), (colour, line_width)):
             cv2.polylines(canvas, points, True, line_colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
     size = canvas.shape[1::-1]
     covered = np.zeros(canvas.shape[:2], bool)
-    for corners, colour, tag in outlines:
+    for corners, colour, tag, _ in outlines:
         on_image = (corners.max(axis=0) > 0).all() and (corners.min(axis=0) < size).all()
         if not tag or not on_image:
             continue
@@ -68,6 +73,16 @@ def draw_outlines(
             label = Image.new("RGB", place.shape[::-1], _BACKGROUND)
             ImageDraw.Draw(label).text((2, height / 2), tag, fill=colour, font=font, anchor="lm")
             canvas[top : top + height, left : left + width] = label
+
+
+def _arrow(corners: np.ndarray) -> np.ndarray:
+    """Return a closed line from the centre to the front, which goes out to each barb and back."""
+    centre, tip = corners.mean(axis=0), corners[:2].mean(axis=0)
+    back, length = centre - tip, np.linalg.norm(centre - tip)
+    # The barbs stay inside a thin box, and are still seen on a small one.
+    barb = min(max(np.linalg.norm(corners[0] - corners[1]) / 3, 3), length / 2)
+    x, y = back * barb / max(length, 1e-6)
+    return tip + np.array([back, (0, 0), (x - y, y + x), (0, 0), (x + y, y - x), (0, 0)])
 
 
 def draw_caption(words: Sequence[tuple[str, Colour]], width: int, font_size: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from mmext.compat.mending import import_mmdet
 import_mmdet()
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ class RotatedVisualizer(DetLocalVisualizer):
     """Draws the ground truth (left) and the detections (right) as rotated boxes. Needs no display.
 
     A legend gives the classes' colours, and ignored objects are grey. Detections carry their class
-    and score where there is room. Masks are not drawn.
+    and score where there is room. For a model with a heading, arrows point to the objects' fronts.
+    Masks are not drawn.
 
     Args:
         name: The instance's name.
@@ -105,7 +107,8 @@ class RotatedVisualizer(DetLocalVisualizer):
                 found = found[order[found.scores[order] > pred_score_thr]]
                 panels[f"Detections above {pred_score_thr:g}"] = [(found, False)]
         if panels:
-            picture = self._compose(picture, panels)
+            predicted = data_sample.get("pred_instances", {}) if data_sample else {}
+            picture = self._compose(picture, panels, predicted.get("heading_labels", ()))
         if out_file is not None and Path(out_file).suffix.lower() not in _PICTURE_SUFFIXES:
             out_file = f"{out_file}.png"
         super().add_datasample(
@@ -113,7 +116,10 @@ class RotatedVisualizer(DetLocalVisualizer):
         )
 
     def _compose(
-        self, image: np.ndarray, panels: dict[str, list[tuple[InstanceData, bool]]]
+        self,
+        image: np.ndarray,
+        panels: dict[str, list[tuple[InstanceData, bool]]],
+        heading_labels: Sequence[int],
     ) -> np.ndarray:
         """Draw titled panels side by side, each from groups of instances that may be ignored."""
         zoom = max(math.ceil(self.min_size / max(image.shape[:2])), 1)
@@ -124,7 +130,7 @@ class RotatedVisualizer(DetLocalVisualizer):
         for title, groups in panels.items():
             outlines = []
             for instances, ignored in groups:
-                outlines += self._outlines(instances, ignored, zoom, legend)
+                outlines += self._outlines(instances, ignored, zoom, legend, heading_labels)
             titles.append(draw_caption([(title, _WHITE)], image.shape[1], font_size + 2))
             drawn.append(image.copy())
             draw_outlines(drawn[-1], outlines, max(round(self.line_width), 1), font_size)
@@ -132,7 +138,12 @@ class RotatedVisualizer(DetLocalVisualizer):
         return np.vstack([body, draw_caption(sorted(legend.items()), body.shape[1], font_size + 2)])
 
     def _outlines(
-        self, instances: InstanceData, ignored: bool, zoom: int, legend: dict[str, Colour]
+        self,
+        instances: InstanceData,
+        ignored: bool,
+        zoom: int,
+        legend: dict[str, Colour],
+        heading_labels: Sequence[int],
     ) -> list[Outline]:
         """Return what to draw for the instances, and add their classes to ``legend``."""
         if not len(instances):
@@ -157,7 +168,7 @@ class RotatedVisualizer(DetLocalVisualizer):
             name, colour = ("(ignored)", _GREY) if ignored else (name, colours[label])
             legend[name] = colour
             tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""
-            outlines.append(Outline(corners[index], colour, tag))
+            outlines.append(Outline(corners[index], colour, tag, label in heading_labels))
         return outlines
 
 

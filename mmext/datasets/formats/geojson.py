@@ -165,7 +165,8 @@ def _features(image: ImageObjects, classes: Sequence[str]) -> Iterator[dict[str,
     # In a picture of the Earth's whole disc, a box can lie in space. RFC 7946 gives it no geometry.
     located = np.isfinite(corners).all(axis=(1, 2))
     sizes = np.zeros((len(corners), 3))
-    sizes[located] = np.transpose(measure(corners[located]))
+    headed = np.zeros(len(corners), bool) if image.headed is None else image.headed
+    sizes[located] = np.transpose(measure(corners[located], headed[located]))
     for index, ring in enumerate(corners.round(_DECIMALS)):
         record: dict[str, Any] = {"class": classes[image.class_ids[index]]}
         if image.scores is not None:
@@ -179,7 +180,10 @@ def _features(image: ImageObjects, classes: Sequence[str]) -> Iterator[dict[str,
             length, width, bearing = sizes[index].round(3).tolist()
             # RFC 7946's rings run counterclockwise. This field lets a reader restore the order.
             clockwise = _is_clockwise(ring)
-            record.update(length=length, width=width, bearing=bearing % 180, clockwise=clockwise)
+            bearing %= 360 if headed[index] else 180
+            record.update(length=length, width=width, bearing=bearing, clockwise=clockwise)
+            if headed[index]:
+                record["headed"] = True
             shape = _geometry(_cut_at_antimeridian(_reverse(ring) if clockwise else ring))
         yield {"type": "Feature", "properties": record, "geometry": shape}
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from mmext.registry import LABEL_FORMATS
 
-from .base import LabelFile, RawObject, Tag, parse_flag, stated_size
+from .base import NUMBER, LabelFile, RawObject, Tag, parse_flag, stated_size
 from .label_format import LabelFormat
 from .sample import FileSample
-from .xml_elements import child_text, read_objects, rotated_box_corners
+from .xml_elements import child_numbers, child_text, read_objects, rotated_box_corners
 
 ROOT_CLASS = "ship"
+_BOW = ("header_x", "header_y")
 
 # The tree of the data set's sysdata.xml, by Class_ID less 100000000. The names are MMRotate's.
 _FAMILIES = {
@@ -80,7 +83,17 @@ class Hrsc(LabelFormat):
                 corners = rotated_box_corners(
                     one, "mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"
                 )
+                if all(NUMBER.fullmatch(child_text(one, tag)) for tag in _BOW):
+                    corners = _from_bow(corners, child_numbers(one, *_BOW))
                 number = child_text(one, "class_id")
                 tag = (number, *_NAMES.get(number, ()), ROOT_CLASS)
                 difficulty = parse_flag(child_text(one, "difficult"), "<difficult>")
                 file.objects.append(RawObject(corners, tag, one.sourceline, difficulty))
+
+
+def _from_bow(corners: list[float], bow: Sequence[float]) -> list[float]:
+    """Start a box's corners with the end that is nearer the bow, which makes that its front."""
+    points = np.reshape(corners, (4, 2))
+    # The box's width lies along the ship, so its ends are the second side and the fourth.
+    ahead = (bow - points.mean(axis=0)) @ (points[1] - points[0]) >= 0
+    return np.roll(points, -1 if ahead else 1, axis=0).ravel().tolist()

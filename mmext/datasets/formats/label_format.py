@@ -25,6 +25,7 @@ class ImageObjects:
         difficulty: ``[N]``; 0 is an ordinary object.
         scores: ``[N]`` for detections.
         crowd: bool ``[N]``, as in :class:`Labels`.
+        headed: bool ``[N]``: the side from the first corner to the second is known to be the front.
     """
 
     path: Path
@@ -35,6 +36,7 @@ class ImageObjects:
     difficulty: np.ndarray
     scores: np.ndarray | None = None
     crowd: np.ndarray | None = None
+    headed: np.ndarray | None = None
 
 
 class LabelFormat:

@@ -113,7 +113,9 @@ def is_known_crs(name: str) -> bool:
         return False
 
 
-def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def measure(
+    corners: np.ndarray, headed: np.ndarray | bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Measure boxes on the WGS 84 ellipsoid, where no projection's scale or north can mislead.
 
     Where pixels are not square on the ground, a box is a parallelogram there. Its axis is the
@@ -121,19 +123,21 @@ def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
     Args:
         corners: ``[N, 4, 2]`` longitudes and latitudes.
+        headed: ``[N]``, the boxes whose axis instead points to their first side, which is a front.
 
     Returns:
         The lengths and the widths in metres, and the bearings of the axes, in degrees clockwise
-        from true north, from 0 up to 180. Each is ``[N]``.
+        from true north, from 0 up to 180, or to 360 with a front. Each is ``[N]``.
     """
     from rasterio import warp
 
     lon, lat = corners.reshape(-1, 2).T
     in_space = warp.transform(LON_LAT, _GEOCENTRIC, lon, lat, np.zeros_like(lon))
     a, b, c, d = np.transpose(in_space).reshape(-1, 4, 3).swapaxes(0, 1)
-    first, second = (b + c - a - d) / 2, (c + d - a - b) / 2
+    first, second = (b + c - a - d) / 2, (a + b - c - d) / 2
     lengths = np.linalg.norm([first, second], axis=2)
-    axis, length = np.where((lengths[0] >= lengths[1])[:, None], first, second), lengths.max(axis=0)
+    sideways = (lengths[0] >= lengths[1]) & np.logical_not(headed)
+    axis, length = np.where(sideways[:, None], first, second), np.where(sideways, *lengths)
     width = np.linalg.norm(np.cross(first, second), axis=1) / np.where(length > 0, length, 1)
 
     centre = a + b + c + d
@@ -141,7 +145,7 @@ def measure(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     x, y, z = axis.T
     east = y * np.cos(lon) - x * np.sin(lon)
     north = z * np.cos(lat) - (x * np.cos(lon) + y * np.sin(lon)) * np.sin(lat)
-    return length, width, np.degrees(np.arctan2(east, north)) % 180
+    return length, width, np.degrees(np.arctan2(east, north)) % np.where(headed, 360, 180)
 
 
 def _apply(transform: "Affine", points: np.ndarray) -> np.ndarray:

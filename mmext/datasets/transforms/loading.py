@@ -9,7 +9,8 @@ from mmcv.transforms import BaseTransform
 from mmdet.structures.bbox import HorizontalBoxes
 
 from mmext.registry import TRANSFORMS
-from mmext.structures import RotatedBoxes, corners_to_boxes
+from mmext.structures import HeadedBoxes, RotatedBoxes, corners_to_boxes
+from mmext.structures.heading import corners_to_headed
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 
@@ -87,6 +88,9 @@ class LoadRotatedAnnotations(BaseTransform):
     Args:
         box_type: ``'hbox'`` gives ``HorizontalBoxes`` instead, the upright rectangle round each
             object's corners, for MMDetection's own detectors.
+        front_side: For a model with a heading, the side of each object that is its front. Side 1
+            runs from the first corner to the second, as in DOTA, and side 4 from the last to the
+            first. The boxes are then :class:`~mmext.structures.HeadedBoxes`.
 
     Example:
         >>> car = dict(bbox=[10, 20, 50, 20, 50, 30, 10, 30], bbox_label=0, ignore_flag=0)
@@ -94,10 +98,14 @@ class LoadRotatedAnnotations(BaseTransform):
         [[30.0, 25.0, 40.0, 10.0]]
     """
 
-    def __init__(self, box_type: str = "mmext_rbox") -> None:
+    def __init__(self, box_type: str = "mmext_rbox", front_side: int | None = None) -> None:
         if box_type not in ("mmext_rbox", "hbox"):
             raise Arguments(self).error("box_type", "'mmext_rbox' or 'hbox'", box_type)
-        self.box_type = box_type
+        if front_side is not None:
+            Arguments(self).integer("front_side", front_side, 1, 4)
+            if box_type == "hbox":
+                raise Arguments(self).error("front_side", "None for upright boxes", front_side)
+        self.box_type, self.front_side = box_type, front_side
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Load the boxes.
@@ -112,7 +120,7 @@ class LoadRotatedAnnotations(BaseTransform):
         if "instances" in results:
             instances = results["instances"]
             results.update(
-                gt_bboxes=instance_boxes(instances, horizontal=self.box_type == "hbox"),
+                gt_bboxes=instance_boxes(instances, self.box_type == "hbox", self.front_side),
                 gt_bboxes_labels=np.array([one["bbox_label"] for one in instances], np.int64),
                 gt_ignore_flags=np.array([one["ignore_flag"] for one in instances], bool),
             )
@@ -130,7 +138,7 @@ def image_loaders(dataset: Any) -> list[LoadImage]:
 
 
 def instance_boxes(
-    instances: Sequence[Mapping[str, Any]], horizontal: bool = False
+    instances: Sequence[Mapping[str, Any]], horizontal: bool = False, front_side: int | None = None
 ) -> RotatedBoxes | HorizontalBoxes:
     """Return float32 boxes for instances whose ``bbox`` is eight corner coordinates."""
     if any(len(one["bbox"]) != 8 for one in instances):
@@ -142,4 +150,6 @@ def instance_boxes(
     corners = corners.reshape(-1, 4, 2)
     if horizontal:
         return HorizontalBoxes(torch.cat(corners.aminmax(dim=1), dim=1).float())
+    if front_side is not None:
+        return HeadedBoxes(corners_to_headed(corners, front_side).float())
     return RotatedBoxes(corners_to_boxes(corners).float())

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from mmext import ops
-from mmext.structures import RotatedBoxes, boxes_to_corners
+from mmext.structures import HeadedBoxes, RotatedBoxes, boxes_to_corners
+from mmext.structures.heading import face_towards
 from mmext.utils import UserError
 
 
@@ -82,9 +83,13 @@ def warp_sample(
     # The margin covers the IoU's rounding, so that a share of 1 spares whole objects.
     for index in np.flatnonzero(keep & (visible < upright_below - 1e-4)):
         moved[index] = _upright_part(moved[index], view[0])
+    if isinstance(boxes, HeadedBoxes):
+        angles = boxes.tensor[:, 4].numpy()
+        x, y = linear @ np.stack([np.sin(angles), -np.cos(angles)])
+        moved = face_towards(moved, moved.new_tensor(np.arctan2(x, -y)))
     centres = moved[:, :2].numpy()
     cut = (visible < min_visible - 1e-4) | ((centres < 0) | (centres > size)).any(axis=1)
-    results["gt_bboxes"] = RotatedBoxes(moved[torch.from_numpy(keep)])
+    results["gt_bboxes"] = type(boxes)(moved[torch.from_numpy(keep)])
     results["gt_ignore_flags"] = np.logical_or(results.get("gt_ignore_flags", False), cut)[keep]
     for key in ("gt_bboxes_labels", "gt_instances_ids"):
         if key in results:

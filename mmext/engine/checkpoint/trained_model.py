@@ -16,10 +16,12 @@ from mmext.utils.files import PathLike
 from ..bands import as_trained, load_steps, read_options, require_fitting_bands
 from ..config import dicts_in, scope_of, tested_dataset
 from ..config_checks import require_scope_package, require_settings
+from ..heading import heading_head, require_fitting_heading
 from .class_rows import build_without_downloads
 from .classes import as_names, saved_class_names
 from .files import load_checkpoint
 from .fit import load_into_model
+from .saved_config import saved_config
 
 
 def load_model(
@@ -36,6 +38,10 @@ def load_model(
     for step in load_steps(cfg.test_dataloader):
         step.update(as_trained(read_options(step), saved).stated())
     require_fitting_bands(cfg, "test_dataloader")
+    require_fitting_heading(cfg, loaders=())
+    # These are labels too, and so must be the checkpoint's.
+    if (head := heading_head(cfg)) and (trained := heading_head(saved_config(saved))):
+        head["heading"] = trained["heading"]
     with scope_of(cfg):
         model = revert_sync_batchnorm(build_without_downloads(cfg.model))
         load_into_model(model, saved, fine_tuning=False, require_finite=True)

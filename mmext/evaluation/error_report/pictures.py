@@ -50,7 +50,8 @@ def draw_errors(
         for index in np.flatnonzero(np.isin(results, kinds)):
             label = boxes.labels[index]
             tag = f"{class_caption(classes[label], label)}: {MatchOutcome(results[index]).words}"
-            outlines.append(Outline(corners[index], COLOURS[name], tag if len(kinds) > 1 else ""))
+            tag, headed = tag if len(kinds) > 1 else "", label in found.heading_labels
+            outlines.append(Outline(corners[index], COLOURS[name], tag, headed))
 
     drawn = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
     draw_outlines(drawn, outlines, 2, _FONT_SIZE)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mmext import ops
 from mmext.structures import RotatedBoxes, regularize_boxes
+from mmext.structures.heading import regularize_headless
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
@@ -87,11 +88,21 @@ class Postprocess:
         return InstanceData(bboxes=boxes[keep], scores=scores[keep], labels=labels[keep])
 
 
-def final_boxes(decoded: Tensor | BaseBoxes, convention: str, img_meta: dict | None) -> Tensor:
-    """Write ``[K, 5]`` boxes in a convention; with ``img_meta``, in the original image's pixels."""
+def final_boxes(
+    decoded: Tensor | BaseBoxes,
+    convention: str,
+    img_meta: dict | None,
+    headed: Tensor | None = None,
+) -> Tensor:
+    """Write ``[K, 5]`` boxes in a convention; with ``img_meta``, in the original image's pixels.
+
+    Those in the mask ``headed`` keep their front instead.
+    """
     boxes = RotatedBoxes(get_box_tensor(decoded))
     # A pipeline that does not resize records no factor.
     factor = (img_meta or {}).get("scale_factor")
     if factor is not None:
         boxes.rescale_((1 / factor[0], 1 / factor[1]))
+    if headed is not None:
+        return regularize_headless(boxes.tensor, convention, headed)
     return regularize_boxes(boxes.tensor, convention)
