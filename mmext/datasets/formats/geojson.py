@@ -27,6 +27,7 @@ _CLASS_FIELDS = (
 )
 # The ends of `urn:ogc:def:crs:EPSG::32633`, `EPSG:32633` and `.../def/crs/EPSG/0/32633`.
 _CRS_NAME = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)[:/](?:[\d.]*[:/])?(\w+)$", re.I)
+_WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 _DECIMALS = 9  # Of a degree: 0.1 mm.
 
 
@@ -44,7 +45,15 @@ class GeoJson(LabelFormat):
     def read(self, file: LabelFile) -> None:
         file.unit = "feature"
         features, file.notes["crs"] = _load(file.path)
-        drawn = [(n, one) for n, one in enumerate(features, 1) if _has_shape(one)]
+        drawn = []
+        for number, feature in enumerate(features, 1):
+            shape = feature.get("geometry")
+            fields = shape if isinstance(shape, dict) else {}
+            if fields.get("type") in _WITHOUT_AREA:
+                file.leave_out(number, fields["type"])
+            # QGIS keeps the row of a feature whose shape was deleted, or never drawn.
+            elif shape is not None and fields.get("coordinates") not in ([], [[]]):
+                drawn.append((number, feature))
         records = [_properties(one) for _, one in drawn]
         field = _class_field(records, file.path)
         for (number, feature), record in zip(drawn, records, strict=True):
@@ -113,13 +122,6 @@ def _load(path: Path) -> tuple[list[Any], str | None]:
     )
 
 
-def _has_shape(feature: dict[str, Any]) -> bool:
-    """QGIS keeps the row of a feature whose shape was deleted, or never drawn."""
-    shape = feature.get("geometry")
-    is_empty = isinstance(shape, dict) and shape.get("coordinates") in ([], [[]])
-    return shape is not None and not is_empty
-
-
 def _properties(feature: dict[str, Any]) -> dict[str, Any]:
     found = feature.get("properties")
     return {key.lower(): value for key, value in found.items()} if isinstance(found, dict) else {}
@@ -146,7 +148,7 @@ def _outlines(shape: Any) -> list[np.ndarray]:
     """Return the ``[K, 2]`` outer ring of each of a geometry's polygons, with no point repeated."""
     kind = shape.get("type") if isinstance(shape, dict) else shape
     if kind not in ("Polygon", "MultiPolygon"):
-        raise BadObject(f"it is a {quote(str(kind))}, which has no area. Draw it as a polygon")
+        raise BadObject(f"its geometry is {quote(str(kind))}. Draw it as a polygon")
     try:
         parts = shape["coordinates"] if kind == "MultiPolygon" else [shape["coordinates"]]
         rings = [np.array([(x, y) for x, y, *_ in part[0]], np.float64) for part in parts]

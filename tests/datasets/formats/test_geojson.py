@@ -148,6 +148,12 @@ def test_shapes_as_qgis_saves_them():
     np.testing.assert_allclose(labels.corners, expected, atol=1e-3)
 
 
+def test_a_point_is_left_out_with_a_warning():
+    found = layer(feature(), feature(ring()[0], "Point", note="look here"))
+    assert (len(found.images[0].labels), found.errors) == (1, [])
+    assert "Point" in str(*found.warnings)
+
+
 def test_features_off_the_image_are_counted_and_left_out():
     far = [[[60, 0], [61, 0], [61, 1], [60, 0]]]
     near = [[ring(BOX + shift, "EPSG:4326")] for shift in (0, 500)]
@@ -161,7 +167,7 @@ def test_features_off_the_image_are_counted_and_left_out():
     [
         ([feature(id=1)], UTM, "no field gives the features' classes; its fields are 'id'"),
         ([feature(), feature(id=1)], UTM, "feature 2: its class is empty"),
-        ([feature([1, 2], "Point")], UTM, "feature 1: it is a 'Point'"),
+        ([feature([1], "GeometryCollection")], UTM, "feature 1: its geometry is"),
         ([feature([[1, 2]])], UTM, "are not rings"),
         ([feature([[[1, 2], [3, None], [5, 6]]])], UTM, "are not rings"),
         ([feature()], None, "are not longitudes and latitudes"),
