@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmext.datasets.io.georeference import NotGeoreferenced, read_georeference
 from mmext.datasets.io.image_files import as_paths, distinct_names, find_images
 from mmext.datasets.io.tile_reader import UnreadableImage
 from mmext.datasets.messages import warn
@@ -112,9 +111,7 @@ def detect(
     def detect_in(path: Path, name: str, bar: ImageProgress) -> str:
         """Detect in one image, and return its line for the log. Its pixels are freed on return."""
         with detector.pipeline.open(path) as image:
-            on_map, note = (
-                _map_status(path, required=format == "geojson") if folder else (False, "")
-            )
+            on_map, note = folder.is_on_map(path) if folder else (False, "")
             grid = detector.tiles(image.size)
             tiles = 1 if grid is None else len(grid)
             done = ImageResult(path, name, image.size, tiles, detector(image, bar.tiles))
@@ -154,14 +151,3 @@ def detect(
             "Lower that, train for longer, or check --scale."
         )
     return result
-
-
-def _map_status(path: Path, required: bool) -> tuple[bool, str]:
-    """Return whether an image gets GeoJSON, and why not if its user would expect it to."""
-    try:
-        read_georeference(path)
-    except UserError as error:
-        if required:
-            raise UnreadableImage(str(error)) from None
-        return False, "" if isinstance(error, NotGeoreferenced) else f". No GeoJSON: {error}"
-    return True, ""

@@ -19,7 +19,9 @@ from mmext import __version__
 from mmext.datasets.formats.label_format import ImageObjects
 from mmext.datasets.formats.registry import get_format
 from mmext.datasets.formats.writing import LabelWriter
+from mmext.datasets.io.georeference import NotGeoreferenced, read_georeference
 from mmext.datasets.io.image_files import write_image, writing_to
+from mmext.datasets.io.tile_reader import UnreadableImage
 from mmext.evaluation import Detections, write_submission
 from mmext.evaluation.submission import submission_names
 from mmext.structures import boxes_to_corners
@@ -33,6 +35,7 @@ _FORMAT = "mmext-detections"
 _CHECKSUMS = ".checksums-1"
 # The index is written anew between images, as long as that takes at most this share of the time.
 _INDEX_TIME_SHARE = 0.02
+_ON_MAP = "geojson"
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,9 @@ class DetectionFolder:
 
     def __init__(self, path: Path, format: str | None = None) -> None:
         self.path = path
-        self._formats = ["dota"]
-        if format is not None and get_format(format, to_write=True).name != "dota":
-            self._formats.append(format)
+        self._formats = {
+            get_format(name, to_write=True).name: name for name in ("dota", format or "dota")
+        }
         self._writers = self._label_writers(())
         self._pictures, self._labels = path / "pictures", path / "dota"
         self._tasks = path / "Task1"
@@ -157,6 +160,20 @@ class DetectionFolder:
                 self._write_index(result, {**settings, "complete": False})
             self._index_due = start + (time.monotonic() - start) / _INDEX_TIME_SHARE
 
+    def is_on_map(self, image: Path) -> tuple[bool, str]:
+        """Return whether an image gets GeoJSON, and a note for the log if it falls just short.
+
+        Raises:
+            UnreadableImage: It gets none, though that format was asked for.
+        """
+        try:
+            read_georeference(image)
+        except UserError as error:
+            if _ON_MAP in self._formats:
+                raise UnreadableImage(str(error)) from None
+            return False, "" if isinstance(error, NotGeoreferenced) else f". No GeoJSON: {error}"
+        return True, ""
+
     def add(self, result: ImageResult, picture: np.ndarray | None, on_map: bool) -> None:
         """Write one image's labels and picture, and its GeoJSON if it is ``on_map``."""
         found = result.detections
@@ -166,8 +183,8 @@ class DetectionFolder:
             *about, result.corners, found.labels, ordinary, found.scores, headed=found.headed
         )
         with writing_to(self.path):
-            for format, writer in self._writers.items():
-                if on_map or format in self._formats:
+            for name, writer in self._writers.items():
+                if on_map or name in self._formats:
                     writer.add(objects)
             if picture is not None:
                 with self._write_with_checksum(self._picture_file(result.name)) as partial:
@@ -187,8 +204,8 @@ class DetectionFolder:
     def _label_writers(self, classes: Sequence[str]) -> dict[str, LabelWriter]:
         write = self._write_with_checksum
         return {
-            format: LabelWriter(format, self.path / get_format(format).name, classes, write=write)
-            for format in (*self._formats, "geojson")
+            name: LabelWriter(format, self.path / name, classes, write=write)
+            for name, format in {_ON_MAP: _ON_MAP, **self._formats}.items()
         }
 
     def _picture_file(self, name: str) -> Path:

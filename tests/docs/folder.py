@@ -10,8 +10,11 @@ from mmengine.registry import DefaultScope
 
 from mmext import apis
 from mmext.datasets import SCENE_CLASSES, generate_scenes
+from mmext.datasets.formats.label_format import ImageObjects
+from mmext.datasets.formats.writing import LabelWriter
 from mmext.registry import MODELS
 from mmext.structures import corners_to_boxes
+from tests.datasets.places import write_raster
 from tests.docs.pages import ROOT
 from tests.ecosystem.data import SIDE
 from tests.hooks.faults import planted, slightly_off
@@ -42,6 +45,7 @@ def furnish():
     _write_rolabelimg(Path("my-data"), scenes)
     _write_split(Path(), scenes[:2], labels=None)
     cv2.imwrite("large.png", np.tile(scenes[0][0], (2, 3, 1)))
+    _write_labelled_raster(Path("rasters/harbour.tif"), *scenes[0])
 
     Path("my_config.py").write_text(tiny_config_text("data/my-data"))
     options = {"train_cfg.max_epochs": 1, "custom_hooks.1.on_failure": "warn"}
@@ -85,6 +89,14 @@ def _write_split(folder, scenes, classes=SCENE_CLASSES, stem="{:04d}", labels="l
         if labels:
             lines = [f"{' '.join(numbers)} {classes[index]} 0\n" for numbers, index in objects]
             (folder / labels / f"{stem.format(number)}.txt").write_text("".join(lines))
+
+
+def _write_labelled_raster(path, image, objects):
+    write_raster(path, image.astype(np.uint16) * 8)
+    corners = np.array([numbers for numbers, _ in objects], float).reshape(-1, 4, 2)
+    ids = np.array([index for _, index in objects])
+    labels = ImageObjects(path, path.stem, (SIDE, SIDE), corners, ids, np.zeros_like(ids))
+    LabelWriter("geojson", path.parent, SCENE_CLASSES).add(labels)
 
 
 def _write_rolabelimg(folder, scenes):

@@ -99,7 +99,8 @@ class GeoJson(LabelFormat):
     def encode(self, images: Sequence[ImageObjects], classes: Sequence[str], path: Path) -> str:
         (image,) = images
         features = (json.dumps(one, ensure_ascii=False) for one in _features(image, classes))
-        return '{"type": "FeatureCollection", "features": [\n' + ",\n".join(features) + "\n]}\n"
+        head = '{"type": "FeatureCollection", "mmext_format": 1, "features": [\n'
+        return head + ",\n".join(features) + "\n]}\n"
 
 
 def _load(path: Path) -> tuple[list[Any], str | None]:

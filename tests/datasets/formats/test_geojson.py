@@ -59,7 +59,7 @@ def layer(*features, crs=UTM, file="a.geojson"):
 def test_what_is_written_is_rfc_7946_and_reads_back_in_order(name):
     corners = [np.roll(BOX, turn, axis=0)[::way] for turn in range(4) for way in (1, -1)]
     content = written(name, corners, crowd=np.arange(8) == 2)
-    assert list(content) == ["type", "features"]
+    assert list(content) == ["type", "mmext_format", "features"]
     for one in content["features"]:
         shape = shapely.geometry.shape(one["geometry"])
         assert shape.is_valid
