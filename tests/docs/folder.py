@@ -92,7 +92,7 @@ def _write_split(folder, scenes, classes=SCENE_CLASSES, stem="{:04d}", labels="l
 
 
 def _write_labelled_raster(path, image, objects):
-    write_raster(path, image.astype(np.uint16) * 8)
+    write_raster(path, image.astype(np.uint16) * 257)
     corners = np.array([numbers for numbers, _ in objects], float).reshape(-1, 4, 2)
     ids = np.array([index for _, index in objects])
     labels = ImageObjects(path, path.stem, (SIDE, SIDE), corners, ids, np.zeros_like(ids))

@@ -12,7 +12,7 @@ import rasterio
 from rasterio import features, warp
 from rasterio.control import GroundControlPoint
 
-from mmext.apis import Detector, detect, split
+from mmext.apis import Detector, check_data, detect, split
 from mmext.cli.main import main
 from mmext.datasets import Split, read_image, read_split
 from mmext.datasets.formats.registry import all_formats
@@ -151,14 +151,13 @@ def test_tiles_without_data_are_skipped(setup, layout, inputs, capsys):
 
 
 @pytest.mark.parametrize("layout", [{"tiled": True}, {}])
-def test_a_raster_past_the_limit_is_never_held(setup, layout, monkeypatch, capsys):
+def test_a_raster_past_the_limit_is_never_held(setup, layout, monkeypatch):
     for module in "source", "tile_reader":
         monkeypatch.setattr(f"mmext.datasets.io.{module}.MAX_IMAGE_PIXELS", 10**6)
     monkeypatch.setattr(tile_reader, "CHUNK_PIXELS", 2**16)
     monkeypatch.setattr(tile_reader, "_PICTURE_ROWS_BYTES", 2**18)
     pixels = scene((1000, 6000), [(700, 5500, 80, 30, 0.5)])
     write_raster("in/a.tif", pixels, compress="deflate", **layout)
-    Path("in/a.txt").write_text("10 10 30 10 30 20 10 20 ship 0")
     monkeypatch.setattr("mmext.inference.pipeline._PROBE_SIDE", 100)
     Detector(*setup())  # Its imports are not to count.
     tracemalloc.start()
@@ -171,8 +170,14 @@ def test_a_raster_past_the_limit_is_never_held(setup, layout, monkeypatch, capsy
     assert peak < pixels.nbytes / 3
     assert image.detections.boxes[0, :2] == pytest.approx([700, 5500], abs=1)
     assert "Give --scale, not --whole" in detect(*setup(), "in", whole=True).skipped[image.path]
-    assert main(["check-data", "in"]) == 1
-    assert "with mmext split" in " ".join("".join(capsys.readouterr()).split())
+    with pytest.raises(UserError, match="Cut it into tiles with mmext split"):
+        read_image("in/a.tif")
+
+
+def test_check_data_points_to_split(setup):
+    write_raster("in/a.tif", np.zeros((2000, 6000, 1), np.uint8), compress="deflate")
+    Path("in/a.txt").write_text("10 10 90 10 90 50 10 50 ship 0")
+    assert "Cut them with mmext split" in str(check_data("in", decode=False))
 
 
 def test_a_raster_that_is_damaged_half_way_is_skipped_and_leaves_nothing(setup):

@@ -110,6 +110,8 @@ def check_data(
         _write_config(starter, target, report)
     elif target is not None:
         report.notes.append(f"{target} is not written, because of the errors.")
+    elif starter is not None and starter.settings.tiles is not None:
+        report.notes.append("The images are large. Cut them with mmext split, or --write-config.")
     return report
 
 

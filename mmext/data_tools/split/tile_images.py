@@ -134,7 +134,7 @@ def _write_geotiff(path: Path, pixels: np.ndarray, raster: Raster, tile: np.ndar
 
     profile = {}
     if (transform := raster.transform) is not None:
-        matrix = np.reshape(transform, (3, 3))[:2]
+        matrix = np.array(transform[:6]).reshape(2, 3)
         matrix[:, 2] = matrix @ (*tile[:2], 1)
         profile = {"transform": type(transform)(*matrix.ravel().tolist()), "crs": raster.crs}
     count = pixels.shape[2]
