@@ -17,7 +17,6 @@ from mmext.datasets.io.image_files import writing_to
 from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_settings
-from mmext.models import S2ANet
 from mmext.models.heads.postprocess import Postprocess
 from mmext.registry import MODELS
 from mmext.utils import UserError, atomic_write
@@ -26,9 +25,10 @@ from mmext.utils.progress import step_progress
 from mmext.utils.text import printable
 
 from .check import BATCH_SIZES, TOLERANCE, check_export
+from .detectors import ONLY, exportable_class
 from .formats import Run, format_of, trace
+from .network import ExportableDetector
 from .preprocessing import checked_size, export_input
-from .s2anet import ExportableS2ANet
 
 FORMAT_VERSION = 1
 
@@ -79,7 +79,7 @@ def export(
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> ExportResult:
-    """Write an S2ANet in standard operators, from pixels to decoded boxes, for any batch size.
+    """Write an OBBNet or S2ANet in standard operators, from pixels to boxes, for any batch size.
 
     The file is run and compared with the model first. If they differ, this raises
     :class:`UserError` and leaves ``out`` as it was.
@@ -108,21 +108,21 @@ def export(
     cfg = load_config(config, cfg_options=cfg_options)
     require_settings(cfg, "exporting", "model", "test_dataloader")
     _check_out_path(path, config, checkpoint)
-    _require_s2anet(cfg)
+    exportable = _exportable_class(cfg)
     model, classes = load_model(cfg, checkpoint, torch.device("cpu"))
     images = export_input(cfg, sides)
     make_writable_folder(path.parent, "the output folder", "--out")
 
-    network = ExportableS2ANet(model)
+    network = exportable(model)
     channels = next(p for p in model.backbone.parameters() if p.dim() == 4).size(1)
     width, height = images.size
     shape = (channels, height, width)
-    head = model.bbox_head_refine[-1]
+    head, convention = exportable.output_head(model)
     metadata = {
         "format_version": FORMAT_VERSION,
         "mmext_version": __version__,
         "classes": list(classes[: head.num_classes]),
-        "angle_version": head.bbox_coder.angle_version,
+        "angle_version": convention,
         "width": width,
         "height": height,
         "channels": channels,
@@ -137,9 +137,7 @@ def export(
     def with_anchors() -> Run:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
             file = Path(folder, path.name)
-            file_format.write(
-                trace(ExportableS2ANet(model, with_anchors=True), shape), metadata, file
-            )
+            file_format.write(trace(exportable(model, with_anchors=True), shape), metadata, file)
             return file_format.open(file)
 
     with (
@@ -165,25 +163,21 @@ def _check_out_path(out: Path, *inputs: PathLike) -> None:
             raise UserError(f"--out {out} is the input {given}. Name another file.")
 
 
-def _require_s2anet(cfg: Config) -> None:
+def _exportable_class(cfg: Config) -> type[ExportableDetector]:
     kind = cfg.model.get("type")
     # By name first: building another package's detector needs that package.
     name = getattr(kind, "__name__", str(kind))
     if name.endswith("RefineSingleStageDetector"):
         raise UserError(
-            f"Only mmext.S2ANet can be exported, and {cfg.filename} has MMRotate's {name}. If that "
-            "is an S2ANet, its checkpoint fits mmext's configs, such as s2anet/s2anet_r50_dota.py."
+            f"{ONLY}, and {cfg.filename} has MMRotate's {name}. If that is an S2ANet, "
+            "its checkpoint fits mmext's configs, such as s2anet/s2anet_r50_dota.py."
         )
     with scope_of(cfg):
         found = MODELS.get(kind) if isinstance(kind, str) else kind
-    if not (isinstance(found, type) and issubclass(found, S2ANet)):
-        raise UserError(
-            f"Only mmext.S2ANet can be exported, and the model in {cfg.filename} is {name}. "
-            "Train an S2ANet, or run this one in torch."
-        )
+    return exportable_class(found, f"{name} in {cfg.filename}")
 
 
 @torch.no_grad()
-def _level_sizes(model: S2ANet, shape: Sequence[int]) -> list[int]:
+def _level_sizes(model: Any, shape: Sequence[int]) -> list[int]:
     inputs = model.data_preprocessor({"inputs": [torch.zeros(*shape)]})["inputs"]
     return [level.shape[2:].numel() for level in model.extract_feat(inputs)]

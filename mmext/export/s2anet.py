@@ -1,22 +1,21 @@
 """S2ANet from pixels to decoded boxes, as one graph of torch's own operators."""
 
-import copy
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from mmengine.model import ImgDataPreprocessor
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from mmext.models.detectors import S2ANet
-from mmext.models.multiband import swap_first_and_third
-from mmext.structures import regularize_boxes
-from mmext.utils import UserError
+from mmext.structures import normalize_angle
 
 from .layers import use_standard_operators
+from .network import TIE, ExportableDetector, box_distances, every_cell, longer_side
 
 
-class ExportableS2ANet(nn.Module):
+class ExportableS2ANet(ExportableDetector):
     """A copy of an S2ANet, for inference on a CPU, that needs none of mmext's operators.
 
     It normalises and pads as the model's ``data_preprocessor`` does, and stops before the score
@@ -27,72 +26,55 @@ class ExportableS2ANet(nn.Module):
         with_anchors: Whether each refine head's ``[B, N, 5]`` anchors follow the two results.
     """
 
+    detector = S2ANet
+
     def __init__(self, model: S2ANet, *, with_anchors: bool = False) -> None:
-        super().__init__()
-        if not isinstance(model.data_preprocessor, ImgDataPreprocessor):
-            raise UserError(
-                f"Cannot export the data preprocessor {type(model.data_preprocessor).__name__}. "
-                "Set model.data_preprocessor.type='mmdet.DetDataPreprocessor'."
-            )
-        self.model = copy.deepcopy(model).cpu().float()
+        super().__init__(model, with_anchors=with_anchors)
         for head in self.model.bbox_head_refine:
             use_standard_operators(head)
-        self.with_anchors = with_anchors
-        self.requires_grad_(False)
-        self.eval()
-        self._reverses_channels = _reverses_channels(self.model.data_preprocessor)
+        self.requires_grad_(False).eval()
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        """Give a box and the classes' scores for each cell, by level, row and column.
-
-        Args:
-            images: ``[B, C, H, W]`` float32, as the test pipeline gives them: BGR, from 0 to 255.
-
-        Returns:
-            ``[B, N, 5]`` boxes, in the input's pixels and the last head's convention, and
-            ``[B, N, classes]`` scores from 0 to 1.
-        """
-        height, width = images.shape[2:]
-        logits, deltas, anchors = self.model.last_stage(self._preprocess(images))
+    def _decode(
+        self, inputs: Tensor, height: int, width: int
+    ) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        logits, deltas, anchors = self.model.last_stage(inputs)
         head = self.model.bbox_head_refine[-1]
         x, y, rest = head.refine_bboxes(deltas, anchors[-1]).split([1, 1, 3], dim=-1)
         boxes = torch.cat([x.clamp(0, width - 1), y.clamp(0, height - 1), rest], dim=-1)
-        boxes = regularize_boxes(boxes, head.bbox_coder.angle_version)
-        scores = torch.cat([level.flatten(2) for level in logits], dim=2).transpose(1, 2).sigmoid()
-        return (boxes, scores, *anchors) if self.with_anchors else (boxes, scores)
+        return boxes, logits, anchors
 
-    def pad_colour(self, channels: int) -> list[float]:
-        """Find the input pixel that the preprocessor turns into its padding value.
+    @staticmethod
+    def output_head(model: Any) -> tuple[Any, str]:
+        head = model.bbox_head_refine[-1]
+        return head, head.bbox_coder.angle_version
 
-        Args:
-            channels: The number of the input's channels.
-
-        Returns:
-            A value for each channel, in the input's order.
-        """
-        preprocessor: Any = self.model.data_preprocessor
-        colour = torch.full((channels,), float(preprocessor.pad_value))
-        if hasattr(preprocessor, "mean"):
-            colour = colour * preprocessor.std.flatten() + preprocessor.mean.flatten()
-        if self._reverses_channels:
-            colour = swap_first_and_third(colour.view(-1, 1, 1))
-        return colour.flatten().tolist()
-
-    def _preprocess(self, images: Tensor) -> Tensor:
-        preprocessor: Any = self.model.data_preprocessor
-        if self._reverses_channels:
-            images = swap_first_and_third(images)
-        if hasattr(preprocessor, "mean"):
-            images = (images - preprocessor.mean) / preprocessor.std
-        below, right = (-side % preprocessor.pad_size_divisor for side in images.shape[2:])
-        if below or right:
-            images = F.pad(images, (0, right, 0, below), value=preprocessor.pad_value)
-        return images
+    @staticmethod
+    def reference(
+        model: Any, images: Tensor, file_anchors: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heads = [model.bbox_head_init, *model.bbox_head_refine]
+        with ExitStack() as hooks:
+            for head, next_head, theirs in zip(heads, heads[1:], file_anchors, strict=False):
+                align = functools.partial(_align_tied_anchors, head.bbox_coder, theirs)
+                hooks.enter_context(next_head.feat_refine_module.register_forward_pre_hook(align))
+            inputs = model.data_preprocessor({"inputs": list(images)})["inputs"]
+            logits, deltas, anchors = model.last_stage(inputs)
+        boxes, scores = every_cell(heads[-1], images, logits, deltas, rois=anchors[-1])
+        return boxes, scores, torch.maximum(longer_side(boxes), longer_side(anchors[-1]))
 
 
-def _reverses_channels(preprocessor: nn.Module) -> bool:
-    """Whether ``bgr_to_rgb`` or ``rgb_to_bgr`` is on. Neither is a public attribute, so try it."""
-    pixels = torch.zeros(2, max(len(getattr(preprocessor, "mean", ())), 3), 1, 1)
-    pixels[1, 0] = 255
-    black, blue = preprocessor({"inputs": list(pixels)})["inputs"][..., 0, 0]
-    return bool((blue - black).abs().argmax() == 2)
+def _align_tied_anchors(coder: Any, theirs: Tensor, module: Any, args: tuple[Any, Tensor]) -> None:
+    """A forward pre-hook that takes over the file's anchors where rounding decides their form.
+
+    An anchor whose angle is at the end of its range may gain a half turn, and a square one may
+    swap its sides. It is the same rectangle, but AlignConv's taps come in another order, and so
+    the cells around it get other results.
+    """
+    ours = args[1]
+    _, _, w, h, angle = ours.unbind(-1)
+    below, above = (normalize_angle(angle + step, coder.angle_version) for step in (-TIE, TIE))
+    tied = below > above
+    if coder.edge_swap:
+        tied |= (w - h).abs() <= TIE * w
+    tied &= box_distances(ours, theirs) <= TIE * longer_side(ours)
+    ours[tied] = theirs[tied]

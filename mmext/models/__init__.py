@@ -10,8 +10,9 @@ from mmext.utils.lazy import lazy_exports
 import_mmdet()
 
 from .backbones import ResNet
-from .detectors import OrientedRCNN, S2ANet
+from .detectors import OBBNet, OrientedRCNN, S2ANet
 from .heads import (
+    OBBHead,
     OrientedRPNHead,
     RotatedBBoxHead,
     S2AHead,
@@ -32,6 +33,7 @@ from .layers import (
 )
 from .losses import GDLoss, ProbIoULoss, RotatedIoULoss
 from .multiband import MultibandDataPreprocessor
+from .necks import TopDownNeck
 from .pretrained import Pretrained
 from .roi_extractors import ORRoIExtractor, RoIExtractor
 from .task_modules import (
@@ -56,6 +58,8 @@ __all__ = [
     "MaxIoUAssigner",
     "MidpointOffsetCoder",
     "MultibandDataPreprocessor",
+    "OBBHead",
+    "OBBNet",
     "ORConv2d",
     "ORRoIExtractor",
     "OrientedRCNN",
@@ -83,6 +87,7 @@ __all__ = [
     "SSDHead",
     "StandardRoIHead",
     "TaskAlignedRotatedAssigner",
+    "TopDownNeck",
 ]
 
 

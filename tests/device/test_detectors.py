@@ -18,6 +18,7 @@ from tests.hooks.toy import read_records
 
 # Each with an operator that it needs in training and in inference.
 DETECTORS = {
+    "obbnet": "nms_rotated",
     "s2anet": "deform_conv2d",
     "oriented_rcnn": "active_rotated_filter",
     "faster_rcnn": "multilevel_roi_extract",

@@ -26,7 +26,7 @@ from mmengine.structures import InstanceData
 
 # The waits from the inputs' arrival to the end of the backward pass, in anybody's code. Oriented
 # R-CNN's are for two samplers, NMS, and each image's share of the proposals.
-BUDGETS = {"s2anet": 0, "oriented_rcnn": 4}
+BUDGETS = {"obbnet": 0, "s2anet": 0, "oriented_rcnn": 4}
 OBJECTS = (20, 200)
 PACKAGE = Path(mmext.__file__).parent
 # Each spoils an image, whose objects have been made by `images`.
@@ -212,7 +212,7 @@ def test_labels_that_were_moved_by_hand_cost_one_wait(found, family):
 def test_counting_positives_costs_no_wait(found, family):
     assert_within(BUDGETS[family], found[family]["counted"])
     here, there = found[family]["tallies"]
-    assert len(there) == 2
+    assert len(there) == (1 if family == "obbnet" else 2)
     assert all(objects > 390 and positives and examples for objects, positives, examples in there)
     assert there == here
 

@@ -15,8 +15,9 @@ from mmext.apis import ExportResult, export, find_config, load_config
 from mmext.cli.main import main
 from mmext.compat.torch_versions import torch_before
 from mmext.export import exporter, formats
-from mmext.export.check import box_distances, check_export
+from mmext.export.check import check_export
 from mmext.export.layers import SampledAlignConv
+from mmext.export.network import box_distances
 from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers.conversion import convert_layer
@@ -455,7 +456,7 @@ def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path, mo
     other = find_config("oriented_rcnn/oriented_rcnn_r50_dota.py")
     good = dict(config=config, checkpoint=checkpoint, out=tmp_path / "new" / "m.onnx", size=32)
     for change, message in [
-        (dict(config=other), "Only mmext.S2ANet .* is mmext.OrientedRCNN"),
+        (dict(config=other), "Only mmext.OBBNet and mmext.S2ANet .* is mmext.OrientedRCNN"),
         (dict(cfg_options={"model.type": "RefineSingleStageDetector"}), "fits mmext's configs"),
         (dict(cfg_options={"model.bbox_head_refine.feat_channels": 8}), "does not fit"),
         (dict(cfg_options={"test_dataloader": None}), "lacks test_dataloader, which exporting"),

@@ -55,11 +55,13 @@ def test_every_assigner_is_the_operator(path):
     for settings in found:
         with DefaultScope.overwrite_default_scope(config.default_scope):
             assigner = TASK_UTILS.build(settings)
-        columns = 5 if type(assigner.iou_calculator).__name__ == "RBboxOverlaps2D" else 4
+        aligned = "TaskAligned" in settings["type"]
+        columns = 5 if aligned or type(assigner.iou_calculator).__name__ == "RBboxOverlaps2D" else 4
         box, called = torch.tensor([[1.0, 1, 9, 9, 0]])[:, :columns], []
         with observing(lambda call, called=called: called.append(call.spec.name)):
-            assigner.assign(InstanceData(priors=box), InstanceData(bboxes=box, labels=box[:, 0]))
-        assert called == ["max_iou_assign"]
+            offered = InstanceData(priors=box, bboxes=box, scores=box)
+            assigner.assign(offered, InstanceData(bboxes=box, labels=box[:, 0]))
+        assert called == ["task_aligned_assign" if aligned else "max_iou_assign"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,7 @@ def test_a_full_config_detects_with_mmexts_part(config, side, part):
 @pytest.mark.parametrize(
     ("family", "operator", "iterations"),
     [
+        ("obbnet", "gaussian_box_loss", 100),
         ("ssd", "prior_box", 150),
         ("faster_rcnn", "multilevel_roi_extract", 200),
         ("oriented_rcnn", "multilevel_roi_extract", 250),
@@ -91,7 +94,7 @@ def test_it_overfits_a_few_scenes_on_its_operator(
     monkeypatch.setenv("MMEXT_DATA", str(tmp_path))
     options = [f"train_cfg.max_iters={iterations}", "train_dataloader.batch_size=4"]
     # With no flips and turns, there are only these four images to learn.
-    for step in (2, 3) if family == "oriented_rcnn" else (2,):
+    for step in (2, 3) if family in ("oriented_rcnn", "obbnet") else (2,):
         options.append(f"train_dataloader.dataset.pipeline.{step}.prob=0.0")
     config = f"configs/{family}/{family}_tiny_scenes.py"
     forked("tools/train.py", config, "--work-dir", tmp_path / "run", "--cfg-options", *options)

@@ -6,7 +6,7 @@ from mmext import apis
 
 from .. import flags, paths
 
-SUMMARY = "write a trained S2ANet in standard ONNX operators, and check the file"
+SUMMARY = "write a trained OBBNet or S2ANet in standard ONNX operators, and check the file"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ class RandomRotatedCrop(BaseTransform):
         scale_range: The magnification is log-uniform in ``(low, high)``; 0.5 halves the objects.
             The image is averaged before it is shrunk, so fine patterns do not alias.
         rotate_prob: The chance of an angle from ``angle_range``. Otherwise the crop gets 0 to 3
-            quarter turns.
+            quarter turns, or none: see ``quarter_turns``.
         angle_range: ``(low, high)`` in degrees, clockwise; a number ``a`` means ``(-a, a)``.
         flip_prob: The chance of mirroring.
         object_prob: The chance of cutting round an object. Otherwise the place is uniform.
@@ -35,6 +35,8 @@ class RandomRotatedCrop(BaseTransform):
         border_value: The value of the pixels that come from outside the image.
         upright_below: An object with less than this share in the crop gets the upright box round
             that part, wherever its centre was. Use it if the labels treat the image's edge so.
+        quarter_turns: Whether a crop that gets no angle gets quarter turns. Turn it off for images
+            that have a top, as those of a tilted camera do.
 
     Example:
         >>> import numpy as np
@@ -55,6 +57,7 @@ class RandomRotatedCrop(BaseTransform):
         min_visible: float = 0.5,
         border_value: float = 0,
         upright_below: float = 0.0,
+        quarter_turns: bool = True,
     ) -> None:
         valid = Arguments(self)
         size = tuple(crop_size) if isinstance(crop_size, Sequence) else (crop_size, crop_size)
@@ -78,6 +81,7 @@ class RandomRotatedCrop(BaseTransform):
         self.min_visible = valid.fraction("min_visible", min_visible)
         self.border_value = border_value
         self.upright_below = valid.fraction("upright_below", upright_below)
+        self.quarter_turns = valid.boolean("quarter_turns", quarter_turns)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         """Replace the sample by one crop of it.
@@ -103,7 +107,7 @@ class RandomRotatedCrop(BaseTransform):
         if np.random.rand() < self.rotate_prob:
             degrees = np.random.uniform(*self.angle_range)
         else:
-            degrees = 90 * np.random.randint(4)
+            degrees = 90 * np.random.randint(4) if self.quarter_turns else 0
         mirror = np.diag([-1 if np.random.rand() < self.flip_prob else 1, 1])
         return scale * rotation(degrees) @ mirror
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmext.compat.patching import patch
 from mmext.engine.any_boxes import BOX_COLUMNS, box_tensor, rotated
+from mmext.models import TaskAlignedRotatedAssigner
 
 # The most objects without positives that are kept as evidence, for each assigner.
 _EXAMPLES = 200
@@ -115,7 +116,10 @@ class _AssignerProbe:
         self._adds_gt = adds_gt
         # One function for the whole run, or a compiled step would be compiled again.
         self._wrappers = {"assign": _followed_by(assigner.assign, self._count_image)}
-        if hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
+        if isinstance(assigner, TaskAlignedRotatedAssigner):
+            # Its `assign` calls this too.
+            self._wrappers = {"assign_batch": _followed_by(assigner.assign_batch, self._count_fits)}
+        elif hasattr(assigner, "assign_batch") and "assign" not in vars(assigner):
             self._wrappers["assign_batch"] = _followed_by(assigner.assign_batch, self._count_batch)
         self._patch = ExitStack()
         self._labels: deque[Tensor] = deque()
@@ -179,6 +183,18 @@ class _AssignerProbe:
         for image, boxes in enumerate(objects):
             mask = None if usable is None else usable[image]
             self._count(result[0][image], len(boxes), box_tensor(boxes), anchors[image], mask)
+
+    def _count_fits(
+        self,
+        result: tuple[Tensor, Tensor],
+        points: Tensor,
+        logits: Tensor,
+        boxes: Tensor,
+        objects: Sequence[InstanceData],
+        usable: Tensor | None = None,
+    ) -> None:
+        for matches, image in zip(result[0], objects, strict=True):
+            self._count(matches, len(image.bboxes), box_tensor(image.bboxes))
 
     def _count(
         self,

@@ -1,5 +1,6 @@
 """Detection heads."""
 
+from .obb_head import OBBHead
 from .oriented_rpn_head import OrientedRPNHead
 from .rotated_bbox_head import RotatedBBoxHead
 from .s2a_head import S2AHead
@@ -8,6 +9,7 @@ from .ssd_head import SSDHead
 from .standard_roi_head import StandardRoIHead
 
 __all__ = [
+    "OBBHead",
     "OrientedRPNHead",
     "RotatedBBoxHead",
     "S2AHead",

@@ -1,0 +1,256 @@
+"""A light dense head for rotated boxes, whose scores learn how well its boxes fit."""
+
+from collections.abc import Sequence
+
+import torch
+from mmcv.cnn import ConvModule
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.registry import MODELS as MMDET_MODELS
+from mmdet.registry import TASK_UTILS
+from mmengine.model import bias_init_with_prob, normal_init
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mmext import ops
+from mmext.registry import MODELS
+from mmext.structures.angles import CONVENTIONS
+from mmext.utils import UserError
+from mmext.utils.arguments import Arguments, check_keys
+
+from ..task_modules import RotatedAnchorGenerator, TaskAlignedRotatedAssigner
+from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
+from .ground_truth import checked_ground_truth
+from .obb_code import CODE_SIZE, TURN, decode, encode_turn
+from .postprocess import Postprocess, final_boxes
+from .s2a_head import _object_rows
+
+_BATCH_NORM = {"type": "BN"}
+_PROB_IOU_LOSS = {"type": "mmext.ProbIoULoss", "loss_weight": 3.0}
+
+
+@MODELS.register_module()
+class OBBHead(BaseDenseHead):
+    """One box and the classes' scores for each cell of any number of levels.
+
+    Each level has its own hidden convolutions, which scores and boxes share. The scores learn the
+    assigner's soft targets by the quality focal loss (Li et al. 2020). Training never waits for a
+    GPU.
+
+    Args:
+        num_classes: Classes, without the background.
+        in_channels: Channels of each input level, and inside the head.
+        strides: Pixels per cell, for each level.
+        stacked_convs: Hidden 3x3 convolutions on each level.
+        norm_cfg: Their normalisation.
+        angle_version: The convention of the detections.
+        cls_weight: A factor for ``loss_cls``.
+        loss_bbox: A loss between rotated boxes. It gets each prediction turned to its object's
+            angle, so that a box is not widened to make up for a wrong one.
+        angle_weight: A factor for ``loss_angle``, the L1 loss that teaches the angle.
+        train_cfg: ``assigner``. One that does not read predictions gets square anchors, four
+            strides wide, and its positives get the target 1.
+        test_cfg: ``score_thr``, ``nms_pre``, ``nms_pre_by_anchor``, ``min_bbox_size``, ``nms`` and
+            ``max_per_img``.
+        init_cfg: MMEngine's initialisation config.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        *,
+        strides: Sequence[int],
+        stacked_convs: int = 1,
+        norm_cfg: dict | None = _BATCH_NORM,
+        angle_version: str = "le135",
+        cls_weight: float = 2.0,
+        loss_bbox: dict = _PROB_IOU_LOSS,
+        angle_weight: float = 0.7,
+        train_cfg: dict | None = None,
+        test_cfg: dict | None = None,
+        init_cfg: dict | list[dict] | None = None,
+    ) -> None:
+        super().__init__(init_cfg)
+        check = Arguments(self)
+        self.num_classes = check.integer("num_classes", num_classes)
+        self.angle_version = check.choice("angle_version", angle_version, *CONVENTIONS)
+        self.cls_weight = check.number("cls_weight", cls_weight)
+        self.angle_weight = check.number("angle_weight", angle_weight)
+        self.loss_bbox = MMDET_MODELS.build(loss_bbox)
+        self.train_cfg, self.test_cfg = train_cfg, test_cfg
+        if train_cfg is not None:
+            check_keys(train_cfg, ("assigner",), "OBBHead's train_cfg", required=("assigner",))
+            self.assigner = TASK_UTILS.build(train_cfg["assigner"])
+        # A mistake here should show now, not when the first validation starts.
+        Postprocess.from_config(test_cfg)
+        self.prior_generator = RotatedAnchorGenerator(strides, center_offset=0.5)
+        self._anchor_cache = AnchorCache()
+
+        depth = range(check.integer("stacked_convs", stacked_convs, 0))
+        self.level_convs = nn.ModuleList(
+            nn.Sequential(
+                *(ConvModule(in_channels, in_channels, 3, 1, 1, norm_cfg=norm_cfg) for _ in depth)
+            )
+            for _ in strides
+        )
+        self.conv_cls = nn.Conv2d(in_channels, num_classes, 1)
+        self.conv_reg = nn.Conv2d(in_channels, CODE_SIZE, 1)
+        normal_init(self.conv_cls, std=0.01, bias=bias_init_with_prob(0.01))
+        normal_init(self.conv_reg, std=0.01)
+
+    def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Run the layers.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+
+        Returns:
+            ``[B, num_classes, H, W]`` logits by level, and ``[B, 7, H, W]`` box codes by level.
+        """
+        check_levels(self, x)
+        hidden = [convs(level) for convs, level in zip(self.level_convs, x, strict=True)]
+        return [self.conv_cls(one) for one in hidden], [self.conv_reg(one) for one in hidden]
+
+    def anchors(self, maps: Sequence[Tensor]) -> Tensor:
+        """Give the squares that the box codes refer to.
+
+        Args:
+            maps: ``[B, C, H, W]`` for each level.
+
+        Returns:
+            ``[N, 5]``, by level, row and column. The caller must not change them.
+        """
+        return self._anchor_cache.get(self.prior_generator, maps)
+
+    def loss_by_feat(
+        self,
+        cls_scores: Sequence[Tensor],
+        bbox_preds: Sequence[Tensor],
+        batch_gt_instances: Sequence[InstanceData],
+        batch_img_metas: Sequence[dict],
+        batch_gt_instances_ignore: Sequence[InstanceData | None] | None = None,
+    ) -> dict[str, Tensor]:
+        """Compute the losses from the outputs of :meth:`forward`.
+
+        Args:
+            cls_scores: ``[B, num_classes, H, W]`` logits for each level.
+            bbox_preds: ``[B, 7, H, W]`` box codes for each level.
+            batch_gt_instances: Each image's ``bboxes``, ``[K, 5]``, and ``labels``, ``[K]``. An
+                object without area is left out.
+            batch_img_metas: Each image's meta information, such as ``pad_shape``.
+            batch_gt_instances_ignore: Each image's ignored regions, if any. A cell in one is never
+                background.
+
+        Returns:
+            ``loss_cls``, ``loss_bbox`` and ``loss_angle``, divided by the sum of the soft targets.
+        """
+        if self.train_cfg is None:
+            raise UserError("OBBHead cannot train without model.train_cfg.")
+        objects, ignored = checked_ground_truth(
+            batch_gt_instances,
+            batch_gt_instances_ignore,
+            batch_img_metas,
+            self.num_classes,
+            need_area=True,
+        )
+        logits = flatten_levels(cls_scores, self.num_classes)
+        codes, anchors = flatten_levels(bbox_preds, CODE_SIZE), self.anchors(bbox_preds)
+        with torch.autocast(logits.device.type, enabled=False):
+            usable = [
+                unpadded_anchors(self.prior_generator, bbox_preds, m) for m in batch_img_metas
+            ]
+            match, quality = self._assign(anchors, logits.detach(), codes.detach(), objects, usable)
+            counted = (match > 0) | ((match == 0) & ~_in_regions(anchors, ignored))
+
+            # Row 0 stands for every cell that is not positive, whose quality is 0.
+            rows = _object_rows(match, objects)
+            labels = torch.cat([rows.new_zeros(1), *(one.labels for one in objects)])[rows]
+            boxes = torch.cat([codes.new_ones(1, 5), *(one.bboxes.to(codes) for one in objects)])
+            total = quality.sum().clamp(min=1)
+
+            targets = torch.zeros_like(logits).scatter_(2, labels[..., None], quality[..., None])
+            entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+            focal = (entropy * (logits.sigmoid() - targets).square()).sum(dim=2)
+            losses = {"loss_cls": (focal * counted).sum() * (self.cls_weight / total)}
+
+            anchors = anchors.expand(len(codes), -1, -1)
+            if codes.is_cpu:  # Finding the positives would wait for a GPU, but spares a CPU work.
+                found = rows.nonzero(as_tuple=True)
+                anchors, codes, rows, quality = (x[found] for x in (anchors, codes, rows, quality))
+            wanted = boxes[rows]
+            turned = decode(anchors, codes, wanted[..., 4])
+            losses["loss_bbox"] = self.loss_bbox(turned, wanted, quality, avg_factor=total)
+            errors = (codes[..., TURN] - encode_turn(boxes)[rows]).abs().sum(dim=-1)
+            losses["loss_angle"] = (errors * quality).sum() * (self.angle_weight / total)
+        return losses
+
+    @torch.no_grad()
+    def predict_by_feat(
+        self,
+        cls_scores: Sequence[Tensor],
+        bbox_preds: Sequence[Tensor],
+        *,
+        batch_img_metas: Sequence[dict],
+        cfg: dict | None = None,
+        rescale: bool = False,
+        with_nms: bool = True,
+    ) -> list[InstanceData]:
+        """Turn the outputs of :meth:`forward` into detections.
+
+        Args:
+            cls_scores: ``[B, num_classes, H, W]`` logits for each level.
+            bbox_preds: ``[B, 7, H, W]`` box codes for each level.
+            batch_img_metas: Each image's meta information, such as ``scale_factor``.
+            cfg: Replaces ``test_cfg``.
+            rescale: Whether to give boxes in the pixels of the image before resizing.
+            with_nms: Whether to apply NMS.
+
+        Returns:
+            Each image's detections, the best first: ``bboxes``, a ``[K, 5]`` tensor in the
+            convention ``angle_version``, ``scores`` and ``labels``.
+        """
+        postprocess = Postprocess.from_config(self.test_cfg if cfg is None else cfg)
+        level_sizes = [level.shape[2:].numel() for level in bbox_preds]
+        anchors, results = self.anchors(bbox_preds), []
+        for scores, codes, meta in zip(
+            flatten_levels(cls_scores, self.num_classes).sigmoid(),
+            flatten_levels(bbox_preds, CODE_SIZE),
+            batch_img_metas,
+            strict=True,
+        ):
+            rows, labels = postprocess.candidates(scores, level_sizes)
+            decoded = decode(anchors[rows], codes[rows])
+            regular = final_boxes(decoded, self.angle_version, meta if rescale else None)
+            results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
+        return results
+
+    def _assign(
+        self,
+        anchors: Tensor,
+        logits: Tensor,
+        codes: Tensor,
+        objects: Sequence[InstanceData],
+        usable: Sequence[Tensor | None],
+    ) -> tuple[Tensor, Tensor]:
+        """Give the ``[B, N]`` matches and soft targets."""
+        if not isinstance(self.assigner, TaskAlignedRotatedAssigner):
+            every = anchors.expand(len(codes), -1, -1)
+            match = match_anchors(self.assigner, every, objects, [None] * len(codes), usable)
+            return match, (match > 0).to(logits.dtype)
+        masks = None
+        if any(mask is not None for mask in usable):
+            every = anchors.new_ones(len(anchors), dtype=torch.bool)
+            masks = torch.stack([every if mask is None else mask for mask in usable])
+        boxes = decode(anchors, codes)
+        return self.assigner.assign_batch(anchors[:, :2], logits, boxes, objects, masks)
+
+
+def _in_regions(anchors: Tensor, regions: Sequence[InstanceData | None]) -> Tensor:
+    """Mark the ``[B, N]`` cells that lie mostly in one of their image's regions."""
+    cells = torch.cat([anchors[:, :2], anchors[:, 2:] / 4], dim=1)
+    inside = cells.new_zeros(len(regions), len(cells), dtype=torch.bool)
+    for image, one in enumerate(regions):
+        if one is not None and len(one):
+            inside[image] = ops.box_iou_rotated(cells, one.bboxes.to(cells), "iof").amax(1) > 0.5
+    return inside
