@@ -195,12 +195,15 @@ class RotatedBoxes(BaseBoxes):
         within = (x <= width + allowed_border) & (y <= height + allowed_border)
         return (within & (x >= -allowed_border) & (y >= -allowed_border)).all(dim=-1)
 
-    def find_inside_points(self, points: Tensor, is_aligned: bool = False) -> Tensor:
+    def find_inside_points(
+        self, points: Tensor, is_aligned: bool = False, eps: float = 0.0
+    ) -> Tensor:
         """Find which points lie in which of ``[N, 5]`` boxes, or on their border.
 
         Args:
             points: ``[M, 2]`` as ``(x, y)``.
             is_aligned: Pair point ``i`` with box ``i`` only. M must equal N.
+            eps: How far inside the border a point must lie, in pixels.
 
         Returns:
             A bool ``[M, N]`` mask, or ``[M]`` if aligned.
@@ -215,7 +218,7 @@ class RotatedBoxes(BaseBoxes):
         x, y = ((points if is_aligned else points[:, None]) - self.centers).unbind(-1)
         cos, sin = self.tensor[:, 4].cos(), self.tensor[:, 4].sin()
         along, across = cos * x + sin * y, cos * y - sin * x
-        return (along.abs() <= self.widths / 2) & (across.abs() <= self.heights / 2)
+        return (along.abs() <= self.widths / 2 - eps) & (across.abs() <= self.heights / 2 - eps)
 
     @staticmethod
     def overlaps(

@@ -153,6 +153,21 @@ def box_loss_among_nans(device, decoded):
     return [loss.item(), *torch.autograd.grad(loss, deltas[0])[0].flatten().tolist()]
 
 
+def try_task_aligned():
+    """Give the waits and the gap from the CPU, with the fused assigner and a fused loss."""
+    config = tiny("s2anet").model
+    for head in (config.bbox_head_init, config.bbox_head_refine):
+        head.loss_bbox, head.reg_decoded_bbox = dict(type="mmext.ProbIoULoss"), True
+    assigner = dict(type="mmext.TaskAlignedRotatedAssigner")
+    config.train_cfg = dict(init=dict(assigner=assigner), refine=dict(assigner=assigner))
+    model, on_cpu = build(config).to(standin.NAME), build(config)
+    step(model, moved(model, images(5)))
+    there, waits = step(model, moved(model, images(20)))
+    here, _ = step(on_cpu, moved(on_cpu, images(20)))
+    gaps = [(there[name] - v).norm() / v.norm().clamp(min=1e-6) for name, v in here.items()]
+    return waits, torch.stack(gaps).max().item()
+
+
 def try_planted_faults():
     model, taps = detector("s2anet", standin.NAME), AlignConv._tap_points
     step(model, moved(model, images(5)))
@@ -169,6 +184,7 @@ def try_all():
     init_default_scope("mmdet")
     with indexing_on(standin.NAME):
         found = {family: try_detector(family) for family in BUDGETS} | try_planted_faults()
+        found["task aligned"] = try_task_aligned()
         for name, decoded in (("deltas", False), ("boxes", True)):
             found[name] = [box_loss_among_nans(one, decoded) for one in ("cpu", standin.NAME)]
     return found
@@ -194,6 +210,12 @@ def test_a_step_keeps_its_budget_of_waits(found, family, objects):
 @pytest.mark.parametrize("family", BUDGETS)
 def test_losses_and_gradients_are_the_cpus(found, family, objects):
     assert found[family][f"gap {objects}"] < 1e-4
+
+
+def test_the_fused_assigner_and_loss_add_no_wait(found):
+    waits, gap = found["task aligned"]
+    assert_within(BUDGETS["s2anet"], waits)
+    assert gap < 1e-4
 
 
 @pytest.mark.parametrize("compared", ["deltas", "boxes"])

@@ -17,9 +17,9 @@ META = dict(img_shape=(32, 32), pad_shape=(32, 32), img_path="a.png")
 HIT, MISS = 0.25 * 0.25 * math.log(2), 0.75 * 0.25 * math.log(2)
 
 
-def make_head(train_cfg=(), **options):
+def make_head(train_cfg=(), assigner=None, **options):
     """Two classes, and anchors that tile the image: 4 x 4 of side 8, then 2 x 2 of side 16."""
-    assigner = dict(
+    assigner = assigner or dict(
         type="mmdet.MaxIoUAssigner",
         pos_iou_thr=0.5,
         neg_iou_thr=0.4,

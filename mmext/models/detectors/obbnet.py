@@ -4,10 +4,12 @@ from typing import Any
 
 from mmdet.models.detectors import SingleStageDetector
 from mmengine import ConfigDict
+from torch import Tensor
 
 from mmext.registry import MODELS
 from mmext.utils.state_dicts import require_related_tensors
 
+from ..heads.strides import warn_of_wrong_strides
 from ..host_copies import keep_host_labels
 from ..layers.cpu.conv3x3 import speed_up_all
 from ..layers.cpu.winograd import is_fast_on_this_cpu
@@ -49,6 +51,19 @@ class OBBNet(SingleStageDetector):
         self.winograd = is_fast_on_this_cpu() if winograd is None else winograd
         if self.winograd:
             speed_up_all(self, winograd=True)
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the backbone and the neck.
+
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+
+        Returns:
+            ``[B, C, H, W]`` for each level.
+        """
+        x = super().extract_feat(batch_inputs)
+        warn_of_wrong_strides(self, batch_inputs, x)
+        return x
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         require_related_tensors(self.state_dict(), state_dict, prefix)

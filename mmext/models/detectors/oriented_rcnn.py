@@ -14,6 +14,7 @@ from mmext.utils.arguments import check_keys
 from ..heads.ground_truth import checked_ground_truth
 from ..heads.oriented_rpn_head import check_proposal_settings
 from ..heads.postprocess import Postprocess
+from ..heads.strides import warn_of_wrong_strides
 from ..host_copies import keep_host_labels
 
 
@@ -65,6 +66,19 @@ class OrientedRCNN(TwoStageDetector):
         if train_cfg is not None:
             _check_assigner(self.rpn_head.assigner, "rpn", "RBbox2HBboxOverlaps2D")
             _check_assigner(self.roi_head.bbox_assigner, "rcnn", "RBboxOverlaps2D")
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the backbone and the neck.
+
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+
+        Returns:
+            ``[B, C, H, W]`` for each level.
+        """
+        x = super().extract_feat(batch_inputs)
+        warn_of_wrong_strides(self, batch_inputs, x)
+        return x
 
     def loss(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]

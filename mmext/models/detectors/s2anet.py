@@ -16,6 +16,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 from mmext.utils.state_dicts import require_related_tensors
 
+from ..heads.strides import warn_of_wrong_strides
 from ..host_copies import keep_host_labels
 from ..layers.cpu.conv3x3 import speed_up_all
 from ..layers.cpu.winograd import is_fast_on_this_cpu
@@ -124,6 +125,7 @@ class S2ANet(BaseDetector):
         """
         objects, ignored, metas = unpack_gt_instances(batch_data_samples)
         x = self.extract_feat(batch_inputs)
+        warn_of_wrong_strides(self, batch_inputs, x)
         head, rois = self.bbox_head_init, None
         scores, deltas = head(x)
         stage_losses = head.loss_by_feat(scores, deltas, objects, metas, ignored)

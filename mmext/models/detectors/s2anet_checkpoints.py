@@ -69,6 +69,7 @@ def box_settings(model: Mapping[str, Any]) -> dict[tuple[int, str], Any]:
         else:
             shared = _part(head, "frm_cfg").get("share_weights", "odm_head" not in model)
             settings[place, "frm_cfg.share_weights"] = shared
+            settings[place, "frm_cfg.align"] = _part(head, "frm_cfg").get("align", True)
         coder = dict(_part(head, "bbox_coder"))
         if "angle_range" in coder:
             coder["angle_version"] = coder["angle_range"]

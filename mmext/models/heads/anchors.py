@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from mmdet.structures.bbox import get_box_tensor
+from mmdet.structures.bbox import convert_box_type, get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 
 from ..task_modules import MaxIoUAssigner
@@ -16,9 +17,14 @@ from ..tracing import is_traced, is_transformed
 
 
 class AnchorCache:
-    """Keeps a generator's last anchors, since most batches have the size of the one before."""
+    """Keeps a generator's last anchors, since most batches have the size of the one before.
 
-    def __init__(self) -> None:
+    Args:
+        rotated: Whether to write horizontal anchors as rotated boxes, at the angle 0.
+    """
+
+    def __init__(self, rotated: bool = False) -> None:
+        self._rotated = rotated
         self._last: tuple[object, Tensor] | None = None
 
     def get(
@@ -33,12 +39,24 @@ class AnchorCache:
             return last[1]
         levels = generator.grid_priors(sizes, dtype=dtype, device=device)
         anchors = torch.cat([get_box_tensor(level) for level in levels])
+        if self._rotated and anchors.size(1) == 4:
+            anchors = convert_box_type(anchors, src_type="hbox", dst_type=RotatedBoxes)
         if not tracing:
             # Autograd could not save a tensor that was made in inference mode.
             with torch.inference_mode(False):
                 anchors = anchors.clone()
             self._last = ((sizes, dtype, device), anchors)
         return anchors
+
+
+def check_anchor_counts(head: Any) -> None:
+    """Refuse a generator whose levels differ in their anchors a cell, as SSD's do."""
+    counts = head.prior_generator.num_base_priors
+    if len(set(counts)) > 1:
+        raise UserError(
+            f"{type(head).__name__} has one set of layers for all levels, but its anchor_generator "
+            f"gives them {counts} anchors a cell. Give every level as many ratios and sizes."
+        )
 
 
 def check_levels(head: Any, maps: Sequence[Tensor]) -> None:
@@ -92,23 +110,28 @@ def match_anchors(
         ``[B, N]`` matches: the number of an object in its image, from 1, or 0 for background, or
         -1 for left out.
     """
-    if not _takes_batches(assigner):
+    if not takes_batches(assigner):
         images = zip(anchors, objects, ignored, usable, strict=True)
         return torch.stack([_match_image(assigner, *image) for image in images])
-    masks = None
-    if any(mask is not None for mask in usable):
-        every = anchors.new_ones(anchors.size(1), dtype=torch.bool)
-        masks = torch.stack([every if mask is None else mask for mask in usable])
+    masks = stack_masks(usable, anchors)
     regions = [None if one is None else one.get("bboxes") for one in ignored]
     return assigner.assign_batch(anchors, [one.bboxes for one in objects], regions, masks)[0]
 
 
-def _takes_batches(assigner: Any) -> bool:
-    """An ``assign`` that a subclass or a wrapper has replaced must not be bypassed."""
-    if not isinstance(assigner, MaxIoUAssigner):
+def stack_masks(usable: Sequence[Tensor | None], anchors: Tensor) -> Tensor | None:
+    """Join the images' masks of ``[B, N, ...]`` anchors into ``[B, N]``, if any image has one."""
+    if all(mask is None for mask in usable):
+        return None
+    every = anchors.new_ones(anchors.size(1), dtype=torch.bool)
+    return torch.stack([every if mask is None else mask for mask in usable])
+
+
+def takes_batches(assigner: Any, kind: Any = MaxIoUAssigner) -> bool:
+    """Whether ``kind.assign_batch`` may serve: a replaced ``assign`` must not be bypassed."""
+    if not isinstance(assigner, kind):
         return False
     wrapped_alone = "assign" in vars(assigner) and "assign_batch" not in vars(assigner)
-    return type(assigner).assign is MaxIoUAssigner.assign and not wrapped_alone
+    return type(assigner).assign is kind.assign and not wrapped_alone
 
 
 def _match_image(

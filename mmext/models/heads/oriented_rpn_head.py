@@ -18,7 +18,14 @@ from mmext.utils.arguments import check_keys
 
 from ..task_modules.precision import to_float32
 from ..task_modules.sampling import draw_samples, is_random_sampler
-from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
+from .anchors import (
+    AnchorCache,
+    check_anchor_counts,
+    check_levels,
+    flatten_levels,
+    match_anchors,
+    unpadded_anchors,
+)
 from .ground_truth import image_name
 from .losses import is_cross_entropy, is_l1
 from .postprocess import final_boxes
@@ -48,6 +55,7 @@ class OrientedRPNHead(RPNHead):
                 f"OrientedRPNHead needs a bbox_coder that gives rotated boxes, got "
                 f"{type(self.bbox_coder).__name__}. Use mmext.MidpointOffsetCoder."
             )
+        check_anchor_counts(self)
         self._anchor_cache = AnchorCache()
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

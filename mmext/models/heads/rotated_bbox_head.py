@@ -13,7 +13,7 @@ from mmext.registry import MODELS
 from mmext.utils import UserError
 
 from ..task_modules.precision import to_float32
-from .losses import is_cross_entropy, is_l1
+from .losses import check_box_loss, is_cross_entropy, is_l1
 from .postprocess import Postprocess, final_boxes
 
 
@@ -63,6 +63,7 @@ class RotatedBBoxHead(ConvFCBBoxHead):
                 f"RotatedBBoxHead needs a bbox_coder between rotated boxes, got "
                 f"{type(self.bbox_coder).__name__}. Use mmext.DeltaXYWHTRBBoxCoder."
             )
+        check_box_loss(self, weighted=True)
 
     def loss(
         self,

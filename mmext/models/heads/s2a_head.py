@@ -4,20 +4,31 @@ from collections.abc import Sequence
 
 import torch
 from mmdet.models.dense_heads import RetinaHead
+from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmext import ops
 from mmext.registry import MODELS
 from mmext.structures import RotatedBoxes, regularize_boxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
 from ..layers.cpu.conv3x3 import speed_up
-from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
+from ..layers.or_conv import counting_channels
+from ..losses.base import RotatedBoxLoss
+from .anchors import (
+    AnchorCache,
+    check_anchor_counts,
+    check_levels,
+    flatten_levels,
+    unpadded_anchors,
+)
+from .assignment import AssignerInterface, Candidates, find_interface
 from .ground_truth import checked_ground_truth
-from .losses import is_l1
+from .losses import LabelForm, check_box_loss, class_loss, find_label_form, is_l1, takes_both_forms
 from .postprocess import Postprocess, final_boxes
 
 _FOCAL_LOSS = {"type": "mmdet.FocalLoss", "use_sigmoid": True, "gamma": 2.0, "alpha": 0.25}
@@ -41,17 +52,20 @@ class S2AHead(RetinaHead):
     Args:
         num_classes: Classes, without the background.
         in_channels: Channels of each input level.
-        anchor_generator: Config of a ``RotatedAnchorGenerator``.
+        anchor_generator: Config of a ``RotatedAnchorGenerator``, or of a generator of horizontal
+            anchors such as ``PriorBoxGenerator``, whose anchors get the angle 0.
         bbox_coder: Config of a ``DeltaXYWHTRBBoxCoder``. Predictions follow its ``angle_version``.
         feat_channels: Channels inside the head.
         stacked_convs: Hidden convolutions in each of the two branches.
-        conv_cfg: Their kind of convolution.
+        conv_cfg: Their kind of convolution. An ``ORConv2d`` gives ``feat_channels`` channels.
         norm_cfg: Their normalisation, if any. The levels share it, so prefer ``GN`` to ``BN``.
-        loss_cls: A loss with ``use_sigmoid=True``; by default the focal loss.
+        loss_cls: A loss with ``use_sigmoid=True``, on class indices or on soft labels. By default
+            the focal loss.
         loss_bbox: By default smooth L1 with ``beta=0.11``.
         reg_decoded_bbox: Whether ``loss_bbox`` compares boxes instead of deltas.
-        train_cfg: ``assigner``, and optionally ``allowed_border`` (if not negative, anchors with
-            their centre further off the image are left out) and ``pos_weight``.
+        train_cfg: ``assigner``, which may read anchors, levels or predictions, and optionally
+            ``allowed_border`` (if not negative, anchors with their centre further off the image are
+            left out) and ``pos_weight``.
         test_cfg: ``score_thr``, ``nms_pre``, ``nms_pre_by_anchor``, ``min_bbox_size``, ``nms`` and
             ``max_per_img``.
         init_cfg: By default RetinaNet's.
@@ -93,7 +107,7 @@ class S2AHead(RetinaHead):
             bbox_coder=bbox_coder,
             feat_channels=feat_channels,
             stacked_convs=stacked_convs,
-            conv_cfg=conv_cfg,
+            conv_cfg=counting_channels(conv_cfg),
             norm_cfg=norm_cfg,
             loss_cls=loss_cls,
             loss_bbox=loss_bbox,
@@ -102,6 +116,20 @@ class S2AHead(RetinaHead):
             test_cfg=test_cfg,
             init_cfg=init_cfg,
         )
+        check_anchor_counts(self)
+        if self.bbox_coder.encode_size != 5:
+            raise UserError(
+                f"{name} needs a bbox_coder between rotated boxes, got "
+                f"{type(self.bbox_coder).__name__}. Use mmext.DeltaXYWHTRBBoxCoder."
+            )
+        self._interface = AssignerInterface()
+        self._label_form: LabelForm = "indices"
+        self._both_forms = takes_both_forms(self.loss_bbox)
+        if train_cfg is not None:
+            strides = self.prior_generator.strides
+            self._interface = find_interface(self.assigner, strides, num_classes, name)
+            self._label_form = find_label_form(self)
+            check_box_loss(self, weighted=self._weighs_by_quality, both_forms=self._both_forms)
         if train_cfg is not None and isinstance(self.assigner, MaxIoUAssigner):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
@@ -111,7 +139,7 @@ class S2AHead(RetinaHead):
         if norm_cfg is None:
             for layer in self.reg_convs:
                 layer.conv = speed_up(layer.conv, sparse_grad=True)
-        self._anchor_cache = AnchorCache()
+        self._anchor_cache = AnchorCache(rotated=True)
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:
         """Run the box branch alone.
@@ -135,7 +163,7 @@ class S2AHead(RetinaHead):
             ``[B, N, 5]`` boxes, without a gradient.
         """
         deltas = flatten_levels([level.detach() for level in bbox_preds], 5)
-        return get_box_tensor(self.bbox_coder.decode(self._anchors(bbox_preds, rois), deltas))
+        return self._decode(self._anchors(bbox_preds, rois), deltas)
 
     def loss_by_feat(
         self,
@@ -148,7 +176,8 @@ class S2AHead(RetinaHead):
     ) -> dict[str, Tensor]:
         """Compute the losses from the outputs of :meth:`forward`.
 
-        An object without area, or one that touches no anchor, gets no positive anchor.
+        An object without area gets no positive anchor. A positive's soft label is the
+        ``max_overlaps`` of an assigner that reads predictions, or else its predicted box's IoU.
 
         Args:
             cls_scores: ``[B, A * num_classes, H, W]`` logits for each level, with A anchors a cell.
@@ -161,23 +190,34 @@ class S2AHead(RetinaHead):
 
         Returns:
             ``loss_cls`` and ``loss_bbox``. Both are divided by the number of positive anchors, to
-            which each image adds at least 1.
+            which each image adds at least 1. With soft labels from the assigner, a positive counts
+            as its label, both there and in ``loss_bbox``, and the divisor is at least 1.
         """
         if self.train_cfg is None:
             raise UserError(f"{type(self).__name__} cannot train without model.train_cfg.")
         anchors = self._anchors(bbox_preds, rois)
+        # Only assignment by the greatest IoU is sure to pass over an object without area.
         objects, ignored = checked_ground_truth(
-            batch_gt_instances, batch_gt_instances_ignore, batch_img_metas, self.num_classes
+            batch_gt_instances,
+            batch_gt_instances_ignore,
+            batch_img_metas,
+            self.num_classes,
+            need_area=not isinstance(self.assigner, MaxIoUAssigner),
         )
         for image in objects:
             image.bboxes = image.bboxes.to(anchors.dtype)
         usable = [
             self._usable(bbox_preds, *image) for image in zip(anchors, batch_img_metas, strict=True)
         ]
-        match = match_anchors(self.assigner, anchors, objects, ignored, usable)
+        scores = flatten_levels(cls_scores, self.cls_out_channels)
+        deltas = flatten_levels(bbox_preds, 5)
+        soft, predicted = self._label_form != "indices", None
+        if soft or self._interface.predictions:
+            predicted = self._decode(anchors, deltas.detach())
+        levels = self._level_sizes(bbox_preds), self.prior_generator.strides
+        candidates = Candidates(anchors, *levels, scores.detach(), predicted)
+        match, fit = self._interface.match(self.assigner, candidates, objects, ignored, usable)
         positive = match > 0
-        scores = flatten_levels(cls_scores, self.cls_out_channels).flatten(0, 1)
-        avg_factor = positive.sum(dim=1).clamp(min=1).sum().to(scores.dtype)
 
         # Row 0 stands for every anchor that is not positive.
         rows = _object_rows(match, objects).flatten()
@@ -186,14 +226,22 @@ class S2AHead(RetinaHead):
         labels, weights = labels.index_select(0, rows), (match >= 0).flatten().to(scores.dtype)
         if self.train_cfg.get("pos_weight", -1) > 0:
             weights.masked_fill_(positive.flatten(), self.train_cfg["pos_weight"])
-        deltas = flatten_levels(bbox_preds, 5).flatten(0, 1)
+        quality = box_weights = None
+        avg_factor = positive.sum(dim=1).clamp(min=1).sum().to(scores.dtype)
+        if soft and fit is not None:
+            quality = box_weights = fit.flatten().to(scores.dtype)
+            avg_factor = quality.sum().clamp(min=1)
+        elif soft and predicted is not None:
+            ious = ops.box_iou_rotated(predicted.flatten(0, 1), boxes[rows], aligned=True)
+            quality = ious.where(rows > 0, 0).clamp(0, 1)
 
+        scores, deltas, anchors = (x.flatten(0, 1) for x in (scores, deltas, anchors))
         with torch.autocast(scores.device.type, enabled=False):
-            if getattr(self.loss_cls, "activated", False):
-                scores = scores.sigmoid()
             return {
-                "loss_cls": self.loss_cls(scores, labels, weights, avg_factor=avg_factor),
-                "loss_bbox": self._box_loss(deltas, anchors.flatten(0, 1), boxes, rows, avg_factor),
+                "loss_cls": class_loss(
+                    self.loss_cls, self._label_form, scores, labels, quality, weights, avg_factor
+                ),
+                "loss_bbox": self._box_loss(deltas, anchors, boxes, rows, box_weights, avg_factor),
             }
 
     @torch.no_grad()
@@ -225,7 +273,7 @@ class S2AHead(RetinaHead):
             convention, ``scores`` and ``labels``.
         """
         postprocess = Postprocess.from_config(self.test_cfg if cfg is None else cfg)
-        level_sizes = [level.shape[2:].numel() * self.num_base_priors for level in bbox_preds]
+        level_sizes = self._level_sizes(bbox_preds)
         results = []
         for scores, deltas, anchors, meta in zip(
             flatten_levels(cls_scores, self.cls_out_channels).sigmoid(),
@@ -239,6 +287,16 @@ class S2AHead(RetinaHead):
             regular = final_boxes(decoded, self.bbox_coder.angle_version, meta if rescale else None)
             results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
         return results
+
+    @property
+    def _weighs_by_quality(self) -> bool:
+        return self._interface.predictions and self._label_form != "indices"
+
+    def _level_sizes(self, maps: Sequence[Tensor]) -> list[int]:
+        return [level.shape[2:].numel() * self.num_base_priors for level in maps]
+
+    def _decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:
+        return get_box_tensor(self.bbox_coder.decode(anchors, deltas))
 
     def _box_branch(self, x: Tensor) -> Tensor:
         for conv in self.reg_convs:
@@ -263,14 +321,23 @@ class S2AHead(RetinaHead):
         return usable
 
     def _box_loss(
-        self, deltas: Tensor, anchors: Tensor, boxes: Tensor, rows: Tensor, avg_factor: Tensor
+        self,
+        deltas: Tensor,
+        anchors: Tensor,
+        boxes: Tensor,
+        rows: Tensor,
+        weights: Tensor | None,
+        avg_factor: Tensor,
     ) -> Tensor:
         """Give the loss of ``[N, 5]`` deltas, whose targets are ``boxes[rows]`` if not row 0."""
-        if is_l1(self.loss_bbox) and not deltas.is_cpu:
+        loss, decoded = self.loss_bbox, {}
+        if (is_l1(loss) or isinstance(loss, RotatedBoxLoss)) and not deltas.is_cpu:
             # Unlike a product with 0, `where` lets no NaN through, in either pass.
             mask = (rows > 0).unsqueeze(1)
             predicted, wanted = self._compared(deltas.where(mask, 0), anchors, boxes[rows])
             predicted, wanted = predicted.where(mask, 0), wanted.where(mask, 0)
+            if weights is None and not is_l1(loss):
+                weights = mask.squeeze(1).to(deltas.dtype)
         else:
             # Finding the positives waits for a GPU. But it spares a CPU the work on all the other
             # anchors, on which another kind of loss may also be undefined.
@@ -278,15 +345,26 @@ class S2AHead(RetinaHead):
             if len(found) == 0:
                 # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
                 return deltas[found].sum()
-            predicted, wanted = self._compared(deltas[found], anchors[found], boxes[rows[found]])
-        return self.loss_bbox(predicted, wanted, avg_factor=avg_factor)
+            deltas, anchors, boxes = deltas[found], anchors[found], boxes[rows[found]]
+            predicted, wanted = self._compared(deltas, anchors, boxes)
+            weights = None if weights is None else weights[found]
+            if self._both_forms:
+                decoded = {"pred_decode": self._decode(anchors, deltas), "targets_decode": boxes}
+        if weights is None:
+            return loss(predicted, wanted, avg_factor=avg_factor, **decoded)
+        weights = weights.unsqueeze(1).expand_as(predicted)
+        if is_l1(loss):
+            errors = loss(predicted, wanted, reduction_override="none")
+            return weight_reduce_loss(errors, weights, loss.reduction, avg_factor)
+        return loss(predicted, wanted, weights, avg_factor=avg_factor, **decoded)
 
     def _compared(self, deltas: Tensor, anchors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Give the predictions and the targets in the form that ``loss_bbox`` compares."""
         if not self.reg_decoded_bbox:
             return deltas, self.bbox_coder.encode(anchors, targets)
-        predicted = get_box_tensor(self.bbox_coder.decode(anchors, deltas))
-        return predicted, regularize_boxes(targets, self.bbox_coder.angle_version)
+        return self._decode(anchors, deltas), regularize_boxes(
+            targets, self.bbox_coder.angle_version
+        )
 
 
 def _object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:

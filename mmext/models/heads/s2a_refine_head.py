@@ -12,8 +12,6 @@ from mmext.utils import UserError
 from ..layers import ORConv2d, RotationInvariantPooling
 from .s2a_head import S2AHead
 
-_ROTATIONS = 8
-
 
 @MODELS.register_module()
 class S2ARefineHead(S2AHead):
@@ -28,7 +26,9 @@ class S2ARefineHead(S2AHead):
         in_channels: Channels of each input level.
         frm_cfg: Config of the ``AlignConv``. Its ``feat_channels`` is ``in_channels`` by default,
             and its ``kernel_size`` 3.
-        feat_channels: Channels inside the head, a multiple of 8.
+        feat_channels: Channels inside the head, a multiple of ``rotations``.
+        rotations: Those of the ``ORConv2d``: 1, 2, 4 or 8. With 1 it is a plain convolution, all
+            of whose channels both branches see.
         **kwargs: The other arguments of :class:`S2AHead`.
     """
 
@@ -39,11 +39,14 @@ class S2ARefineHead(S2AHead):
         *,
         frm_cfg: dict,
         feat_channels: int = 256,
+        rotations: int = 8,
         **kwargs: Any,
     ) -> None:
-        if feat_channels <= 0 or feat_channels % _ROTATIONS:
+        if rotations not in (1, 2, 4, 8):
+            raise UserError(f"S2ARefineHead: rotations must be 1, 2, 4 or 8, got {rotations!r}.")
+        if feat_channels <= 0 or feat_channels % rotations:
             raise UserError(
-                f"S2ARefineHead: feat_channels must be a multiple of its {_ROTATIONS} rotations, "
+                f"S2ARefineHead: feat_channels must be a multiple of its {rotations} rotations, "
                 f"got {feat_channels}."
             )
         if "anchor_generator" in kwargs:
@@ -57,6 +60,7 @@ class S2ARefineHead(S2AHead):
                 f"S2ARefineHead: frm_cfg.feat_channels must equal in_channels={in_channels}, "
                 f"got {align.feat_channels}."
             )
+        self.rotations = rotations
         # The generator only tells which cells lie on a batch's padding.
         grid = {"type": "mmext.RotatedAnchorGenerator", "strides": align.strides}
         super().__init__(
@@ -120,9 +124,11 @@ class S2ARefineHead(S2AHead):
 
     def _init_layers(self) -> None:
         width = self.feat_channels
-        filters = width // _ROTATIONS
-        self.or_conv = ORConv2d(self.in_channels, filters, 3, (1, _ROTATIONS), padding=1)
-        self.or_pool = RotationInvariantPooling(width, _ROTATIONS)
+        filters = width // self.rotations
+        self.or_conv = ORConv2d(self.in_channels, filters, 3, (1, self.rotations), padding=1)
+        self.or_pool = (
+            RotationInvariantPooling(width, self.rotations) if self.rotations > 1 else nn.Identity()
+        )
         cls_widths = [filters] + [width] * self.stacked_convs
         self.cls_convs = self._tower(cls_widths[:-1])
         self.reg_convs = self._tower([width] * self.stacked_convs)

@@ -28,6 +28,8 @@ class AlignConv(BaseModule):
         deform_groups: Groups of the deformable convolution. All have the same offsets.
         share_weights: Whether all levels use one ``deform_conv``, as in MMRotate 1.x. If not, each
             has its own in ``deform_convs``, as in 0.x.
+        align: If false, plain convolutions with the same weights take their place, and the boxes
+            are not read. This measures what alignment is worth.
 
     Example:
         >>> import torch
@@ -45,6 +47,7 @@ class AlignConv(BaseModule):
         strides: Sequence[int],
         deform_groups: int = 1,
         share_weights: bool = True,
+        align: bool = True,
     ) -> None:
         super().__init__()
         if kernel_size < 1 or kernel_size % 2 == 0:
@@ -56,13 +59,11 @@ class AlignConv(BaseModule):
         self.strides = list(strides)
         self.deform_groups = deform_groups
         self.share_weights = share_weights
+        self.align = align
+        kind: Any = ops.DeformConv2d if align else torch.nn.Conv2d
+        options = {"deform_groups": deform_groups} if align else {"bias": False}
         convolution = functools.partial(
-            ops.DeformConv2d,
-            feat_channels,
-            feat_channels,
-            kernel_size,
-            padding=kernel_size // 2,
-            deform_groups=deform_groups,
+            kind, feat_channels, feat_channels, kernel_size, padding=kernel_size // 2, **options
         )
         if share_weights:
             self.deform_conv = convolution()
@@ -97,12 +98,14 @@ class AlignConv(BaseModule):
                 f"AlignConv: anchors must be {[x[0].size(0), sum(cells), 5]}, one box a cell, "
                 f"got {list(anchors.shape)}."
             )
+        convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs
+        if not self.align:
+            return [F.relu(conv(level)) for conv, level in zip(convs, x, strict=True)]
         boxes = anchors.detach().to(torch.promote_types(x[0].dtype, torch.float32))
         steps = torch.arange(self.kernel_size, dtype=boxes.dtype, device=boxes.device)
         steps = steps - self.kernel_size // 2
         taps = torch.cartesian_prod(steps, steps)
         points = self._tap_points(boxes, taps).split(cells, dim=-1)
-        convs = [self.deform_conv] * len(x) if self.share_weights else self.deform_convs
         return [
             F.relu(self._convolve(conv, level, level_points, taps, stride), inplace=True)
             for conv, level, level_points, stride in zip(

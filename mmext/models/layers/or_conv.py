@@ -34,6 +34,9 @@ class ORConv2d(PaddedConv2d):
         dilation: As in ``nn.Conv2d``.
         groups: As in ``nn.Conv2d``.
         bias: Whether to learn a bias.
+        count_channels: Whether ``in_channels`` and ``out_channels`` count channels, as in
+            ``nn.Conv2d``, so that the layer can take a plain one's place as a ``conv_cfg``. They
+            must then be multiples of P and of R.
 
     Example:
         >>> import torch
@@ -58,15 +61,27 @@ class ORConv2d(PaddedConv2d):
         dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        count_channels: bool = False,
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        )
         counts = (arf_config, arf_config) if isinstance(arf_config, int) else arf_config
         if not isinstance(counts, Sequence) or len(counts) != 2:
             raise ValueError(
                 f"ORConv2d: arf_config must be (orientations, rotations), got {arf_config!r}."
             )
+        channels = in_channels, out_channels
+        if count_channels:
+            if min(counts) < 1 or in_channels % counts[0] or out_channels % counts[1]:
+                raise ValueError(
+                    f"ORConv2d: in_channels and out_channels must be multiples of arf_config's "
+                    f"{counts[0]} orientations and {counts[1]} rotations, got {channels}."
+                )
+            in_channels, out_channels = in_channels // counts[0], out_channels // counts[1]
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
+        # ConvModule passes these on as its own.
+        self.in_channels, self.out_channels = channels
         size = self.kernel_size[0]
         if self.kernel_size[1] != size:
             raise ValueError(f"ORConv2d: kernel_size must be square, got {kernel_size}.")
@@ -117,3 +132,10 @@ class ORConv2d(PaddedConv2d):
         # Module.to(memory_format=torch.channels_last) raises on a weight of five dimensions, and
         # would reorder the table. Neither is an image, so conversions see them flat.
         return super()._apply(lambda t: fn(t.flatten()).view(t.shape).detach(), recurse)
+
+
+def counting_channels(conv_cfg: dict | None) -> dict | None:
+    """Give a ``conv_cfg`` whose layers have the channels that they are asked for."""
+    if conv_cfg is not None and conv_cfg.get("type") in (ORConv2d, "ORConv2d", "mmext.ORConv2d"):
+        return {**conv_cfg, "count_channels": True}
+    return conv_cfg
