@@ -26,7 +26,8 @@ _CLASS_FIELDS = (
     *("type", "name", "class_id", "category_id"),
 )
 # The ends of `urn:ogc:def:crs:EPSG::32633`, `EPSG:32633` and `.../def/crs/EPSG/0/32633`.
-_CRS_NAME = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)[:/](?:[\d.]*[:/])?(\w+)$", re.I)
+# A comma leads on to a compound system's heights.
+_CRS_NAME = re.compile(r"\b(EPSG|ESRI|IGNF|OGC)[:/](?:[\d.]*[:/])?(\w+)(?:,|$)", re.I)
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 _DECIMALS = 9  # Of a degree: 0.1 mm.
 

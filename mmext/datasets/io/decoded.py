@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from typing import BinaryIO
 
 import cv2
@@ -35,12 +34,18 @@ class DecodedSource:
         path: The file's name.
         file: That file, open.
         with_alpha: Whether to keep an alpha channel, as band 4.
+
+    Attributes:
+        may_hold_place: Whether its format can hold georeferencing, as TIFF and JPEG 2000 can.
     """
 
     has_alpha = False
 
     def __init__(self, path: PathLike, file: BinaryIO, with_alpha: bool) -> None:
         self._path, self._flags = path, cv2.IMREAD_UNCHANGED if with_alpha else _COLOUR
+        self._decoded: np.ndarray | None = None
+        file.seek(0)
+        self.may_hold_place = file.read(6).startswith((b"II", b"MM", b"\0\0\0\x0cjP"))
         self._stated_size, self.orientation = _parse_header(file)
         if self._stated_size:
             check_size(path, *self._stated_size)
@@ -73,10 +78,16 @@ class DecodedSource:
         return None
 
     def close(self) -> None:
-        self.__dict__.pop("_pixels", None)
+        self._decoded = None
 
-    @cached_property
+    @property
     def _pixels(self) -> np.ndarray:
+        # Before Python 3.12, cached_property would let only one thread decode at a time.
+        if self._decoded is None:
+            self._decoded = self._decode()
+        return self._decoded
+
+    def _decode(self) -> np.ndarray:
         path, size = self._path, self._stated_size
         try:
             is_large = size and size[0] * size[1] > _LARGE_PIXELS
@@ -101,13 +112,13 @@ def check_jpeg(path: PathLike) -> int:
     Returns:
         The number of bands of a JPEG that decodes without any remark, and otherwise 0.
     """
-    import simplejpeg
-
     try:
         with open(path, "rb") as file:
             if file.peek(2)[:2] != b"\xff\xd8":
                 return 0
             data = file.read()
+        import simplejpeg
+
         # The smallest size, in grey: all of the stream is parsed for it, and little else is done.
         simplejpeg.decode_jpeg(data, "gray", min_height=1, min_width=1, strict=True)
     except OSError as error:

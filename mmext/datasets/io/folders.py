@@ -31,7 +31,8 @@ IMAGE_LIST = re.compile(
 _SIDECAR = re.compile(
     rf"{CLASS_LIST.pattern}|(?:readme|licen[cs]e)(?:\..*)?|predefined_classes\.txt|sysdata\.xml"
     rf"|{IMAGE_LIST.pattern}|notes\.json|obj\.data|thumbs\.db|desktop\.ini|__MACOSX|@eaDir"
-    r"|.*\.(?:aux\.xml|ya?ml|cache|npy|tfw|tifw|jgw|pgw|j2w|wld|prj|ovr|msk|rpb|imd|qmd|qml|qg[sz]~?)"
+    r"|.*\.(?:aux\.xml|ya?ml|cache|npy|aux|rrd|prj|ovr|msk|rpb|imd|qmd|qml|qg[sz]~?)"
+    r"|.*\.(?:(?:tf|tiff?|jg|jpe?g|pn?g|j2|bm?p)w|wld)"
     r"|.*Zone\.Identifier",
     re.I,
 )
@@ -51,6 +52,14 @@ def stem_of(path: Path) -> str:
 def is_sidecar(name: str) -> bool:
     """Tell a class list, an image list or a README from a label file, by its name."""
     return bool(_SIDECAR.fullmatch(name))
+
+
+def map_sidecars(image: Path) -> list[Path]:
+    """Return the names that an image's ``.aux.xml`` and its world file may have."""
+    kind = image.suffix[1:]
+    suffixes = [f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld"]
+    cased = [case(suffix) for suffix in suffixes for case in (str.lower, str.upper)]
+    return [Path(f"{image}.aux.xml"), *map(image.with_suffix, cased)]
 
 
 def is_subfolder(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Opening a user's file with rasterio: only that local file, quietly, and with a bounded cache."""
 
 import contextlib
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,8 @@ from rasterio.session import DummySession
 
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
+
+from .folders import map_sidecars
 
 # A row of 1,024-pixel tiles across 80,000 pixels of 8-bit colour. GDAL's own limit is 5% of memory.
 _CACHE_BYTES = 2**28
@@ -91,7 +92,7 @@ def open_dataset(path: PathLike, driver: str = "GTiff", **options: str) -> Itera
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             link = Path(folder, "image" + path.suffix.encode("ascii", "replace").decode())
             for target, name in zip(
-                [path, *_sidecars(path)], [link, *_sidecars(link)], strict=True
+                [path, *map_sidecars(path)], [link, *map_sidecars(link)], strict=True
             ):
                 if not name.is_symlink():
                     name.symlink_to(target)
@@ -126,19 +127,14 @@ def read_georeferencing(path: PathLike) -> tuple[Affine | None, CRS | None]:
     with open(path, "rb") as file:
         start = file.read(8)
     driver = next((name for magic, name in _DRIVERS.items() if start.startswith(magic)), None)
-    may_hold_it = driver in ("GTiff", "JP2OpenJPEG")
-    if driver is None or not (may_hold_it or any(map(os.path.exists, _sidecars(Path(path))))):
+    if driver is None:
         return None, None
     with gdal_calls(path, sidecars=True), open_dataset(path, driver) as dataset:
         transform, crs = dataset.transform, dataset.crs
+        # GDAL passes over the .prj that other programs write beside a world file.
+        if not crs and (prj := Path(path).with_suffix(".prj")).is_file():
+            with contextlib.suppress(OSError, ValueError):  # The caller says that there is none.
+                crs = CRS.from_wkt(prj.read_text("utf-8-sig", "replace").strip())
     if transform.is_identity or transform.is_degenerate:
         return None, None
     return transform, crs or None
-
-
-def _sidecars(path: Path) -> list[Path]:
-    """Return the names that its ``.aux.xml`` and its world file may have."""
-    kind = path.suffix[1:]
-    suffixes = [f".{kind[:1]}{kind[-1:]}w", f".{kind}w", ".wld"]
-    cased = [case(suffix) for suffix in suffixes for case in (str.lower, str.upper)]
-    return [Path(f"{path}.aux.xml"), *map(path.with_suffix, cased)]

@@ -17,10 +17,12 @@ Threads may share a raster. A forked process opens its own.
 import contextlib
 import itertools
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import cv2
@@ -30,6 +32,7 @@ from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
 from .decoded import DecodedSource
+from .folders import map_sidecars
 from .orientation import Orientation
 from .source import Source, Window, chunks, unreadable
 from .stretch import (
@@ -203,9 +206,14 @@ class Raster:
 
     @cached_property
     def _georeferencing(self) -> "tuple[Affine | None, CRS | None]":
+        path = Path(self.path)
+        if isinstance(self.source, DecodedSource) and not (
+            self.source.may_hold_place or any(map(os.path.exists, map_sidecars(path)))
+        ):
+            return None, None  # Ordinary PNG and JPEG files need no GDAL.
         from .gdal import read_georeferencing
 
-        return read_georeferencing(self.path)
+        return read_georeferencing(path)
 
     def _warn_if_flat(self) -> None:
         """Warn of values that fill a sixteenth of their range or less."""

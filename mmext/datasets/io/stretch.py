@@ -134,12 +134,13 @@ def joint_range(ranges: Iterable[Range | BandValues | None]) -> Range:
 
 def to_uint8(values: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:
     """Stretch ``[H, W, C]`` values, each channel from its range to 0..255. NaN becomes 0."""
-    lows = np.array([low for low, _ in ranges], np.float32)
-    gains = np.array([255 / (high - low) if high > low else 0 for low, high in ranges], np.float32)
+    exact = np.result_type(values.dtype, np.float32)  # float32 cannot tell all int32 apart.
+    lows = np.array([low for low, _ in ranges], exact)
+    gains = np.array([255 / (high - low) if high > low else 0 for low, high in ranges], exact)
     height, width, channels = values.shape
     with np.errstate(over="ignore", invalid="ignore"):
         # Whole rows, since NumPy is slow over a last axis as short as the channels.
-        scaled = values.astype(np.float32).reshape(height, width * channels)
+        scaled = values.astype(exact).reshape(height, width * channels)
         scaled -= np.tile(lows, width)
         scaled *= np.tile(gains, width)
     if values.dtype.kind == "f":

@@ -45,7 +45,7 @@ class TiffSource:
                 dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8 * self.dtype.itemsize)
             )
             self._is_inverted = "MINISWHITE" in dataset.tags(ns="IMAGE_STRUCTURE")
-            self._palette = None
+            self._palette: np.ndarray | None = None
             if roles[0] == ColorInterp.palette and not self._is_inverted:
                 colours = [colour[:3] for colour in dataset.colormap(1).values()]
                 self._palette = np.array(colours, np.uint8)
@@ -53,7 +53,8 @@ class TiffSource:
         if all(role in roles for role in _RGB):
             self.colour_bands = tuple(roles.index(role) + 1 for role in _RGB)
         else:
-            self.colour_bands = (1, 2, 3) if self.count >= 3 else (1,)
+            is_colour = self.count >= 3 and ColorInterp.alpha not in roles[2:3]
+            self.colour_bands = (1, 2, 3) if is_colour else (1,)
 
     def read(self, bands: Sequence[int], window: Window) -> np.ndarray:
         if self._palette is not None:

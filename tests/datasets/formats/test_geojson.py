@@ -106,6 +106,7 @@ def test_no_objects():
         ("urn:ogc:def:crs:OGC:1.3:CRS84", "EPSG:4326"),
         ("urn:ogc:def:crs:EPSG::4326", "EPSG:4326"),
         ("urn:ogc:def:crs:EPSG::3857", "EPSG:3857"),
+        ("urn:ogc:def:crs,crs:EPSG::32756,crs:EPSG::5711", "EPSG:32756"),
         ("EPSG:32755", "EPSG:32755"),
         ("http://www.opengis.net/def/crs/EPSG/0/32756", "EPSG:32756"),
     ],

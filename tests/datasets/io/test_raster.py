@@ -7,6 +7,7 @@ import pytest
 import rasterio
 from affine import Affine
 from PIL import Image
+from rasterio.crs import CRS
 
 from mmext.datasets import read_image
 from mmext.datasets.io import raster as raster_module
@@ -80,6 +81,8 @@ def test_georeferencing(tmp_path):
         transform, crs = place(path)
         # The stored image's first pixel is the upright one's top right.
         assert (transform, crs) == (Affine(0, 2, 100, 2, 0, 804), None)
+        path.with_suffix(".prj").write_text(CRS.from_epsg(32633).to_wkt(version="WKT1_ESRI"))
+        assert place(path) == (transform, "EPSG:32633")
         Path(f"{path}.aux.xml").write_text("<PAMDataset><SRS>EPSG:3857</SRS></PAMDataset>")
         assert place(path) == (transform, "EPSG:3857")
 

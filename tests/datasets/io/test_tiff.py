@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import rasterio
 from PIL import Image, ImageOps
+from rasterio.enums import ColorInterp
 
 from mmext.datasets import LoadImage, image_size, read_image
 from mmext.datasets.io import source
@@ -138,6 +139,22 @@ def test_bands_that_are_tagged_with_their_colours(tmp_path):
         roles = rasterio.enums.ColorInterp
         file.colorinterp = [roles.blue, roles.green, roles.red, roles.undefined]
     assert np.array_equal(read_image(path), BGR)
+
+
+def test_two_bands_and_alpha_are_no_colours(tmp_path):
+    place = {"transform": rasterio.Affine.scale(2)}
+    path = write_tiff(
+        tmp_path / "a.tif", np.uint8([[[7, 9, 255]]]), photometric="minisblack", **place
+    )
+    with rasterio.open(path, "r+") as file:
+        file.colorinterp = [ColorInterp.gray, ColorInterp.undefined, ColorInterp.alpha]
+    assert read_image(path).tolist() == [[[7, 7, 7]]]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.float64])
+def test_a_narrow_range_of_large_values(tmp_path, dtype):
+    path = write_tiff(tmp_path / "a.tif", np.array([[0, 1, 5]], dtype) + 10**9)
+    assert read_image(path, "image")[0, :, 0].tolist() == [0, 51, 255]
 
 
 def test_complex_values_give_their_magnitude(tmp_path):
