@@ -1,21 +1,23 @@
-"""How a config reads its images, held against its model and against a checkpoint's training."""
+"""How a config reads its images, held against its model, its tiles and a checkpoint's training."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
 from mmext.datasets.io.stretch import ReadOptions
+from mmext.datasets.io.tile_stretch import read_tile_stretch
 from mmext.utils import UserError
 
 from .checkpoint.saved_config import saved_config
 from .config import dicts_in
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
-_ASPECTS = (("bands",), ("value_range", "percentiles"))
+_STRETCH = ("value_range", "percentiles")
 # MMCV's and MMDetection's steps that fail on further channels, or drop them.
 _MOST_CHANNELS = {
     **dict.fromkeys(("PhotoMetricDistortion", "YOLOXHSVRandomAug", "Mosaic", "CachedMosaic"), 3),
@@ -103,12 +105,8 @@ def as_trained(own: ReadOptions, checkpoint: Mapping[str, Any]) -> ReadOptions:
     The bands and the stretch come from the checkpoint where the config states none. Where both
     state one and they differ, as they may for another sensor, the config's stands, with a warning.
     """
-    saved = saved_config(checkpoint)
-    try:
-        trained = [read_options(step) for name in _LOADERS for step in load_steps(saved.get(name))]
-    except UserError:  # Another package's step of that name.
-        return own
-    for keys in _ASPECTS:
+    trained = _readings(saved_config(checkpoint), *_LOADERS)
+    for keys in ("bands",), _STRETCH:
         ours = own.stated(*keys)
         theirs = [stated for one in trained if (stated := one.stated(*keys))]
         if theirs and not ours:
@@ -125,10 +123,71 @@ def as_trained(own: ReadOptions, checkpoint: Mapping[str, Any]) -> ReadOptions:
     return own
 
 
+def compare_resumed(cfg: Config, checkpoint: Mapping[str, Any]) -> None:
+    """Warn if training goes on with other bands or another stretch than the checkpoint had."""
+    before, now = (_readings(one, "train_dataloader") for one in (saved_config(checkpoint), cfg))
+    if before and (changed := [one for one in now if one not in before]):
+        message = (
+            f"The checkpoint was trained on images read with {_text(before[0].stated())}, and "
+            f"training goes on with {_text(changed[0].stated())}. Unless that is meant, stop, and "
+            "give mmext.LoadImage its earlier arguments."
+        )
+        print_log(message, "current", logging.WARNING)
+
+
+def follow_tiles(cfg: Config) -> list[tuple[int, str]]:
+    """Give ``cfg`` the stretch of the tiles that it trains on, so that checkpoints carry it.
+
+    A config that states another is left as it is, with a warning. Returns log levels and messages.
+    """
+    notes = []
+    for dataset in dicts_in(cfg.get("train_dataloader")):
+        for folder in _image_folders(dataset):
+            if (cut := read_tile_stretch(folder)) is None:
+                continue
+            steps = list(load_steps(dataset))
+            own = read_options(steps[0] if steps else {})
+            # Tiles that were cut without bands have the colours, whatever their numbers were.
+            renumbered = cut.bands is None and own.bands not in (None, (1, 2, 3))
+            keys = (*_STRETCH, "bands") if cut.depends_on_bands or renumbered else _STRETCH
+            if own.stated(*keys) == cut.stated(*keys):
+                continue
+            fact = f"The tiles in {folder} were cut with {_text(cut.stated(*keys))}"
+            fits = own.bands == cut.bands or "bands" not in keys
+            if steps and fits and not own.stated(*_STRETCH):
+                for step in load_steps([cfg.get(name) for name in _LOADERS]):
+                    if read_options(step) == own:
+                        step.update(cut.stated(*_STRETCH))
+                notes.append((logging.INFO, f"{fact}, so whole images are read that way too."))
+            else:
+                message = (
+                    f"{fact}, and the config has {_text(own.stated(*keys))}. So mmext detect "
+                    "may show the model other pixels than it learns from. Give each "
+                    "mmext.LoadImage the tiles' arguments, or cut the tiles again."
+                )
+                notes.append((logging.WARNING, message))
+    return notes
+
+
+def _image_folders(dataset: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield the image folders of a data set that loads them itself, and of its parts."""
+    for part in dicts_in(dataset) if "pipeline" in dataset else ():
+        prefix = part.get("data_prefix")
+        if isinstance(prefix, Mapping) and (folder := prefix.get("img_path", prefix.get("img"))):
+            yield Path(dataset.get("data_root") or "", folder)
+
+
+def _readings(cfg: Any, *loaders: str) -> list[ReadOptions]:
+    try:
+        return [read_options(step) for name in loaders for step in load_steps(cfg.get(name))]
+    except UserError:  # Another package's step of that name.
+        return []
+
+
 def _name(settings: Mapping[str, Any]) -> str:
     kind = settings.get("type")
     return getattr(kind, "__name__", str(kind)).rpartition(".")[2]
 
 
 def _text(arguments: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items()) or "the defaults"

@@ -22,7 +22,7 @@ from mmext.registry import RUNNERS
 from mmext.utils.files import make_work_dir
 
 from .amp import adapt_amp_to_cpu
-from .bands import require_fitting_bands
+from .bands import follow_tiles, require_fitting_bands
 from .checkpoint.files import load_checkpoint
 from .checkpoint.fit import fit_checked
 from .checkpoint.location import is_work_folder
@@ -120,6 +120,7 @@ def open_runner(
     require_launcher_environment(cfg.get("launcher", "none"))
     require_scope_package(cfg)
     require_valid_hooks(cfg)
+    of_tiles = follow_tiles(cfg) if training else []
     require_fitting_bands(cfg)
     require_fitting_heading(cfg)
     make_work_dir(cfg.work_dir)
@@ -145,6 +146,8 @@ def open_runner(
         patches = f"mmext's patches of other packages so far: {', '.join(applied_patches())}."
         for note in filter(None, [device_note, *notes, describe_source_patches(), patches]):
             runner.logger.info(note)
+        for level, note in of_tiles:
+            runner.logger.log(level, note)
         if kept:
             runner.logger.log(logging.INFO if asked is None else logging.WARNING, kept)
         lay_out = built and cfg.get("channels_last")

@@ -205,7 +205,7 @@ def test_a_raster_that_is_damaged_half_way_is_skipped_and_leaves_nothing(setup):
         (5, {"value_range": "image", "bands": (4, 1, 2)}, {}),
         (5, {"value_range": [(0, 900), (9, 2000), (500, 5000)], "bands": (5, 3, 2)}, {}),
         (6, {"percentiles": (2, 98), "bands": (6, 5, 4, 3, 2, 1)}, {}),
-        (5, {"percentiles": (2, 98), "bands": (1, 2, 3, 5)}, {"bands": None}),
+        (5, {"percentiles": (2, 98), "bands": (1, 2, 3, 5)}, {"bands": (1, 2, 3, 4, 5)}),
     ],
 )
 def test_a_model_is_served_the_tiles_that_it_was_trained_on(setup, inputs, count, settings, told):
@@ -217,7 +217,7 @@ def test_a_model_is_served_the_tiles_that_it_was_trained_on(setup, inputs, count
     split("in", "tiles", **SMALL, **settings | told)
     options = {"cfg_options": loading(FIXED, **settings), "scale": 1, **SMALL}
     detect(*setup(), "in", out="out", **options)
-    files = sorted(Path("tiles/images").iterdir())
+    files = sorted(Path("tiles/images").glob("a_*"))
     assert len(files) == len(inputs) == 2
     # A band that serves twice can have only one padding.
     rows = 256 if len(set(bands := settings.get("bands", ()))) == len(bands) else 200

@@ -1,5 +1,6 @@
 """Images of many bands, through every command."""
 
+import logging
 import shlex
 from pathlib import Path
 
@@ -7,20 +8,22 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from mmengine.config import Config
 from mmengine.registry import MODELS
 
 from mmext import apis
 from mmext.cli.main import main
-from mmext.datasets import LoadImage, read_image
-from mmext.engine.bands import as_trained, require_fitting_bands
+from mmext.datasets import LoadImage, Split, read_image
+from mmext.engine.bands import as_trained, follow_tiles, require_fitting_bands
 from mmext.engine.config import scope_of
 from mmext.engine.config_options import parse_cfg_options
 from mmext.export.check import check_export
 from mmext.export.preprocessing import export_input
 from mmext.export.s2anet import ExportableS2ANet
 from mmext.utils import UserError
-from tests.data_tools.own_data import TINY_MODEL, write_folder
+from tests.data_tools.own_data import TINY_MODEL, write_folder, write_image
 from tests.datasets.tiffs import write_tiff
+from tests.support.forked import forked
 
 SMALL = {**TINY_MODEL, "model.test_cfg.score_thr": 0.0, "model.test_cfg.max_per_img": 5}
 UNSCORED = ("val_cfg", "val_dataloader", "val_evaluator")
@@ -98,6 +101,76 @@ def test_fine_tuning_from_three_bands_widens_the_first_layer():
     trained = torch.load("work_dirs/mine/iter_1.pth", weights_only=False)["state_dict"]
     key = "backbone.conv1.weight"
     torch.testing.assert_close(trained[key][:, :3], weights[key] * 0.75)
+
+
+def test_the_stretch_of_tiles_reaches_the_checkpoint_and_a_change_is_named(monkeypatch):
+    write_bands("data", 4)
+    apis.split("data", "tiles", tile_size=128, overlap=0, percentiles=(2, 98), bands=(4, 1, 2))
+    assert not apis.check_data("tiles", write_config="mine.py").problems
+    text, stretch = Path("mine.py").read_text(), ", percentiles=(2.0, 98.0)"
+    assert f'value_range="image", bands=(4, 1, 2){stretch}' in text
+    Path("other.py").write_text(text.replace(stretch, ""))
+    (problem,) = apis.check_data("other.py", cfg_options=TINY_MODEL).problems
+    assert f"were cut with value_range='image'{stretch}, and the config has" in problem.message
+
+    Path("bare.py").write_text(text.replace(stretch, "").replace('value_range="image", ', ""))
+    options = SMALL | dict.fromkeys(UNSCORED) | {"train_dataloader.batch_size": 2}
+    options |= {"custom_hooks": [], "work_dir": "run"}
+    apis.train("bare.py", cfg_options=options | {"train_cfg.max_iters": 1})
+    detector = apis.Detector("bare.py", "run", cfg_options=SMALL)
+    pixels = read_image("data/00.tif", None, (4, 1, 2), (2, 98))
+    assert np.array_equal(detector.pipeline.read("data/00.tif"), pixels)
+
+    said = []
+    monkeypatch.setattr("mmext.engine.bands.print_log", lambda text, *_: said.append(text))
+    apis.train("bare.py", cfg_options=options | {"train_cfg.max_iters": 2}, resume=True)
+    assert not said
+    apis.train("other.py", cfg_options=options | {"train_cfg.max_iters": 3}, resume=True)
+    assert "goes on with value_range='image', bands=(4, 1, 2). " in said[0]
+
+    Path("tiles/images/.stretch.json").write_text('{"version": 2}')
+    with pytest.raises(UserError, match="its version is 2"):
+        follow_tiles(apis.load_config("mine.py"))
+
+
+@pytest.mark.parametrize(
+    ("cut", "step", "levels"),
+    [
+        ({}, {}, []),
+        ({}, {"bands": (3, 2, 1)}, [logging.WARNING]),
+        ({}, {"value_range": "image"}, [logging.WARNING]),
+        ({"value_range": (0, 999), "bands": (1, 2, 3, 4)}, {"value_range": [0, 999]}, []),
+        ({"value_range": "image", "bands": (1, 2, 3, 4)}, {}, [logging.WARNING]),
+        ({"value_range": [(0, 99)] * 3}, {}, [logging.INFO]),
+        ({"value_range": (0, 999)}, {"type": "LoadImageFromFile"}, [logging.WARNING]),
+    ],
+)
+def test_a_config_is_held_to_its_tiles(cut, step, levels):
+    write_tiff(Path("a.tif"), np.arange(4 * 40 * 40, dtype=np.uint16).reshape(40, 40, 4) * 9)
+    apis.split(Split(Path(), None), "tiles", tile_size=64, overlap=0, **cut)
+    dataset = dict(data_root="tiles", data_prefix=dict(img_path="images"))
+    dataset["pipeline"] = [{"type": "mmext.LoadImage", **step}]
+    cfg = Config(dict(train_dataloader=dict(dataset=dict(datasets=[dataset]))))
+    assert [level for level, _ in follow_tiles(cfg)] == levels
+
+
+def test_png_and_jpeg_need_neither_rasterio_nor_simplejpeg():
+    """A GPU box without a network lacks them, and rasterio is too large for tests/gpu/kit.py."""
+    write_image(write_folder(Path("data"), 1) / "01.jpg", [("car", 60, 40, 40, 20, 30)])
+    apis.check_data("data", write_config="mine.py")
+    options = SMALL | {"train_cfg.max_iters": 1, "train_dataloader.batch_size": 2}
+    program = f"""
+import sys
+sys.modules.update(rasterio=None, affine=None, simplejpeg=None)
+from mmext import apis
+options = dict(cfg_options={options | {"custom_hooks": []}})
+apis.train("mine.py", **options)
+apis.test("mine.py", "work_dirs/mine", **options)
+assert len(apis.detect("mine.py", "work_dirs/mine", "data", out="found", **options).images) == 2
+assert apis.split("data", "tiles", tile_size=128, overlap=0).tiles == 2
+"""
+    Path("program.py").write_text(program)
+    forked("program.py", cwd=Path.cwd())
 
 
 def test_the_check_reports_bands_and_ranges():

@@ -1,6 +1,7 @@
 """``mmext check-data``."""
 
 import copy
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from mmext.datasets import Problem, find_splits
 from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.datasets.formats.registry import load_format
 from mmext.datasets.io.stretch import ReadOptions
-from mmext.engine.bands import require_fitting_bands
+from mmext.engine.bands import follow_tiles, require_fitting_bands
 from mmext.engine.config import load_config
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
@@ -189,9 +190,9 @@ class _Checker:
         reader.problems += unread_labels(root, splits.values())
         reader.problems += [*self._label_problems(reported), *self._shared_images()]
         facts = [one for anns in self.annotations() for one in anns.facts.values()]
-        if reader.bands is None and (note := unread_bands(facts)):
-            reader.notes.append(note)
         starter = plan_starter(root, splits, reader, format)
+        if not (starter.reading if starter else reader).bands and (note := unread_bands(facts)):
+            reader.notes.append(note)
         if starter is not None:
             cfg = starter.load()
             with DefaultScope.overwrite_default_scope(cfg.default_scope):
@@ -213,6 +214,8 @@ class _Checker:
                 )
             reader.problems += self._label_problems()
             try:
+                of_tiles = (text for level, text in follow_tiles(cfg) if level == logging.WARNING)
+                reader.problems += [warning("bands", text) for text in of_tiles]
                 require_fitting_bands(cfg)
             except UserError as failure:
                 reader.problems.append(error("bands", str(failure)))

@@ -10,6 +10,7 @@ from mmengine.config import Config
 
 from mmext.datasets import Split, read_split
 from mmext.datasets.io.stretch import ReadOptions
+from mmext.datasets.io.tile_stretch import read_tile_stretch
 from mmext.engine.bands import multiband_model
 from mmext.engine.config import load_config
 from mmext.engine.config_text import string_literal
@@ -139,6 +140,9 @@ def plan_starter(
         chosen["train"], chosen["val"], scoring = _hold_out(splits["train"], reader, format)
         if "val" in splits:
             scoring = f"The validation split has no objects. {scoring}"
+    reading = read_tile_stretch(splits["train"].images)
+    if reading is None or (reading.depends_on_bands and reader.bands not in (None, reading.bands)):
+        reading = choose_reading([*training.facts.values()], reader.bands)
     return StarterConfig(
         root=root,
         splits=chosen,
@@ -147,7 +151,7 @@ def plan_starter(
         settings=choose_train_settings(
             training, [annotations[role] for role in labelled if role != "train"]
         ),
-        reading=choose_reading([*training.facts.values()], reader.bands),
+        reading=replace(reading, bands=reader.bands or reading.bands),
         scoring=scoring,
         skip_empty=bool(reader.labels["train"].images_without_labels),
     )

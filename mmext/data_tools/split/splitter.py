@@ -120,7 +120,7 @@ def split(
         value_range: As in :class:`~mmext.datasets.LoadImage`. Tiles have 8 bits, so give this
             and the next two as the config has them.
         bands: As there. Each band keeps its number, so that one config reads tiles and images.
-            Those after the highest chosen are left out.
+            Those after the highest chosen are left out. With None, tiles have only the colours.
         percentiles: As there.
         progress: Show progress on standard error.
 

@@ -1,6 +1,6 @@
 """Writing an image's tiles, so that a config's ``LoadImage`` reads them as it reads the image.
 
-Tiles have 8 bits, which ``LoadImage`` never stretches again, and each band keeps its number.
+Tiles have 8 bits, which ``LoadImage`` never stretches again, and each chosen band keeps its number.
 """
 
 from collections import deque
@@ -16,6 +16,7 @@ from mmext.datasets.io.image_files import write_image
 from mmext.datasets.io.raster import Raster
 from mmext.datasets.io.stretch import ReadOptions, joint_range, swap_red_and_blue
 from mmext.datasets.io.tile_reader import TileReader, UnreadableImage, reading_image
+from mmext.datasets.io.tile_stretch import write_tile_stretch
 from mmext.datasets.tiling import pad_tile, tile_name
 from mmext.utils import UserError, atomic_write
 from mmext.utils.arguments import Arguments
@@ -31,7 +32,7 @@ class TileImages:
 
     def __post_init__(self) -> None:
         Arguments().choice("--image-format", self.image_format, "png", "jpg", "tif", "bmp")
-        if max(self.options.bands or [1]) > 3 and not self._keeps_bands:
+        if max(self.options.bands or [1]) > 3 and self.image_format in ("jpg", "bmp"):
             raise UserError(
                 f"--image-format {self.image_format} cannot hold a band after the third. Use tif."
             )
@@ -40,10 +41,6 @@ class TileImages:
                 raise Arguments().error("--padding", "three numbers, B G R", self.padding)
             for value in self.padding:
                 Arguments().integer("--padding", value, 0, 255)
-
-    @property
-    def _keeps_bands(self) -> bool:
-        return self.image_format in ("png", "tif")
 
     def write(
         self,
@@ -100,16 +97,20 @@ class TileImages:
             for tile in tiles[has_data]:
                 file_of(tile).unlink(missing_ok=True)
             raise
-        note = "" if is_colour else f" of {len(kept.bands)} bands, as TIFF"
+        source, note = raster.source, ""
+        if source.dtype != np.uint8 and has_data.any():
+            write_tile_stretch(name.parent, self.options)
+        if not is_colour:
+            note = f" of {len(kept.bands)} bands, as TIFF"
+        elif not self.options.bands and source.count - source.has_alpha > len(kept.bands):
+            note = f" of {len(kept.bands)} of its {source.count} bands (--bands keeps others)"
         return tiles[has_data], reader.summary(len(tiles)) + note
 
     def _kept_bands(self, raster: Raster) -> Raster:
         """Return the image with all the bands that its tiles keep, in the file's order."""
         chosen, source = raster.bands, raster.source
-        count = max(source.count - source.has_alpha, *chosen) if self._keeps_bands else 1
-        if self.options.bands:
-            count = max(*chosen, min(source.count, 3))
-        if count == 1 or (count == 3 and not self.options.bands):
+        count = max(*chosen, len(source.colour_bands))
+        if not self.options.bands or count == 1:
             return raster
         options = replace(self.options, bands=tuple(range(1, count + 1)))
         if ranges := raster.ranges:

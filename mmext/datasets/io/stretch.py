@@ -60,6 +60,13 @@ class ReadOptions:
         return {name: given[name] for name in names or given if name in given}
 
     @property
+    def depends_on_bands(self) -> bool:
+        """Whether a band's stretch changes with the others that are chosen, or with their order."""
+        if self.value_range == "image":
+            return self.percentiles is None
+        return np.ndim(self.value_range) == 2
+
+    @property
     def channels(self) -> int:
         """The number of channels that an image has once it is read."""
         return max(len(self.bands or ()), 3)

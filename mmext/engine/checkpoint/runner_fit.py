@@ -8,7 +8,7 @@ from mmengine.runner import BaseLoop
 from mmext.datasets.transforms.loading import image_loaders
 from mmext.models.multiband import widen_first_layer
 
-from ..bands import as_trained
+from ..bands import as_trained, compare_resumed
 from ..dist import unwrapped
 from .classes import Purpose, match_classes
 from .fit import compare_settings
@@ -32,6 +32,8 @@ def adapt_to_runner(checkpoint: dict[str, Any], runner: Any) -> None:
     compare_settings(runner.model, checkpoint, fine_tuning=purpose == "fine-tuning")
     if purpose == "fine-tuning":
         widen_first_layer(unwrapped(runner.model), checkpoint.get("state_dict", checkpoint))
+    elif purpose == "resuming":
+        compare_resumed(runner.cfg, checkpoint)
     # A runner builds the loop that it is about to run before it loads, and leaves the others.
     loops = (runner._test_loop, runner._val_loop) if purpose == "testing" else (runner._train_loop,)
     if loop := next((loop for loop in loops if isinstance(loop, BaseLoop)), None):
