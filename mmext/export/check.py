@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmext.structures.angles import angle_range
 from mmext.utils import UserError
 
 from .detectors import exportable_class
 from .formats import Run
-from .network import TIE, box_distances
+from .network import box_distances
 
 # Both differ from the batch size of 2 that the graph is traced with.
 BATCH_SIZES = (1, 3)
@@ -94,19 +93,12 @@ def _max_errors(
     if not all(output.isfinite().all() for output in outputs):
         raise _mismatch("it gives NaN or infinite results")
     convention = network.output_head(model)[1]
-    if not _in_convention(outputs[0], convention):
+    if not network.in_convention(model, images, outputs[0], convention):
         raise _mismatch(f"its boxes are not in the {convention} convention")
     return MaxErrors(
         (box_distances(outputs[0], boxes) / sizes).max().item(),
         ((outputs[1] - scores).abs() / scores.clamp(min=_SCORE_FLOOR)).max().item(),
     )
-
-
-def _in_convention(boxes: Tensor, convention: str) -> bool:
-    _, _, w, h, angle = boxes.unbind(-1)
-    low, high = angle_range(convention)
-    in_range = (angle >= low - TIE) & (angle <= high + TIE)
-    return bool(in_range.all() and (convention == "oc" or (w >= h).all()))
 
 
 def _mismatch(how: str) -> UserError:

@@ -131,6 +131,8 @@ def export(
         "level_sizes": _level_sizes(model, shape),
         "test_cfg": dataclasses.asdict(Postprocess.from_config(head.test_cfg)),
     }
+    if heading_labels := getattr(head, "heading_labels", ()):
+        metadata["heading_labels"] = list(heading_labels)
     if images.load_image:
         metadata["load_image"] = json.loads(json.dumps(images.load_image))  # As the file has it.
 

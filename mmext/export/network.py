@@ -13,10 +13,13 @@ from torch.nn import functional as F
 
 from mmext.models.multiband import swap_first_and_third
 from mmext.structures import boxes_to_corners, regularize_boxes
+from mmext.structures.angles import angle_range
 from mmext.utils import UserError
 
 # Rounding can flip a comparison of angles (in radians) or of sides (relative) that is this close.
 TIE = 1e-3
+# The convention of a model with a heading: every box is written as in HeadedBoxes.
+HEADING = "heading"
 _KEEP_ALL_CFG = {"score_thr": -1, "nms_pre": -1, "min_bbox_size": -1}
 
 
@@ -58,7 +61,8 @@ class ExportableDetector(nn.Module, ABC):
             ``[B, N, classes]`` scores from 0 to 1.
         """
         boxes, logits, anchors = self._decode(self._preprocess(images), *images.shape[2:])
-        boxes = regularize_boxes(boxes, self.output_head(self.model)[1])
+        if (convention := self.output_head(self.model)[1]) != HEADING:
+            boxes = regularize_boxes(boxes, convention)
         scores = torch.cat([level.flatten(2) for level in logits], dim=2).transpose(1, 2).sigmoid()
         return (boxes, scores, *anchors) if self.with_anchors else (boxes, scores)
 
@@ -83,6 +87,14 @@ class ExportableDetector(nn.Module, ABC):
         Returns:
             Every cell's box and scores, and the ``[B, N]`` lengths to measure boxes' errors by.
         """
+
+    @staticmethod
+    def in_convention(model: Any, images: Tensor, boxes: Tensor, convention: str) -> bool:
+        """Whether a file's boxes for these images are written as the convention says."""
+        _, _, w, h, angle = boxes.unbind(-1)
+        low, high = angle_range(convention)
+        in_range = (angle >= low - TIE) & (angle <= high + TIE)
+        return bool(in_range.all() and (convention == "oc" or (w >= h).all()))
 
     def pad_colour(self, channels: int) -> list[float]:
         """Find the input pixel that the preprocessor turns into its padding value.

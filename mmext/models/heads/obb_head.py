@@ -18,9 +18,11 @@ from mmext.structures.angles import CONVENTIONS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, check_keys
 
+from ..constants import constant
 from ..task_modules import RotatedAnchorGenerator, TaskAlignedRotatedAssigner
 from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
 from .ground_truth import checked_ground_truth
+from .heading_code import HEADING_SIZE, face_front, side_logits
 from .obb_code import CODE_SIZE, TURN, decode, encode_turn
 from .postprocess import Postprocess, final_boxes
 from .s2a_head import _object_rows
@@ -48,6 +50,9 @@ class OBBHead(BaseDenseHead):
         loss_bbox: A loss between rotated boxes. It gets each prediction turned to its object's
             angle, so that a box is not widened to make up for a wrong one.
         angle_weight: A factor for ``loss_angle``, the L1 loss that teaches the angle.
+        heading: Whether to predict which side of a box is its front, or the labels of the classes
+            that have one. The ground truth must then be ``HeadedBoxes``.
+        heading_weight: A factor for ``loss_heading``, the cross entropy of the four sides.
         train_cfg: ``assigner``. One that does not read predictions gets square anchors, four
             strides wide, and its positives get the target 1.
         test_cfg: ``score_thr``, ``nms_pre``, ``nms_pre_by_anchor``, ``min_bbox_size``, ``nms`` and
@@ -67,6 +72,8 @@ class OBBHead(BaseDenseHead):
         cls_weight: float = 2.0,
         loss_bbox: dict = _PROB_IOU_LOSS,
         angle_weight: float = 0.7,
+        heading: bool | Sequence[int] = False,
+        heading_weight: float = 1.0,
         train_cfg: dict | None = None,
         test_cfg: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
@@ -77,6 +84,9 @@ class OBBHead(BaseDenseHead):
         self.angle_version = check.choice("angle_version", angle_version, *CONVENTIONS)
         self.cls_weight = check.number("cls_weight", cls_weight)
         self.angle_weight = check.number("angle_weight", angle_weight)
+        self.heading_labels = _heading_labels(check, heading, num_classes)
+        self.heading_weight = check.number("heading_weight", heading_weight)
+        self.code_size = CODE_SIZE + (HEADING_SIZE if self.heading_labels else 0)
         self.loss_bbox = MMDET_MODELS.build(loss_bbox)
         self.train_cfg, self.test_cfg = train_cfg, test_cfg
         if train_cfg is not None:
@@ -98,6 +108,10 @@ class OBBHead(BaseDenseHead):
         self.conv_reg = nn.Conv2d(in_channels, CODE_SIZE, 1)
         normal_init(self.conv_cls, std=0.01, bias=bias_init_with_prob(0.01))
         normal_init(self.conv_reg, std=0.01)
+        # A layer of its own, so that a model without it can be fine-tuned into one with it.
+        if self.heading_labels:
+            self.conv_heading = nn.Conv2d(in_channels, HEADING_SIZE, 1)
+            normal_init(self.conv_heading, std=0.01)
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Run the layers.
@@ -107,10 +121,15 @@ class OBBHead(BaseDenseHead):
 
         Returns:
             ``[B, num_classes, H, W]`` logits by level, and ``[B, 7, H, W]`` box codes by level.
+            With a heading, each code has four numbers more.
         """
         check_levels(self, x)
         hidden = [convs(level) for convs, level in zip(self.level_convs, x, strict=True)]
-        return [self.conv_cls(one) for one in hidden], [self.conv_reg(one) for one in hidden]
+        logits, codes = ([conv(one) for one in hidden] for conv in (self.conv_cls, self.conv_reg))
+        if self.heading_labels:
+            fronts = map(self.conv_heading, hidden)
+            codes = [torch.cat(parts, dim=1) for parts in zip(codes, fronts, strict=True)]
+        return logits, codes
 
     def anchors(self, maps: Sequence[Tensor]) -> Tensor:
         """Give the squares that the box codes refer to.
@@ -143,7 +162,8 @@ class OBBHead(BaseDenseHead):
                 background.
 
         Returns:
-            ``loss_cls``, ``loss_bbox`` and ``loss_angle``, divided by the sum of the soft targets.
+            ``loss_cls``, ``loss_bbox``, ``loss_angle`` and, with a heading, ``loss_heading``,
+            divided by the sum of the soft targets.
         """
         if self.train_cfg is None:
             raise UserError("OBBHead cannot train without model.train_cfg.")
@@ -155,7 +175,7 @@ class OBBHead(BaseDenseHead):
             need_area=True,
         )
         logits = flatten_levels(cls_scores, self.num_classes)
-        codes, anchors = flatten_levels(bbox_preds, CODE_SIZE), self.anchors(bbox_preds)
+        codes, anchors = flatten_levels(bbox_preds, self.code_size), self.anchors(bbox_preds)
         with torch.autocast(logits.device.type, enabled=False):
             usable = [
                 unpadded_anchors(self.prior_generator, bbox_preds, m) for m in batch_img_metas
@@ -178,11 +198,19 @@ class OBBHead(BaseDenseHead):
             if codes.is_cpu:  # Finding the positives would wait for a GPU, but spares a CPU work.
                 found = rows.nonzero(as_tuple=True)
                 anchors, codes, rows, quality = (x[found] for x in (anchors, codes, rows, quality))
+                labels = labels[found]
             wanted = boxes[rows]
             turned = decode(anchors, codes, wanted[..., 4])
             losses["loss_bbox"] = self.loss_bbox(turned, wanted, quality, avg_factor=total)
             errors = (codes[..., TURN] - encode_turn(boxes)[rows]).abs().sum(dim=-1)
             losses["loss_angle"] = (errors * quality).sum() * (self.angle_weight / total)
+            if self.heading_labels:
+                # An object's front is the first side of its box.
+                errors = -side_logits(codes[..., CODE_SIZE:], wanted[..., 4]).log_softmax(-1)[
+                    ..., 0
+                ]
+                weights = quality * self._headed(labels)
+                losses["loss_heading"] = (errors * weights).sum() * (self.heading_weight / total)
         return losses
 
     @torch.no_grad()
@@ -208,22 +236,31 @@ class OBBHead(BaseDenseHead):
 
         Returns:
             Each image's detections, the best first: ``bboxes``, a ``[K, 5]`` tensor in the
-            convention ``angle_version``, ``scores`` and ``labels``.
+            convention ``angle_version``, ``scores`` and ``labels``. With a heading, their meta
+            information has ``heading_labels``, whose boxes are written as in ``HeadedBoxes``.
         """
         postprocess = Postprocess.from_config(self.test_cfg if cfg is None else cfg)
         level_sizes = [level.shape[2:].numel() for level in bbox_preds]
         anchors, results = self.anchors(bbox_preds), []
         for scores, codes, meta in zip(
             flatten_levels(cls_scores, self.num_classes).sigmoid(),
-            flatten_levels(bbox_preds, CODE_SIZE),
+            flatten_levels(bbox_preds, self.code_size),
             batch_img_metas,
             strict=True,
         ):
             rows, labels = postprocess.candidates(scores, level_sizes)
-            decoded = decode(anchors[rows], codes[rows])
-            regular = final_boxes(decoded, self.angle_version, meta if rescale else None)
+            decoded, headed = decode(anchors[rows], codes[rows]), None
+            if self.heading_labels:
+                decoded, headed = face_front(decoded, codes[rows, CODE_SIZE:]), self._headed(labels)
+            regular = final_boxes(decoded, self.angle_version, meta if rescale else None, headed)
             results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
+            if self.heading_labels:
+                results[-1].set_metainfo({"heading_labels": self.heading_labels})
         return results
+
+    def _headed(self, labels: Tensor) -> Tensor:
+        flags = [label in self.heading_labels for label in range(self.num_classes)]
+        return constant(flags, labels)[labels] > 0
 
     def _assign(
         self,
@@ -244,6 +281,14 @@ class OBBHead(BaseDenseHead):
             masks = torch.stack([every if mask is None else mask for mask in usable])
         boxes = decode(anchors, codes)
         return self.assigner.assign_batch(anchors[:, :2], logits, boxes, objects, masks)
+
+
+def _heading_labels(check: Arguments, heading: bool | Sequence[int], count: int) -> tuple[int, ...]:
+    if isinstance(heading, bool):
+        return tuple(range(count)) if heading else ()
+    if not isinstance(heading, list | tuple) or any(one not in range(count) for one in heading):
+        raise check.error("heading", f"True, False or a list of labels below {count}", heading)
+    return tuple(sorted({int(label) for label in heading}))
 
 
 def _in_regions(anchors: Tensor, regions: Sequence[InstanceData | None]) -> Tensor:
