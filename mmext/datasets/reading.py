@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
@@ -13,7 +15,7 @@ from .discovery.pairing import Pairing
 from .discovery.splits import Split
 from .formats.base import LabelFile
 from .formats.registry import get_format
-from .labels import ClassIndex, Labels
+from .labels import ClassIndex, Labels, have_area
 from .problems import Problem, errors_in, raise_errors, warnings_in
 
 
@@ -175,6 +177,8 @@ def _left_out(files: list[LabelFile], labels: Path | None) -> list[Problem]:
 
 
 def _without_area(images: list[LabelledImage], labels: Path | None) -> list[str]:
+    if not images or have_area(np.concatenate([one.labels.corners for one in images])).all():
+        return []
     return [
         f"{image.label_file.name} {image.labels.unit} {line}"
         + (f" (in {image.path.name})" if image.label_file == labels else "")

@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..formats.label_format import LabelFormat
-from ..formats.registry import all_formats, fallback_format, format_of, image_stems, label_suffixes
+from ..formats.registry import (
+    all_formats,
+    fallback_format,
+    format_of,
+    holds_objects,
+    image_stems,
+    label_suffixes,
+)
 from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_sidecar, is_subfolder, list_folder, stem_of
 from .image_lists import is_image_list
 from .splits import PART_FOLDERS, is_inner_folder, split_word
@@ -45,6 +52,7 @@ class Candidates:
         self.labels: list[Candidate] = []
         self.lists: list[Candidate] = []
         self._other_texts: list[Path] = []
+        self._sidecars: list[tuple[Path, Candidate]] = []
         # Most files are .txt, for which the suffix alone says that they are one image's labels.
         shared = {suffix for one in all_formats() if not one.per_image for suffix in one.suffixes}
         formats = {suffix: fallback_format(suffix) for suffix in label_suffixes() - shared}
@@ -64,6 +72,7 @@ class Candidates:
                 images.stems.add(stem_of(path))
             elif word is None and IMAGE_LIST.fullmatch(path.name):
                 self.lists.append(Candidate(path, split_word(path.name)))
+                self._sidecars.append((path, labels))
             elif format := self._format_of(path, suffix):
                 if not format.per_image:
                     own = split_word(path.name) or word
@@ -78,6 +87,8 @@ class Candidates:
                 outer = path if inner or is_inner_folder(path.name) else None
                 outer = folder if PART_FOLDERS.fullmatch(path.name) else outer
                 self._scan(path, inner or word, group or outer, depth + 1)
+            elif is_sidecar(path.name):
+                self._sidecars.append((path, labels))
         labels.stems = image_stems(labels.stems)
         self.images += [images] if images.stems else []
         self.labels += [labels] if labels.stems else []
@@ -89,8 +100,12 @@ class Candidates:
 
     def _settle_lists(self) -> None:
         """Tell lists from label files where the name alone does not."""
-        folders = {place.path: place for place in self.labels}
         stems = set().union(*(place.stems for place in self.images))
+        for path, beside in self._sidecars:
+            if not beside.stems and stem_of(path) in stems and holds_objects(path):
+                beside.stems.add(stem_of(path))
+                self.labels.append(beside)
+        folders = {place.path: place for place in self.labels}
         # Among label files, test.txt is no list if there is a test.jpg.
         for listed in list(self.lists):
             owners = [place for place in self.images if stem_of(listed.path) in place.stems]

@@ -1,6 +1,7 @@
 """The file that lists a data set's classes: ``data.yaml``, ``classes.txt`` or ``*.names``."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ import yaml
 from mmext.utils import UserError
 
 from ..formats.base import WHOLE_NUMBER, BadObject, check_name
-from ..io.folders import CLASS_LIST, list_folder
+from ..formats.registry import holds_objects
+from ..io.folders import CLASS_LIST, list_names
 from ..io.text import read_text
 from ..labels import class_key
 from .data_yaml import MAX_LIST_BYTES, describes_data, keys_of, read_yaml
 from .declared import find_declaration
 from .splits import Split, is_inner_folder
 
+_MAY_LIST = re.compile(rf"{CLASS_LIST.pattern}|.*\.ya?ml", re.I)
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 
@@ -38,7 +41,8 @@ def find_class_list(split: Split) -> ClassList | None:
     if split.class_list and (named := _read(split.class_list, named=True)):
         return named
     for folder in _folders_to_search(split):
-        lists = [found for path in list_folder(folder, "data") if (found := _read(path))]
+        names = filter(_MAY_LIST.fullmatch, list_names(folder, "data"))
+        lists = [found for name in names if (found := _read(folder / name))]
         for other in lists[1:]:
             if _class_keys(other) != _class_keys(lists[0]):
                 raise UserError(
@@ -76,6 +80,19 @@ def _declares(folder: Path, split: Split) -> bool:
     return False
 
 
+def key_point_numbers(path: Path) -> int:
+    """Return how many numbers a ``data.yaml`` announces after each box; 0 unless it is of poses."""
+    if path.suffix.lower() not in (".yaml", ".yml") or "kpt_shape" not in read_text(
+        path, MAX_LIST_BYTES
+    ):
+        return 0
+    shape = keys_of(read_yaml(path), path).get("kpt_shape")
+    sides = (
+        [str(one.value) for one in shape.value] if isinstance(shape, yaml.SequenceNode) else [""]
+    )
+    return math.prod(int(side) if re.fullmatch(r"[0-9]{1,4}", side) else 0 for side in sides)
+
+
 def _class_keys(found: ClassList) -> dict[int, str]:
     return {index: class_key(name) for index, name in found.names.items()}
 
@@ -85,7 +102,8 @@ def _read(path: Path, named: bool = False) -> ClassList | None:
     if named:
         names = (_yaml_names if path.suffix.lower() in (".yaml", ".yml") else _text_names)(path)
     elif CLASS_LIST.fullmatch(path.name) and path.is_file():
-        names = _text_names(path)
+        # The labels of an image called labels.png have such a name too.
+        names = {} if holds_objects(path) else _text_names(path)
     else:
         names = _yaml_names(path) if describes_data(path) else {}
     return ClassList(path, dict(sorted(names.items()))) if names else None

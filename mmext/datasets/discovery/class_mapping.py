@@ -7,6 +7,7 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 from mmext.utils import UserError
 
@@ -16,7 +17,7 @@ from ..formats.yolo import MAX_CLASSES
 from ..labels import ClassIndex, class_key
 from ..messages import quote
 from ..problems import Problem
-from .class_lists import ClassList, find_class_list
+from .class_lists import ClassList, find_class_list, key_point_numbers
 from .pairing import Pairing
 from .splits import Split
 
@@ -48,6 +49,8 @@ class ClassMapping:
                 *(Split(folder, folder) for folder in others if folder.is_dir()),
             ]
             self._listed = next(filter(None, map(find_class_list, splits)), None)
+        if numbered and self._listed:
+            _refuse_poses(pairing, self._listed.path)
         found = _distinct(self._find()) if labels and not named else []
         found = [name for name in found if name not in self._format.reserved_names]
         if len(found) > MAX_CLASSES:
@@ -162,6 +165,17 @@ def merge_class_lists(splits: Iterable[Split]) -> list[str] | None:
         if len(lists) == len(found) and len(set(lists)) > 1:
             return _distinct(name for names in lists for name in names)
     return None
+
+
+def _refuse_poses(pairing: Pairing, class_list: Path) -> None:
+    """Key points without visibilities look like polygons, and only ``data.yaml`` tells."""
+    if count := key_point_numbers(class_list):
+        objects = (one for _, file in pairing.pairs if file for one in file.objects)
+        if {len(one.corners) for one in objects} == {4 + count}:
+            raise UserError(
+                f"{class_list}: by its kpt_shape, the labels are boxes with key points, for poses. "
+                "Export them as YOLO OBB, or delete that line if they are outlines."
+            )
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

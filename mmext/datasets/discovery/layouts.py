@@ -15,7 +15,7 @@ from .candidates import Candidate, Candidates, with_word
 from .choosing import choose
 from .data_yaml import describes_data
 from .declared import Declaration, find_declaration
-from .image_lists import listed_images, listed_stem
+from .image_lists import listed_images, listed_stem, path_parts
 from .named_splits import declared_split, listed_split
 from .splits import LABEL_FOLDERS, Split, is_inner_folder, parts_of, split_word
 
@@ -177,13 +177,31 @@ def _split_for_word(found: Candidates, word: str) -> Split | None:
     if images and not labels and (common := with_word(found.labels, None)):
         split = choose(images, common)
         if split and split.labels:
-            if (format := format_of(split.labels)) and format.has_splits:
-                return split
-            raise UserError(
-                f"The labels of {split.images} are among those of other splits, in {split.labels}. "
-                f"Give each split a label folder, or list its images in ImageSets/{word}.txt."
-            )
+            return _with_shared_labels(split, word, found)
     return choose(images, labels)
+
+
+def _with_shared_labels(split: Split, word: str, found: Candidates) -> Split:
+    """Return a split whose labels' path names no split, as one COCO file may serve them all."""
+    if split.labels and split.labels.is_file() and (format := format_of(split.labels)):
+        names = format.listed_images(format.load(split.labels), split.images)
+        paths = [one for name in names for one in format.image_names(name) if path_parts(one)]
+        own, others = (
+            set().union(*(one.stems for one in found.images if (one.word == word) == is_own))
+            for is_own in (True, False)
+        )
+        own &= set(map(listed_stem, paths))
+        # The reader reports a file that is broken.
+        if names and not own and word == "test":
+            return replace(split, labels=None)
+        if own.isdisjoint(others) or any(
+            split_word("/".join(path_parts(one)[:-1])) for one in paths
+        ):
+            return split
+    raise UserError(
+        f"The labels of {split.images} are among those of other splits, in {split.labels}. Give "
+        f"each split a label folder, or list its images in ImageSets/{word}.txt."
+    )
 
 
 def _holds_other_splits(images: list[Candidate], listed: Candidate, found: Candidates) -> bool:

@@ -1,22 +1,21 @@
 """Matching a split's images with their label files, and reading those."""
 
 import contextlib
-import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from mmext.utils import UserError
 from mmext.utils.text import format_names
 
 from ..formats.base import LabelFile
 from ..formats.label_format import LabelFormat
-from ..formats.registry import fallback_format, format_of, label_suffixes, sniff_format
-from ..formats.sample import FileSample
-from ..io.folders import IMAGE_SUFFIXES, find_files, is_sidecar, key_of, list_folder, stem_of
+from ..formats.registry import fallback_format, sniff_format
+from ..io.folders import IMAGE_SUFFIXES, find_files, stem_of
 from ..problems import Problem, errors_in
-from .image_lists import ImageIndex, is_image_list, path_parts
+from .label_files import is_label_file, label_files, suffixes_in
+from .named_images import NamedImages
 from .selection import select_images
 from .splits import Split, parts_of, sibling_labels
 
@@ -76,7 +75,7 @@ class Pairing:
         for folder in self.siblings:
             # That split reports its own faults when it is read.
             with contextlib.suppress(UserError):
-                paths += _label_files(folder, self.format.suffixes, self.split.recursive)
+                paths += label_files(folder, self.format.suffixes, self.split.recursive)
         return [file for _, file in self.pairs if file] + list(map(self.format.load, paths))
 
     def _format_of_whole(self, labels: Path) -> LabelFormat | None:
@@ -115,7 +114,7 @@ class Pairing:
         first = self.split
         suffixes: Collection[str] = ()
         if first.labels:
-            suffixes = self.format.suffixes if self.format else _suffixes(first.labels, first)
+            suffixes = self.format.suffixes if self.format else suffixes_in(first.labels, first)
         images = {part: self._find(part, "image", IMAGE_SUFFIXES, suffixes) for part in self.parts}
         labels, orphans = self._match_labels(images, suffixes) if first.labels else ({}, {})
         found = {part: list(paths.values()) for part, paths in images.items()}
@@ -139,7 +138,9 @@ class Pairing:
                 f"in {part.images}: {_names(self.orphans, part.labels)}. Add the images, or move "
                 "these files away.",
             )
-        if self.unlabelled:
+        # Where most images lack a file, they more likely wait for labels.
+        are_background = self.format.omits_empty and 2 * len(self.unlabelled) <= len(chosen)
+        if self.unlabelled and not are_background:
             part = next(part for part, paths in found.items() if self.unlabelled[0] in paths)
             self._report(
                 "warning",
@@ -158,7 +159,7 @@ class Pairing:
             part: {
                 key: path
                 for key, path in self._find(part, "label", suffixes).items()
-                if key in images[part] or _is_label_file(path, self.format)
+                if key in images[part] or is_label_file(path, self.format)
             }
             for part in self.parts
             if part.labels
@@ -169,10 +170,10 @@ class Pairing:
         for part, own in files.items():
             for key, path in own.items():
                 subfolder, slash, name = key.rpartition("/")
-                if image := images[part].get(key) or images[part].get(
-                    subfolder + slash + name.removeprefix(format.prefix)
-                ):
+                if image := images[part].get(key):
                     labels[image] = path
+                elif image := images[part].get(subfolder + slash + format.image_stem(name)):
+                    labels.setdefault(image, path)
         used = set(labels.values())
         return labels, {path: part for path, part in paths.items() if path not in used}
 
@@ -180,7 +181,7 @@ class Pairing:
         """Return the format for files without objects, which decides how classes are found."""
         for folder in self.siblings:
             with contextlib.suppress(UserError):
-                if found := sniff_format(_label_files(folder, suffixes, self.split.recursive)):
+                if found := sniff_format(label_files(folder, suffixes, self.split.recursive)):
                     return found
         if found := next(filter(None, map(fallback_format, suffixes)), None):
             return found
@@ -201,22 +202,17 @@ class Pairing:
 
     def _match_images(self, part: Split, format: LabelFormat) -> dict[Path, LabelFile | None]:
         """Return the images that a part's file names, with their labels."""
-        folder, path = part.images, part.labels
-        entries = list_folder(folder, "image", part.recursive)
-        present = [image for image in entries if image.suffix.lower() in IMAGE_SUFFIXES]
+        folder, path, named = part.images, part.labels, NamedImages(part, format)
         if path is None:
-            return dict.fromkeys(present)
-        file, index = self._wholes[path], ImageIndex(present)
-
-        def locate(name: str) -> list[Path]:
-            places = (_locate(one, folder, index) for one in format.image_names(name))
-            return next(filter(None, places), [])
-
+            return dict.fromkeys(named.own)
+        file = self._wholes[path]
         found: dict[Path, LabelFile | None] = {}
         missing = []
         for name, labels in format.listed_images(file, folder).items():
-            if not (images := locate(name)):
+            if not (images := named.find(name)):
                 missing.append(folder / name)
+            elif images[0] in named.elsewhere:
+                continue
             elif len(images) > 1 or found.setdefault(images[0], labels) is not labels:
                 fault = f"could be {images[0]} or {images[-1]}"
                 fault = fault if len(images) > 1 else f"and another entry both lead to {images[0]}"
@@ -233,13 +229,13 @@ class Pairing:
                 f"{path}: {len(missing)} image(s) are not in {folder}: {_names(missing, folder)}. "
                 "Add them, or correct their file_name.",
             )
-        unlisted = set(present).difference(found) if file.images else set()
+        unlisted = set(named.own).difference(found) if file.images else set()
         if unlisted:
             # The splits may share one image folder.
             others = (
                 name for other in self.all_files if other is not file for name in other.images
             )
-            unlisted.difference_update(*map(locate, others))
+            unlisted.difference_update(*map(named.find, others))
         if unlisted:
             self.unlabelled += sorted(unlisted)
             self._report(
@@ -256,54 +252,3 @@ def _names(paths: list[Path], folder: Path | None) -> str:
     """Name files by their paths from ``folder``, or in full if they are elsewhere."""
     inner = (p.relative_to(folder) if folder and p.is_relative_to(folder) else p for p in paths)
     return format_names([path.as_posix()[-200:] for path in inner])
-
-
-def _is_label_file(path: Path, format: LabelFormat | None) -> bool:
-    """Tell a file for one image from the others with its suffix."""
-    if format and not is_sidecar(path.name) and format.recognise(FileSample(path)):
-        return True
-    found = format_of(path)
-    return bool(found and found.per_image) and not is_image_list(path)
-
-
-def _label_files(folder: Path, suffixes: Collection[str], recursive: bool) -> list[Path]:
-    paths = list_folder(folder, "label", recursive)
-    return [path for path in paths if path.suffix.lower() in suffixes and not is_sidecar(path.name)]
-
-
-def _suffixes(folder: Path, part: Split) -> Collection[str]:
-    """Return the suffix of the folder's label files, or all suffixes if it has none."""
-    known, paths = label_suffixes(), list_folder(folder, "label", part.recursive)
-    if len(only := known.intersection(path.suffix.lower() for path in paths)) == 1:
-        return only
-    images = {
-        key_of(path, part.images)
-        for path in list_folder(part.images, "image", part.recursive)
-        if path.suffix.lower() in IMAGE_SUFFIXES
-    }
-    present: set[str] = set()
-    paired: set[str] = set()
-    for path in paths:
-        if (suffix := path.suffix.lower()) in known and suffix not in paired:
-            has_image = key_of(path, folder) in images
-            if (has_image or suffix not in present) and _is_label_file(path, None):
-                present.add(suffix)
-                paired |= {suffix} if has_image else set()
-    # A tool that exports text or XML leaves its own files beside them.
-    chosen = sorted(set(filter(fallback_format, paired)) or paired)
-    if len(chosen) > 1:
-        raise UserError(
-            f"{folder} has both {chosen[0]} and {chosen[1]} files for its images. Move one kind "
-            "away, or say which to read, as in format='rolabelimg'."
-        )
-    return chosen or sorted(present)[:1] or sorted(known)
-
-
-def _locate(name: str, folder: Path, index: ImageIndex) -> list[Path]:
-    """Find an image by a name that may be a path on the machine where it was labelled."""
-    parts = path_parts(name)
-    if len(parts) > 1 and not PureWindowsPath(name).anchor and ".." not in parts:
-        nested = folder.joinpath(*parts)
-        if os.path.isfile(nested):
-            return [nested]
-    return index.find(name, folder, os.path.splitext(name)[1].lower())

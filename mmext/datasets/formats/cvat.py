@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from mmext.registry import LABEL_FORMATS
 from mmext.utils import UserError
+from mmext.utils.text import format_names
 
 from ..discovery.splits import split_word
 from ..io.folders import IMAGE_SUFFIXES, list_folder
@@ -40,7 +42,6 @@ class Cvat(LabelFormat):
 
     suffixes = (".xml",)
     per_image = False
-    has_splits = True
     lists_classes = True
 
     def recognise(self, sample: FileSample) -> int:
@@ -62,6 +63,13 @@ class Cvat(LabelFormat):
         for image in root.iterchildren("image"):
             with file.at(image.sourceline):
                 _read_image(file, image)
+        subsets = _subsets(file)
+        if any(map(split_word, subsets)) and (rest := sorted(filterfalse(split_word, subsets))):
+            cause = (
+                f"the subset(s) {format_names(rest)} are in no split. To use their images, assign "
+                "their tasks to Train or Validation in CVAT"
+            )
+            file.report(root.sourceline, cause, "warning")
         tracks = list(root.iterchildren("track"))
         if len({track.get("task_id") for track in tracks}) > 1:
             raise UserError(
@@ -82,13 +90,20 @@ class Cvat(LabelFormat):
             for name in filter(_FRAME.fullmatch, frames):
                 file.image(name)
         # A project's export has one file, and a folder of images for each subset.
-        is_split = bool(split_word(folder.name))
-        own = {
-            name: one
-            for name, one in file.images.items()
-            if name.startswith(f"{folder.name}/") and (is_split or one.notes.get("subset"))
-        }
-        return own or file.images
+        subsets = _subsets(file)
+        for name in reversed(folder.parts[-3:]):
+            if own := {one for one in subsets if _role(one) == _role(name)}:
+                own = {name} & own or own
+                return {
+                    key: one for key, one in file.images.items() if one.notes.get("subset") in own
+                }
+        splits = sorted(filter(split_word, subsets))
+        if len(set(map(split_word, splits))) > 1 and not (folder / splits[0]).is_dir():
+            raise UserError(
+                f"{file.path} has the subsets {format_names(splits)}, but their images share "
+                f"{folder}. Put each subset's in a subfolder of its name, as CVAT exports them."
+            )
+        return file.images
 
     def image_names(self, name: str) -> Iterable[str]:
         # A video's frames are listed without a suffix.
@@ -97,6 +112,14 @@ class Cvat(LabelFormat):
 
     def class_names(self, files: Callable[[], Sequence[LabelFile]]) -> Sequence[str]:
         return [name for file in files() for name in file.categories]
+
+
+def _subsets(file: LabelFile) -> set[str]:
+    return {subset for one in file.images.values() if (subset := one.notes.get("subset"))}
+
+
+def _role(name: str) -> str:
+    return split_word(name) or name
 
 
 def _declare(file: LabelFile, name: str) -> None:

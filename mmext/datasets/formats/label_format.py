@@ -48,10 +48,9 @@ class LabelFormat:
     Attributes:
         name: Its name in the registry, unless the class sets that of which it is a variant.
         suffixes: Those of its files, in lower case. The first is written.
-        prefix: What a file's name may have before its image's.
         per_image: Each image has a file of its name. Otherwise one file serves many
             images, and names them.
-        has_splits: Its one file may serve several splits, which :meth:`listed_images` tells apart.
+        omits_empty: An image without objects needs no file.
         fallback: It takes any file with its suffix that no other format recognises.
         numbered_classes: A tag is an index into the data set's list of classes.
         lists_classes: Its files name the classes, so a ``classes.txt`` is not looked for.
@@ -64,9 +63,8 @@ class LabelFormat:
 
     name: str = ""
     suffixes: ClassVar[tuple[str, ...]] = ()
-    prefix: ClassVar[str] = ""
     per_image: ClassVar[bool] = True
-    has_splits: ClassVar[bool] = False
+    omits_empty: ClassVar[bool] = False
     fallback: ClassVar[bool] = False
     numbered_classes: ClassVar[bool] = False
     lists_classes: ClassVar[bool] = False
@@ -123,6 +121,17 @@ class LabelFormat:
         Args:
             files: Each image's objects.
         """
+
+    def image_stem(self, stem: str) -> str:
+        """Name the image of a label file, where no image has the file's own stem.
+
+        Args:
+            stem: The label file's name without its suffix.
+
+        Returns:
+            The image's stem.
+        """
+        return stem
 
     def listed_images(self, file: LabelFile, folder: Path) -> dict[str, LabelFile]:
         """Choose the images that a folder should have, where one file serves many.

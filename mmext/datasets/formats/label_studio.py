@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -10,7 +11,7 @@ from urllib.parse import unquote
 from mmext.registry import LABEL_FORMATS
 from mmext.utils import UserError
 
-from ..io.folders import IMAGE_SUFFIXES
+from ..io.folders import IMAGE_SUFFIXES, list_folder
 from ..io.images import image_size
 from .base import BadObject, LabelFile, RawObject, polygon, stated_size
 from .json_values import class_field, flat_points, numbers, read_json, text_field
@@ -70,15 +71,24 @@ class LabelStudio(LabelFormat):
                 "warning",
             )
 
+    def listed_images(self, file: LabelFile, folder: Path) -> dict[str, LabelFile]:
+        # An upload gets a random prefix and underscores for its spaces, and loses other signs.
+        names = {path.name for path in list_folder(folder, "image", recursive=True)}
+        originals = defaultdict(list)
+        for name in names:
+            originals[re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))].append(name)
+        listed = {}
+        for key, image in file.images.items():
+            name = PureWindowsPath(key).name
+            plain = _UPLOAD_PREFIX.sub("", name)
+            found = originals[plain] if names.isdisjoint([name, plain]) else []
+            listed[found[0] if len(found) == 1 and found[0] not in listed else key] = image
+        return listed
+
     def image_names(self, name: str) -> Iterable[str]:
-        # An upload gets a random prefix, and underscores for its spaces.
-        original = _UPLOAD_PREFIX.sub("", PureWindowsPath(name).name)
         parts = name.split("/")
-        return [
-            *("/".join(parts[n:]) for n in range(len(parts))),
-            original,
-            original.replace("_", " "),
-        ]
+        ends = ("/".join(parts[n:]) for n in range(len(parts)))
+        return [*ends, _UPLOAD_PREFIX.sub("", PureWindowsPath(name).name)]
 
     def to_pixels(self, file: LabelFile, image: Path) -> None:
         file.in_pixels = True

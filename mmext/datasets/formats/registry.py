@@ -90,9 +90,9 @@ def label_suffixes() -> frozenset[str]:
 
 
 def image_stems(stems: Collection[str]) -> set[str]:
-    """Return the stems of label files, and what they are without a format's prefix."""
-    prefixes = {one.prefix for one in all_formats()}
-    return {stem.removeprefix(prefix) for prefix in prefixes for stem in stems}
+    """Return the stems of label files, and those of the images that a format takes them for."""
+    own = (one for one in all_formats() if type(one).image_stem is not LabelFormat.image_stem)
+    return set(stems).union(*(map(one.image_stem, stems) for one in own))
 
 
 def fallback_format(suffix: str, per_image: bool = True) -> LabelFormat | None:
@@ -124,6 +124,11 @@ def _candidates(entries: _Entries, suffix: str) -> tuple[list[LabelFormat], Labe
     formats = [one for one in all_formats() if suffix in one.suffixes]
     asked = (one for one in formats if not (blank and one.per_image))
     return sorted(asked, key=lambda one: one.fallback), blank
+
+
+def holds_objects(path: Path) -> bool:
+    """Tell one image's labels by their contents, for a file that is named like a list."""
+    return bool(_votes(path, [one for one in all_formats() if one.per_image]))
 
 
 def sniff_format(paths: Iterable[Path], per_image: bool = True) -> LabelFormat | None:

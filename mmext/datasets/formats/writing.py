@@ -70,7 +70,7 @@ class LabelWriter:
     def _path(self, name: str) -> Path:
         path = self.folder / f"{name}{self.format.suffixes[0]}"
         if self._class_list and str(path).lower() == str(self._class_list).lower():
-            raise UserError(f"{path} lists the classes, so no image can be {name}. Rename it.")
+            raise UserError(f"{path.name} lists the classes, so no image can be {name}. Rename it.")
         return path
 
     def _encode(self, images: list[ImageObjects], name: str) -> None:

@@ -34,6 +34,7 @@ class Yolo(LabelFormat):
     suffixes = (".txt",)
     fallback = True
     numbered_classes = True
+    omits_empty = True
 
     def recognise(self, sample: FileSample) -> int:
         return sum("first" in class_places(fields) for fields in sample.rows)

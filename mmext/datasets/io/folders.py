@@ -77,6 +77,11 @@ def list_folder(folder: Path, kind: str, recursive: bool = False) -> list[Path]:
     """
     if recursive:
         return list(_walk(folder, kind, frozenset()))
+    return [folder / name for name in list_names(folder, kind)]
+
+
+def list_names(folder: Path, kind: str) -> list[str]:
+    """Return the names of :func:`list_folder`'s entries, which is much quicker than their paths."""
     try:
         names = os.listdir(folder)
     except OSError as error:
@@ -84,7 +89,7 @@ def list_folder(folder: Path, kind: str, recursive: bool = False) -> list[Path]:
             f"Cannot open the {kind} folder {folder.absolute()} ({error.strerror}). "
             f"{WHERE_DATA_IS}."
         ) from None
-    return [folder / name for name in sorted(names) if not name.startswith(".")]
+    return [name for name in sorted(names) if not name.startswith(".")]
 
 
 def _walk(folder: Path, kind: str, above: frozenset[str]) -> Iterator[Path]:
@@ -123,8 +128,8 @@ def find_files(
     found: dict[str, Path] = {}
     left_out = []
     for path in entries:
-        if path.suffix.lower() in suffixes and not path.is_dir():
-            first = found.setdefault(key_of(path, folder), path)
+        if path.suffix.lower() in suffixes and not os.path.isdir(path):
+            first = found.setdefault(key_of(path, folder) if recursive else stem_of(path), path)
             if first is not path:
                 raise UserError(
                     f"{first} and {path.name} have the same name but for the suffix, and images "

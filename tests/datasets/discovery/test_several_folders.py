@@ -309,3 +309,42 @@ def test_the_written_config_and_the_tiles_keep_the_splits(tmp_path):
         assert boxes_of(root, OrientedDataset(**arguments)) == images
         tiles = read_split(find_splits(tmp_path / "tiles")[role]).images
         assert sorted(one.labels.corners[0, 0, 0] for one in tiles) == sorted(images.values())
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        {"images/train/1.png": "1.png", "images/val/2.png": "2.png"},
+        {"images/train/1.png": "train/1.png", "images/val/1.png": "val/1.png"},
+        {"train/images/1.png": "C:\\train\\images\\1.png", "val/images/1.png": "val/images/1.png"},
+    ],
+)
+def test_one_coco_file_serves_several_splits(tmp_path, images):
+    files, expected = coco_case({"annotations.json": ("all", images)})
+    write(tmp_path, files)
+    train, val = ({path: x} for path, x in expected["all"].items())
+    assert read_folder(tmp_path) == {"train": train, "val": val}
+    write(tmp_path, {"test/9.png": None})
+    assert find_splits(tmp_path)["test"].labels is None
+
+
+def test_one_coco_file_cannot_serve_two_images_of_one_name(tmp_path):
+    write(tmp_path, {"a.json": coco([], ["1.png"]), "train/1.png": None, "val/1.png": None})
+    with pytest.raises(UserError, match="among those of other splits"):
+        find_splits(tmp_path)
+
+
+@pytest.mark.parametrize(("bare", "warnings"), [("2", []), ("23", ["no-label"])])
+def test_yolo_needs_no_file_for_background_unless_most_images_lack_one(tmp_path, bare, warnings):
+    more = {f"images/{n}.png": None for n in bare}
+    write(tmp_path, case("train: images", "images/1", "", more=more)[0])
+    found = read_split(find_splits(tmp_path)["train"])
+    assert [len(one.labels.class_ids) for one in found.images] == [1] + [0] * len(bare)
+    assert [problem.kind for problem in found.problems] == warnings
+
+
+@pytest.mark.parametrize(("shape", "errors"), [("[2, 2]", 1), ("[17, 3]", 0), ("", 0)])
+def test_key_points_are_told_from_corners_by_the_yaml(tmp_path, shape, errors):
+    write(tmp_path, case(f"train: images\nkpt_shape: {shape}", "images/1", "")[0])
+    found = read_split(find_splits(tmp_path)["train"])
+    assert ["key points" in problem.message for problem in found.problems] == [True] * errors

@@ -169,6 +169,25 @@ def test_a_cvat_project_keeps_its_subsets(tmp_path):
     assert_corners(read_split(splits["val"]), CORNERS, CORNERS)
 
 
+def in_subsets(*subsets, name="a.png"):
+    box = f'<box label="ship" {files.CVAT_BOX}/>'
+    images = (cvat_image(box * n, name, f'subset="{one}"') for n, one in enumerate(subsets, 1))
+    return {"annotations.xml": cvat("".join(images))}
+
+
+def test_cvat_subsets_with_subfolders_or_without_a_split(tmp_path):
+    subsets = "Train", "Validation", "default"
+    write(tmp_path, {f"images/{one}/x/a.png": None for one in subsets})
+    write(tmp_path, in_subsets(*subsets, name="x/a.png"))
+    found = read_split(find_splits(tmp_path)["val"])
+    assert_corners(found, CORNERS, CORNERS, warnings=1)
+    assert "default are in no split" in only(found.warnings)
+
+
+def test_cvats_validation_subset_is_not_trained_on(read):
+    assert "subsets Train, Validation" in only(read(in_subsets("Train", "Validation")).errors)
+
+
 SHIP = files.STUDIO_BOX | {"rectanglelabels": ["ship"]}
 
 
@@ -196,6 +215,7 @@ def test_label_studio_regions(read):
         ("/data/upload/3/0a1b2c3d-yard_1.png", "yard_1.png"),
         ("/data/upload/3/0a1b2c3d-yard_1.png", "yard 1.png"),
         ("/data/upload/3/0a1b2c3d-yard_1.png", "0a1b2c3d-yard_1.png"),
+        ("/data/upload/3/0a1b2c3d-my_yard_1.png", "my_yard (1).png"),
         ("/data/local-files/?d=sets%5Cday%201%5C%E8%88%B9.png", "船.png"),
         ("s3://bucket/day/a.png?signature=x.jpg", "a.png"),
     ],
@@ -204,6 +224,12 @@ def test_label_studio_names_images_by_url(read, url, name):
     task = files.studio_task(SHIP)
     task["data"] = {"note": "calm", "photo": url}
     assert_corners(read({"export.json": json.dumps([task])}, [name]), CORNERS)
+
+
+def test_label_studios_image_rotation_turns_only_the_view(read):
+    task = files.studio_task(SHIP)
+    task["annotations"][0]["result"][0]["image_rotation"] = 90
+    assert_corners(read({"export.json": json.dumps([task])}), CORNERS)
 
 
 def test_label_studio_annotations_that_are_not_the_truth(read):
@@ -280,6 +306,27 @@ def test_icdar_words(read):
     assert (found.format, found.classes) == ("icdar", ("text",))
     assert_corners(found, *[UPRIGHT] * 10)
     assert [one.labels.crowd.tolist() for one in found.images] == [[False] * 8, [True] * 2]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"gt_a.txt": '10 20 50 30 "Pier 7"'},
+        {"gt_a.txt": '10, 20, 50, 30, "1,000"'},
+        {"a.png.txt": f"{joined(UPRIGHT, ',')},###"},
+    ],
+)
+def test_icdars_other_files(read, labels):
+    assert_corners(read(labels), UPRIGHT)
+
+
+@pytest.mark.parametrize("stem", ["test", "train", "labels", "classes", "notes"])
+def test_an_image_may_be_named_like_a_list(read, stem):
+    shape = {"points": UPRIGHT}
+    suffix, text = (".json", labelme(shape)) if stem == "notes" else (".txt", f"{BOX} ship 0")
+    found = read({stem + suffix: text}, [f"{stem}.png"])
+    assert found.classes == ("ship",)
+    assert_corners(found, UPRIGHT)
 
 
 TWO_VIEWS = [SHIP | {"to_name": side} for side in ("left", "right")]
