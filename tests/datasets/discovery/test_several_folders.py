@@ -273,11 +273,11 @@ def test_folders_that_may_be_splits_or_copies_are_not_joined(tmp_path, files, ca
 
 
 def test_faults_in_subfolders_are_named_with_them(tmp_path):
-    more = {"images/train/empty/1.png": None, "labels/train/gone/1.txt": ""}
+    more = {f"images/train/empty/{n}.png": None for n in "1234"} | {"labels/train/gone/1.txt": ""}
     write(tmp_path, CASES["subfolders"][0] | more)
     (tmp_path / "images/train/n/loop").symlink_to(tmp_path / "images/train")
     found = read_split(find_splits(tmp_path)["train"])
-    assert len(found.images) == 4
+    assert len(found.images) == 7
     assert ("gone/1.txt" in str(*found.errors), "empty/1.png" in str(*found.warnings)) == (
         True,
         True,
