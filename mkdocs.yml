@@ -51,6 +51,8 @@ nav:
       - getting_started/own_data.md
   - How to:
       - how_to/configs.md
+      - how_to/fine_tuning.md
+      - how_to/own_parts.md
       - how_to/runs.md
       - how_to/scoring.md
       - how_to/debugging.md

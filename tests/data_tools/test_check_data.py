@@ -132,6 +132,17 @@ def test_unmatched_objects_follow_the_configs_threshold_and_resize(tiny_config):
     assert outcomes == [(1, round(8**2 / 32**2, 3), 1), (0, 1, 0)]
 
 
+def test_s2anets_horizontal_anchors_are_matched_as_rotated_ones():
+    model = load_config(find_config("s2anet/s2anet_tiny_scenes.py")).model
+    model.bbox_head_init.anchor_generator = dict(
+        type="mmext.PriorBoxGenerator", strides=[8, 16, 32], ratios=[], min_sizes=[24, 48, 96]
+    )
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        stage = anchors.find_anchor_head(MODELS.build(model))
+    anns = annotations_of(np.array([[44.0, 28, 24, 18, 0]]), (160, 96))
+    assert anchors.match_anchors(anns, *stage, 1).best_iou == pytest.approx([0.75])
+
+
 @pytest.mark.parametrize("family", ["s2anet", "oriented_rcnn", "faster_rcnn"])
 def test_it_finds_what_the_models_own_loss_leaves_unmatched(family, monkeypatch):
     cfg = load_config(find_config(f"{family}/{family}_tiny_scenes.py"))

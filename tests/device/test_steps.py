@@ -154,10 +154,11 @@ def box_loss_among_nans(device, decoded):
 
 
 def try_task_aligned():
-    """Give the waits and the gap from the CPU, with the fused assigner and a fused loss."""
+    """Give the waits and the gap from the CPU, with the fused parts and soft labels."""
     config = tiny("s2anet").model
-    for head in (config.bbox_head_init, config.bbox_head_refine):
-        head.loss_bbox, head.reg_decoded_bbox = dict(type="mmext.ProbIoULoss"), True
+    config.bbox_head_init.loss_bbox = dict(type="mmext.ProbIoULoss")
+    config.bbox_head_init.reg_decoded_bbox = True
+    config.bbox_head_refine.loss_cls = dict(type="mmdet.VarifocalLoss", use_sigmoid=True)
     assigner = dict(type="mmext.TaskAlignedRotatedAssigner")
     config.train_cfg = dict(init=dict(assigner=assigner), refine=dict(assigner=assigner))
     model, on_cpu = build(config).to(standin.NAME), build(config)

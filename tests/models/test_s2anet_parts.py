@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mmext import ops
+from mmext.export.s2anet import ExportableS2ANet
 from mmext.hooks.model_accuracy.positives import PositiveCounter
 from mmext.models import ORConv2d, RotatedBBoxHead
 from mmext.models.heads import strides
@@ -148,6 +149,8 @@ def with_mmrotate():
         "ddod varifocal": dict(assigner=ATSS | dict(alpha=0.8), loss_cls=CLASS_LOSSES["varifocal"]),
         "kfiou": dict(loss_bbox=dict(type="mmrotate.KFLoss", fun="ln")),
     }
+    upright = dict(iou_calculator=dict(type="mmrotate.FakeRBboxOverlaps2D"))
+    make_heads(ASSIGNERS["max_iou"] | upright)
     learnt = {name: learn(make_heads(**options)) for name, options in cases.items()}
     return learnt, [refusal(loss_bbox=loss) for loss in THEIR_BOX_LOSSES.values()]
 
@@ -263,6 +266,23 @@ def test_or_conv_can_count_channels_as_any_conv_cfg_must():
     assert block.conv.weight.shape == (2, 3, 4, 3, 3)
     with pytest.raises(ValueError, match=r"multiples of .* 8 rotations"):
         ORConv2d(12, 12, count_channels=True)
+
+
+def test_or_conv_serves_as_the_conv_cfg_of_s2anets_neck():
+    config = small_config()
+    config.neck.update(conv_cfg=dict(type="mmext.ORConv2d"), norm_cfg=dict(type="BN"))
+    model = build(config)
+    sum(model(**batch(model, ((64, 64), BOXES)), mode="loss").values()).backward()
+    assert model.neck.fpn_convs[0].conv.weight.grad.any(dim=1).all()
+
+
+def test_plain_convolutions_are_exported_and_their_checkpoints_told_apart():
+    config = small_config()
+    config.bbox_head_refine.rotations, config.bbox_head_refine.frm_cfg.align = 1, False
+    model, images = build(config).eval(), torch.rand(1, 3, 64, 64)
+    exported = ExportableS2ANet(model).model
+    torch.testing.assert_close(exported.last_stage(images), model.last_stage(images))
+    assert model.options_to_match(small_config()) == ["model.bbox_head_refine.frm_cfg.align=True"]
 
 
 @pytest.mark.parametrize("factor", [1, 2])

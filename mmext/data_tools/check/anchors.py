@@ -17,6 +17,7 @@ from mmext.datasets import Problem
 from mmext.engine.any_boxes import rotated
 from mmext.hooks.model_accuracy.diagnosis import diagnose_no_positives
 from mmext.hooks.model_accuracy.positives import AnchorRange, PositiveCounts, anchor_range
+from mmext.models import S2AHead
 from mmext.structures import RotatedBoxes, corners_to_boxes
 
 from .annotations import SplitAnnotations, evenly_spaced
@@ -60,6 +61,8 @@ def find_anchor_head(model: nn.Module) -> tuple[str, Any] | None:
             assigner = module.assigner
             fixed = isinstance(module.prior_generator, AnchorGenerator)
             known = type(assigner).__name__ in ("MaxIoUAssigner", *_ATSS)
+            # With an `alpha`, ATSS reads predictions.
+            known = known and getattr(assigner, "alpha", None) is None
             return (name, module) if fixed and known else None
     return None
 
@@ -163,12 +166,15 @@ class _Matcher:
     def __init__(self, head: Any) -> None:
         self._generator, self._assigner = head.prior_generator, head.assigner
         self._border = head.train_cfg.get("allowed_border", -1)
+        self._rotates_anchors = isinstance(head, S2AHead)
         self.grid = lru_cache(maxsize=4)(self._grid)
 
     def _grid(self, width: int, height: int) -> tuple[Tensor, list[Tensor]]:
         """All anchors of an input, and each level's flags of those that the head uses."""
         sizes = [(math.ceil(height / y), math.ceil(width / x)) for x, y in self._generator.strides]
         levels = list(map(get_box_tensor, self._generator.grid_priors(sizes, device="cpu")))
+        if self._rotates_anchors:
+            levels = [rotated(level) for level in levels]
         used = []
         for level in levels:
             flags = torch.ones(len(level), dtype=torch.bool)

@@ -1,8 +1,6 @@
 """How the heads call their losses: with which targets, and without a GPU synchronisation."""
 
 import functools
-import inspect
-import math
 from typing import Any, Literal, get_args
 
 import torch
@@ -72,55 +70,12 @@ def find_label_form(head: Any) -> LabelForm:
             return form
         failures.append(result)
     raise UserError(
-        f"{_name(head, 'loss_cls')} takes neither class indices nor a matrix of soft labels, as "
-        f"loss(scores, labels, weight, avg_factor=...). It gave: {describe(*failures)}. "
+        f"{loss_name(head, 'loss_cls')} takes neither class indices nor a matrix of soft labels, "
+        f"as loss(scores, labels, weight, avg_factor=...). It gave: {describe(*failures)}. "
         "Use a loss such as mmdet.FocalLoss, mmdet.QualityFocalLoss or mmdet.VarifocalLoss."
     )
 
 
-def takes_both_forms(loss: nn.Module) -> bool:
-    """Whether a box loss takes the decoded boxes beside the deltas, as MMRotate's KFIoU does."""
-    return "pred_decode" in inspect.signature(loss.forward).parameters
-
-
-def check_box_loss(head: Any, *, weighted: bool, both_forms: bool = False) -> None:
-    """Refuse a ``loss_bbox`` that is not for rotated boxes, or that would take deltas for boxes.
-
-    Args:
-        head: It has ``loss_bbox`` and ``reg_decoded_bbox``.
-        weighted: Whether the head gives the loss a weight.
-        both_forms: Whether it gives it ``pred_decode`` and ``targets_decode``.
-    """
-    if is_l1(head.loss_bbox):
-        return
-
-    def call(loss: nn.Module, device: str) -> list[float]:
-        pred = [20.0, 20, 12, 6, 0.3]
-        # One target, written in two ways.
-        targets = [pred, [21.0, 19, 10, 4, 0.1], [21.0, 19, 4, 10, 0.1 + math.pi / 2]]
-        values = []
-        for target in targets:
-            pair = [torch.tensor([box] * 2, device=device) for box in (pred, target)]
-            weight = [torch.ones_like(pair[0])] if weighted else []
-            boxes = {"pred_decode": pair[0], "targets_decode": pair[1]} if both_forms else {}
-            values.append(loss(*pair, *weight, avg_factor=pair[0].new_ones(()), **boxes))
-        return [value.sum().item() for value in values]
-
-    result, name = try_out(head.loss_bbox, call), _name(head, "loss_bbox")
-    if isinstance(result, Exception):
-        raise UserError(
-            f"{name} cannot compare [N, 5] rotated boxes or their deltas, as loss(pred, target, "
-            f"{'weight, ' * weighted}avg_factor=...). It gave: {describe(result)}. Use a loss "
-            "such as mmdet.SmoothL1Loss, mmext.ProbIoULoss or mmext.RotatedIoULoss."
-        )
-    exact, off, rewritten = result
-    compares_boxes = abs(off - rewritten) < 0.01 * abs(off - exact)
-    if compares_boxes and not (head.reg_decoded_bbox or both_forms):
-        raise UserError(
-            f"{name} compares boxes, and would learn nothing from deltas. Set "
-            "reg_decoded_bbox=True in that head."
-        )
-
-
-def _name(head: Any, part: str) -> str:
+def loss_name(head: Any, part: str) -> str:
+    """Name one of a head's losses, to begin a sentence."""
     return f"{type(head).__name__}'s {part}, {type(getattr(head, part)).__name__},"

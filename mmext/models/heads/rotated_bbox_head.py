@@ -13,7 +13,8 @@ from mmext.registry import MODELS
 from mmext.utils import UserError
 
 from ..task_modules.precision import to_float32
-from .losses import check_box_loss, is_cross_entropy, is_l1
+from .box_loss import check_box_loss
+from .losses import is_cross_entropy, is_l1
 from .postprocess import Postprocess, final_boxes
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from mmdet.models.dense_heads import RetinaHead
-from mmdet.models.losses.utils import weight_reduce_loss
 from mmdet.models.task_modules import MaxIoUAssigner
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 
 from mmext import ops
 from mmext.registry import MODELS
-from mmext.structures import RotatedBoxes, regularize_boxes
+from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
 from ..layers.cpu.conv3x3 import speed_up
 from ..layers.or_conv import counting_channels
-from ..losses.base import RotatedBoxLoss
 from .anchors import (
     AnchorCache,
     check_anchor_counts,
@@ -27,8 +25,9 @@ from .anchors import (
     unpadded_anchors,
 )
 from .assignment import AssignerInterface, Candidates, find_interface
+from .box_loss import box_loss, check_box_loss, takes_both_forms
 from .ground_truth import checked_ground_truth
-from .losses import LabelForm, check_box_loss, class_loss, find_label_form, is_l1, takes_both_forms
+from .losses import LabelForm, class_loss, find_label_form
 from .postprocess import Postprocess, final_boxes
 
 _FOCAL_LOSS = {"type": "mmdet.FocalLoss", "use_sigmoid": True, "gamma": 2.0, "alpha": 0.25}
@@ -124,12 +123,12 @@ class S2AHead(RetinaHead):
             )
         self._interface = AssignerInterface()
         self._label_form: LabelForm = "indices"
-        self._both_forms = takes_both_forms(self.loss_bbox)
         if train_cfg is not None:
             strides = self.prior_generator.strides
             self._interface = find_interface(self.assigner, strides, num_classes, name)
             self._label_form = find_label_form(self)
-            check_box_loss(self, weighted=self._weighs_by_quality, both_forms=self._both_forms)
+            weighted = self._interface.predictions and self._label_form != "indices"
+            check_box_loss(self, weighted=weighted, both_forms=takes_both_forms(self.loss_bbox))
         if train_cfg is not None and isinstance(self.assigner, MaxIoUAssigner):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
@@ -241,7 +240,7 @@ class S2AHead(RetinaHead):
                 "loss_cls": class_loss(
                     self.loss_cls, self._label_form, scores, labels, quality, weights, avg_factor
                 ),
-                "loss_bbox": self._box_loss(deltas, anchors, boxes, rows, box_weights, avg_factor),
+                "loss_bbox": box_loss(self, deltas, anchors, boxes, rows, box_weights, avg_factor),
             }
 
     @torch.no_grad()
@@ -288,10 +287,6 @@ class S2AHead(RetinaHead):
             results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
         return results
 
-    @property
-    def _weighs_by_quality(self) -> bool:
-        return self._interface.predictions and self._label_form != "indices"
-
     def _level_sizes(self, maps: Sequence[Tensor]) -> list[int]:
         return [level.shape[2:].numel() * self.num_base_priors for level in maps]
 
@@ -319,52 +314,6 @@ class S2AHead(RetinaHead):
             inside = boxes.is_inside(meta["img_shape"], allowed_border=border)
             usable = inside if usable is None else usable & inside
         return usable
-
-    def _box_loss(
-        self,
-        deltas: Tensor,
-        anchors: Tensor,
-        boxes: Tensor,
-        rows: Tensor,
-        weights: Tensor | None,
-        avg_factor: Tensor,
-    ) -> Tensor:
-        """Give the loss of ``[N, 5]`` deltas, whose targets are ``boxes[rows]`` if not row 0."""
-        loss, decoded = self.loss_bbox, {}
-        if (is_l1(loss) or isinstance(loss, RotatedBoxLoss)) and not deltas.is_cpu:
-            # Unlike a product with 0, `where` lets no NaN through, in either pass.
-            mask = (rows > 0).unsqueeze(1)
-            predicted, wanted = self._compared(deltas.where(mask, 0), anchors, boxes[rows])
-            predicted, wanted = predicted.where(mask, 0), wanted.where(mask, 0)
-            if weights is None and not is_l1(loss):
-                weights = mask.squeeze(1).to(deltas.dtype)
-        else:
-            # Finding the positives waits for a GPU. But it spares a CPU the work on all the other
-            # anchors, on which another kind of loss may also be undefined.
-            found = rows.nonzero().squeeze(1)
-            if len(found) == 0:
-                # Zero, but tied to the box branch: DDP waits for a gradient for every parameter.
-                return deltas[found].sum()
-            deltas, anchors, boxes = deltas[found], anchors[found], boxes[rows[found]]
-            predicted, wanted = self._compared(deltas, anchors, boxes)
-            weights = None if weights is None else weights[found]
-            if self._both_forms:
-                decoded = {"pred_decode": self._decode(anchors, deltas), "targets_decode": boxes}
-        if weights is None:
-            return loss(predicted, wanted, avg_factor=avg_factor, **decoded)
-        weights = weights.unsqueeze(1).expand_as(predicted)
-        if is_l1(loss):
-            errors = loss(predicted, wanted, reduction_override="none")
-            return weight_reduce_loss(errors, weights, loss.reduction, avg_factor)
-        return loss(predicted, wanted, weights, avg_factor=avg_factor, **decoded)
-
-    def _compared(self, deltas: Tensor, anchors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the predictions and the targets in the form that ``loss_bbox`` compares."""
-        if not self.reg_decoded_bbox:
-            return deltas, self.bbox_coder.encode(anchors, targets)
-        return self._decode(anchors, deltas), regularize_boxes(
-            targets, self.bbox_coder.angle_version
-        )
 
 
 def _object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
