@@ -283,7 +283,7 @@ class Raster:
             raise ValueError(f"{self.path}: the window {window} is not inside {self.size}.")
         if out_size is None or tuple(out_size) == (right - left, bottom - top):
             return self._upright(read, (left, top, right, bottom))
-        resized = np.empty((out_size[1], out_size[0], channels), np.uint8)
+        resized: np.ndarray = np.empty((out_size[1], out_size[0], channels), np.uint8)
         for rows, y0, y1 in _pieces(top, bottom, out_size[1]):
             for columns, x0, x1 in _pieces(left, right, out_size[0]):
                 piece, target = self._upright(read, (x0, y0, x1, y1)), resized[rows, columns]
