@@ -1,5 +1,5 @@
-# What the configs of `mmext check-data --write-config` share: a small S2ANet on a pretrained
-# ResNet-18, and a short run. They add the classes, the data sets and the pipelines.
+# The base of configs that earlier releases' `mmext check-data --write-config` wrote: a small S2ANet
+# on a pretrained ResNet-18, and a short run. Those that it writes now build on recipe.py.
 
 _base_ = ["models/s2anet_small_fpn.py", "short_run.py"]
 

@@ -19,7 +19,13 @@ from .oriented import OrientedDataset
 from .problems import Problem
 from .reading import LabelledImage, SplitLabels, read_split
 from .scenes import SCENE_CLASSES, generate_scenes
-from .transforms import LoadImage, LoadRotatedAnnotations, RandomRotate, RandomRotatedCrop
+from .transforms import (
+    ConvertRotatedBoxType,
+    LoadImage,
+    LoadRotatedAnnotations,
+    RandomRotate,
+    RandomRotatedCrop,
+)
 
 FORMATS = tuple(one.name for one in all_formats())
 """The names of the label formats that come with mmext."""
@@ -30,6 +36,7 @@ __all__ = [
     "MAX_IMAGE_PIXELS",
     "SCENE_CLASSES",
     "BadObject",
+    "ConvertRotatedBoxType",
     "DOTADataset",
     "LabelFormat",
     "LabelledImage",

@@ -10,7 +10,9 @@ TINY_MODEL = {
     "model.backbone.stem_channels": 16,
     "model.backbone.base_channels": 16,
     "model.backbone.frozen_stages": -1,
-    "model.neck.in_channels": [16, 32, 64, 128],
+    "model.backbone.out_indices": [1, 2],
+    "model.neck.in_channels": [32, 64],
+    "model.bbox_head.strides": [8, 16],
 }
 _OBJECT = (
     "<object><type>robndbox</type><name>{}</name><robndbox><cx>{}</cx><cy>{}</cy><w>{}</w>"

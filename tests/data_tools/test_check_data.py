@@ -33,7 +33,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 def built(cfg, role):
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
-        return DATASETS.build({**cfg[f"{role}_dataloader"].dataset, "serialize_data": False})
+        return DATASETS.build(cfg[f"{role}_dataloader"].dataset)
 
 
 def annotations_of(boxes, size):
@@ -216,7 +216,7 @@ def test_names_and_paths_stay_text_and_a_fifth_is_held_out(monkeypatch):
     cfg = load_config(report.config)
     assert cfg.classes == tuple(sorted(names))
     assert cfg.data_root == str(folder.resolve())
-    assert cfg.model.bbox_head_init.num_classes == cfg.model.bbox_head_refine.num_classes == 4
+    assert cfg.model.bbox_head.num_classes == 4
     taught, asked = (
         {dataset.get_data_info(index)["img_id"] for index in range(len(dataset))}
         for dataset in (built(cfg, "train"), built(cfg, "val"))
@@ -250,6 +250,13 @@ def test_nothing_is_overwritten_unasked():
         ("d --sheet new.pdf", "a .png or .jpg file"),
         ("d --format voc2", "voc2"),
         ("d --cfg-options a=1", "changes a config"),
+        ("d --minutes 5", "Add --write-config"),
+        ("d --write-config new.py --minutes nan", "--minutes must be"),
+        ("d --write-config new.py --size small --base empty.py", "Give one of them"),
+        ("d --write-config new.py --base empty.py", "needs a whole config"),
+        ("d --write-config new.py --base absent.py", "no config file"),
+        ("d --write-config empty.py --overwrite --base empty.py", "is the base itself"),
+        ("d --write-config new.py --base mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", "masks"),
     ],
 )
 def test_each_mistake_is_named(words, message, capsys):
@@ -257,27 +264,6 @@ def test_each_mistake_is_named(words, message, capsys):
     Path("empty.py").write_text("a = 1\n")
     assert main(["check-data", *words.split()]) == 1
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("sides", "image", "scale", "crop_size", "tiles"),
-    [
-        ((80, 40), (640, 512), 0.57, 224, None),
-        ((8, 4), (640, 512), 2, 224, None),
-        ((600, 400), (800, 600), 0.28, 256, None),
-        ((40, 20), (128, 128), 1.1, 160, None),
-        ((40, 20), (20000, 20000), 1.1, 224, (1024, 200)),
-    ],
-)
-def test_the_sizes_follow_the_data(sides, image, scale, crop_size, tiles):
-    chosen = train_settings.choose_train_settings(
-        annotations_of([(64, 64, *sides, 0.5)], image), []
-    )
-    assert (chosen.scale, chosen.crop_size, chosen.tiles) == (scale, crop_size, tiles)
-    assert chosen.rotate
-    assert not train_settings.choose_train_settings(
-        annotations_of([(64, 64, *sides, 0)], image), []
-    ).rotate
 
 
 def test_large_images_are_cut_into_tiles(monkeypatch):
@@ -289,7 +275,7 @@ def test_large_images_are_cut_into_tiles(monkeypatch):
     assert Path(cfg.data_root).name == "mine_tiles_2"
     dataset = built(cfg, "train")
     assert [len(dataset.get_data_info(index)["instances"]) for index in range(2)] == [1, 1]
-    assert dataset[0]["inputs"].shape == (3, 224, 224)
+    assert dataset[0]["inputs"].shape == (3, 128, 128)
 
 
 def test_a_stock_data_set_in_wrappers():

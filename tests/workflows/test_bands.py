@@ -1,6 +1,7 @@
 """Images of many bands, through every command."""
 
 import logging
+import re
 import shlex
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from mmext.engine.bands import as_trained, follow_tiles, require_fitting_bands
 from mmext.engine.config import scope_of
 from mmext.engine.config_options import parse_cfg_options
 from mmext.export.check import check_export
+from mmext.export.obbnet import ExportableOBBNet
 from mmext.export.preprocessing import export_input
-from mmext.export.s2anet import ExportableS2ANet
 from mmext.utils import UserError
 from tests.data_tools.own_data import TINY_MODEL, write_folder, write_image
 from tests.datasets.tiffs import write_tiff
@@ -57,12 +58,8 @@ def test_six_bands_from_the_check_to_the_exported_file():
     assert weights["backbone.conv1.weight"].shape[1] == 6
 
     # The stretch travels: a config that states none reads as the checkpoint was trained.
-    Path("bare.py").write_text(
-        Path("mine.py")
-        .read_text()
-        .replace('value_range="image", ', "")
-        .replace(", percentiles=(0.0, 100.0)", "")
-    )
+    stretch = r'value_range="image",|percentiles=\(0.0, 100.0\),'
+    Path("bare.py").write_text(re.sub(stretch, "", Path("mine.py").read_text()))
     assert "percentiles" not in Path("bare.py").read_text()
     options = dict(cfg_options=SMALL)
     apis.test(
@@ -75,13 +72,8 @@ def test_six_bands_from_the_check_to_the_exported_file():
     pixels = read_image("data/00.tif", None, (6, 5, 4, 3, 2, 1), (0, 100))
     assert np.array_equal(detector("data/00.tif").scores, detector(pixels).scores)
 
-    network = ExportableS2ANet(detector.model)
-    check_export(
-        detector.model,
-        (6, 32, 32),
-        network,
-        lambda: ExportableS2ANet(detector.model, with_anchors=True),
-    )
+    network = ExportableOBBNet(detector.model)
+    check_export(detector.model, (6, 32, 32), network, lambda: network)
     assert network.pad_colour(6) == pytest.approx([103.53, 116.28, 123.675, *[114.5] * 3])
     described = export_input(apis.load_config("mine.py"), (32, 32))
     assert described.load_image["percentiles"] == (0, 100)

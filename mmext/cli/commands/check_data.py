@@ -19,6 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--write-config", metavar="FILE", help="write a short config that trains on the folder"
     )
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        metavar="N",
+        help="time some steps, and make the written config's run take that long here",
+    )
+    parser.add_argument(
+        "--size",
+        choices=["small", "medium", "large"],
+        help="the written config's model (default: small for a CPU, medium for a GPU)",
+    )
+    parser.add_argument(
+        "--base", metavar="CONFIG", help="adapt this config to the folder, with its own model"
+    )
+    flags.add_run_device(parser)
     parser.add_argument("--overwrite", action="store_true", help="let --write-config replace FILE")
     parser.add_argument(
         "--sheet",
@@ -58,6 +73,10 @@ def run(args: argparse.Namespace) -> None:
         overwrite=args.overwrite,
         format=args.format,
         bands=args.bands,
+        minutes=args.minutes,
+        size=args.size,
+        base=args.base,
+        device=args.device,
         decode=not args.headers_only,
         cfg_options=flags.cfg_options(args),
     )
@@ -67,5 +86,6 @@ def run(args: argparse.Namespace) -> None:
     if report.config is not None:
         config, folder = shlex.quote(str(report.config)), shlex.quote(args.source)
         work_dir = shlex.quote(f"work_dirs/{report.config.stem}")
-        print(f"Next:\n  mmext train {config}")
+        device = f" --device {shlex.quote(args.device)}" if args.device else ""
+        print(f"Next:\n  mmext train {config}{device}")
         print(f"  mmext detect {config} {work_dir} {folder} --out found")

@@ -3,10 +3,13 @@
 import copy
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
@@ -15,11 +18,14 @@ from mmext.datasets.discovery.unread_labels import unread_labels
 from mmext.datasets.formats.registry import load_format
 from mmext.datasets.io.stretch import ReadOptions
 from mmext.engine.bands import follow_tiles, require_fitting_bands
-from mmext.engine.config import load_config
+from mmext.engine.checkpoint.class_rows import build_without_downloads
+from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
 from mmext.utils import UserError, atomic_write
+from mmext.utils.arguments import Arguments
 from mmext.utils.config_files import named_path
+from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.text import format_names
 
@@ -31,12 +37,16 @@ from .items import same_categories
 from .pipelines import TransformError
 from .problems import error, exception_text, warning
 from .reader import DataReader, pipeline_steps
+from .recipe import SIZES, Recipe
 from .report import DataReport, summarise
+from .run_length import time_run
 from .sheet import Faults, draw_sheet
 from .starter_config import StarterConfig, plan_starter
+from .stock_recipe import StockRecipe
 from .tiles import cut_tiles
 
 _ANCHOR_IMAGES = 2000
+_MOST_MINUTES = 10**6
 
 
 def check_data(
@@ -49,6 +59,10 @@ def check_data(
     decode: bool = True,
     cfg_options: Mapping[str, Any] | None = None,
     bands: Sequence[int] | None = None,
+    minutes: float | None = None,
+    size: str | None = None,
+    base: PathLike | None = None,
+    device: str | torch.device | None = None,
 ) -> DataReport:
     """Check every image and label of a config's data sets, or of a folder.
 
@@ -66,6 +80,12 @@ def check_data(
         cfg_options: Values by dotted key, which override a config's.
         bands: For a folder, the bands to read, as in :class:`~mmext.datasets.LoadImage`. With over
             three, the written config has a model that takes them all.
+        minutes: How long the written config's run is to take here, by timing some of its steps. By
+            default its length follows the number of objects.
+        size: Its model: ``'small'``, ``'medium'`` or ``'large'``. The default is small for a CPU,
+            and medium for a GPU.
+        base: A config whose model, weights and optimiser it is to have instead.
+        device: What it is to train on. The default is MMEngine's choice.
 
     Returns:
         The statistics and the problems of each split. ``str()`` gives what the command prints.
@@ -89,13 +109,25 @@ def check_data(
     if bands is not None and not path.is_dir():
         raise UserError(f"--bands is for a folder. In {path}, give mmext.LoadImage the bands.")
     reading = ReadOptions.of("image", bands)
+    choices = {"minutes": minutes, "size": size, "base": base, "device": device}
+    if write_config is None and (given := [k for k, v in choices.items() if v is not None]):
+        raise UserError(
+            f"--{given[0]} changes the config that is written. Add --write-config FILE."
+        )
+    if minutes is not None:
+        Arguments().number("--minutes", minutes, 0, _MOST_MINUTES)
+    place = torch.device(get_device()) if device is None else usable_device(device)
+    on_gpu = place.type != "cpu"
     target = None if write_config is None else _config_path(write_config, overwrite)
+    if target is not None and base is not None and target.resolve() == named_path(base).resolve():
+        raise UserError(f"{target} is the base itself. Give --write-config another file.")
+    recipe = _recipe(size, base, on_gpu)
     sheet_path = _sheet_path(sheet, path.resolve().name if path.is_dir() else path.stem)
 
     checker, starter = _Checker(DataReader(decode, reading.bands)), None
     with random_state_kept():
         if path.is_dir():
-            starter = checker.check_folder(path.resolve(), format)
+            starter = checker.check_folder(path.resolve(), format, recipe, on_gpu)
         else:
             checker.check_config(load_config(path, cfg_options=cfg_options))
     report = checker.report()
@@ -108,7 +140,7 @@ def check_data(
     if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path, shown):
         report.sheet = sheet_path
     if target is not None and starter is not None and report.passed:
-        _write_config(starter, target, report)
+        _write_config(starter, target, report, minutes, place)
     elif target is not None:
         report.notes.append(f"{target} is not written, because of the errors.")
     elif starter is not None and starter.settings.tiles is not None:
@@ -129,6 +161,15 @@ def _check_options(path: Path, write_config: Any, format: str | None, cfg_option
         )
 
 
+def _recipe(size: str | None, base: PathLike | None, on_gpu: bool) -> Recipe | StockRecipe:
+    if base is None:
+        default = "medium" if on_gpu else "small"
+        return Recipe(default if size is None else Arguments().choice("--size", size, *SIZES))
+    if size is not None:
+        raise UserError("--size and --base each choose the model. Give one of them.")
+    return StockRecipe(base)
+
+
 def _config_path(name: PathLike, overwrite: bool) -> Path:
     path = Path(name).expanduser()
     if path.suffix != ".py" or path.is_dir():
@@ -147,13 +188,24 @@ def _sheet_path(name: PathLike | None, stem: str) -> Path:
     return path
 
 
-def _write_config(starter: StarterConfig, target: Path, report: DataReport) -> None:
+def _write_config(
+    starter: StarterConfig,
+    target: Path,
+    report: DataReport,
+    minutes: float | None,
+    device: torch.device,
+) -> None:
     if starter.settings.tiles is not None:
         starter = cut_tiles(starter, target)
         report.notes.append(f"The images are large, so the config reads tiles: {starter.root}")
     report.notes.append(starter.scoring)
     if starter.skip_empty:
         report.notes.append("Training leaves out the images without objects (filter_empty_gt).")
+    if minutes is not None:
+        seconds = time_run(starter.load(), device)
+        settings = replace(starter.settings, iterations=seconds.iterations(minutes))
+        starter = replace(starter, settings=settings)
+        report.notes.append(f"{seconds} So {minutes:g} minutes are {settings.iterations} steps.")
     with atomic_write(target) as partial:
         partial.write_text(starter.text(), encoding="utf-8")
     report.config = target
@@ -171,7 +223,9 @@ class _Checker:
         by_role = self._reader.annotations
         return [anns for role in roles or by_role for anns in by_role.get(role, ())]
 
-    def check_folder(self, root: Path, format: str | None) -> StarterConfig | None:
+    def check_folder(
+        self, root: Path, format: str | None, recipe: Recipe | StockRecipe, on_gpu: bool
+    ) -> StarterConfig | None:
         """Check a folder, and return the config that would train on it."""
         load_format(format)
         reader, splits = self._reader, find_splits(root)
@@ -190,15 +244,16 @@ class _Checker:
         reader.problems += unread_labels(root, splits.values())
         reader.problems += [*self._label_problems(reported), *self._shared_images()]
         facts = [one for anns in self.annotations() for one in anns.facts.values()]
-        starter = plan_starter(root, splits, reader, format)
+        starter = plan_starter(root, splits, reader, format, recipe, on_gpu)
         if not (starter.reading if starter else reader).bands and (note := unread_bands(facts)):
             reader.notes.append(note)
         if starter is not None:
             cfg = starter.load()
-            with DefaultScope.overwrite_default_scope(cfg.default_scope):
+            with scope_of(cfg):
                 reader.annotations["train"][0].steps = pipeline_steps(cfg.train_pipeline)
-                reader.notes.append("The model is the one that --write-config sets up.")
-                self._check_anchors(MODELS.build(cfg.model))
+                # The recipe's own assigner gives every object positives.
+                if isinstance(recipe, StockRecipe):
+                    self._check_anchors(build_without_downloads(cfg.model))
         return starter
 
     def check_config(self, cfg: Config) -> None:

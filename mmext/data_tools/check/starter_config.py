@@ -1,5 +1,6 @@
 """The short config that trains on a folder."""
 
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,49 +12,18 @@ from mmengine.config import Config
 from mmext.datasets import Split, read_split
 from mmext.datasets.io.stretch import ReadOptions
 from mmext.datasets.io.tile_stretch import read_tile_stretch
-from mmext.engine.bands import multiband_model
 from mmext.engine.config import load_config
-from mmext.engine.config_text import string_literal
-from mmext.utils.arguments import are_numbers
 
+from .config_source import Code, assignment
 from .imagery import choose_reading
 from .reader import DataReader
-from .train_settings import TrainSettings, choose_train_settings
+from .recipe import Recipe
+from .stock_recipe import StockRecipe
+from .train_settings import CPU, GPU, STOCK_ON_CPU, TrainSettings, choose_train_settings
 
 # With fewer images, a held-out fifth gives a noisy score, and training needs them all.
 _MIN_IMAGES_TO_HOLD_OUT = 10
-
-_TEMPLATE = """\
-# Written by `mmext check-data`, with sizes chosen from the data.
-_base_ = "mmext::_base_/own_data.py"
-
-classes = {classes}
-model = dict(
-    bbox_head_init=dict(num_classes=len(classes)),
-    bbox_head_refine=dict(num_classes=len(classes)),{detections}{multiband}
-)
-train_cfg = dict(max_iters={settings.iterations}, val_interval={settings.iterations})
-
-# The network learns from small crops, and sees the images at about {scale:g} times their size.
-train_pipeline = [
-    dict(type="mmext.LoadImage", {reading}),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(
-        type="mmext.RandomRotatedCrop",
-        crop_size={settings.crop_size},
-        scale_range=({low:.2g}, {high:.2g}),
-        rotate_prob={rotate_prob},
-        border_value=114,
-    ),{colours}
-    dict(type="PackDetInputs"),
-]
-test_pipeline = [
-    dict(type="mmext.LoadImage", {reading}),
-    dict(type="Resize", scale_factor={scale!r}, keep_ratio=True),
-    dict(type="mmext.LoadRotatedAnnotations"),
-    dict(type="PackDetInputs"),
-]
-"""
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +39,8 @@ class StarterConfig:
         reading: The bands and the stretch.
         scoring: A sentence on which images give the score.
         skip_empty: Whether training leaves out the images without objects.
+        recipe: The model and the schedule.
+        on_gpu: Whether it is for a GPU.
     """
 
     root: Path
@@ -79,31 +51,31 @@ class StarterConfig:
     reading: ReadOptions
     scoring: str
     skip_empty: bool
+    recipe: Recipe | StockRecipe
+    on_gpu: bool
 
     def text(self) -> str:
         """Return the config's source."""
-        settings, scale = self.settings, self.settings.scale
-        most = settings.detections
-        test_cfg = f"\n    test_cfg=dict(nms_pre={3 * most}, max_per_img={most}),"
-        parts = multiband_model(self.reading.channels) if self.reading.channels > 3 else {}
-        text = _TEMPLATE.format(
-            classes=_tuple_literal(self.classes),
-            detections=test_cfg if most > 300 else "",
-            multiband="".join(_part_text(*item) for item in parts.items()),
-            reading=", ".join(f"{k}={_literal(v)}" for k, v in self.reading.stated().items()),
-            # That step knows only three channels.
-            colours="" if parts else '\n    dict(type="PhotoMetricDistortion"),',
-            settings=settings,
-            scale=scale,
-            low=0.75 * scale,
-            high=1.25 * scale,
-            rotate_prob=0.5 if settings.rotate else 0,
-        )
-        text += f"\ndata_root = {_literal(str(self.root))}\n{self._dataloader_text('train')}"
-        text += f"# {self.scoring}\n{self._dataloader_text('val')}"
-        if "test" in self.splits:
-            return text + self._dataloader_text("test")
-        return text + "test_dataloader = val_dataloader\n"
+        settings, (training, testing) = self.settings, self._pipelines()
+        parts = [
+            "# Written by `mmext check-data`, with settings chosen from the data.\n",
+            assignment("_base_", self.recipe.base),
+            "\n",
+            assignment("classes", tuple(self.classes)),
+            self.recipe.text(settings, self.reading.channels),
+            "channels_last = False\n" if self.on_gpu else "",
+            "\n# The network learns from small crops, and sees the images at about ",
+            f"{settings.scale:g} times their size.\n",
+            assignment("train_pipeline", training),
+            assignment("test_pipeline", testing),
+            "\n",
+            assignment("data_root", str(self.root)),
+            assignment("train_dataloader", self._loader("train")),
+            f"# {self.scoring}\n",
+            assignment("val_dataloader", self._loader("val")),
+        ]
+        test = self._loader("test") if "test" in self.splits else Code("val_dataloader")
+        return "".join([*parts, assignment("test_dataloader", test)])
 
     def load(self) -> Config:
         """Read the config as training would."""
@@ -112,22 +84,65 @@ class StarterConfig:
             path.write_text(self.text(), encoding="utf-8")
             return load_config(path)
 
-    def _dataloader_text(self, role: str) -> str:
-        arguments = self.splits[role].dataset_args(self.root)
+    def _pipelines(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        recipe, scale = self.recipe, self.settings.scale
+        image = {"type": "mmext.LoadImage", **self.reading.stated()}
+        labels = {"type": "mmext.LoadRotatedAnnotations"}
+        pack = {"type": f"{recipe.scope}PackDetInputs"}
+        training = [image, labels, self._crop()]
+        if self.reading.channels == 3:  # That step knows no others.
+            training.append({"type": f"{recipe.scope}PhotoMetricDistortion"})
+        if recipe.box_type != "mmext_rbox":
+            training.append({"type": "mmext.ConvertRotatedBoxType", "box_type": recipe.box_type})
+        if recipe.box_type == "hbox":
+            labels = {**labels, "box_type": "hbox"}
+        resize = {"type": f"{recipe.scope}Resize", "scale_factor": scale, "keep_ratio": True}
+        return [*training, *recipe.label_steps, pack], [image, resize, labels, pack]
+
+    def _crop(self) -> dict[str, Any]:
+        settings = self.settings
+        crop = {
+            "type": "mmext.RandomRotatedCrop",
+            "crop_size": settings.crop_size,
+            "scale_range": tuple(float(f"{by * settings.scale:.2g}") for by in (0.75, 1.25)),
+            "rotate_prob": (0.3 if settings.has_top else 0.5) if settings.rotate else 0,
+            "quarter_turns": not settings.has_top,
+            "object_prob": 0.85,
+            "border_value": 114,
+        }
+        if settings.class_weights is not None:
+            crop["class_weights"] = settings.class_weights
+        if settings.upright_at_edges:  # The crop's edge gets the same rule, and so teaches it.
+            crop |= {"upright_below": 0.9, "min_visible": 0.25}
+        return crop
+
+    def _loader(self, role: str) -> dict[str, Any]:
+        training, loader = role == "train", self.recipe.loader(role)
+        dataset = {"type": "mmext.OrientedDataset", **self.splits[role].dataset_args(self.root)}
         if self.format is not None:
-            arguments["format"] = self.format
-        if role == "train" and self.skip_empty:
-            arguments["filter_cfg"] = {"filter_empty_gt": True}
-        source = {name: _literal(value) for name, value in arguments.items()}
-        source["data_root"], source["metainfo"] = "data_root", "dict(classes=classes)"
-        source["pipeline"] = "train_pipeline" if role == "train" else "test_pipeline"
-        lines = "".join(f"        {name}={value},\n" for name, value in source.items())
-        batch = f"    batch_size={self.settings.batch_size},\n" if role == "train" else ""
-        return f"{role}_dataloader = dict(\n{batch}    dataset=dict(\n{lines}    ),\n)\n"
+            dataset["format"] = self.format
+        if training and self.skip_empty:
+            dataset["filter_cfg"] = {"filter_empty_gt": True}
+        dataset["data_root"], dataset["metainfo"] = Code("data_root"), {"classes": Code("classes")}
+        dataset["pipeline"] = Code("train_pipeline" if training else "test_pipeline")
+        if not training:
+            dataset["test_mode"] = True
+        elif (share := self.settings.oversample) is not None:
+            dataset = {"type": "ClassBalancedDataset", "oversample_thr": share, "dataset": dataset}
+        if training:
+            loader["batch_size"] = self.settings.batch_size
+        if self.on_gpu:
+            loader["num_workers"] = min(os.cpu_count() or 1, _MOST_WORKERS if training else 2)
+        return loader | {"dataset": dataset}
 
 
 def plan_starter(
-    root: Path, splits: Mapping[str, Split], reader: DataReader, format: str | None
+    root: Path,
+    splits: Mapping[str, Split],
+    reader: DataReader,
+    format: str | None,
+    recipe: Recipe | StockRecipe,
+    on_gpu: bool,
 ) -> StarterConfig | None:
     """Return the config for a folder that has been read, or None if it has nothing to train on."""
     annotations = {role: parts[0] for role, parts in reader.annotations.items()}
@@ -143,17 +158,20 @@ def plan_starter(
     reading = read_tile_stretch(splits["train"].images)
     if reading is None or (reading.depends_on_bands and reader.bands not in (None, reading.bands)):
         reading = choose_reading([*training.facts.values()], reader.bands)
+    budget = GPU if on_gpu else CPU if isinstance(recipe, Recipe) else STOCK_ON_CPU
     return StarterConfig(
         root=root,
         splits=chosen,
         classes=training.classes,
         format=format,
         settings=choose_train_settings(
-            training, [annotations[role] for role in labelled if role != "train"]
+            training, [annotations[role] for role in labelled if role != "train"], budget
         ),
         reading=replace(reading, bands=reader.bands or reading.bands),
         scoring=scoring,
         skip_empty=bool(reader.labels["train"].images_without_labels),
+        recipe=recipe,
+        on_gpu=on_gpu,
     )
 
 
@@ -173,24 +191,3 @@ def _hold_out(split: Split, reader: DataReader, format: str | None) -> tuple[Spl
         reason = "holding out a fifth would lose a class, or have no object"
     scoring = f"Scores come from the training images, so they flatter: {reason}."
     return split, split, scoring
-
-
-def _part_text(name: str, settings: Mapping[str, Any]) -> str:
-    lines = "".join(f"        {key}={_literal(value)},\n" for key, value in settings.items())
-    return f"\n    {name}=dict(\n{lines}    ),"
-
-
-def _tuple_literal(names: Sequence[str]) -> str:
-    words = [_literal(name) for name in names]
-    if len(line := ", ".join(words)) <= 86:
-        return f"({line},)" if len(words) == 1 else f"({line})"
-    return "(\n" + "".join(f"    {word},\n" for word in words) + ")"
-
-
-def _literal(value: Any) -> str:
-    """Python source for a value, in which MMEngine finds no ``{{ }}`` to fill in."""
-    if isinstance(value, Mapping):
-        return f"dict({', '.join(f'{key}={_literal(item)}' for key, item in value.items())})"
-    if isinstance(value, list) and not are_numbers(value):
-        return "[\n" + "".join(f"{' ' * 12}{_literal(item)},\n" for item in value) + f"{' ' * 8}]"
-    return string_literal(value) if isinstance(value, str) else repr(value)

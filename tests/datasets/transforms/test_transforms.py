@@ -151,6 +151,9 @@ def test_windows_repeat_with_the_seed_and_take_all_eight_symmetries():
     assert windows() == windows()
     turned = {np.rot90(side, k).tobytes() for side in (image, image.T) for k in range(4)}
     assert set(windows()) == turned
+    upright = RandomRotatedCrop(4, rotate_prob=0, quarter_turns=False)
+    seen = {upright({"img": image})["img"].tobytes() for _ in range(30)}
+    assert seen == {image.tobytes(), image[:, ::-1].tobytes()}
 
 
 @pytest.mark.parametrize("step", [RandomRotate(prob=1), RandomRotatedCrop(300, object_prob=1)])

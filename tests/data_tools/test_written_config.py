@@ -1,0 +1,188 @@
+"""What ``--write-config`` chooses from the data, the device and its flags."""
+
+import importlib.util
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS
+
+from mmext.apis import check_data, load_config
+from mmext.data_tools.check import checker, run_length
+from mmext.data_tools.check.annotations import SplitAnnotations
+from mmext.data_tools.check.train_settings import GPU, choose_train_settings
+from mmext.datasets import LabelledImage, Labels
+from mmext.engine.config import scope_of
+from mmext.structures import boxes_to_corners
+from mmext.utils import UserError
+from tests.data_tools.own_data import write_folder
+from tests.data_tools.test_check_data import annotations_of, built
+from tests.support.forked import forked
+
+STEP = """
+import sys
+from mmext.apis import check_data
+from tests.data_tools.test_written_config import take_a_step
+folder = sys.argv[1]
+config = dict(write_config=folder + "/mine.py", sheet=folder + "/sheet.jpg", base=sys.argv[2])
+print(take_a_step(check_data(folder + "/d", **config).config))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        yield write_folder(Path("d"), 2)
+
+
+def chosen_for(*images):
+    """The settings for images of 640x512, each a list of ``(label, cx, cy, w, h, angle)``."""
+    labelled = []
+    for rows in map(np.array, images):
+        corners, zeros = (
+            boxes_to_corners(torch.tensor(rows[:, 1:])).numpy(),
+            np.zeros(len(rows), int),
+        )
+        labels = Labels(corners, rows[:, 0].astype(int), zeros, zeros, zeros.astype(bool))
+        labelled.append(LabelledImage(Path("a.png"), None, labels, None))
+    anns = SplitAnnotations("train", ["car", "person"], labelled, [(640, 512)] * len(images))
+    return choose_train_settings(anns, [])
+
+
+def take_a_step(config):
+    """Give the type of the boxes that a config's model has learnt from, after one test step too."""
+    cfg = load_config(config)
+    batch = pseudo_collate([built(cfg, "train")[0]] * 2)
+    boxes = batch["data_samples"][0].gt_instances.bboxes
+    with scope_of(cfg):
+        model = revert_sync_batchnorm(MODELS.build(cfg.model))
+        total, _ = model.parse_losses(model(**model.data_preprocessor(batch, True), mode="loss"))
+        assert total.isfinite()
+        with torch.no_grad():
+            (sample,) = model.eval().test_step(pseudo_collate([built(cfg, "val")[0]]))
+    assert set(sample.pred_instances.labels.tolist()) <= {0, 1}
+    return f"{type(boxes).__module__.partition('.')[0]} {type(boxes).__name__}"
+
+
+@pytest.mark.parametrize(
+    ("sides", "image", "scale", "crop_size", "strides", "tiles"),
+    [
+        ((80, 40), (640, 512), 0.57, 128, (8, 16), None),
+        ((8, 4), (640, 512), 2, 128, (4, 16), None),
+        ((600, 400), (800, 600), 0.28, 256, (8, 32), None),
+        ((400, 20), (1024, 1024), 0.36, 224, (4, 32), None),
+        ((40, 20), (20000, 20000), 1.1, 128, (8, 16), (1024, 200)),
+    ],
+)
+def test_the_sizes_follow_the_data(sides, image, scale, crop_size, strides, tiles):
+    anns = annotations_of([(64, 64, *sides, 0.5)], image)
+    chosen, on_gpu = choose_train_settings(anns, []), choose_train_settings(anns, [], GPU)
+    assert (chosen.scale, chosen.crop_size) == (scale, crop_size)
+    assert (chosen.strides, chosen.tiles) == (strides, tiles)
+    assert on_gpu.scale >= scale
+    assert on_gpu.crop_size > crop_size
+    assert on_gpu.iterations > chosen.iterations
+
+
+def test_a_few_small_objects_raise_the_scale_but_only_so_far():
+    def scale(side):
+        return chosen_for([(0, 99.0, 99, 40, 40, 0)] * 9 + [(1, 9, 9, side, side, 0)] * 2).scale
+
+    assert [scale(40), scale(15.5), scale(2)] == [0.8, 0.9, 1]
+
+
+def test_the_crops_follow_the_labellers_habits():
+    cars = [[(0, 300, 200, 70, 30, angle)] for angle in np.linspace(0.1, 3, 60)]
+    plain = chosen_for(*cars)
+    assert plain.rotate
+    assert (plain.has_top, plain.upright_at_edges, plain.oversample) == (False, False, None)
+    assert not chosen_for([(0, 300, 200, 70, 30, 0.0)]).rotate
+
+    people = chosen_for(*cars, *[[(1, 99, 99, 20, 10, math.pi / 2)]] * 20)
+    assert (people.rotate, people.has_top, people.oversample) == (True, True, 0.75)
+    assert people.class_weights == (1, 1.7)
+    cut = chosen_for(*cars, *[[(0, 300, 15, 70, 30, 0.0)]] * 200)
+    assert (cut.upright_at_edges, cut.has_top) == (True, False)
+
+
+def test_nms_spares_neighbours_of_one_class_that_overlap():
+    def threshold(label, shift):
+        return chosen_for([(0, 99.0, 99, 30, 30, 0), (label, 99 + shift, 99, 30, 30, 0)]).nms
+
+    assert [threshold(0, 10), threshold(1, 10), threshold(0, 40), threshold(0, 0)] == [
+        0.6,
+        *[0.3] * 3,
+    ]
+
+
+def test_rare_classes_are_repeated(folder):
+    write_folder(Path("d/more"), 6, ["car"])
+    for path in Path("d/more").iterdir():
+        path.rename(Path("d", "more" + path.name))
+    dataset = built(load_config(check_data("d", write_config="mine.py").config), "train")
+    with_ships = [1 in dataset.get_cat_ids(index) for index in range(len(dataset))]
+    assert (len(with_ships), sum(with_ships)) == (10, 4)
+
+
+@pytest.mark.parametrize(("size", "depth"), [("medium", 34), ("large", 50)])
+def test_each_size_trains(folder, size, depth):
+    config = check_data(folder, write_config="mine.py", size=size).config
+    assert f"resnet{depth}." in load_config(config).model.backbone.init_cfg.checkpoint
+    assert take_a_step(config) == "mmext RotatedBoxes"
+
+
+def test_a_gpu_gets_its_own_recipe(folder, monkeypatch):
+    monkeypatch.setattr(checker, "get_device", lambda: "cuda")
+    gpu = load_config(check_data(folder, write_config="gpu.py").config)
+    cpu = load_config(check_data(folder, write_config="cpu.py", device="cpu").config)
+    assert (gpu.model.backbone.depth, gpu.channels_last) == (34, False)
+    assert (cpu.model.backbone.depth, cpu.channels_last) == (18, True)
+    assert gpu.train_dataloader.num_workers > cpu.train_dataloader.num_workers
+    assert gpu.train_dataloader.batch_size > cpu.train_dataloader.batch_size
+
+
+def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
+    class Clock:
+        """Each reading is 4 s after the one before."""
+
+        perf_counter = itertools.count(0, 4).__next__
+
+    monkeypatch.setattr(run_length, "time", Clock)
+    monkeypatch.setattr(run_length, "_WARM_UP", 0)
+    monkeypatch.setattr(run_length, "_LEAST_CALLS", 1)
+    monkeypatch.setattr(run_length, "_STEP_SECONDS", 1)
+    report = check_data(folder, write_config="mine.py", minutes=15)
+    assert "a step takes 8.4 s, and starting and scoring take 40 s" in report.notes[-1]
+    schedule = load_config("mine.py").train_cfg
+    assert schedule.max_iters == schedule.val_interval == 100
+    with pytest.raises(UserError, match=r"--minutes 1 is too short.* Give over 2\.1"):
+        run_length.RunTime(8.4, 40, "cpu").iterations(1)
+
+
+@pytest.mark.parametrize(
+    ("base", "boxes"),
+    [
+        ("mmext::oriented_rcnn/oriented_rcnn_tiny_scenes.py", "mmext RotatedBoxes"),
+        ("mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py", "mmdet HorizontalBoxes"),
+        ("mmrotate::rotated_rtmdet/rotated_rtmdet_tiny-3x-dota.py", "mmrotate RotatedBoxes"),
+    ],
+    ids=["mmext", "mmdet", "mmrotate"],
+)
+def test_a_stock_config_is_adapted(tmp_path, base, boxes):
+    if importlib.util.find_spec(base.partition("::")[0]) is None:
+        pytest.skip("MMRotate is not installed")
+    write_folder(tmp_path / "d", 2)
+    assert forked("-c", STEP, tmp_path, base).splitlines()[-1] == boxes
+    cfg = load_config(tmp_path / "mine.py")
+    assert (cfg.train_cfg.type, cfg.val_evaluator.type) == (
+        "IterBasedTrainLoop",
+        "mmext.DOTAMetric",
+    )
+    assert "max_epochs" not in cfg.train_cfg
+    assert "_delete_" not in cfg.pretty_text
