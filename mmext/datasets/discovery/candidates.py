@@ -101,10 +101,10 @@ class Candidates:
     def _settle_lists(self) -> None:
         """Tell lists from label files where the name alone does not."""
         stems = set().union(*(place.stems for place in self.images))
-        for path, beside in self._sidecars:
-            if not beside.stems and stem_of(path) in stems and holds_objects(path):
-                beside.stems.add(stem_of(path))
-                self.labels.append(beside)
+        for path, folder in self._sidecars:
+            if not folder.stems and stem_of(path) in stems and holds_objects(path):
+                folder.stems.add(stem_of(path))
+                self.labels.append(folder)
         folders = {place.path: place for place in self.labels}
         # Among label files, test.txt is no list if there is a test.jpg.
         for listed in list(self.lists):

@@ -1,5 +1,6 @@
 """Which files in a label folder hold one image's labels."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from mmext.utils import UserError
 from ..formats.label_format import LabelFormat
 from ..formats.registry import fallback_format, format_of, label_suffixes
 from ..formats.sample import FileSample
-from ..io.folders import IMAGE_SUFFIXES, is_sidecar, key_of, list_folder
+from ..io.folders import IMAGE_SUFFIXES, is_sidecar, key_of, list_folder, list_names
 from .image_lists import is_image_list
 from .splits import Split
 
@@ -29,9 +30,11 @@ def label_files(folder: Path, suffixes: Collection[str], recursive: bool) -> lis
 
 def suffixes_in(folder: Path, part: Split) -> Collection[str]:
     """Return the suffix of the folder's label files, or all suffixes if it has none."""
-    known, paths = label_suffixes(), list_folder(folder, "label", part.recursive)
-    if len(only := known.intersection(path.suffix.lower() for path in paths)) == 1:
+    known, names = label_suffixes(), list_names(folder, "label")
+    only = known.intersection(os.path.splitext(name)[1].lower() for name in names)
+    if len(only) == 1 and not part.recursive:
         return only
+    paths = list_folder(folder, "label", part.recursive)
     images = {
         key_of(path, part.images)
         for path in list_folder(part.images, "image", part.recursive)

@@ -43,8 +43,14 @@ class Yolo(LabelFormat):
         read_rows(file, _parse)
 
     def check_split(self, files: Sequence[LabelFile]) -> None:
-        votes = [are_fractions(one.corners) for file in files for one in file.objects]
-        _settle(files, normalised=2 * sum(votes) >= len(votes))
+        objects = [one.corners for file in files for one in file.objects]
+        votes = sum(map(are_fractions, objects))
+        normalised = 2 * votes >= len(objects)
+        if votes in (0, len(objects)) and all(len(one) >= 8 for one in objects):
+            for file in files:
+                file.notes["normalised"] = normalised
+        else:
+            _settle(files, normalised)
 
     def to_pixels(self, file: LabelFile, image: Path) -> None:
         if file.notes.get("normalised") and file.objects:

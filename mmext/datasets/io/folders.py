@@ -125,10 +125,13 @@ def find_files(
         UserError: The folder is missing, has no such file, or has two with one stem.
     """
     entries = list_folder(folder, kind, recursive)
+    # One listing tells the subfolders, which spares each file a system call.
+    subfolders = set(next(os.walk(folder), ("", [], []))[1]) if entries and not recursive else ()
     found: dict[str, Path] = {}
     left_out = []
     for path in entries:
-        if path.suffix.lower() in suffixes and not os.path.isdir(path):
+        is_folder = os.path.isdir(path) if recursive else path.name in subfolders
+        if path.suffix.lower() in suffixes and not is_folder:
             first = found.setdefault(key_of(path, folder) if recursive else stem_of(path), path)
             if first is not path:
                 raise UserError(
