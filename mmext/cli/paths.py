@@ -13,12 +13,20 @@ from mmext.utils.config_files import require_config_file
 from mmext.utils.files import make_writable_folder
 from mmext.utils.text import format_names
 
+# What DeepSpeed, ColossalAI and torch.distributed.checkpoint put in a checkpoint's folder.
+_SHARDS = (".pt", ".pth", ".bin", ".safetensors", ".distcp")
+
 
 def require_model(config: str, checkpoint: str | None, *, sharded: bool = False) -> None:
-    """Check a config and any checkpoint. One that is ``sharded`` may be any folder."""
+    """Check a config and any checkpoint. One that is ``sharded`` may be a folder of shards."""
     require_config_file(config)
     if checkpoint is not None:
-        require_checkpoint(checkpoint, folders=sharded)
+        require_checkpoint(checkpoint, folders=sharded and _has_shards(checkpoint))
+
+
+def _has_shards(location: str) -> bool:
+    folder = Path(os.path.expanduser(location))
+    return os.path.isdir(folder) and any(file.suffix in _SHARDS for file in folder.glob("*"))
 
 
 def require_input(path: str | Path, remedy: str) -> None:

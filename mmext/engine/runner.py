@@ -40,7 +40,7 @@ from .dist import unwrapped
 from .flexible_runner import FlexibleRunner
 from .heading import require_fitting_heading
 from .launcher import end_with_torchrun
-from .run_files import RunFiles
+from .run_files import RunFiles, earlier_config_kept
 from .subclassing import combine_subclasses
 from .train_loops import stop_workers
 from .training_guards import guarded_training
@@ -131,12 +131,11 @@ def open_runner(
         use_mmext_loops(cfg)
     use_mmext_hooks(cfg)
     setup_cache_size_limit_of_dynamo()
-    build = guarded_training if training else lambda cfg, make: nullcontext(make(cfg))
     with (
         running_on(device) as device_note,
         cpu_process_group(cfg),
         safe_checkpoint_readers(),
-        build(cfg, _build_runner) as runner,
+        guarded_training(cfg, _build_runner) if training else _beside_training(cfg) as runner,
     ):
         # FlexibleRunner has only the model's config until it runs.
         built = not isinstance(runner, FlexibleRunner)
@@ -159,6 +158,14 @@ def open_runner(
             stop_workers(runner)
 
 
+@contextmanager
+def _beside_training(cfg: Config) -> Iterator[Any]:
+    """A runner that leaves a work folder the config that its checkpoints were trained with."""
+    with earlier_config_kept() if is_work_folder(cfg.work_dir) else nullcontext():
+        runner = _build_runner(cfg)
+    yield runner
+
+
 def _build_runner(cfg: Config) -> Any:
     adapt_amp_to_cpu(cfg)
     kind = runner_class(cfg)
@@ -168,6 +175,8 @@ def _build_runner(cfg: Config) -> Any:
     if issubclass(kind, mmengine.runner.Runner):
         return combine_subclasses(kind, Runner).from_cfg(cfg)
     if issubclass(kind, mmengine.runner.FlexibleRunner):
+        if cfg.get("env_cfg") is None:  # Its from_cfg passes None, in place of this default.
+            cfg.env_cfg = {"dist_cfg": {"backend": "nccl"}}
         return combine_subclasses(kind, FlexibleRunner).from_cfg(cfg)
     return registry.RUNNERS.build(cfg)
 

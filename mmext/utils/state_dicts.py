@@ -1,6 +1,6 @@
 """Comparing the tensors of two state dicts by name and shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .errors import UserError
@@ -51,11 +51,19 @@ def format_mismatches(faults: Mapping[str, Sequence[str]]) -> str:
 
 def non_finite_tensors(tensors: Mapping[str, Any]) -> list[str]:
     """The names of the dense tensors in a state dict that hold a NaN or an infinity."""
-    return [
-        name
+    return [name for name, tensor in _floats(tensors) if not tensor.isfinite().all()]
+
+
+def nan_tensors(tensors: Mapping[str, Any]) -> list[str]:
+    """Those that hold a NaN. An infinity may be there by design, as in a mask."""
+    return [name for name, tensor in _floats(tensors) if tensor.isnan().any()]
+
+
+def _floats(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return (
+        (name, tensor.float() if tensor.itemsize == 1 else tensor)
         for name, tensor in tensors.items()
         # A module's extra state may be any object. torch has no isfinite for most 8-bit floats.
         if getattr(getattr(tensor, "dtype", None), "is_floating_point", False)
         and str(tensor.layout) == "torch.strided"
-        and not (tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all()
-    ]
+    )

@@ -9,10 +9,11 @@ from mmengine.runner import Runner
 
 from mmext.engine.amp import warn_of_slow_bfloat16
 from mmext.engine.checkpoint.location import require_checkpoint
-from mmext.engine.checkpoint.resume import apply_resume_flag
+from mmext.engine.checkpoint.resume import apply_resume_flag, follow_moved_weights
 from mmext.engine.components import has_whole_model
 from mmext.engine.config import read_config
 from mmext.engine.config_checks import require_settings
+from mmext.engine.divergence import DivergedError
 from mmext.engine.runner import open_runner
 from mmext.utils import UserError
 from mmext.utils.devices import usable_device
@@ -67,7 +68,7 @@ def train(
         cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if auto_scale_lr:
         _enable_lr_scaling(cfg)
-    fresh_start = apply_resume_flag(cfg, resume)
+    notes = [apply_resume_flag(cfg, resume), follow_moved_weights(cfg)]
     if cfg.get("load_from"):
         require_checkpoint(cfg.load_from, folders=not has_whole_model(cfg))
     with (
@@ -76,15 +77,21 @@ def train(
     ):
         for warning in warnings:
             runner.logger.warning(warning)
-        if fresh_start:
-            runner.logger.info(fresh_start, extra=NOTICE)
+        for note in filter(None, notes):
+            runner.logger.info(note, extra=NOTICE)
         warn_of_slow_bfloat16(cfg, runner.logger)
         if cfg.get("check_data", True):
             from mmext.data_tools.check.quick import check_before_training  # This needs mmcv._ext.
 
             check_before_training(runner)
-        with console.watching(runner):
-            runner.train()
+        try:
+            with console.watching(runner):
+                runner.train()
+        except DivergedError:
+            from mmext.hooks.base.reporting_hook import report_before_stopping
+
+            report_before_stopping(runner)
+            raise
     return runner
 
 

@@ -43,7 +43,7 @@ def test_an_ordinary_config_is_written_as_mmengine_writes_it():
 @pytest.mark.parametrize("runner_type", ["Runner", "FlexibleRunner"])
 def test_each_copy_that_a_run_saves(tmp_path, runner_type):
     folder = tmp_path / "{{fileDirname}} it's"
-    options = {"train_cfg.max_epochs": 1, "runner_type": runner_type, "env_cfg": {}}
+    options = {"train_cfg.max_epochs": 1, "runner_type": runner_type}
     options["visualizer"] = {"type": "Visualizer", "vis_backends": [{"type": "LocalVisBackend"}]}
     runner = apis.train(write_config(tmp_path), work_dir=folder, cfg_options=options)
     for file in (folder / "toy.py", Path(runner.log_dir, "vis_data", "config.py")):

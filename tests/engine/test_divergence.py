@@ -9,6 +9,7 @@ from tests.engine import toy
 from tests.engine.test_resuming import BEST, pytestmark  # noqa: F401
 from tests.engine.test_runner import FLEXIBLE
 from tests.engine.toy import train
+from tests.hooks.toy import read_records
 
 ROTATING = BEST | {"by_epoch": False, "max_keep_ckpts": 1}
 TOO_FAST = {**toy.BY_ITERATION, "optim_wrapper.optimizer.lr": 1e7}
@@ -25,6 +26,32 @@ def test_the_last_finite_checkpoint_is_kept(toy_config, tmp_path, kind):
     assert str(kept) in str(raised.value)
     for path in tmp_path.glob("*.pth"):
         assert not non_finite_tensors(torch.load(path, weights_only=True)["state_dict"])
+
+
+def test_the_hooks_report_is_drawn(toy_config, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("mmext.hooks.report.write_report", drawn.extend)
+    hook = {"type": "mmext.OpProfilerHook", "torch_interval": 0}
+    with pytest.raises(UserError, match="after iteration 2,"):
+        train(toy_config, tmp_path, toy.at("after_train_iter", 0, poison, hook))
+    (folder,) = drawn
+    assert len(read_records(folder, "losses")) == 2
+
+
+class Masked(toy.Net):
+    """A trained weight with an infinity, as a CRF has for a transition that cannot be."""
+
+    def __init__(self):
+        super().__init__()
+        self.transitions = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+
+
+def test_a_weight_may_be_infinite_from_the_start_but_not_turn_nan(toy_config, tmp_path):
+    options = {"model.type": f"{__name__}.Masked", "train_cfg.max_epochs": 1}
+    assert train(toy_config, tmp_path / "a", options).epoch == 1
+    spoil = toy.at("after_train_iter", 0, lambda runner: runner.model.transitions.data.mul_(0))
+    with pytest.raises(UserError, match=r"not finite \(transitions\)"):
+        train(toy_config, tmp_path / "b", options | spoil)
 
 
 def poison(runner):

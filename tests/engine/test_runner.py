@@ -43,7 +43,7 @@ class Registering(hooks.Hook):
         setattr(self, stage, lambda runner: runner.register_hook(self.saver))
 
 
-FLEXIBLE = {"runner_type": "FlexibleRunner", "env_cfg": {}}
+FLEXIBLE = {"runner_type": "FlexibleRunner"}
 OWN_RUNNER = {"runner_type": f"{__name__}.OwnRunner"}
 OWN_SAVER = {"type": f"{__name__}.OwnSaver", "note": "mine", "interval": 1, "by_epoch": False}
 

@@ -1,13 +1,16 @@
 """A work folder that is used, in use, full, or has a name that is not UTF-8."""
 
 import errno
+import fcntl
 import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mmext import apis
 from mmext.engine import folder_lock
 from mmext.utils import UserError
 from tests.engine import toy
@@ -62,13 +65,36 @@ def test_a_run_that_fails_before_it_trains_changes_nothing(toy_config, tmp_path)
     assert files(tmp_path) == before
 
 
-def test_fine_tuning_from_the_same_folder_survives_an_early_end(toy_config, tmp_path):
+@pytest.mark.parametrize(("name", "resume"), [("epoch_3.pth", False), ("", True)])
+def test_fine_tuning_from_the_same_folder_can_be_tried_again(toy_config, tmp_path, name, resume):
     train(toy_config, tmp_path)
-    options = {"load_from": str(tmp_path / "epoch_3.pth")}
+    options = {"load_from": str(tmp_path / name), "train_cfg.max_epochs": 1}
     unbroken = train(toy_config, tmp_path / "b", options)
     with pytest.raises(MemoryError):
         train(toy_config, tmp_path, options | toy.at("before_train_iter", 1, fail))
-    assert weights(train(toy_config, tmp_path, options, resume=True)) == weights(unbroken)
+    # Another run is only told, since the folder's owner may have meant to replace the file.
+    with pytest.raises(UserError, match=f"moved it aside. Name {tmp_path / 'earlier_1' / name}"):
+        train(toy_config, tmp_path / "c", options)
+    again = train(toy_config, tmp_path, options, resume=resume)
+    assert weights(again) == weights(unbroken)
+    assert f"Using {tmp_path / 'earlier_1' / name}." in read_log(again)
+
+
+def test_a_best_checkpoint_that_was_moved_does_not_fail_the_end(toy_config, tmp_path):
+    hook = BEST | {"rule": "less", "published_keys": "state_dict"}  # The first stays the best.
+    options = {"default_hooks.checkpoint": hook}
+    train(toy_config, tmp_path, options)
+    train(toy_config, tmp_path, {"train_cfg.max_epochs": 1})
+    resumed = train(toy_config, tmp_path, options, resume=tmp_path / "earlier_1/epoch_2.pth")
+    assert "epoch_1.pth is no longer there, and so is not published" in read_log(resumed)
+
+
+def test_a_test_leaves_the_config_of_the_training(toy_config, tmp_path):
+    train(toy_config, tmp_path, {"train_cfg.max_epochs": 1})
+    (tmp_path / "toy.py").write_text("the training's")
+    with toy.quick_runners():
+        apis.test(toy_config, tmp_path, work_dir=tmp_path)
+    assert (tmp_path / "toy.py").read_text() == "the training's"
 
 
 def test_going_back_keeps_the_later_checkpoints(toy_config, tmp_path):
@@ -133,6 +159,24 @@ def test_a_kill_frees_the_lock_though_a_worker_lives_on(tmp_path):
             pass
     finally:
         os.kill(worker, signal.SIGKILL)
+
+
+def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeypatch):
+    def flock(file, flags):
+        monkeypatch.undo()
+        os.unlink(file.name)  # As the run before does, between this one's open and lock.
+        fcntl.flock(file, flags)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    second = folder_lock.folder_lock(tmp_path)
+    with folder_lock.folder_lock(tmp_path), pytest.raises(UserError, match="is running"), second:
+        pass
+
+
+def test_a_run_in_another_thread(toy_config, tmp_path):
+    """Only the main thread may handle signals."""
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, toy_config, tmp_path).result().epoch == 3
 
 
 def test_a_file_system_without_locks_gets_a_warning(toy_config, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from mmext.utils import UserError
 from tests.engine import toy
 
 QUICK = {"train_cfg.max_epochs": 1, "custom_hooks": [], "check_data": False}
-FLEXIBLE = {"runner_type": "FlexibleRunner", "env_cfg": {}}
+FLEXIBLE = {"runner_type": "FlexibleRunner"}
 SHIFTED = (*SCENE_CLASSES[1:], SCENE_CLASSES[0])
 SCORES = "bbox_head_refine.0.retina_cls.weight"
 

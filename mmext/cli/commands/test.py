@@ -1,6 +1,7 @@
 """``mmext test``."""
 
 import argparse
+import os
 
 from mmext import apis
 
@@ -52,5 +53,7 @@ def run(args: argparse.Namespace) -> None:
     paths.require_work_dir(args.work_dir)
     paths.require_file_output(args.out, "--out")
     paths.require_folder_output(args.errors_dir, "--errors-dir", "the error report's folder")
+    if args.show_dir is not None and os.path.isabs(args.show_dir):
+        paths.require_folder_output(args.show_dir, "--show-dir", "the picture folder")
     flags.export_local_rank(args)
     apis.test(**flags.keywords(args))

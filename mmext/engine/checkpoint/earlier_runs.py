@@ -14,7 +14,7 @@ from mmengine.runner import Runner
 from mmext.utils.progress import NOTICE
 
 from .hook import INTERIM_KEY, write_pointer
-from .location import POINTER, is_local
+from .location import POINTER, earlier_folders, is_local
 
 
 class _Saved(NamedTuple):
@@ -70,7 +70,9 @@ class EarlierRunsHook(hooks.Hook):
             if start is None:
                 pointer.unlink(missing_ok=True)
             return
-        name = f"earlier_{max(_earlier_numbers(work_dir, *(p.parent for p in moving))) + 1}"
+        folders = {work_dir, *(path.parent for path in moving)}
+        taken = [number for folder in folders for number in earlier_folders(folder)]
+        name = f"earlier_{max(taken, default=0) + 1}"
         (work_dir / name).mkdir()
         if config := getattr(runner, "_earlier_config", None):
             shutil.copyfile(config, work_dir / name / config.name)
@@ -93,21 +95,6 @@ class EarlierRunsHook(hooks.Hook):
         places = ", ".join(sorted({str(path.parent / name) for path in moving}))
         note = f"{len(moving)} checkpoint(s) {what} were moved to {places}."
         runner.logger.info(note, extra=NOTICE)
-
-
-def moved_checkpoint(location: str, work_dir: str) -> str | None:
-    """Where a file that is no longer in the work folder was last moved to, if it was."""
-    path, folder = Path(location).expanduser(), Path(work_dir)
-    if not is_local(location) or path.exists() or path.parent.resolve() != folder.resolve():
-        return None
-    numbers = sorted(_earlier_numbers(folder), reverse=True)
-    places = (folder / f"earlier_{number}" / path.name for number in numbers)
-    return next((str(place) for place in places if place.exists()), None)
-
-
-def _earlier_numbers(*folders: Path) -> list[int]:
-    names = (path.name for folder in set(folders) for path in folder.glob("earlier_*"))
-    return [0, *(int(match[1]) for n in names if (match := re.fullmatch(r"earlier_(\d+)", n)))]
 
 
 def _savers(runner: Runner) -> list[Any]:

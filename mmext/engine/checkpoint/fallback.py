@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mmext.utils.state_dicts import non_finite_tensors
+from mmext.utils.state_dicts import nan_tensors
 from mmext.utils.text import format_names
 
 from .files import DamagedCheckpointError, load_checkpoint
@@ -10,10 +10,10 @@ from .location import earlier_checkpoints, is_local
 
 
 def read_latest_sound(latest: str) -> tuple[str, dict[str, Any], list[str]]:
-    """Read ``latest``, or the nearest one before it that is whole and finite, for resuming.
+    """Read ``latest``, or the nearest one before it that is whole and has no NaN, for resuming.
 
     Returns:
-        Its location, its contents, and warnings on those passed over. If none is finite, which a
+        Its location, its contents, and warnings on those passed over. If all have a NaN, which a
         model's own constants can cause, it is the latest whole one.
 
     Raises:
@@ -29,10 +29,10 @@ def read_latest_sound(latest: str) -> tuple[str, dict[str, Any], list[str]]:
             continue
         passed_over = [*faults, f"Falling back to the earlier {location}."] if faults else []
         found = location, checkpoint, passed_over
-        if not (names := non_finite_tensors(checkpoint.get("state_dict", {}))):
+        if not (names := nan_tensors(checkpoint.get("state_dict", {}))):
             return found
         whole = whole or found
-        faults.append(f"{location} has NaN or infinite values in {format_names(names)}.")
+        faults.append(f"{location} has NaN in {format_names(names)}.")
     if whole is None:
         raise DamagedCheckpointError(f"{faults[0]} Its folder has no earlier one that can be read.")
     return whole

@@ -14,7 +14,12 @@ from torch.nn.parameter import is_lazy
 
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
-from mmext.utils.state_dicts import format_mismatches, non_finite_tensors, without_counters
+from mmext.utils.state_dicts import (
+    format_mismatches,
+    nan_tensors,
+    non_finite_tensors,
+    without_counters,
+)
 from mmext.utils.text import format_names
 
 from ..dist import unwrapped
@@ -72,12 +77,13 @@ def fit_checked(
 ) -> Iterator[None]:
     """Check the state dict that this block loads into the model, as :func:`load_weights` does.
 
-    With ``require_finite``, a NaN or an infinity in it is an error, and not only a warning.
+    With ``require_finite``, a NaN, or an infinite parameter, is an error and not only a warning.
     """
     model = unwrapped(model)
-    # A mask or a quantiser's range may be infinite by design.
-    buffers = model.named_buffers(remove_duplicate=False)
-    by_design = non_finite_tensors({name: b for name, b in buffers if not is_lazy(b)})
+    # A mask or a quantiser's range may be infinite by design. A parameter may be unset as yet.
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    by_design = set(non_finite_tensors(_tensors(model)))
+    nan_by_design = set(nan_tensors(_tensors(model))) - parameters
     # The loader's own findings count, since modules may rename or resize tensors as they load.
     errors: list[str] = []
 
@@ -94,16 +100,28 @@ def fit_checked(
         model.register_load_state_dict_post_hook(after),
     ):
         yield
-    loaded = {name: t for name, t in model.state_dict().items() if not is_lazy(t)}
-    if names := [name for name in non_finite_tensors(loaded) if name not in by_design]:
+    loaded = _tensors(model)
+    found = non_finite_tensors(loaded)
+    nans = set(nan_tensors({name: loaded[name] for name in found})) - nan_by_design
+    if names := [name for name in found if name in nans or name not in by_design]:
+        # A frozen layer can work with an infinite variance, and training lets that one be.
+        diverged = bool(nans or parameters.intersection(names))
         message = (
             f"The checkpoint has NaN or infinite values in {len(names)} tensor(s): "
-            f"{format_names(names)}. Its training diverged. Use an earlier checkpoint, or train "
-            "again with a lower learning rate."
+            f"{format_names(names)}. Its training {'' if diverged else 'may have '}diverged. Use "
+            "an earlier checkpoint, or train again with a lower learning rate."
         )
-        if require_finite:
+        if require_finite and diverged:
             raise UserError(message)
         print_log(message, "current", logging.WARNING)
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {name: tensor.detach() for name, tensor in named if not is_lazy(tensor)}
 
 
 def compare_settings(

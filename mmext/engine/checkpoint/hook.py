@@ -22,6 +22,7 @@ from ..subclassing import with_subclass
 from ..train_loops import ResumableLoop, Save
 from . import files, state
 from .location import POINTER, is_local
+from .optimizer_fit import require_same_optimizer
 from .schedule import ResumedSchedule
 
 #: In the message hub: the names of checkpoints that SIGTERM saved, and that the next replaces.
@@ -76,6 +77,10 @@ class CheckpointHook(hooks.CheckpointHook):
                 backend.remove(path)
 
     def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
+        # After going back, the best of that time has been replaced or moved aside.
+        if is_main_process() and is_local(str(ckpt_path)) and not os.path.exists(str(ckpt_path)):
+            runner.logger.warning(f"{ckpt_path} is no longer there, and so is not published.")
+            return
         save = mmengine.runner.save_checkpoint
 
         def save_atomically(checkpoint: dict[str, Any], filename: str) -> None:
@@ -177,7 +182,10 @@ class ResumeStateHook(hooks.Hook):
                 scheduler.pop("anneal_func", None)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        self._schedule = ResumedSchedule(runner, checkpoint) if runner._resume else None
+        self._schedule = None
+        if runner._resume:
+            require_same_optimizer(runner, checkpoint)
+            self._schedule = ResumedSchedule(runner, checkpoint)
         if state.KEY in checkpoint:
             needed = ["optimizer", *(["param_schedulers"] if runner.param_schedulers else [])]
             lacks = [key for key in needed if key not in checkpoint]

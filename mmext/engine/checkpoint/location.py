@@ -33,6 +33,11 @@ def require_checkpoint(location: PathLike, *, folders: bool = False) -> str:
         return str(latest_checkpoint(path)[0])
     if os.path.isfile(path) or (folders and os.path.isdir(path)):
         return path
+    if moved := moved_checkpoint(path):
+        raise UserError(
+            f"There is no checkpoint file at {name}. A later run in that folder moved it aside. "
+            f"Name {moved}."
+        )
     if os.path.isdir(path):
         raise UserError(
             f"There is no checkpoint file at {name}: it is a folder with no {POINTER}, "
@@ -84,6 +89,24 @@ def latest_checkpoint(work_dir: PathLike) -> tuple[str | None, str | None]:
         f"{fault}, and its folder has no epoch_N.pth or iter_N.pth. Name the checkpoint itself, "
         "as in --resume CHECKPOINT, or train without --resume to start afresh."
     )
+
+
+def earlier_folders(folder: Path) -> dict[int, Path]:
+    """The ``earlier_N`` in a folder, by their numbers."""
+    found = {path: re.fullmatch(r"earlier_(\d+)", path.name) for path in folder.glob("earlier_*")}
+    return {int(match[1]): path for path, match in found.items() if match}
+
+
+def moved_checkpoint(location: str) -> str | None:
+    """Where a missing checkpoint, or those of an emptied work folder, were last moved to."""
+    path = Path(os.path.expanduser(location))
+    if not is_local(location) or os.path.isfile(path) or is_work_folder(path):
+        return None
+    folder, name = (path, "") if os.path.isdir(path) else (path.parent, path.name)
+    if not os.path.isdir(folder):
+        return None
+    places = (place / name for _, place in sorted(earlier_folders(folder).items(), reverse=True))
+    return next(map(str, filter(os.path.exists if name else is_work_folder, places)), None)
 
 
 def earlier_checkpoints(checkpoint: str) -> list[str]:

@@ -13,10 +13,9 @@ from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
 from . import state
-from .earlier_runs import moved_checkpoint
 from .fallback import read_latest_sound
 from .files import load_checkpoint
-from .location import is_work_folder, latest_checkpoint, require_checkpoint
+from .location import is_work_folder, latest_checkpoint, moved_checkpoint, require_checkpoint
 
 
 def apply_resume_flag(cfg: Config, resume: bool | str | os.PathLike[str]) -> str | None:
@@ -27,15 +26,23 @@ def apply_resume_flag(cfg: Config, resume: bool | str | os.PathLike[str]) -> str
     if resume is True:
         pointer = Path(cfg.work_dir, "last_checkpoint")
         if not pointer.exists() and latest_checkpoint(cfg.work_dir)[0] is None:
-            note = f"{cfg.work_dir} has no checkpoint to resume, so the run starts afresh."
-            # The first try may have moved the very file that it started from.
-            if moved := cfg.get("load_from") and moved_checkpoint(cfg.load_from, cfg.work_dir):
-                cfg.load_from, note = moved, f"{note} Its load_from has been moved to {moved}."
-            return note
+            return f"{cfg.work_dir} has no checkpoint to resume, so the run starts afresh."
         cfg.resume, cfg.load_from = True, None
     elif resume:
         cfg.resume, cfg.load_from = True, os.fspath(resume)
     return None
+
+
+def follow_moved_weights(cfg: Config) -> str | None:
+    """Find a ``load_from`` in the run's own folder that an earlier try moved aside, and say so."""
+    if cfg.get("resume") or not cfg.get("load_from"):
+        return None
+    moved = moved_checkpoint(os.fspath(cfg.load_from))
+    if moved is None or Path(cfg.work_dir).resolve() not in Path(moved).resolve().parents[:2]:
+        return None
+    note = f"load_from names {cfg.load_from}, which an earlier run moved. Using {moved}."
+    cfg.load_from = moved
+    return note
 
 
 def use_checkpoint_seed(cfg: Config) -> str | None:

@@ -11,6 +11,7 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 
 from mmext.compat.patching import patch
 from mmext.utils import UserError
+from mmext.utils.progress import NOTICE
 
 from .progress import Progress
 
@@ -89,12 +90,12 @@ class ReportingHook(Hook):
 
 
 def report_before_stopping(runner: Runner) -> None:
-    """For a hook that is about to raise, after which MMEngine calls no hook."""
+    """For a run that ends with an error, after which MMEngine calls no hook."""
     for hook in _reporting(runner):
         if hook._training is not None:
             hook._training.progress.flush()
     if _draws(runner):
-        _draw(runner)
+        _draw(runner, NOTICE)  # No summary follows an error.
 
 
 class _Training:
@@ -141,13 +142,13 @@ def _draws(runner: Runner) -> bool:
     return any(hook.draws_report for hook in _reporting(runner))
 
 
-def _draw(runner: Runner) -> None:
+def _draw(runner: Runner, extra: dict[str, bool] | None = None) -> None:
     folder = Path(runner.log_dir)
     if runner.rank or not any(folder.glob("*.jsonl")):
         return
     from ..report import write_report
 
     try:
-        runner.logger.info(f"The hooks' report is {write_report([folder])}")
+        runner.logger.info(f"The hooks' report is {write_report([folder])}", extra=extra)
     except (OSError, UserError) as error:
         runner.logger.warning(f"No report was written: {error}. Try `mmext report {folder}`.")

@@ -4,6 +4,7 @@ import io
 import math
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,14 @@ from mmengine._strategy import SingleDeviceStrategy
 from mmext import apis
 from mmext.engine import load_weights
 from mmext.engine.checkpoint import fit
+from mmext.engine.checkpoint.fallback import read_latest_sound
 from mmext.engine.checkpoint.files import load_checkpoint, weights_only_loading
 from mmext.utils import UserError
 from mmext.utils.state_dicts import non_finite_tensors
 from tests.engine import toy
 from tests.hooks.toy import read_log
 
-FLEXIBLE = {"runner_type": "FlexibleRunner", "env_cfg": {}}
+FLEXIBLE = {"runner_type": "FlexibleRunner"}
 either_runner = pytest.mark.parametrize("kind", [{}, FLEXIBLE], ids=["plain", "flexible"])
 
 
@@ -72,7 +74,7 @@ def test_an_archive_without_checksums_opens(tmp_path):
     [
         (zero_a_tensor, "its checksum", {}, False),
         (cut_short, "Cannot read", {}, True),
-        (diverge, "NaN or infinite values in layers.4.bias", {}, False),
+        (diverge, "has NaN in layers.4.bias", {}, False),
         (zero_a_tensor, "its checksum", FLEXIBLE, False),
         (zero_a_tensor, "its checksum", FLEXIBLE, True),
     ],
@@ -111,8 +113,30 @@ def test_a_diverged_checkpoint_is_tested_with_a_warning(toy_config, work, tmp_pa
 def test_an_infinity_by_design_is_no_fault(monkeypatch):
     model = torch.nn.Linear(1, 1)
     model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    model.bias.data.fill_(-math.inf)
     monkeypatch.setattr(fit, "print_log", pytest.fail)
     fit.load_into_model(model, model.state_dict(), fine_tuning=False, require_finite=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "refused"),
+    [("running_var", math.inf, False), ("running_var", math.nan, True), ("bias", math.inf, True)],
+)
+def test_only_an_infinite_statistic_still_detects(monkeypatch, name, value, refused):
+    """Training lets a pretrained layer keep one."""
+    model, said = torch.nn.BatchNorm1d(1), []
+    state = {**model.state_dict(), name: torch.tensor([value])}
+    monkeypatch.setattr(fit, "print_log", lambda text, *_: said.append(text))
+    with pytest.raises(UserError, match=name) if refused else nullcontext():
+        fit.load_into_model(model, state, fine_tuning=False, require_finite=True)
+    assert [name in text for text in said] == ([] if refused else [True])
+
+
+def test_resuming_does_not_go_back_from_an_infinity(work):
+    checkpoint = load_checkpoint(str(latest := work / "epoch_3.pth"))
+    checkpoint["state_dict"]["range"] = torch.tensor([0, math.inf])
+    torch.save(checkpoint, latest)
+    assert read_latest_sound(str(latest))[0] == str(latest)
 
 
 def test_which_tensors_are_not_finite():

@@ -1,7 +1,9 @@
 """A resumed run's schedule follows a new length, and other changed settings are named."""
 
 import pytest
+import torch
 
+from mmext.utils import UserError
 from tests.engine import toy
 from tests.engine.test_resuming import pytestmark  # noqa: F401
 from tests.engine.test_runner import FLEXIBLE
@@ -42,13 +44,16 @@ BY_EPOCH = {
 }
 
 
-def iterations(count, schedulers, **more):
+def iterations(count, schedulers, interval=-1, **more):
+    """By default only the last is saved, since saving is most of a toy run's time."""
     options = {**toy.BY_ITERATION, **NO_VALIDATION, "param_scheduler": schedulers, **more}
+    options["default_hooks.checkpoint.interval"] = interval
     return options | {"train_cfg": options["train_cfg"] | {"max_iters": count}}
 
 
 def epochs(count, schedulers, **more):
-    return {"train_cfg.max_epochs": count, "param_scheduler": schedulers, **more}
+    options = {"train_cfg.max_epochs": count, "param_scheduler": schedulers, **more}
+    return options | {"default_hooks.checkpoint": {"type": "CheckpointHook"}}
 
 
 def rates(runner, start=0):
@@ -78,7 +83,7 @@ def test_a_length_that_changes_again_and_again(toy_config, tmp_path, kind):
     schedule = BY_ITERATION["a literal end"]
 
     def run(name, count, written_for=4, start=False):
-        options = iterations(count, schedule(written_for), **kind)
+        options = iterations(count, schedule(written_for), 1 if name == "b" else -1, **kind)
         return train(toy_config, tmp_path / name, options, resume=start and tmp_path / start)
 
     run("a", 4)
@@ -100,7 +105,7 @@ def test_a_schedule_that_was_extended_by_hand_is_taken_as_it_is(toy_config, tmp_
 
 @pytest.mark.parametrize("others", [[COSINE], [WARM_UP, COSINE]], ids=["a type", "an entry"])
 def test_other_schedulers_do_not_get_the_checkpoints_states(toy_config, tmp_path, others):
-    train(toy_config, tmp_path / "a", iterations(4, [WARM_UP]))
+    train(toy_config, tmp_path / "a", iterations(4, [WARM_UP], 2))
     resumed = train(
         toy_config, tmp_path / "b", iterations(4, others), resume=tmp_path / "a/iter_2.pth"
     )
@@ -126,3 +131,22 @@ def test_settings_that_a_resumed_run_ignores_are_named(toy_config, tmp_path):
         "ignores optim_wrapper.optimizer.lr=0.5 (kept: 0.05); optim_wrapper.optimizer.weight_decay="
         "0.2 (kept: 0.01); param_scheduler.1.gamma=0.1 (kept: 0.7). "
     ) in read_log(resumed)
+
+
+@pytest.mark.parametrize("kind", [{}, FLEXIBLE], ids=["plain", "flexible"])
+def test_another_optimiser_is_named(toy_config, tmp_path, kind):
+    train(toy_config, tmp_path, {"train_cfg.max_epochs": 1})
+    checkpoint = torch.load(path := tmp_path / "epoch_1.pth", weights_only=True)
+    checkpoint["meta"]["cfg"] = "optim_wrapper = dict(optimizer=dict(type='torch.optim.AdamW'))"
+    torch.save(checkpoint, path)
+
+    def resume(key, value):
+        options = {**kind, f"optim_wrapper.{key}": value, "train_cfg.max_epochs": 1}
+        return read_log(train(toy_config, tmp_path / str(len(value)), options, resume=path))
+
+    with pytest.raises(UserError, match=r"is AdamW, and the config's is SGD, .* load_from="):
+        resume("optimizer.type", "SGD")
+    with pytest.raises(UserError, match=r"1 parameter group\(s\), and the config's has 6"):
+        resume("paramwise_cfg", {"bias_lr_mult": 2})
+    assert "config's is Adam, which takes over its state" in resume("optimizer.type", "Adam")
+    assert "optimiser is" not in resume("optimizer.type", "AdamW")
