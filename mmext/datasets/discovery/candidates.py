@@ -1,10 +1,10 @@
 """The folders, label files and lists of images below a root, from which its splits are chosen."""
 
 import os
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..formats.label_format import LabelFormat
 from ..formats.registry import (
     all_formats,
     fallback_format,
@@ -13,7 +13,7 @@ from ..formats.registry import (
     image_stems,
     label_suffixes,
 )
-from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_sidecar, is_subfolder, list_folder, stem_of
+from ..io.folders import IMAGE_LIST, IMAGE_SUFFIXES, is_sidecar, is_subfolder, list_names, stem_of
 from .image_lists import is_image_list
 from .splits import PART_FOLDERS, is_inner_folder, split_word
 
@@ -55,8 +55,7 @@ class Candidates:
         self._sidecars: list[tuple[Path, Candidate]] = []
         # Most files are .txt, for which the suffix alone says that they are one image's labels.
         shared = {suffix for one in all_formats() if not one.per_image for suffix in one.suffixes}
-        formats = {suffix: fallback_format(suffix) for suffix in label_suffixes() - shared}
-        self._one_kind = {suffix: format for suffix, format in formats.items() if format}
+        self._one_kind = set(filter(fallback_format, label_suffixes() - shared))
         self._scan(root, None, None, 0)
         self._settle_lists()
         # A COCO file is read before the files of the tool that exported it, as text files are.
@@ -66,22 +65,30 @@ class Candidates:
     def _scan(self, folder: Path, word: str | None, group: Path | None, depth: int) -> None:
         images, labels = (Candidate(folder, word, set(), group) for _ in range(2))
         descend = depth == 0 or group or self._everywhere or is_inner_folder(folder.name)
-        for path in list_folder(folder, "data"):
-            suffix = path.suffix.lower()
+        for name in list_names(folder, "data"):
+            # Most entries are settled by their names, and a path takes long to make.
+            stem, suffix = os.path.splitext(unicodedata.normalize("NFC", name))
+            suffix = suffix.lower()
             if suffix in IMAGE_SUFFIXES:
-                images.stems.add(stem_of(path))
-            elif word is None and IMAGE_LIST.fullmatch(path.name):
+                images.stems.add(stem)
+                continue
+            if suffix in self._one_kind and not is_sidecar(name):
+                labels.stems.add(stem)
+                labels.is_export = True
+                if word is None and suffix == ".txt" and split_word(name):
+                    self._other_texts.append(folder / name)
+                continue
+            path = folder / name
+            if word is None and IMAGE_LIST.fullmatch(name):
                 self.lists.append(Candidate(path, split_word(path.name)))
                 self._sidecars.append((path, labels))
-            elif format := self._format_of(path, suffix):
+            elif format := format_of(path):
                 if not format.per_image:
                     own = split_word(path.name) or word
                     self.labels.append(Candidate(path, own, is_export=format.fallback))
                     continue
-                labels.stems.add(stem_of(path))
+                labels.stems.add(stem)
                 labels.is_export |= format.fallback
-                if word is None and suffix == ".txt" and split_word(path.name):
-                    self._other_texts.append(path)
             elif depth < _DEPTH and descend and is_subfolder(path) and _can_open(path):
                 inner = split_word(path.name)
                 outer = path if inner or is_inner_folder(path.name) else None
@@ -92,11 +99,6 @@ class Candidates:
         labels.stems = image_stems(labels.stems)
         self.images += [images] if images.stems else []
         self.labels += [labels] if labels.stems else []
-
-    def _format_of(self, path: Path, suffix: str) -> LabelFormat | None:
-        if suffix not in self._one_kind or is_sidecar(path.name):
-            return format_of(path)
-        return self._one_kind[suffix]
 
     def _settle_lists(self) -> None:
         """Tell lists from label files where the name alone does not."""
