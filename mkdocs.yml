@@ -58,6 +58,7 @@ nav:
       - how_to/debugging.md
       - how_to/large_images.md
       - how_to/maps.md
+      - how_to/heading.md
       - how_to/dota.md
       - how_to/export.md
       - how_to/mmrotate.md
