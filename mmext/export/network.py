@@ -90,7 +90,17 @@ class ExportableDetector(nn.Module, ABC):
 
     @staticmethod
     def in_convention(model: Any, images: Tensor, boxes: Tensor, convention: str) -> bool:
-        """Whether a file's boxes for these images are written as the convention says."""
+        """Check how a file writes its boxes.
+
+        Args:
+            model: The ordinary model.
+            images: ``[B, C, H, W]``, the file's input.
+            boxes: ``[B, N, 5]``, its output.
+            convention: As :meth:`output_head` gives it.
+
+        Returns:
+            Whether every box is in that convention.
+        """
         _, _, w, h, angle = boxes.unbind(-1)
         low, high = angle_range(convention)
         in_range = (angle >= low - TIE) & (angle <= high + TIE)

@@ -34,6 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base", metavar="CONFIG", help="adapt this config to the folder, with its own model"
     )
     flags.add_run_device(parser)
+    parser.add_argument(
+        "--heading",
+        nargs="*",
+        metavar="CLASS",
+        help="also learn which way these classes point (default: all), from the order of corners",
+    )
+    parser.add_argument(
+        "--front-side",
+        type=int,
+        metavar="N",
+        help="the side that is an object's front, from corner N to the next (default: 1)",
+    )
     parser.add_argument("--overwrite", action="store_true", help="let --write-config replace FILE")
     parser.add_argument(
         "--sheet",
@@ -73,6 +85,8 @@ def run(args: argparse.Namespace) -> None:
         overwrite=args.overwrite,
         format=args.format,
         bands=args.bands,
+        heading=args.heading or args.heading is not None,
+        front_side=args.front_side,
         minutes=args.minutes,
         size=args.size,
         base=args.base,

@@ -35,7 +35,12 @@ class SplitAnnotations:
         no_area: ``[N]``: without area.
         off_image: ``[N]``: the centre lies outside the image.
         usable: ``[N]``: not ignored and with an area, so that it is a training target.
+        heading_labels: The labels of the classes that are to have a heading.
+        front_side: The side of their corners that is the front.
     """
+
+    heading_labels: tuple[int, ...] = ()
+    front_side = 1
 
     def __init__(
         self,

@@ -32,6 +32,7 @@ from mmext.utils.text import format_names
 from . import boxes, classes
 from .anchors import AnchorMatches, check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations
+from .heading import check_heading_options, mark_config_headings, mark_headings
 from .imagery import check_same_bands, unread_bands
 from .items import same_categories
 from .pipelines import TransformError
@@ -63,6 +64,8 @@ def check_data(
     size: str | None = None,
     base: PathLike | None = None,
     device: str | torch.device | None = None,
+    heading: bool | Sequence[str] = False,
+    front_side: int | None = None,
 ) -> DataReport:
     """Check every image and label of a config's data sets, or of a folder.
 
@@ -86,6 +89,9 @@ def check_data(
             and medium for a GPU.
         base: A config whose model, weights and optimiser it is to have instead.
         device: What it is to train on. The default is MMEngine's choice.
+        heading: For a folder, the names of the classes that have a heading, or True for all. The
+            written config then predicts it.
+        front_side: As in :class:`~mmext.datasets.LoadRotatedAnnotations`. The default is 1.
 
     Returns:
         The statistics and the problems of each split. ``str()`` gives what the command prints.
@@ -108,6 +114,7 @@ def check_data(
     _check_options(path, write_config, format, cfg_options)
     if bands is not None and not path.is_dir():
         raise UserError(f"--bands is for a folder. In {path}, give mmext.LoadImage the bands.")
+    check_heading_options(heading, front_side, path, base)
     reading = ReadOptions.of("image", bands)
     choices = {"minutes": minutes, "size": size, "base": base, "device": device}
     if write_config is None and (given := [k for k, v in choices.items() if v is not None]):
@@ -127,7 +134,9 @@ def check_data(
     checker, starter = _Checker(DataReader(decode, reading.bands)), None
     with random_state_kept():
         if path.is_dir():
-            starter = checker.check_folder(path.resolve(), format, recipe, on_gpu)
+            starter = checker.check_folder(
+                path.resolve(), format, recipe, on_gpu, heading, front_side or 1
+            )
         else:
             checker.check_config(load_config(path, cfg_options=cfg_options))
     report = checker.report()
@@ -224,7 +233,13 @@ class _Checker:
         return [anns for role in roles or by_role for anns in by_role.get(role, ())]
 
     def check_folder(
-        self, root: Path, format: str | None, recipe: Recipe | StockRecipe, on_gpu: bool
+        self,
+        root: Path,
+        format: str | None,
+        recipe: Recipe | StockRecipe,
+        on_gpu: bool,
+        heading: bool | Sequence[str],
+        front_side: int,
     ) -> StarterConfig | None:
         """Check a folder, and return the config that would train on it."""
         load_format(format)
@@ -244,6 +259,8 @@ class _Checker:
         reader.problems += unread_labels(root, splits.values())
         reader.problems += [*self._label_problems(reported), *self._shared_images()]
         facts = [one for anns in self.annotations() for one in anns.facts.values()]
+        if heading:
+            reader.problems += mark_headings(self.annotations(), heading, front_side)
         starter = plan_starter(root, splits, reader, format, recipe, on_gpu)
         if not (starter.reading if starter else reader).bands and (note := unread_bands(facts)):
             reader.notes.append(note)
@@ -268,6 +285,7 @@ class _Checker:
                     "with a dataset. Give a complete config, or a folder of images and labels."
                 )
             reader.problems += self._label_problems()
+            reader.problems += mark_config_headings(self.annotations(), cfg)
             try:
                 of_tiles = (text for level, text in follow_tiles(cfg) if level == logging.WARNING)
                 reader.problems += [warning("bands", text) for text in of_tiles]

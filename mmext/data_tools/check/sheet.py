@@ -135,12 +135,16 @@ def _draw_cell(
     marked: list[Outline] = []
     plain: list[Outline] = []
     for row, points in zip(rows[seen], corners[seen], strict=True):
+        points, headed = (
+            np.roll(points, 1 - anns.front_side, 0),
+            anns.labels[row] in anns.heading_labels,
+        )
         if fault := next((fault for fault, mask in faults.items() if mask[row]), None):
-            marked.append(Outline(points, _RED, fault))
+            marked.append(Outline(points, _RED, fault, headed))
         else:
             caption, colour = _caption(_class_name(anns, row), names)
             first = all(outline.colour != colour for outline in plain if outline.tag)
-            plain.append(Outline(points, colour, caption if first else ""))
+            plain.append(Outline(points, colour, caption if first else "", headed))
     draw_outlines(canvas, marked + plain, 1, _FONT - 1)
 
     title = f"{anns.name}: {_shorten(anns.images[image].path.name)}"

@@ -13,6 +13,7 @@ from mmext.datasets import Split, read_split
 from mmext.datasets.io.stretch import ReadOptions
 from mmext.datasets.io.tile_stretch import read_tile_stretch
 from mmext.engine.config import load_config
+from mmext.engine.config_text import string_literal
 
 from .config_source import Code, assignment
 from .imagery import choose_reading
@@ -41,6 +42,8 @@ class StarterConfig:
         skip_empty: Whether training leaves out the images without objects.
         recipe: The model and the schedule.
         on_gpu: Whether it is for a GPU.
+        heading_labels: The labels of the classes that have a heading.
+        front_side: The side of their corners that is the front.
     """
 
     root: Path
@@ -53,6 +56,8 @@ class StarterConfig:
     skip_empty: bool
     recipe: Recipe | StockRecipe
     on_gpu: bool
+    heading_labels: Sequence[int] = ()
+    front_side: int = 1
 
     def text(self) -> str:
         """Return the config's source."""
@@ -63,6 +68,7 @@ class StarterConfig:
             "\n",
             assignment("classes", tuple(self.classes)),
             self.recipe.text(settings, self.reading.channels),
+            self._heading_text(),
             "channels_last = False\n" if self.on_gpu else "",
             "\n# The network learns from small crops, and sees the images at about ",
             f"{settings.scale:g} times their size.\n",
@@ -84,10 +90,17 @@ class StarterConfig:
             path.write_text(self.text(), encoding="utf-8")
             return load_config(path)
 
+    def _heading_text(self) -> str:
+        names = [string_literal(self.classes[label]) for label in self.heading_labels]
+        labels = [Code(f"classes.index({name})") for name in names]
+        return assignment('model["bbox_head"]["heading"]', labels) if labels else ""
+
     def _pipelines(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         recipe, scale = self.recipe, self.settings.scale
         image = {"type": "mmext.LoadImage", **self.reading.stated()}
-        labels = {"type": "mmext.LoadRotatedAnnotations"}
+        labels: dict[str, Any] = {"type": "mmext.LoadRotatedAnnotations"}
+        if self.heading_labels:
+            labels["front_side"] = self.front_side
         pack = {"type": f"{recipe.scope}PackDetInputs"}
         training = [image, labels, self._crop()]
         if self.reading.channels == 3:  # That step knows no others.
@@ -172,6 +185,8 @@ def plan_starter(
         skip_empty=bool(reader.labels["train"].images_without_labels),
         recipe=recipe,
         on_gpu=on_gpu,
+        heading_labels=training.heading_labels,
+        front_side=training.front_side,
     )
 
 
