@@ -5,7 +5,8 @@
     python benchmarks/hook_cost.py memory CONFIG --iterations 10000
 
 Each contestant is a real training run in a process of its own, with the same seed. They take turns,
-one iteration at a time, so that they see the same batches, weights and machine load.
+one iteration at a time, so that they see the same batches, weights and machine load. A second run
+without hooks shows how far two equal processes differ.
 """
 
 import argparse
@@ -176,7 +177,9 @@ def time_table(args: argparse.Namespace, folder: Path) -> str:
     """Each kind of iteration counts as often as it comes in a long run at the defaults."""
     # Updates are looked at more often, so that a short run has some, and weighted as by default.
     three = [PROFILER, {**ALL[1], "update_interval": 14}, ALL[2]]
-    contestants = {"no hooks": [], "profiler, every iteration": EVERY_ITERATION, "all three": three}
+    contestants = {"no hooks": [], "no hooks, again": [], "all three": three}
+    if args.every_iteration:
+        contestants["profiler, every iteration"] = EVERY_ITERATION
     reports = race(args, folder, contestants)
     base = [report["seconds"] for report in reports.pop("no hooks")]
     step = statistics.mean(base)
@@ -229,6 +232,9 @@ def main() -> None:
     parser.add_argument("what", choices=tables)
     parser.add_argument("config")
     parser.add_argument("--iterations", type=int, default=300)
+    parser.add_argument(
+        "--every-iteration", action="store_true", help="also time the profiler with interval=1"
+    )
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     if args.iterations < 10:
