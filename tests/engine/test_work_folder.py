@@ -1,7 +1,6 @@
 """A work folder that is used, in use, full, or has a name that is not UTF-8."""
 
 import errno
-import fcntl
 import os
 import signal
 import sys
@@ -159,18 +158,6 @@ def test_a_kill_frees_the_lock_though_a_worker_lives_on(tmp_path):
             pass
     finally:
         os.kill(worker, signal.SIGKILL)
-
-
-def test_a_lock_on_a_file_that_was_just_removed_does_not_count(tmp_path, monkeypatch):
-    def flock(file, flags):
-        monkeypatch.undo()
-        os.unlink(file.name)  # As the run before does, between this one's open and lock.
-        fcntl.flock(file, flags)
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-    second = folder_lock.folder_lock(tmp_path)
-    with folder_lock.folder_lock(tmp_path), pytest.raises(UserError, match="is running"), second:
-        pass
 
 
 def test_a_run_in_another_thread(toy_config, tmp_path):

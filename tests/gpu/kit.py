@@ -20,6 +20,7 @@ PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 _PURE = (
     *LITE.values(),
     *("mmrotate==1.0.0rc1", "e2cnn"),
+    "filelock>=3.30",
     *("addict", "platformdirs", "termcolor", "terminaltables", "yapf"),
 )
 _COMPILED = ("pycocotools", "shapely")
@@ -57,7 +58,8 @@ def unpack(folder, site):
     wheels = [(*parse_wheel_filename(path.name), path) for path in folder.glob("*.whl")]
     for name, version, _, tags, path in sorted(wheels, key=lambda wheel: wheel[:2]):
         module = name.removesuffix("-lite")
-        if tags & supported and find_spec(module) is None:
+        # torch brings a filelock, which may be too old for the work folder's lock.
+        if tags & supported and (find_spec(module) is None or module == "filelock"):
             taken[module] = (f"{name} {version}", path)
     for _, path in taken.values():
         with zipfile.ZipFile(path) as wheel:

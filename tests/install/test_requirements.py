@@ -41,8 +41,10 @@ def imported_packages():
 def test_every_package_that_mmext_imports_is_declared():
     requirements = [*PROJECT["dependencies"], *(r for extra in EXTRAS.values() for r in extra)]
     declared = {canonicalize_name(Requirement(r).name) for r in requirements}
-    # The user's choice of MMCV brings OpenCV. The others are the benchmark's peers.
-    brought = {"mmext", "mmcv", "cv2", "paddle", "torchvision", *sys.stdlib_module_names}
+    # The user's choice of MMCV brings OpenCV. MMRotate serves only its own configs, and the
+    # others are the benchmark's peers.
+    optional = {"mmrotate", "paddle", "torchvision"}
+    brought = {"mmext", "mmcv", "cv2", *optional, *sys.stdlib_module_names}
     owners = packages_distributions()
     assert [
         name
