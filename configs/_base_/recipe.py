@@ -25,3 +25,17 @@ param_scheduler = [
     dict(type="CosineAnnealingLR", by_epoch=False, eta_min_ratio=0.05),
 ]
 default_hooks = dict(checkpoint=dict(interval=1000))
+custom_hooks = [
+    dict(type="mmext.OpProfilerHook"),
+    dict(type="mmext.OpAccuracyHook"),
+    dict(type="mmext.ModelAccuracyHook"),
+    # The checkpoints get an average of the last 400 steps' weights, or of fewer in a short run.
+    dict(
+        type="EMAHook",
+        ema_type="ExpMomentumEMA",
+        momentum=0.01,
+        gamma=200,
+        interval=4,
+        update_buffers=True,
+    ),
+]

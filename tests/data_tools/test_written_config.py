@@ -117,7 +117,7 @@ def test_nms_spares_neighbours_of_one_class_that_overlap():
 
     assert [threshold(0, 10), threshold(1, 10), threshold(0, 40), threshold(0, 0)] == [
         0.6,
-        *[0.3] * 3,
+        *[0.4] * 3,
     ]
 
 

@@ -22,6 +22,7 @@ BY_IOU = dict(
     neg_iou_thr=0.4,
     iou_calculator=dict(type="mmext.RBboxOverlaps2D"),
 )
+SOFT = dict(type="mmdet.DynamicSoftLabelAssigner", iou_calculator=BY_IOU["iou_calculator"])
 META = dict(img_shape=(48, 64), pad_shape=(48, 64))
 # A thin box, a square, and one that lies between the cells' centres.
 BOXES = [[16.0, 20, 28, 6, -1.0], [46, 28, 16, 16, 0.6], [32, 4, 3, 2, 0.3]]
@@ -69,6 +70,11 @@ def test_the_losses_lead_to_the_objects(assigner):
     assert sorted(found.labels.tolist()) == [0, 1, 2]
     wanted = truth.bboxes[found.labels] / torch.tensor([2, 2, 2, 2, 1])
     assert ops.box_iou_rotated(found.bboxes, wanted, aligned=True).min() > 0.9
+
+
+def test_another_assigner_that_reads_predictions_serves():
+    losses = head_of(SOFT).loss_by_feat(*outputs(), [objects(*BOXES)], [META])
+    assert all(0 < loss < math.inf for loss in losses.values())
 
 
 def test_ignored_regions_and_padding_are_not_background():

@@ -31,7 +31,7 @@ model = dict(
     test_cfg=dict(
         score_thr=0.05,
         nms_pre=1000,
-        nms=dict(type="nms_rotated", iou_threshold=0.2),
+        nms=dict(type="nms_rotated", iou_threshold=0.4),
         max_per_img=300,
     ),
 )

@@ -117,7 +117,7 @@ class StarterConfig:
         crop = {
             "type": "mmext.RandomRotatedCrop",
             "crop_size": settings.crop_size,
-            "scale_range": tuple(float(f"{by * settings.scale:.2g}") for by in (0.75, 1.25)),
+            "scale_range": tuple(float(f"{by * settings.scale:.3g}") for by in (0.75, 1.25)),
             "rotate_prob": (0.3 if settings.has_top else 0.5) if settings.rotate else 0,
             "quarter_turns": not settings.has_top,
             "object_prob": 0.85,

@@ -179,4 +179,4 @@ def _nms_threshold(anns: SplitAnnotations) -> float:
         ious = ops.box_iou_rotated(boxes, boxes)
         # This leaves out each object itself, and any that was labelled twice.
         nearest += (ious * (ious < 0.9) * (labels == labels[:, None])).amax(dim=1).tolist()
-    return round(float(np.clip(np.percentile(nearest, 99) + 0.1, 0.3, 0.7)), 2)
+    return round(float(np.clip(np.percentile(nearest, 99) + 0.1, 0.4, 0.7)), 2)

@@ -161,6 +161,15 @@ def find_interface(
     )
 
 
+def object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
+    """Number ``[B, N]`` matches through the whole batch, from 1. Any but a positive's becomes 0."""
+    rows, before = [], 0
+    for image_match, image_objects in zip(match, objects, strict=True):
+        rows.append((image_match + before) * (image_match > 0))
+        before += len(image_objects)
+    return torch.stack(rows)
+
+
 def _finds_a_box_equal_to_itself(calculator: Any, device: str) -> bool:
     # Read as two corners, this box has no area.
     box = torch.tensor([[60.0, 50, 30, 20, 0]], device=device)

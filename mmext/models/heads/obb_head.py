@@ -19,13 +19,13 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, check_keys
 
 from ..constants import constant
-from ..task_modules import RotatedAnchorGenerator, TaskAlignedRotatedAssigner
-from .anchors import AnchorCache, check_levels, flatten_levels, match_anchors, unpadded_anchors
+from ..task_modules import RotatedAnchorGenerator
+from .anchors import AnchorCache, check_levels, flatten_levels, unpadded_anchors
+from .assignment import Candidates, find_interface, object_rows
 from .ground_truth import checked_ground_truth
 from .heading_code import HEADING_SIZE, face_front, side_logits
 from .obb_code import CODE_SIZE, TURN, decode, encode_turn
 from .postprocess import Postprocess, final_boxes
-from .s2a_head import _object_rows
 
 _BATCH_NORM = {"type": "BN"}
 _PROB_IOU_LOSS = {"type": "mmext.ProbIoULoss", "loss_weight": 3.0}
@@ -89,12 +89,14 @@ class OBBHead(BaseDenseHead):
         self.code_size = CODE_SIZE + (HEADING_SIZE if self.heading_labels else 0)
         self.loss_bbox = MMDET_MODELS.build(loss_bbox)
         self.train_cfg, self.test_cfg = train_cfg, test_cfg
+        self.prior_generator = RotatedAnchorGenerator(strides, center_offset=0.5)
         if train_cfg is not None:
             check_keys(train_cfg, ("assigner",), "OBBHead's train_cfg", required=("assigner",))
             self.assigner = TASK_UTILS.build(train_cfg["assigner"])
+            pairs = self.prior_generator.strides
+            self._interface = find_interface(self.assigner, pairs, num_classes, "OBBHead")
         # A mistake here should show now, not when the first validation starts.
         Postprocess.from_config(test_cfg)
-        self.prior_generator = RotatedAnchorGenerator(strides, center_offset=0.5)
         self._anchor_cache = AnchorCache()
 
         depth = range(check.integer("stacked_convs", stacked_convs, 0))
@@ -177,14 +179,13 @@ class OBBHead(BaseDenseHead):
         logits = flatten_levels(cls_scores, self.num_classes)
         codes, anchors = flatten_levels(bbox_preds, self.code_size), self.anchors(bbox_preds)
         with torch.autocast(logits.device.type, enabled=False):
-            usable = [
-                unpadded_anchors(self.prior_generator, bbox_preds, m) for m in batch_img_metas
-            ]
-            match, quality = self._assign(anchors, logits.detach(), codes.detach(), objects, usable)
+            match, quality = self._assign(
+                bbox_preds, logits.detach(), codes.detach(), objects, batch_img_metas
+            )
             counted = (match > 0) | ((match == 0) & ~_in_regions(anchors, ignored))
 
             # Row 0 stands for every cell that is not positive, whose quality is 0.
-            rows = _object_rows(match, objects)
+            rows = object_rows(match, objects)
             labels = torch.cat([rows.new_zeros(1), *(one.labels for one in objects)])[rows]
             boxes = torch.cat([codes.new_ones(1, 5), *(one.bboxes.to(codes) for one in objects)])
             total = quality.sum().clamp(min=1)
@@ -264,23 +265,22 @@ class OBBHead(BaseDenseHead):
 
     def _assign(
         self,
-        anchors: Tensor,
+        maps: Sequence[Tensor],
         logits: Tensor,
         codes: Tensor,
         objects: Sequence[InstanceData],
-        usable: Sequence[Tensor | None],
+        metas: Sequence[dict],
     ) -> tuple[Tensor, Tensor]:
         """Give the ``[B, N]`` matches and soft targets."""
-        if not isinstance(self.assigner, TaskAlignedRotatedAssigner):
-            every = anchors.expand(len(codes), -1, -1)
-            match = match_anchors(self.assigner, every, objects, [None] * len(codes), usable)
-            return match, (match > 0).to(logits.dtype)
-        masks = None
-        if any(mask is not None for mask in usable):
-            every = anchors.new_ones(len(anchors), dtype=torch.bool)
-            masks = torch.stack([every if mask is None else mask for mask in usable])
-        boxes = decode(anchors, codes)
-        return self.assigner.assign_batch(anchors[:, :2], logits, boxes, objects, masks)
+        anchors, generator = self.anchors(maps), self.prior_generator
+        levels = [level.shape[2:].numel() for level in maps], generator.strides
+        boxes = decode(anchors, codes) if self._interface.predictions else None
+        offered = Candidates(anchors.expand(len(codes), -1, -1), *levels, logits, boxes)
+        usable = [unpadded_anchors(generator, maps, meta) for meta in metas]
+        match, fit = self._interface.match(
+            self.assigner, offered, objects, [None] * len(codes), usable
+        )
+        return match, (match > 0 if fit is None else fit).to(logits.dtype)
 
 
 def _heading_labels(check: Arguments, heading: bool | Sequence[int], count: int) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ from .anchors import (
     flatten_levels,
     unpadded_anchors,
 )
-from .assignment import AssignerInterface, Candidates, find_interface
+from .assignment import AssignerInterface, Candidates, find_interface, object_rows
 from .box_loss import box_loss, check_box_loss, takes_both_forms
 from .ground_truth import checked_ground_truth
 from .losses import LabelForm, class_loss, find_label_form
@@ -219,7 +219,7 @@ class S2AHead(RetinaHead):
         positive = match > 0
 
         # Row 0 stands for every anchor that is not positive.
-        rows = _object_rows(match, objects).flatten()
+        rows = object_rows(match, objects).flatten()
         labels = torch.cat([rows.new_full((1,), self.num_classes), *(o.labels for o in objects)])
         boxes = torch.cat([anchors.new_ones(1, 5), *(image.bboxes for image in objects)])
         labels, weights = labels.index_select(0, rows), (match >= 0).flatten().to(scores.dtype)
@@ -314,12 +314,3 @@ class S2AHead(RetinaHead):
             inside = boxes.is_inside(meta["img_shape"], allowed_border=border)
             usable = inside if usable is None else usable & inside
         return usable
-
-
-def _object_rows(match: Tensor, objects: Sequence[InstanceData]) -> Tensor:
-    """Number ``[B, N]`` matches through the whole batch, from 1. Any but a positive's becomes 0."""
-    rows, before = [], 0
-    for image_match, image_objects in zip(match, objects, strict=True):
-        rows.append((image_match + before) * (image_match > 0))
-        before += len(image_objects)
-    return torch.stack(rows)

@@ -1,0 +1,128 @@
+"""The recipe's ablation: short runs on HIT-UAV, scored on flights that are held out of ``train``.
+
+    OMP_NUM_THREADS=1 python benchmarks/recipe_ablation.py DATA/hit-uav WORK [VARIANT ...]
+
+Each variant is the config that check-data writes, with one thing changed. Those whose steps cost
+more or less get as many as take the recipe's time.
+"""
+
+import argparse
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from mmext.apis import check_data, train
+
+# A frame's name starts with day or night, and the altitude.
+HELD_OUT = ("0_60_", "0_80_", "1_90_", "1_110_")
+CLASSES = ("car", "bicycle", "person")
+STEPS = 1000
+CROP = "train_dataloader.dataset.dataset.pipeline.2"
+
+
+def s2anet(rotations: int = 8, align: bool = True) -> dict[str, Any]:
+    """S2ANet's two heads on the recipe's backbone, neck, assigner and losses."""
+    head = {
+        "num_classes": 4,
+        "in_channels": 64,
+        "feat_channels": 64,
+        "stacked_convs": 1,
+        "norm_cfg": {"type": "GN", "num_groups": 8},
+        "bbox_coder": {"type": "mmext.DeltaXYWHTRBBoxCoder", "angle_version": "le135"},
+        "loss_cls": {"type": "QualityFocalLoss", "use_sigmoid": True, "loss_weight": 2.0},
+        "loss_bbox": {"type": "mmext.ProbIoULoss", "loss_weight": 3.0},
+        "reg_decoded_bbox": True,
+    }
+    anchors = {"type": "mmext.RotatedAnchorGenerator", "strides": [4, 8, 16]}
+    aligning = {"type": "mmext.AlignConv", "strides": [4, 8, 16], "align": align}
+    return {
+        "type": "mmext.S2ANet",
+        "bbox_head_init": {"type": "mmext.S2AHead", "anchor_generator": anchors, **head},
+        "bbox_head_refine": {
+            "type": "mmext.S2ARefineHead",
+            "frm_cfg": aligning,
+            "rotations": rotations,
+            **head,
+        },
+    }
+
+
+MAX_IOU = {"type": "mmext.MaxIoUAssigner", "pos_iou_thr": 0.35, "neg_iou_thr": 0.3}
+MAX_IOU |= {"_delete_": True, "iou_calculator": {"type": "mmext.RBboxOverlaps2D"}}
+STRIDE_8 = {
+    "model.backbone.out_indices": (1, 2),
+    "model.neck.in_channels": [128, 256],
+    "model.bbox_head.strides": [8, 16],
+    "model.train_cfg.assigner.min_size": 20,
+}
+VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
+    "recipe": (STEPS, {}),
+    "max-iou": (STEPS, {"model.train_cfg.assigner": MAX_IOU}),
+    "iou-loss": (
+        STEPS,
+        {
+            "model.bbox_head.loss_bbox": {
+                "type": "mmext.RotatedIoULoss",
+                "mode": "linear",
+                "loss_weight": 3.0,
+            }
+        },
+    ),
+    "stride-8": (1200, STRIDE_8),
+    "no-stride-16": (STEPS, {"model.neck.num_outs": 2, "model.bbox_head.strides": [4, 8]}),
+    "turns": (STEPS, {f"{CROP}.rotate_prob": 0.5, f"{CROP}.quarter_turns": True}),
+    "even-classes": (
+        STEPS,
+        {f"{CROP}.class_weights": None, "train_dataloader.dataset.oversample_thr": 0.0},
+    ),
+    "s2anet": (450, s2anet()),
+    "s2anet-no-orconv": (450, s2anet(rotations=1)),
+    "s2anet-no-align": (550, s2anet(align=False)),
+}
+
+
+def hold_out(source: Path, root: Path) -> None:
+    for file in sorted((source / "train").glob("*/*")):
+        link = root / ("val" if file.name.startswith(HELD_OUT) else "train") / file.parent.name
+        link.mkdir(parents=True, exist_ok=True)
+        (link / file.name).symlink_to(file.resolve())
+
+
+def run(config: Path, name: str) -> str:
+    steps, options = VARIANTS[name]
+    if name.startswith("s2anet"):
+        stages = "dict.fromkeys(('init', 'refine'), _base_.model.pop('train_cfg'))"
+        text = f"_base_ = {str(config)!r}\ndel _base_.model.bbox_head\n"
+        config = config.with_name(f"{name}.py")
+        config.write_text(f"{text}model = dict({options!r}, train_cfg={stages})\n")
+        options = {}
+    # The average reaches back a tenth of the run, as the recipe's does in half an hour.
+    average = {"type": "EMAHook", "momentum": 40 / steps, "interval": 4, "update_buffers": True}
+    options = options | {"train_cfg.max_iters": steps, "train_cfg.val_interval": steps}
+    options |= {"custom_hooks": [average]}
+    start = time.process_time()
+    runner = train(config, work_dir=config.with_name(name), cfg_options=options, device="cpu")
+    spent = (time.process_time() - start) / 60
+    found = dict(re.findall(r"dota/(\w+)_AP50: (\S+)", Path(runner.logger.log_file).read_text()))
+    scores = [float(found[one]) for one in CLASSES]
+    cells = [f"{score:.3f}" for score in (*scores, sum(scores) / len(scores))]
+    return f"| {name} | {steps} | {spent:.1f} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS), help=", ".join(VARIANTS))
+    args = parser.parse_args()
+    root, config = args.work.resolve() / "data", args.work.resolve() / "written.py"
+    if not config.exists():
+        hold_out(args.data, root)
+        check_data(root, write_config=config, sheet=root.with_suffix(".jpg"), device="cpu")
+    rows = [run(config, name) for name in args.variants]
+    print(f"| Variant | Steps | CPU minutes | {' | '.join(CLASSES)} | Mean |", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
