@@ -27,6 +27,10 @@ pack = dict(type="PackDetInputs")
 root = {root!r}
 train_dataloader = dict(batch_size=8, dataset=dict(data_root=root, pipeline=[*load, crop, pack]))
 val_dataloader = test_dataloader = dict(dataset=dict(data_root=root, pipeline=[*load, pack]))
+# One missed object costs a class 0.09 of the 11-point AP, so the area under the curve is given too.
+val_evaluator = test_evaluator = [
+    dict(type="mmext.DOTAMetric", eval_mode=mode, prefix=mode) for mode in ("11points", "area")
+]
 train_cfg = dict(max_iters={iterations}, val_interval={iterations})
 randomness = dict(seed={seed})
 channels_last = True
@@ -40,7 +44,8 @@ def score(root: Path, name: str, iterations: int, seed: int) -> dict[str, float]
     config = root / f"{name}.py"
     config.write_text(CONFIG.format(root=str(root), iterations=iterations, seed=seed, **RUNS[name]))
     scalars = apis.train(config, work_dir=root / name).message_hub.log_scalars
-    return {key: one.current() for key, one in scalars.items() if key.startswith("val/dota/")}
+    wanted = ("val/11points/", "val/area/AP50")
+    return {key[4:]: one.current() for key, one in scalars.items() if key.startswith(wanted)}
 
 
 def main() -> None:
@@ -58,7 +63,7 @@ def main() -> None:
             metrics = score(root, name, args.iterations, args.seed)
             print(f"{name} heading, in {time.process_time() - start:.0f} s of CPU:")
             for key, value in metrics.items():
-                print(f"  {key.removeprefix('val/dota/'):<22}{value:8.3f}", flush=True)
+                print(f"  {key:<30}{value:8.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,14 @@ class ExportableDetector(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def output_head(model: Any) -> tuple[Any, str]:
-        """Give the head whose boxes are the detections, and their convention."""
+        """Give the head whose boxes are the detections, and their convention.
+
+        Args:
+            model: The ordinary model.
+
+        Returns:
+            That head, and the convention's name.
+        """
 
     @staticmethod
     @abstractmethod
@@ -83,6 +90,11 @@ class ExportableDetector(nn.Module, ABC):
         model: Any, images: Tensor, file_anchors: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Run the ordinary model, with its own preprocessor, layers and decoding.
+
+        Args:
+            model: The ordinary model.
+            images: ``[B, C, H, W]``, the file's input.
+            file_anchors: The anchors that the file predicted, if they are to settle ties.
 
         Returns:
             Every cell's box and scores, and the ``[B, N]`` lengths to measure boxes' errors by.
