@@ -171,7 +171,7 @@ class Detector:
         found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
         part_size = np.array(part.shape[1::-1])
         padded = (part_size < tiling.tile) & (self.pipeline.size is not None)
-        on_image = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
+        on_image: Any = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
         found.boxes[:, :2] += tile[:2]
         return found.select(on_image)
 
