@@ -76,9 +76,9 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
         STEPS,
         {f"{CROP}.class_weights": None, "train_dataloader.dataset.oversample_thr": 0.0},
     ),
-    "s2anet": (450, s2anet()),
-    "s2anet-no-orconv": (450, s2anet(rotations=1)),
-    "s2anet-no-align": (550, s2anet(align=False)),
+    "s2anet": (520, s2anet()),
+    "s2anet-no-orconv": (520, s2anet(rotations=1)),
+    "s2anet-no-align": (520, s2anet(align=False)),
 }
 
 

@@ -15,7 +15,7 @@ train_pipeline = [
     dict(
         type="mmext.RandomRotatedCrop",
         crop_size=160,
-        scale_range=(0.75, 1.25),
+        scale_range=(0.667, 1.11),
         # The camera is tilted, so people stand upright.
         rotate_prob=0.3,
         quarter_turns=False,
@@ -31,6 +31,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type="mmext.LoadImage"),
+    dict(type="Resize", scale_factor=0.89, keep_ratio=True),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(type="PackDetInputs"),
 ]

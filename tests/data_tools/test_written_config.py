@@ -13,7 +13,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS
 
 from mmext.apis import check_data, load_config
-from mmext.data_tools.check import checker, run_length
+from mmext.data_tools.check import config_request, run_length
 from mmext.data_tools.check.annotations import SplitAnnotations
 from mmext.data_tools.check.train_settings import GPU, choose_train_settings
 from mmext.datasets import LabelledImage, Labels
@@ -90,13 +90,6 @@ def test_the_sizes_follow_the_data(sides, image, scale, crop_size, strides, tile
     assert on_gpu.iterations > chosen.iterations
 
 
-def test_a_few_small_objects_raise_the_scale_but_only_so_far():
-    def scale(side):
-        return chosen_for([(0, 99.0, 99, 40, 40, 0)] * 9 + [(1, 9, 9, side, side, 0)] * 2).scale
-
-    assert [scale(40), scale(15.5), scale(2)] == [0.8, 0.9, 1]
-
-
 def test_the_crops_follow_the_labellers_habits():
     cars = [[(0, 300, 200, 70, 30, angle)] for angle in np.linspace(0.1, 3, 60)]
     plain = chosen_for(*cars)
@@ -138,7 +131,7 @@ def test_each_size_trains(folder, size, depth):
 
 
 def test_a_gpu_gets_its_own_recipe(folder, monkeypatch):
-    monkeypatch.setattr(checker, "get_device", lambda: "cuda")
+    monkeypatch.setattr(config_request, "get_device", lambda: "cuda")
     gpu = load_config(check_data(folder, write_config="gpu.py").config)
     cpu = load_config(check_data(folder, write_config="cpu.py", device="cpu").config)
     assert (gpu.model.backbone.depth, gpu.channels_last) == (34, False)

@@ -3,13 +3,11 @@
 import copy
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.device import get_device
 from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
@@ -22,32 +20,27 @@ from mmext.engine.checkpoint.class_rows import build_without_downloads
 from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.eval_context import random_state_kept
-from mmext.utils import UserError, atomic_write
-from mmext.utils.arguments import Arguments
+from mmext.utils import UserError
 from mmext.utils.config_files import named_path
-from mmext.utils.devices import usable_device
-from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.files import PathLike
 from mmext.utils.text import format_names
 
 from . import boxes, classes
 from .anchors import AnchorMatches, check_matches, find_anchor_head, match_anchors
 from .annotations import SplitAnnotations
+from .config_request import ConfigRequest
 from .heading import check_heading_options, mark_config_headings, mark_headings
 from .imagery import check_same_bands, unread_bands
 from .items import same_categories
 from .pipelines import TransformError
 from .problems import error, exception_text, warning
 from .reader import DataReader, pipeline_steps
-from .recipe import SIZES, Recipe
 from .report import DataReport, summarise
-from .run_length import time_run
 from .sheet import Faults, draw_sheet
 from .starter_config import StarterConfig, plan_starter
 from .stock_recipe import StockRecipe
-from .tiles import cut_tiles
 
 _ANCHOR_IMAGES = 2000
-_MOST_MINUTES = 10**6
 
 
 def check_data(
@@ -116,26 +109,14 @@ def check_data(
         raise UserError(f"--bands is for a folder. In {path}, give mmext.LoadImage the bands.")
     check_heading_options(heading, front_side, path, base)
     reading = ReadOptions.of("image", bands)
-    choices = {"minutes": minutes, "size": size, "base": base, "device": device}
-    if write_config is None and (given := [k for k, v in choices.items() if v is not None]):
-        raise UserError(
-            f"--{given[0]} changes the config that is written. Add --write-config FILE."
-        )
-    if minutes is not None:
-        Arguments().number("--minutes", minutes, 0, _MOST_MINUTES)
-    place = torch.device(get_device()) if device is None else usable_device(device)
-    on_gpu = place.type != "cpu"
-    target = None if write_config is None else _config_path(write_config, overwrite)
-    if target is not None and base is not None and target.resolve() == named_path(base).resolve():
-        raise UserError(f"{target} is the base itself. Give --write-config another file.")
-    recipe = _recipe(size, base, on_gpu)
+    request = ConfigRequest(write_config, overwrite, minutes, size, base, device)
     sheet_path = _sheet_path(sheet, path.resolve().name if path.is_dir() else path.stem)
 
     checker, starter = _Checker(DataReader(decode, reading.bands)), None
     with random_state_kept():
         if path.is_dir():
             starter = checker.check_folder(
-                path.resolve(), format, recipe, on_gpu, heading, front_side or 1
+                path.resolve(), format, request, heading, front_side or 1
             )
         else:
             checker.check_config(load_config(path, cfg_options=cfg_options))
@@ -148,10 +129,10 @@ def check_data(
     shown = starter.reading if starter else reading if path.is_dir() else None
     if draw_sheet([(anns, checker.faults(anns)) for anns in annotations], sheet_path, shown):
         report.sheet = sheet_path
-    if target is not None and starter is not None and report.passed:
-        _write_config(starter, target, report, minutes, place)
-    elif target is not None:
-        report.notes.append(f"{target} is not written, because of the errors.")
+    if request.target is not None and starter is not None and report.passed:
+        request.write(starter, report)
+    elif request.target is not None:
+        report.notes.append(f"{request.target} is not written, because of the errors.")
     elif starter is not None and starter.settings.tiles is not None:
         report.notes.append("The images are large. Cut them with mmext split, or --write-config.")
     return report
@@ -170,54 +151,12 @@ def _check_options(path: Path, write_config: Any, format: str | None, cfg_option
         )
 
 
-def _recipe(size: str | None, base: PathLike | None, on_gpu: bool) -> Recipe | StockRecipe:
-    if base is None:
-        default = "medium" if on_gpu else "small"
-        return Recipe(default if size is None else Arguments().choice("--size", size, *SIZES))
-    if size is not None:
-        raise UserError("--size and --base each choose the model. Give one of them.")
-    return StockRecipe(base)
-
-
-def _config_path(name: PathLike, overwrite: bool) -> Path:
-    path = Path(name).expanduser()
-    if path.suffix != ".py" or path.is_dir():
-        raise UserError(f"--write-config needs the name of a .py file, got {name}.")
-    if path.exists() and not overwrite:
-        raise UserError(f"{name} exists. Name another file, or add --overwrite to replace it.")
-    make_writable_folder(path.parent, "the config's folder", "--write-config")
-    return path
-
-
 def _sheet_path(name: PathLike | None, stem: str) -> Path:
     path = Path("work_dirs", "check-data", f"{stem}.jpg") if name is None else Path(name)
     path = path.expanduser()
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or path.is_dir():
         raise UserError(f"--sheet needs the name of a .png or .jpg file, got {name}.")
     return path
-
-
-def _write_config(
-    starter: StarterConfig,
-    target: Path,
-    report: DataReport,
-    minutes: float | None,
-    device: torch.device,
-) -> None:
-    if starter.settings.tiles is not None:
-        starter = cut_tiles(starter, target)
-        report.notes.append(f"The images are large, so the config reads tiles: {starter.root}")
-    report.notes.append(starter.scoring)
-    if starter.skip_empty:
-        report.notes.append("Training leaves out the images without objects (filter_empty_gt).")
-    if minutes is not None:
-        seconds = time_run(starter.load(), device)
-        settings = replace(starter.settings, iterations=seconds.iterations(minutes))
-        starter = replace(starter, settings=settings)
-        report.notes.append(f"{seconds} So {minutes:g} minutes are {settings.iterations} steps.")
-    with atomic_write(target) as partial:
-        partial.write_text(starter.text(), encoding="utf-8")
-    report.config = target
 
 
 class _Checker:
@@ -236,8 +175,7 @@ class _Checker:
         self,
         root: Path,
         format: str | None,
-        recipe: Recipe | StockRecipe,
-        on_gpu: bool,
+        request: ConfigRequest,
         heading: bool | Sequence[str],
         front_side: int,
     ) -> StarterConfig | None:
@@ -261,7 +199,7 @@ class _Checker:
         facts = [one for anns in self.annotations() for one in anns.facts.values()]
         if heading:
             reader.problems += mark_headings(self.annotations(), heading, front_side)
-        starter = plan_starter(root, splits, reader, format, recipe, on_gpu)
+        starter = plan_starter(root, splits, reader, format, request.recipe, request.on_gpu)
         if not (starter.reading if starter else reader).bands and (note := unread_bands(facts)):
             reader.notes.append(note)
         if starter is not None:
@@ -269,7 +207,7 @@ class _Checker:
             with scope_of(cfg):
                 reader.annotations["train"][0].steps = pipeline_steps(cfg.train_pipeline)
                 # The recipe's own assigner gives every object positives.
-                if isinstance(recipe, StockRecipe):
+                if isinstance(request.recipe, StockRecipe):
                     self._check_anchors(build_without_downloads(cfg.model))
         return starter
 

@@ -16,8 +16,6 @@ from .annotations import SplitAnnotations, evenly_spaced
 _MAX_PIXELS = 10**7
 # An image is not shrunk below this side, unless its objects are too large.
 _LEAST_SIDE = 224
-# A smaller object is found far less often, so the scale rises by up to a quarter to spare it.
-_SMALL = 14
 # Fewer objects than this show no habit of their labellers.
 _ENOUGH = 20
 
@@ -27,7 +25,7 @@ class Budget:
     """What a model and a device can afford. Lengths are in the pixels of the network's input.
 
     Attributes:
-        typical: The least size that the median object is brought to.
+        typical: The size that the median object is brought to.
         largest: The size that all but the largest objects are kept below.
         crops: The least and the greatest side of a crop.
         batch_size: The crops in a step, if they are small.
@@ -92,10 +90,7 @@ def choose_train_settings(
     side = np.nanmedian(training.sizes.max(axis=1))
     least_crop, most_crop = budget.crops
     # Small objects are cheap to train on. The largest must still fit a crop and the network's view.
-    wanted = np.clip(
-        _SMALL / np.percentile(sizes, 5), *np.array([1, 1.25]) * budget.typical / typical
-    )
-    wanted = max(wanted, min(max(_LEAST_SIDE, least_crop) / side, 1))
+    wanted = max(budget.typical / typical, min(max(_LEAST_SIDE, least_crop) / side, 1))
     fits = min(budget.largest / np.percentile(sizes, 95), 0.7 * most_crop / length)
     scale = float(f"{min(wanted, max(fits, 16 / typical), 2):.2g}")
     if abs(scale - 1) < 0.06:  # Resampling would only blur.
