@@ -322,7 +322,7 @@ def test_the_tables_show_growth_and_a_faster_peer():
         (["--peer", "mmcv=absent/python"], "The peer mmcv did not start"),
         (["--device", "cuda:99"], "There is no cuda:99"),
         (["--import", "absent_module"], "Cannot import absent_module"),
-        (["--out", __file__], "Choose another --out"),
+        (["--out", __file__], "Name another with --out"),
     ],
 )
 def test_mistakes(flags, message, capsys):

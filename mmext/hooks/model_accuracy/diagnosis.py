@@ -183,7 +183,7 @@ def _best_detections(outcome: Outcome) -> Outcome:
     rows = np.argsort(-found.scores)[: 2 * len(truth.labels)]
     counted = ~truth.ignored
     return Outcome(
-        replace(found, **{name: values[rows] for name, values in vars(found).items()}),
+        found.select(rows),
         replace(truth, **{name: values[counted] for name, values in vars(truth).items()}),
         outcome.scale,
     )
