@@ -19,7 +19,7 @@ train_pipeline = [
         # The camera is tilted, so people stand upright.
         rotate_prob=0.3,
         quarter_turns=False,
-        object_prob=0.85,
+        object_prob=0.8,
         class_weights=(1.3, 1.0, 3.0, 2.6),
         # The labels give an object that the frame's edge cuts an upright box.
         upright_below=0.9,

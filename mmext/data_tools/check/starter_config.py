@@ -120,7 +120,7 @@ class StarterConfig:
             "scale_range": tuple(float(f"{by * settings.scale:.3g}") for by in (0.75, 1.25)),
             "rotate_prob": (0.3 if settings.has_top else 0.5) if settings.rotate else 0,
             "quarter_turns": not settings.has_top,
-            "object_prob": 0.85,
+            "object_prob": 0.8,
             "border_value": 114,
         }
         if settings.class_weights is not None:
