@@ -37,7 +37,10 @@ channels_last = True
 custom_hooks = []
 log_level = "WARNING"
 """
-RUNS = {"with": {"heading": [0, 1], "side": 1}, "without": {"heading": False, "side": None}}
+RUNS: dict[str, dict[str, object]] = {
+    "with": {"heading": [0, 1], "side": 1},
+    "without": {"heading": False, "side": None},
+}
 
 
 def score(root: Path, name: str, iterations: int, seed: int) -> dict[str, float]:

@@ -177,7 +177,7 @@ def time_table(args: argparse.Namespace, folder: Path) -> str:
     """Each kind of iteration counts as often as it comes in a long run at the defaults."""
     # Updates are looked at more often, so that a short run has some, and weighted as by default.
     three = [PROFILER, {**ALL[1], "update_interval": 14}, ALL[2]]
-    contestants = {"no hooks": [], "no hooks, again": [], "all three": three}
+    contestants: dict[str, Any] = {"no hooks": [], "no hooks, again": [], "all three": three}
     if args.every_iteration:
         contestants["profiler, every iteration"] = EVERY_ITERATION
     reports = race(args, folder, contestants)

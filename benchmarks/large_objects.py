@@ -20,7 +20,7 @@ import torch
 
 from mmext.apis import check_data, load_config, train
 from mmext.data_tools.check.run_length import time_run
-from mmext.datasets import generate_scenes
+from mmext.datasets import generate_scenes, read_image
 
 SIDE = 768
 # A scene's side before it is enlarged, and the scenes to train on. Objects are 28 to 80 px long.
@@ -31,7 +31,7 @@ def write_scenes(root: Path, side: int, count: int) -> None:
     for seed, (split, scenes) in enumerate([("train", count), ("val", count // 4)]):
         generate_scenes(root / split, scenes, seed=seed, size=side)
         for path in sorted((root / split / "images").iterdir()):
-            image = cv2.resize(cv2.imread(str(path)), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+            image = cv2.resize(read_image(path), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
             cv2.imwrite(str(path.with_suffix(".jpg")), image)
             path.unlink()
         for path in (root / split / "labelTxt").iterdir():
@@ -41,14 +41,16 @@ def write_scenes(root: Path, side: int, count: int) -> None:
 
 
 def write_as_released(release: Path, data: Path, config: Path) -> None:
-    command = [sys.executable, release / "tools/check_data.py", data, "--write-config", config]
+    command = [sys.executable, f"{release}/tools/check_data.py", str(data), "--write-config"]
     environment = {**os.environ, "PYTHONPATH": str(release)}
-    subprocess.run(command, check=True, cwd=config.parent, env=environment, capture_output=True)
+    subprocess.run(
+        [*command, config], check=True, cwd=config.parent, env=environment, capture_output=True
+    )
 
 
 def score(config: Path, minutes: float) -> str:
     steps = int(60 * minutes / time_run(load_config(config), torch.device("cpu")).step)
-    options = {"train_cfg.max_iters": steps, "train_cfg.val_interval": steps}
+    options: dict[str, object] = {"train_cfg.max_iters": steps, "train_cfg.val_interval": steps}
     options |= {"val_evaluator.iou_thrs": [0.5, 0.75], "custom_hooks": []}
     start = time.process_time()
     runner = train(config, work_dir=config.with_suffix(""), cfg_options=options, device="cpu")
