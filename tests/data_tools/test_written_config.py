@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from mmext.datasets import LabelledImage, Labels
 from mmext.engine.config import scope_of
 from mmext.structures import boxes_to_corners
 from mmext.utils import UserError
-from tests.data_tools.own_data import write_folder
+from tests.data_tools.own_data import write_folder, write_image
 from tests.data_tools.test_check_data import annotations_of, built
 from tests.support.forked import forked
 
@@ -114,6 +115,24 @@ def test_nms_spares_neighbours_of_one_class_that_overlap():
     ]
 
 
+@pytest.mark.parametrize(("objects", "limit"), [(1, 300), (700, 1400), (3000, 3800)])
+def test_a_crowded_image_may_get_all_its_detections(objects, limit):
+    cars = [(0, 9.0 + 10 * (n % 60), 9 + 10 * (n // 60), 8, 4, 0) for n in range(objects)]
+    assert chosen_for(cars).detections == limit
+
+
+@pytest.mark.parametrize(("bare", "trained"), [(1, 3), (3, 2)])
+def test_yolos_images_without_a_file_are_background_unless_most_are(folder, bare, trained):
+    for path in folder.glob("*.xml"):
+        path.with_suffix(".txt").write_text("0 0.2 0.2 0.6 0.2 0.6 0.4 0.2 0.4\n")
+        path.unlink()
+    (folder / "classes.txt").write_text("car\n")
+    for index in range(bare):
+        shutil.copy(folder / "00.png", folder / f"bare{index}.png")
+    cfg = load_config(check_data(folder, write_config="mine.py").config)
+    assert len(built(cfg, "train")) == trained
+
+
 def test_rare_classes_are_repeated(folder):
     write_folder(Path("d/more"), 6, ["car"])
     for path in Path("d/more").iterdir():
@@ -128,6 +147,21 @@ def test_each_size_trains(folder, size, depth):
     config = check_data(folder, write_config="mine.py", size=size).config
     assert f"resnet{depth}." in load_config(config).model.backbone.init_cfg.checkpoint
     assert take_a_step(config) == "mmext RotatedBoxes"
+
+
+@pytest.mark.parametrize(
+    ("size", "box"),
+    [
+        ((12, 10), (6, 5, 3, 2, 20)),
+        ((900, 40), (450, 20, 880, 1, 1)),
+        ((700, 500), (350, 250, 700, 500, 0)),
+    ],
+    ids=["tiny", "thin", "whole"],
+)
+def test_one_odd_object_trains(tmp_path, size, box):
+    write_image(tmp_path / "d" / "a.png", [("car", *box)], size)
+    files = dict(write_config=tmp_path / "mine.py", sheet=tmp_path / "sheet.jpg")
+    assert take_a_step(check_data(tmp_path / "d", **files).config) == "mmext RotatedBoxes"
 
 
 def test_a_gpu_gets_its_own_recipe(folder, monkeypatch):
@@ -156,6 +190,26 @@ def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
     assert schedule.max_iters == schedule.val_interval == 100
     with pytest.raises(UserError, match=r"--minutes 1 is too short.* Give over 2\.1"):
         run_length.RunTime(8.4, 40, "cpu").iterations(1)
+
+
+def test_minutes_count_the_hooks_sample_of_slow_images():
+    assert run_length._with_hooks(0.2, 0.05, 100) == pytest.approx(0.21)
+    assert run_length._with_hooks(0.2, 2.5, 100) == pytest.approx(0.28)
+    assert run_length._with_hooks(0.2, 2.5, 2) == pytest.approx(0.22)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ("bbox_head=dict(heading=[2])", "Give --heading in place of --base"),
+        ("backbone=dict(in_channels=5)", "takes 5 bands, and the folder is read with three"),
+    ],
+)
+def test_a_base_that_could_not_train_on_the_folder_is_refused(folder, part, message):
+    Path("b.py").write_text(f"_base_ = 'mmext::obbnet/obbnet_tiny_scenes.py'\nmodel = dict({part})")
+    with pytest.raises(UserError, match=message):
+        check_data(folder, write_config="mine.py", base="b.py")
+    assert not Path("mine.py").exists()
 
 
 @pytest.mark.parametrize(

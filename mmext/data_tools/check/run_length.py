@@ -20,6 +20,7 @@ from mmext.engine.amp import adapt_amp_to_cpu
 from mmext.engine.checkpoint.class_rows import build_without_downloads
 from mmext.engine.config import scope_of
 from mmext.engine.eval_context import random_state_kept
+from mmext.hooks import ModelAccuracyHook
 from mmext.models.layout import feed_channels_last
 from mmext.utils import UserError
 
@@ -92,7 +93,14 @@ def time_run(cfg: Config, device: torch.device) -> RunTime:
                 lambda: model.val_step(pseudo_collate([next(items)])), _SCORING_SECONDS
             )
     place = f"{torch.get_num_threads()} thread(s)" if device.type == "cpu" else str(device)
-    return RunTime(_OVERHEAD * step, _FIXED_SECONDS + building + image * len(scored), place)
+    rest = _FIXED_SECONDS + building + image * len(scored)
+    return RunTime(_with_hooks(step, image, len(scored)), rest, place)
+
+
+def _with_hooks(step: float, image: float, images: int) -> float:
+    """A step's seconds in a run. Where an image is slow to score, the hook's sample counts most."""
+    hook = ModelAccuracyHook()
+    return max(_OVERHEAD * step, step + image * min(images, hook.images) / hook.interval)
 
 
 def _mean_seconds(call: Callable[[], Any], seconds: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmext.datasets import Split, read_split
+from mmext.datasets import Split, SplitLabels, read_split
 from mmext.datasets.io.stretch import ReadOptions
 from mmext.datasets.io.tile_stretch import read_tile_stretch
 from mmext.engine.config import load_config
@@ -182,12 +182,21 @@ def plan_starter(
         ),
         reading=replace(reading, bands=reader.bands or reading.bands),
         scoring=scoring,
-        skip_empty=bool(reader.labels["train"].images_without_labels),
+        skip_empty=_has_unlabelled(reader.labels["train"]),
         recipe=recipe,
         on_gpu=on_gpu,
         heading_labels=training.heading_labels,
         front_side=training.front_side,
     )
+
+
+def _has_unlabelled(found: SplitLabels) -> bool:
+    """Whether training would take for background some images that may only wait for labels.
+
+    The reader warns of just those, and not where a missing file is the format's way to say empty.
+    """
+    doubted = any(problem.kind == "no-label" for problem in found.problems)
+    return doubted and any(image.label_file is None for image in found.images)
 
 
 def _hold_out(split: Split, reader: DataReader, format: str | None) -> tuple[Split, Split, str]:

@@ -7,6 +7,7 @@ from typing import Any
 from mmext.engine.bands import multiband_model
 from mmext.engine.config import dicts_in, load_config
 from mmext.engine.config_checks import require_scope_package
+from mmext.engine.heading import heading_head
 from mmext.utils import UserError
 from mmext.utils.config_files import require_config_file
 from mmext.utils.files import PathLike
@@ -49,6 +50,11 @@ class StockRecipe:
             )
         if labels.get("with_mask") or labels.get("with_seg") or "Panoptic" in str(labels["type"]):
             raise UserError(f"{name} trains on masks. Give --base a detector of boxes alone.")
+        if heading_head(cfg):
+            raise UserError(
+                f"{name} predicts a heading, for classes of its own. Give --heading in place of "
+                "--base."
+            )
         own = "Rotated" in str(labels["type"])
         self.box_type = labels.get("box_type", "mmext_rbox" if own else "hbox")
         self.label_steps = [one for one in steps if str(one["type"]).endswith("ConvertBoxType")]
@@ -64,8 +70,14 @@ class StockRecipe:
             model["data_preprocessor"] = {}
         if inherited.get("batch_augments"):
             model["data_preprocessor"]["batch_augments"] = None
+        backbone = self._cfg.model.get("backbone") or {}
+        if channels == 3 and backbone.get("in_channels", 3) != 3:
+            raise UserError(
+                f"{self.base} takes {backbone['in_channels']} bands, and the folder is read with "
+                "three. Give as many --bands, or another --base."
+            )
         if channels > 3:
-            if (self._cfg.model.get("backbone") or {}).get("type") != "mmext.ResNet":
+            if backbone.get("type") != "mmext.ResNet":
                 raise UserError(
                     f"Only mmext.ResNet widens its pretrained weights for {channels} bands, and "
                     f"{self.base} has another backbone. Give three --bands, or leave out --base."

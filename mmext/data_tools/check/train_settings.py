@@ -109,6 +109,9 @@ def choose_train_settings(
     large = extents.prod(axis=1) * max(scale, 1) ** 2 > _MAX_PIXELS
     tiled = (large & (extents.max(axis=1) > 1.5 * tile)).any()
     most_objects = max(np.bincount(anns.image_index).max(initial=0) for anns in splits)
+    hundreds = int(np.clip(math.ceil(most_objects / 50), 3, 20))
+    if not tiled:  # An image is then scored whole, and all of its objects must fit.
+        hundreds = max(hundreds, math.ceil(1.25 * most_objects / 100))
 
     upright, cut = np.abs(np.sin(2 * boxes[:, 4])) <= 0.02, _at_an_edge(training)
     return TrainSettings(
@@ -127,7 +130,7 @@ def choose_train_settings(
             32 if length * scale > 128 else 16,
         ),
         nms=_nms_threshold(training),
-        detections=100 * int(np.clip(math.ceil(most_objects / 50), 3, 20)),
+        detections=100 * hundreds,
         tiles=(tile, overlap) if tiled else None,
     )
 
