@@ -12,6 +12,7 @@ from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
 from mmext.engine.dist import first_message, unwrapped
+from mmext.models.heads.strides import has_warned_of_strides
 
 from ..base.journal import Event
 from . import diagnosis
@@ -147,6 +148,10 @@ class ModelChecks:
             return record, []
         message = f"{self._symptom(kind, result)} {spoilt or self._cause(kind, outcomes, result)}"
         return record, [Event(kind, message, {"mAP": record["metrics"]["mAP"]})]
+
+    def is_in_log(self, finding: Event) -> bool:
+        """Whether the model has warned of this by itself, as mmext's do of wrong strides."""
+        return finding.kind == "wrong_strides" and has_warned_of_strides(self._model)
 
     @property
     def _iteration(self) -> int:

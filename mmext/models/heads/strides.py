@@ -9,14 +9,21 @@ from torch import Tensor, nn
 
 from ..tracing import is_traced
 
+_FINDING = "_wrong_strides"
+
 
 def warn_of_wrong_strides(model: nn.Module, images: Tensor, maps: Sequence[Tensor]) -> None:
     """Log what :func:`find_wrong_strides` finds, at a model's first training step."""
-    if not model.training or vars(model).get("_strides_checked") or is_traced():
+    if not model.training or _FINDING in vars(model) or is_traced():
         return
-    vars(model)["_strides_checked"] = True
-    if message := find_wrong_strides(model, images, maps):
+    message = vars(model)[_FINDING] = find_wrong_strides(model, images, maps)
+    if message:
         print_log(message, "current", logging.WARNING)
+
+
+def has_warned_of_strides(model: nn.Module) -> bool:
+    """Whether :func:`warn_of_wrong_strides` has logged a finding for this model."""
+    return bool(vars(model).get(_FINDING))
 
 
 def find_wrong_strides(model: nn.Module, images: Tensor, maps: Sequence[Tensor]) -> str | None:

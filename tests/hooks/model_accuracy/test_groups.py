@@ -109,3 +109,4 @@ def test_wrong_strides_are_named_with_the_right_ones(tmp_path, root, monkeypatch
     assert event["kind"] == "wrong_strides"
     assert f"bbox_head_init has strides {wrong}" in event["message"]
     assert f"which are strides {right}" in event["message"]
+    assert next(tmp_path.glob("*/*.log")).read_text().count("which are strides") == 1
