@@ -14,6 +14,7 @@ _IN_WORKER = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _LOST_PEER = re.compile(r"gloo.*Connection (closed|reset) by peer", re.DOTALL)
+_WRONG_CHANNELS = re.compile(r"channels|running_mean should contain|must match the size of tensor")
 _UNKNOWN_TYPE = re.compile(r"([\w.]+) is not in the (\S+) registry")
 
 
@@ -28,6 +29,11 @@ def user_message(error: BaseException) -> str | None:
         return full_disk_message(full)
     if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return "Another process of this run has ended. Its message, or the launcher's, says why."
+    if isinstance(error, RuntimeError) and _WRONG_CHANNELS.search(text) and _counts_filters(error):
+        return (
+            f"{text.rstrip('.')}. As a conv_cfg, ORConv2d gives a channel for each rotation of "
+            "each filter, and so more than it is asked for. Add count_channels=True to it."
+        )
     if isinstance(error, ImportError):
         return _install_advice(error)
     if isinstance(error, KeyError) and (unknown := _UNKNOWN_TYPE.search(text)):
@@ -60,6 +66,17 @@ def _raised_by_a_builder(error: BaseException) -> bool:
     # The runner makes its loaders and its untyped loops, and seeds itself, with no registry.
     in_runner = module == "mmengine.runner.runner" and function.startswith(("build_", "__init__"))
     return in_runner or module == "mmengine.registry.build_functions"
+
+
+def _counts_filters(error: BaseException) -> bool:
+    """Whether it arose in a model with an ``ORConv2d`` as ``conv_cfg`` that counts filters."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    model = next((one for one in owners if hasattr(type(one), "named_modules")), None)
+    parts = () if model is None else model.modules()
+    return any(
+        "ORConv2d" in str(settings.get("type")) and not settings.get("count_channels")
+        for settings in (getattr(part, "conv_cfg", None) or {} for part in parts)
+    )
 
 
 def _in_serializing(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from mmcv.cnn import ConvModule
 from torch import nn
 
+from mmext.engine.errors import user_message
 from mmext.models import ORConv2d, RotationInvariantPooling
 from mmext.utils import conv_padding
 
@@ -32,6 +33,19 @@ def test_takes_the_padding_names(padding, stride):
     rows, columns = (conv_padding(x.size(2 + i), 3, padding, conv.stride[i], 2) for i in (0, 1))
     expected = F.conv2d(F.pad(x, columns + rows), conv.rotate_arf(), conv.bias, stride, 0, 2)
     torch.testing.assert_close(conv(x), expected)
+
+
+@pytest.mark.parametrize("norm_cfg", [None, dict(type="BN"), dict(type="GN", num_groups=2)])
+def test_a_conv_cfg_that_must_count_channels_is_told_so(norm_cfg):
+    def message(channels, **options):
+        kinds = dict(conv_cfg=dict(type="mmext.ORConv2d", **options), norm_cfg=norm_cfg)
+        blocks = torch.nn.Sequential(*(ConvModule(8, 8, 1, **kinds) for _ in range(2)))
+        with pytest.raises(RuntimeError) as caught:
+            blocks(torch.rand(2, channels, 4, 4))
+        return user_message(caught.value)
+
+    assert "Add count_channels=True" in message(8)
+    assert message(5, count_channels=True) is None
 
 
 def test_builds_as_conv_cfg():

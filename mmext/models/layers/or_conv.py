@@ -135,7 +135,7 @@ class ORConv2d(PaddedConv2d):
 
 
 def counting_channels(conv_cfg: dict | None) -> dict | None:
-    """Give a ``conv_cfg`` whose layers have the channels that they are asked for."""
+    """Give a ``conv_cfg`` whose layers have the channels that they are asked for, by default."""
     if conv_cfg is not None and conv_cfg.get("type") in (ORConv2d, "ORConv2d", "mmext.ORConv2d"):
-        return {**conv_cfg, "count_channels": True}
+        return {"count_channels": True, **conv_cfg}
     return conv_cfg
