@@ -77,6 +77,13 @@ def test_another_assigner_that_reads_predictions_serves():
     assert all(0 < loss < math.inf for loss in losses.values())
 
 
+def test_a_loss_of_another_package_serves_as_in_s2anet():
+    head, (logits, codes) = head_of(loss_bbox=dict(type="mmdet.SmoothL1Loss")), outputs()
+    assert head.loss_by_feat(logits, codes, [objects(*BOXES)], [META])["loss_bbox"] > 0
+    empty = head.loss_by_feat(logits, codes, [objects()], [META])["loss_bbox"]
+    assert (empty, empty.requires_grad) == (0, True)
+
+
 def test_ignored_regions_and_padding_are_not_background():
     logits, codes = outputs(2)
     regions = [objects([8.0, 8, 16, 16, 0]), None]
@@ -112,6 +119,7 @@ def test_the_neck_takes_odd_sizes_and_its_coarsest_level_reaches_the_finest():
         (lambda: TopDownNeck([4, 6], 8)([torch.zeros(1, 4, 2, 2)]), r"backbone gives \[4\]"),
         (lambda: TopDownNeck([4, 6], 8, num_outs=3), "num_outs must be .* from 1 to 2"),
         (lambda: head_of()([torch.zeros(1, 8, 2, 2)]), "2 strides but got 1"),
+        (lambda: head_of(loss_bbox=dict(type="mmdet.GIoULoss")), "cannot compare .* rotated boxes"),
         (lambda: head_of(angle_version="le45"), "angle_version must be"),
         (lambda: head_of(test_cfg=dict(score=0.1)), "score"),
         (lambda: OBBHead(3, 8, strides=[4]).loss_by_feat([], [], [], []), "model.train_cfg"),

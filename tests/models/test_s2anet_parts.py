@@ -15,6 +15,7 @@ from mmext.models.heads import strides
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from tests.device.processes import in_own_process
+from tests.models import test_obbnet as obb
 from tests.models import test_s2a_head as by_hand
 from tests.models.test_s2anet import BOXES, CONFIGS, batch, build, small_config
 
@@ -152,12 +153,16 @@ def with_mmrotate():
     upright = dict(iou_calculator=dict(type="mmrotate.FakeRBboxOverlaps2D"))
     make_heads(ASSIGNERS["max_iou"] | upright)
     learnt = {name: learn(make_heads(**options)) for name, options in cases.items()}
-    return learnt, [refusal(loss_bbox=loss) for loss in THEIR_BOX_LOSSES.values()]
+    head = obb.head_of(ATSS, loss_bbox=THEIR_BOX_LOSSES["gwd"])
+    losses = head.loss_by_feat(*obb.outputs(), [obb.objects(*obb.BOXES)], [obb.META])
+    refusals = [refusal(loss_bbox=loss) for loss in THEIR_BOX_LOSSES.values()]
+    return learnt, refusals, [loss.item() for loss in losses.values()]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mmrotate"), reason="MMRotate is not installed")
 def test_mmrotates_parts():
-    learnt, refusals = in_own_process(with_mmrotate)
+    learnt, refusals, of_obb_head = in_own_process(with_mmrotate)
+    assert all(0 < loss < math.inf for loss in of_obb_head)
     for results in learnt.values():
         assert_learnt(results)
     assert all("Set reg_decoded_bbox=True" in message for message in refusals), refusals

@@ -19,9 +19,11 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, check_keys
 
 from ..constants import constant
+from ..losses.base import RotatedBoxLoss
 from ..task_modules import RotatedAnchorGenerator
 from .anchors import AnchorCache, check_levels, flatten_levels, unpadded_anchors
 from .assignment import Candidates, find_interface, object_rows
+from .box_loss import check_box_loss
 from .ground_truth import checked_ground_truth
 from .heading_code import HEADING_SIZE, face_front, side_logits
 from .obb_code import CODE_SIZE, TURN, decode, encode_turn
@@ -60,6 +62,8 @@ class OBBHead(BaseDenseHead):
         init_cfg: MMEngine's initialisation config.
     """
 
+    reg_decoded_bbox = True
+
     def __init__(
         self,
         num_classes: int,
@@ -88,6 +92,8 @@ class OBBHead(BaseDenseHead):
         self.heading_weight = check.number("heading_weight", heading_weight)
         self.code_size = CODE_SIZE + (HEADING_SIZE if self.heading_labels else 0)
         self.loss_bbox = MMDET_MODELS.build(loss_bbox)
+        if not isinstance(self.loss_bbox, RotatedBoxLoss):
+            check_box_loss(self, weighted=True)
         self.train_cfg, self.test_cfg = train_cfg, test_cfg
         self.prior_generator = RotatedAnchorGenerator(strides, center_offset=0.5)
         if train_cfg is not None:
@@ -196,20 +202,27 @@ class OBBHead(BaseDenseHead):
             losses = {"loss_cls": (focal * counted).sum() * (self.cls_weight / total)}
 
             anchors = anchors.expand(len(codes), -1, -1)
-            if codes.is_cpu:  # Finding the positives would wait for a GPU, but spares a CPU work.
+            masks = isinstance(self.loss_bbox, RotatedBoxLoss)
+            # Finding the positives waits for a GPU. But it spares a CPU work, and another kind of
+            # loss takes only rows of pairs, with a weight for each number.
+            if codes.is_cpu or not masks:
                 found = rows.nonzero(as_tuple=True)
                 anchors, codes, rows, quality = (x[found] for x in (anchors, codes, rows, quality))
                 labels = labels[found]
             wanted = boxes[rows]
             turned = decode(anchors, codes, wanted[..., 4])
-            losses["loss_bbox"] = self.loss_bbox(turned, wanted, quality, avg_factor=total)
+            weights = quality if masks else quality[:, None].expand_as(turned)
+            losses["loss_bbox"] = (
+                self.loss_bbox(turned, wanted, weights, avg_factor=total)
+                if masks or len(turned)
+                else turned.sum()
+            )
             errors = (codes[..., TURN] - encode_turn(boxes)[rows]).abs().sum(dim=-1)
             losses["loss_angle"] = (errors * quality).sum() * (self.angle_weight / total)
             if self.heading_labels:
                 # An object's front is the first side of its box.
-                errors = -side_logits(codes[..., CODE_SIZE:], wanted[..., 4]).log_softmax(-1)[
-                    ..., 0
-                ]
+                sides = side_logits(codes[..., CODE_SIZE:], wanted[..., 4])
+                errors = -sides.log_softmax(-1)[..., 0]
                 weights = quality * self._headed(labels)
                 losses["loss_heading"] = (errors * weights).sum() * (self.heading_weight / total)
         return losses
