@@ -275,7 +275,8 @@ def test_or_conv_can_count_channels_as_any_conv_cfg_must():
 
 def test_or_conv_serves_as_the_conv_cfg_of_s2anets_neck():
     config = small_config()
-    config.neck.update(conv_cfg=dict(type="mmext.ORConv2d"), norm_cfg=dict(type="BN"))
+    conv_cfg = dict(type="mmext.ORConv2d", count_channels=True)
+    config.neck.update(conv_cfg=conv_cfg, norm_cfg=dict(type="BN"))
     model = build(config)
     sum(model(**batch(model, ((64, 64), BOXES)), mode="loss").values()).backward()
     assert model.neck.fpn_convs[0].conv.weight.grad.any(dim=1).all()

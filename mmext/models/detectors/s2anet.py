@@ -9,7 +9,7 @@ from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS as MMDET_MODELS
 from mmdet.structures import DetDataSample
 from mmengine.model import ModuleList
-from torch import Tensor, nn
+from torch import Tensor
 
 from mmext.registry import MODELS
 from mmext.utils import UserError
@@ -20,7 +20,6 @@ from ..heads.strides import warn_of_wrong_strides
 from ..host_copies import keep_host_labels
 from ..layers.cpu.conv3x3 import speed_up_all
 from ..layers.cpu.winograd import is_fast_on_this_cpu
-from ..layers.or_conv import counting_channels
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
@@ -81,7 +80,7 @@ class S2ANet(BaseDetector):
         )
 
         self.backbone = MMDET_MODELS.build(backbone)
-        self.neck = None if neck is None else _build_neck(neck)
+        self.neck = None if neck is None else MMDET_MODELS.build(neck)
         self.bbox_head_init = MMDET_MODELS.build(
             {**bbox_head_init, "train_cfg": training.get("init")}
         )
@@ -256,15 +255,6 @@ class S2ANet(BaseDetector):
                     f"{head.feat_refine_module.strides}, which differs from "
                     "bbox_head_init.anchor_generator.strides. Set the same strides in both."
                 )
-
-
-def _build_neck(config: dict) -> nn.Module:
-    kind = config["type"]
-    kind = MMDET_MODELS.get(kind) if isinstance(kind, str) else kind
-    # A neck from elsewhere may ask an ORConv2d for filters, and not for channels.
-    if config.get("conv_cfg") and getattr(kind, "__module__", "").startswith("mmdet."):
-        config = {**config, "conv_cfg": counting_channels(config["conv_cfg"])}
-    return MMDET_MODELS.build(config)
 
 
 def _per_stage(value: Any, stages: int, name: str) -> list[Any]:
