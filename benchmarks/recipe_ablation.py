@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/recipe_ablation.py DATA/hit-uav WORK [VARIANT ...]
 
-Each variant is the config that check-data writes, with one thing changed. Those whose steps cost
+Each variant is the config that check-data writes, with a change. Those whose steps cost
 more or less get as many as take the recipe's time.
 """
 
@@ -19,6 +19,12 @@ HELD_OUT = ("0_60_", "0_80_", "1_90_", "1_110_")
 CLASSES = ("car", "bicycle", "person")
 STEPS = 1000
 CROP = "train_dataloader.dataset.dataset.pipeline.2"
+# What check-data chooses with the held-out flights counted in.
+WHOLE_SPLIT = {
+    f"{CROP}.scale_range": (0.667, 1.11),
+    f"{CROP}.class_weights": (1.3, 1.0, 3.0, 2.6),
+    "val_dataloader.dataset.pipeline.1.scale_factor": 0.89,
+}
 
 
 def s2anet(rotations: int = 8, align: bool = True) -> dict[str, Any]:
@@ -56,6 +62,11 @@ STRIDE_8 = {
     "model.bbox_head.strides": [8, 16],
     "model.train_cfg.assigner.min_size": 20,
 }
+FULL_SCALE = {
+    f"{CROP}.scale_range": (0.75, 1.25),
+    f"{CROP}.object_prob": 0.85,
+    "val_dataloader.dataset.pipeline.1.scale_factor": 1.0,
+}
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
     "recipe": (STEPS, {}),
     "max-iou": (STEPS, {"model.train_cfg.assigner": MAX_IOU}),
@@ -69,13 +80,19 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
             }
         },
     ),
-    "stride-8": (1200, STRIDE_8),
-    "no-stride-16": (STEPS, {"model.neck.num_outs": 2, "model.bbox_head.strides": [4, 8]}),
-    "turns": (STEPS, {f"{CROP}.rotate_prob": 0.5, f"{CROP}.quarter_turns": True}),
-    "even-classes": (
+    "stride-8": (1250, STRIDE_8),
+    "no-upright": (STEPS, {f"{CROP}.upright_below": 0, f"{CROP}.min_visible": 0.6}),
+    "more-background": (STEPS, {f"{CROP}.object_prob": 0.65}),
+    "full-scale": (STEPS, FULL_SCALE),
+    "no-class-weights": (
         STEPS,
-        {f"{CROP}.class_weights": None, "train_dataloader.dataset.oversample_thr": 0.0},
+        FULL_SCALE | {f"{CROP}.class_weights": None, f"{CROP}.object_prob": 0.7},
     ),
+    "no-stride-16": (
+        STEPS,
+        FULL_SCALE | {"model.neck.num_outs": 2, "model.bbox_head.strides": [4, 8]},
+    ),
+    "double-lr": (STEPS, FULL_SCALE | {"optim_wrapper.optimizer.lr": 4e-3}),
     "s2anet": (520, s2anet()),
     "s2anet-no-orconv": (520, s2anet(rotations=1)),
     "s2anet-no-align": (520, s2anet(align=False)),
@@ -100,7 +117,7 @@ def run(config: Path, name: str) -> str:
     # The average reaches back a tenth of the run, as the recipe's does in half an hour.
     average = {"type": "EMAHook", "momentum": 40 / steps, "interval": 4, "update_buffers": True}
     options = options | {"train_cfg.max_iters": steps, "train_cfg.val_interval": steps}
-    options |= {"custom_hooks": [average]}
+    options = {"custom_hooks": [average], **WHOLE_SPLIT, **options}
     start = time.process_time()
     runner = train(config, work_dir=config.with_name(name), cfg_options=options, device="cpu")
     spent = (time.process_time() - start) / 60
