@@ -92,6 +92,7 @@ nav:
       - reference/mmcv.md
       - reference/patches.md
       - reference/parity.md
+      - reference/recipe.md
       - reference/benchmarks.md
       - reference/public.md
       - reference/code_map.md
