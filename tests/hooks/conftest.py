@@ -9,7 +9,7 @@ from mmext.hooks.base import reporting_hook
 def _no_page(request, monkeypatch):
     """Drawing takes longer than most of these runs. A test asks for it with the `page` fixture."""
     if "page" not in request.fixturenames:
-        monkeypatch.setattr(reporting_hook, "_draw", lambda runner: None)
+        monkeypatch.setattr(reporting_hook, "_draw", lambda *args: None)
 
 
 @pytest.fixture
