@@ -1,0 +1,222 @@
+"""Running one call of a model twice, to see whether a change to it is more than rounding.
+
+A detector takes discrete decisions: which proposals are best, which anchors are positive, which are
+sampled. The last bit of a score can tip one, and all that follows then differs. So the second run
+is compared stage by stage, and each stage goes on from the first run's values. A stage is a module
+that the model's own code calls, such as the backbone, the neck or a head.
+"""
+
+import copy
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from mmengine.structures import BaseDataElement
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from mmext.compat.torch_versions import force_eager
+from mmext.ops.runtime.observers import unobserved
+
+from ..eval_context import random_state_kept
+
+# Shares of the norm of a tensor. Rounding also tips a few ReLUs, which shows in gradients alone.
+VALUE_TOLERANCE = 1e-3
+GRADIENT_TOLERANCE = 5e-2
+# A gradient that is 0 but for rounding, as of a bias before a norm, is held to this share of all.
+_GRADIENT_FLOOR = 1e-3
+
+
+class Difference(Exception):
+    """A run's results are not those of the untouched model."""
+
+
+@dataclass
+class Outcome:
+    """What one run gave: each stage's outputs call by call, the results, and the gradients."""
+
+    stages: dict[str, list[list[Any]]] = field(default_factory=lambda: defaultdict(list))
+    results: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+
+
+def record(model: nn.Module, method: str, args: Any, kwargs: Any) -> Outcome:
+    """Call a method of the untouched model, and leave no trace of that."""
+    outcome = Outcome()
+
+    def keep(name: str, module: nn.Module, values: list[Any]) -> list[Any]:
+        kept = [value.detach().clone() if _is_map(value) else None for value in values]
+        outcome.stages[name].append(kept)
+        return values
+
+    outcome.results, outcome.gradients = _run(model, method, args, kwargs, keep)
+    return outcome
+
+
+def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Outcome) -> None:
+    """Call the method again, and raise :class:`Difference` unless it gives what was recorded."""
+    calls = {name: deque(outputs) for name, outputs in expected.stages.items()}
+
+    def follow(name: str, module: nn.Module, values: list[Any]) -> list[Any]:
+        earlier = calls[name].popleft() if calls.get(name) else []
+        if len(earlier) != len(values):
+            return values
+        for index, (theirs, ours) in enumerate(zip(earlier, values, strict=True)):
+            if _is_map(theirs) and _is_map(ours) and theirs.shape == ours.shape:
+                # A single layer may have taken over the next one's work.
+                if not module._modules and not _gap(theirs, ours) <= VALUE_TOLERANCE:
+                    continue
+                _require_close({f"the output of {name}": theirs}, {f"the output of {name}": ours})
+                values[index] = _Substitute.apply(ours, theirs)
+        return values
+
+    results, gradients = _run(model, method, args, kwargs, follow)
+    _require_close(expected.results, results)
+    norms = [_norm(gradient) for gradient in expected.gradients.values()]
+    floor = _GRADIENT_FLOOR * max(norms, default=0.0)
+    _require_close(expected.gradients, gradients, GRADIENT_TOLERANCE, floor)
+
+
+def _run(
+    model: nn.Module, method: str, args: Any, kwargs: Any, on_stage: Callable[..., list[Any]]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    args, kwargs = _copied((args, kwargs))
+    with ExitStack() as stack:
+        for context in (random_state_kept(), force_eager(), unobserved(), _scratch_state(model)):
+            stack.enter_context(context)
+        # In bfloat16, rounding would hide a real difference.
+        for device in {weight.device.type for weight in model.parameters()}:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        with _watching_stages(model, on_stage):
+            results = dict(_tensors(getattr(model, method)(*args, **kwargs), "result"))
+        if model.training and (ends := [end for end in results.values() if end.requires_grad]):
+            torch.autograd.backward(ends, [_direction(end) for end in ends])
+        gradients = {
+            f"the gradient of {name}": weight.grad
+            for name, weight in model.named_parameters()
+            if weight.grad is not None
+        }
+    return {name: result.detach() for name, result in results.items()}, gradients
+
+
+def _copied(arguments: Any) -> Any:
+    """Copy a call's arguments, since a model writes into its samples."""
+    values, structure = tree_flatten(arguments)
+    copies = [v.detach().clone() if isinstance(v, Tensor) else copy.deepcopy(v) for v in values]
+    return tree_unflatten(copies, structure)
+
+
+def _direction(end: Tensor) -> Tensor:
+    """The weights of a result's elements. With equal ones, a norm layer would pass back nothing."""
+    weights = torch.rand(end.shape, generator=torch.Generator().manual_seed(0))
+    return (weights + 0.5).to(end)
+
+
+@contextmanager
+def _scratch_state(model: nn.Module) -> Iterator[None]:
+    """Give the model stand-ins for its parameters and buffers, and put its attributes back after.
+
+    No gradient reaches the real parameters, so DDP and an accumulating optimiser notice nothing.
+    """
+    twins: dict[Tensor | None, Tensor | None] = {None: None}
+    twins |= {p: nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    twins |= {buffer: buffer.clone() for buffer in model.buffers()}
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        for state, _ in states:
+            for kind in ("_parameters", "_buffers"):
+                state[kind] = {name: twins[tensor] for name, tensor in state[kind].items()}
+        yield
+    finally:
+        for state, earlier in states:
+            state.clear()
+            state.update(earlier)
+
+
+@contextmanager
+def _watching_stages(model: nn.Module, on_stage: Callable[..., list[Any]]) -> Iterator[None]:
+    """Pass each stage's outputs through ``on_stage``. Hooks would stop layers from being fused."""
+    inside = False
+
+    def call(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        nonlocal inside
+        if inside:
+            return module._call_impl(*args, **kwargs)
+        inside = True
+        try:
+            values, structure = tree_flatten(module._call_impl(*args, **kwargs))
+        finally:
+            inside = False
+        return tree_unflatten(on_stage(name, module, values), structure)
+
+    # This is where Module.compile() puts its own call. _scratch_state takes it away again.
+    for name, module in list(model.named_modules())[1:]:
+        module._compiled_call_impl = functools.partial(call, name, module)
+    try:
+        yield
+    finally:
+        inside = True  # With activation checkpoints, the backward pass calls modules too.
+
+
+class _Substitute(torch.autograd.Function):
+    """Gives the second tensor's values in the first one's layout, and the first its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, ours: Tensor, theirs: Tensor) -> Tensor:
+        return torch.empty_like(ours).copy_(theirs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _is_map(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1
+
+
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Name the tensors in losses, samples or boxes."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | BaseDataElement):
+        for key, item in value.items():
+            yield from _tensors(item, f"{name}.{key}".removeprefix("result."))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _tensors(item, f"{name}[{index}]")
+    elif isinstance(getattr(value, "tensor", None), Tensor):
+        yield name, value.tensor
+
+
+def _require_close(
+    expected: Mapping[str, Tensor],
+    found: Mapping[str, Tensor],
+    tolerance: float = VALUE_TOLERANCE,
+    floor: float = 1e-6,
+) -> None:
+    for name in sorted(expected.keys() ^ found.keys()):
+        raise Difference(f"{name} is {'missing' if name in expected else 'new'}")
+    for name, theirs in expected.items():
+        ours = found[name]
+        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+            raise Difference(f"{name} has another shape or type")
+        rounding = 8 * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+        if not (gap := _gap(theirs, ours, floor)) <= max(tolerance, rounding):
+            raise Difference(f"{name} differs by {gap:.2g} of its size")
+
+
+@torch.no_grad()
+def _gap(theirs: Tensor, ours: Tensor, floor: float = 0.0) -> float:
+    """The norm of the difference as a share of the first tensor's. Equal NaNs do not differ."""
+    theirs, ours = theirs.to_dense().float(), ours.to_dense().float()
+    same = (theirs == ours) | (theirs.isnan() & ours.isnan())
+    difference = torch.where(same, 0, theirs - ours).norm().item()
+    return difference / max(_norm(theirs), floor, 1e-30)
+
+
+def _norm(tensor: Tensor) -> float:
+    return tensor.to_dense().float().nan_to_num(0, 0, 0).norm().item()
