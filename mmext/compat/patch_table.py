@@ -25,6 +25,7 @@ class Scope(Enum):
     RUN = "A command, or a call of its function", "Its end"
     SAFE_CHECKPOINTS = "`safe_checkpoints()`", "The end of its block"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
+    BFLOAT16 = "A step of `--amp` in bfloat16", "`undo_patch(name)`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
     HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
     COMPARED_STEP = "A step of `mmext compare`", "The end of that step"
@@ -94,6 +95,13 @@ PATCHES: dict[str, Patch] = {
         "MMDetection's SSD prediction",
         r"getattr\(self\.loss_cls, (?='custom_cls_channels')",
         "getattr(getattr(self, 'loss_cls', None), ",
+    ),
+    "bfloat16_anchors": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.models.dense_heads.base_dense_head",
+        "MMDetection's anchors in bfloat16 (now float32)",
+        r"dtype=(cls_scores\[0\]\.dtype)",
+        r"dtype=torch.float32 if \1 == torch.bfloat16 else \1",
     ),
     "mmrotate_mmcv_limit": SourcePatch(
         Scope.SOURCE,
@@ -209,6 +217,12 @@ PATCHES: dict[str, Patch] = {
     ),
     "mmcv_operators": Patch(
         Scope.ACCELERATE, "mmcv._ext.*", "Runs a compiled MMCV's operators on mmext's kernels"
+    ),
+    "float32_boxes": Patch(
+        Scope.BFLOAT16,
+        "Head.loss_by_feat Head.loss_and_target Head.predict_by_feat Head.filter_bboxes "
+        "Head.refine_bboxes RoIExtractor.forward",
+        "A stock model would compute boxes in bfloat16, or fail to",
     ),
     "mmcv_watch": Patch(
         Scope.HOOK_STEP, "mmcv._ext.*", "Shows a compiled MMCV's calls to the observers"

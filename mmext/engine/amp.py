@@ -10,6 +10,7 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
+from mmext.compat.float32_boxes import keep_boxes_in_float32
 from mmext.compat.mmengine_patches.devices import MMENGINE_ACCELERATORS
 from mmext.utils import UserError
 
@@ -17,8 +18,8 @@ from mmext.utils import UserError
 class BFloat16OptimWrapper(OptimWrapper):
     """Runs the forward pass under bfloat16 autocast.
 
-    bfloat16 has the exponent range of float32, so the loss needs no scaling. The arguments
-    are those of MMEngine's ``OptimWrapper``.
+    bfloat16 has the exponent range of float32, so the loss needs no scaling. Boxes, losses and
+    RoI pooling stay in float32. The arguments are those of MMEngine's ``OptimWrapper``.
     """
 
     @contextmanager
@@ -31,6 +32,7 @@ class BFloat16OptimWrapper(OptimWrapper):
         Yields:
             Nothing, with autocast on.
         """
+        keep_boxes_in_float32(model)
         with super().optim_context(model), torch.autocast(get_device(), dtype=torch.bfloat16):
             yield
 
