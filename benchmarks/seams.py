@@ -62,7 +62,7 @@ def main() -> None:
             np.array([one["bbox_label"] for one in objects], np.int64),
             np.array([one["ignore_flag"] for one in objects], bool),
         )
-        image = whole.pipeline.read(item["img_path"])
+        image = whole.pipeline.opener.read(item["img_path"])
         found = {"whole": whole(image)}
         for cut, detector in cutters.items():
             found[f"{cut}, mmext detect"] = detector(image)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mmext.hooks.report.writing import report
     from mmext.inference.detect import DetectResult, detect
     from mmext.inference.detector import Detector
+    from mmext.inference.results import ImageDetections
     from mmext.ops.selfcheck import SelfCheckResult, selfcheck
     from mmext.utils.config_files import find_config
     from mmext.workflows.compare.command import compare
@@ -33,6 +34,7 @@ __all__ = [
     "DetectResult",
     "Detector",
     "ExportResult",
+    "ImageDetections",
     "ReplayResult",
     "SelfCheckResult",
     "SplitResult",
@@ -68,6 +70,7 @@ __getattr__ = lazy_exports(
         "mmext.hooks.report.writing": ["report"],
         "mmext.inference.detect": ["DetectResult", "detect"],
         "mmext.inference.detector": ["Detector"],
+        "mmext.inference.results": ["ImageDetections"],
         "mmext.ops.selfcheck": ["SelfCheckResult", "selfcheck"],
         "mmext.utils.config_files": ["find_config"],
         "mmext.workflows.compare.command": ["compare"],

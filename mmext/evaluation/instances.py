@@ -1,8 +1,11 @@
 """One image's detections and ground truth, as NumPy arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
+
+_Self = TypeVar("_Self", bound="Detections")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Detections:
         """``[N]`` degrees clockwise from the image's up, from 0 to 360; NaN where there is none."""
         return np.where(self.headed, np.degrees(self.boxes[:, 4].astype(float)) % 360, np.nan)
 
-    def select(self, rows: np.ndarray) -> "Detections":
+    def select(self: _Self, rows: np.ndarray) -> _Self:
         """Take some of the detections.
 
         Args:
@@ -42,8 +45,8 @@ class Detections:
         Returns:
             A copy of those.
         """
-        parts = self.boxes[rows], self.labels[rows], self.scores[rows]
-        return Detections(*parts, self.heading_labels)
+        boxes, labels, scores = self.boxes[rows], self.labels[rows], self.scores[rows]
+        return replace(self, boxes=boxes, labels=labels, scores=scores)
 
 
 @dataclass(frozen=True)

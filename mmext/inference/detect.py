@@ -18,8 +18,10 @@ from mmext.utils.progress import ImageProgress
 from mmext.utils.signals import uninterrupted
 
 from .detector import Detector
+from .inputs import ImageSource
 from .picture import detection_picture
 from .result_files import DetectionFolder, DetectResult, ImageResult, is_picture_folder
+from .thresholds import ScoreThr, by_label
 
 _MAX_JPEG_SIDE = 65500
 
@@ -30,11 +32,12 @@ def detect(
     images: PathLike | Iterable[PathLike],
     *,
     out: PathLike | None = None,
-    score_thr: float = 0.3,
+    score_thr: ScoreThr = 0.3,
     scale: float | None = None,
     tile_size: int | None = None,
     overlap: int | None = None,
     whole: bool = False,
+    batch_size: int | None = None,
     picture_size: int = 8192,
     format: str | None = None,
     device: str = "cpu",
@@ -52,12 +55,14 @@ def detect(
         images: Image files, and folders, which are searched with their subfolders.
         out: A folder for pictures, DOTA text, ``detections.json``, and GeoJSON for georeferenced
             images. With None nothing is written.
-        score_thr: Detections with a lower score are left out.
-        scale: The factor by which an image is resized for the network. This and the next three
+        score_thr: Detections with a lower score are left out. A number, a mapping from class names
+            to numbers, or the path of an error report's ``errors.json``.
+        scale: The factor by which an image is resized for the network. This and the next four
             have the defaults that :class:`Detector` describes.
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
         whole: Cut no image, and resize each as ``mmext test`` does.
+        batch_size: The most tiles that go through the model together.
         picture_size: The longest side of a picture. With 0 there are no pictures.
         format: A further format to write the detections in, as labels: any that
             ``mmext convert`` writes. Its files go to the subfolder of its name.
@@ -92,6 +97,7 @@ def detect(
         tile_size=tile_size,
         overlap=overlap,
         whole=whole,
+        batch_size=batch_size,
         device=device,
         cfg_options=cfg_options,
     )
@@ -101,7 +107,7 @@ def detect(
     settings = {
         "config": os.fspath(config),
         "checkpoint": checkpoint,
-        "score_thr": float(score_thr),
+        "score_thr": detector.score_thr,
         "tiling": dataclasses.asdict(detector.tiling) if detector.tiling else None,
     }
     if folder:
@@ -110,11 +116,13 @@ def detect(
 
     def detect_in(path: Path, name: str, bar: ImageProgress) -> str:
         """Detect in one image, and return its line for the log. Its pixels are freed on return."""
-        with detector.pipeline.open(path) as image:
+        with detector.pipeline.opener.open(path) as image:
             on_map, note = folder.is_on_map(path) if folder else (False, "")
             grid = detector.tiles(image.size)
             tiles = 1 if grid is None else len(grid)
-            done = ImageResult(path, name, image.size, tiles, detector(image, bar.tiles))
+            source = ImageSource(detector.pipeline.opener, path)
+            found = dataclasses.replace(detector(image, bar.tiles), source=source)
+            done = ImageResult(path, name, image.size, tiles, found)
             drawn = (image, done.detections, detector.classes, picture_size)
             picture = detection_picture(*drawn) if folder and picture_size else None
         if folder:
@@ -145,9 +153,10 @@ def detect(
         if folder and (complete or result.images):
             with uninterrupted():
                 folder.finish(result, settings, complete=complete)
-    if 0 < detector.best_score < score_thr:
+    least = by_label(detector.score_thr, detector.classes).min()
+    if 0 < detector.best_score < least:
         warn(
-            f"The best score was {detector.best_score:.3f}, below --score-thr {score_thr:g}. "
+            f"The best score was {detector.best_score:.3f}, below --score-thr {least:g}. "
             "Lower that, train for longer, or check --scale."
         )
     return result

@@ -1,54 +1,66 @@
 """A trained model that takes an image of any size."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
-from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 
 from mmext.compat.mmengine_patches.devices import indexing_on
 from mmext.datasets.io.tile_reader import TileReader
 from mmext.datasets.messages import warn
-from mmext.datasets.tiling import MIN_TILE_SIZE, OVERLAP, TILE_SIZE, tile_grid
+from mmext.datasets.tiling import tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated
 from mmext.engine.checkpoint.trained_model import load_model
-from mmext.engine.config import dicts_in, load_config, scope_of, tested_dataset
+from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_settings
 from mmext.evaluation import Detections
 from mmext.structures.heading import regularize_headless
 from mmext.utils import UserError
-from mmext.utils.arguments import Arguments, check_keys
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike
 
+from .batches import Batching
+from .inputs import ImageLike, ImageSource, as_batch
 from .pipeline import ImagePipeline
+from .results import ImageDetections
 from .seams import join_tiles
+from .thresholds import ModelThreshold, ScoreThr, by_label, read_thresholds
+from .tiling import make_tiling, raise_detection_limits, tiling_settings
 
 # How far a cut object's box may end from its tile's edge: one feature cell, in input pixels.
 _SEAM_MARGIN = 8
-# `nms_pre` and `max_per_img` are raised to this in a tile. One object gives many candidates.
-_MIN_DETECTION_LIMIT = 20000
-_MAX_INPUT_SIDE = 16384
 _NOTHING = Detections(np.zeros((0, 5), np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How images are cut into tiles.
+OnTile = Callable[[int, int], None]
 
-    Attributes:
-        scale: The factor by which a tile is resized for the network.
-        tile: A tile's ``(width, height)``, in the image's pixels.
-        overlap: The image's pixels that neighbouring tiles share.
-    """
 
-    scale: float
-    tile: tuple[int, int]
-    overlap: int
+@dataclass
+class _Job:
+    """One image on its way through the model. One that is not ``cut`` is its own only tile."""
+
+    size: tuple[int, int]
+    tiles: np.ndarray
+    cut: bool
+    on_tile: OnTile | None
+    found: dict[int, Detections] = field(default_factory=dict)
+
+    def add(self, tile: int, found: Detections) -> None:
+        self.found[tile] = found
+        if self.cut and self.on_tile is not None:
+            self.on_tile(len(self.found), len(self.tiles))
+
+
+class _Input(NamedTuple):
+    """A tile, ready for the model."""
+
+    packed: dict[str, Any]
+    job: _Job
+    tile: int
 
 
 class Detector:
@@ -60,12 +72,16 @@ class Detector:
     Args:
         config: The config file.
         checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
-        score_thr: Detections with a lower score are left out. With 0, the config's ``nms_pre``
-            and ``max_per_img`` bound a tile's detections instead.
+        score_thr: Detections with a lower score are left out. A number, a mapping from class names
+            to numbers, or the path of an error report's ``errors.json``, for each class's best
+            threshold. With 0, the config's ``score_thr``, ``nms_pre`` and ``max_per_img`` bound a
+            tile's detections instead.
         scale: The factor by which an image is resized for the network.
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
         whole: Cut no image, and resize each as ``mmext test`` does.
+        batch_size: The most images or tiles that go through the model together. By default their
+            size and the device decide.
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
 
@@ -77,7 +93,7 @@ class Detector:
     Example:
         >>> detector = Detector("my_config.py", "model.pth", score_thr=0.5)  # doctest: +SKIP
         >>> found = detector("harbour.png")  # doctest: +SKIP
-        >>> names = [detector.classes[label] for label in found.labels]  # doctest: +SKIP
+        >>> found.names, found.corners  # doctest: +SKIP
     """
 
     def __init__(
@@ -85,30 +101,35 @@ class Detector:
         config: PathLike,
         checkpoint: PathLike,
         *,
-        score_thr: float = 0.3,
+        score_thr: ScoreThr = 0.3,
         scale: float | None = None,
         tile_size: int | None = None,
         overlap: int | None = None,
         whole: bool = False,
+        batch_size: int | None = None,
         device: str | torch.device = "cpu",
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
-        Arguments().number("--score-thr", score_thr, 0, 1)
+        score_thr = read_thresholds(score_thr)
         self._device = usable_device(device)
+        self._batching = Batching(batch_size, self._device)
         self._cfg = cfg = load_config(config, cfg_options=cfg_options)
         require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
-        settings = _tiling_settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
-        if settings is not None and score_thr > 0:
-            _raise_detection_limits(cfg)
+        settings = tiling_settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
+        if settings is not None and score_thr != 0:
+            raise_detection_limits(cfg)
         self.model, self.classes = load_model(cfg, checkpoint, self._device)
         self.pipeline = ImagePipeline(cfg)
-        self.tiling = None if settings is None else _make_tiling(self.pipeline, **settings)
+        self.tiling = None if settings is None else make_tiling(self.pipeline, **settings)
         # A fixed input size does not show whether the model was trained on tiles or whole images.
         chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
         self._guessing = self.pipeline.size is not None and not chosen
         self._warned_of_guess = False
         self.score_thr = score_thr
+        by_label(score_thr, self.classes)  # Fail now on a name that is no class.
+        self._model_threshold = ModelThreshold(self.model, cfg)
+        self._latest: list[Any] = []
         self.best_score = 0.0
         self._horizontal = False
 
@@ -128,56 +149,89 @@ class Detector:
     windows = tiles
     """Another name for :meth:`tiles`."""
 
+    @overload
+    def __call__(
+        self, image: ImageLike, on_tile: OnTile | None = ..., *, score_thr: ScoreThr | None = ...
+    ) -> ImageDetections: ...
+
+    @overload
     def __call__(
         self,
-        image: np.ndarray | PathLike | TileReader,
-        on_tile: Callable[[int, int], None] | None = None,
-    ) -> Detections:
-        """Find the objects in one image.
+        image: Sequence[ImageLike],
+        on_tile: OnTile | None = ...,
+        *,
+        score_thr: ScoreThr | None = ...,
+    ) -> list[ImageDetections]: ...
+
+    def __call__(
+        self,
+        image: ImageLike | Sequence[ImageLike],
+        on_tile: OnTile | None = None,
+        *,
+        score_thr: ScoreThr | None = None,
+    ) -> ImageDetections | list[ImageDetections]:
+        """Find the objects in an image, or in each of several.
 
         Args:
-            image: A file, or a uint8 BGR array of ``[H, W, 3]``, with a further channel for each of
-                the config's ``bands`` after the third. A TIFF is read a tile at a time.
-            on_tile: Called after each tile with the number that are done, and the number of all.
+            image: A file, a PIL image, a uint8 BGR array of ``[H, W, 3]``, or an RGB tensor of
+                ``[3, H, W]`` that is uint8 or from 0 to 1. Either may be grey instead, and has a
+                further channel for each of the config's ``bands`` after the third. Several are a
+                list, a tuple, or an array or tensor with a fourth dimension in front.
+            on_tile: Called after each tile with the number of its image's tiles that are done, and
+                the number of all.
+            score_thr: For this call, in any form that the constructor takes. A class that it does
+                not name keeps the detector's threshold.
 
         Returns:
-            The detections by falling score. The ``[N, 5]`` boxes are ``(cx, cy, w, h, angle)`` in
-            the image's pixels, in the ``le90`` convention unless they have one of the ``headings``.
+            The detections by falling score, or a list of them for several images. The ``[N, 5]``
+            boxes are ``(cx, cy, w, h, angle)`` in the image's pixels, in the ``le90`` convention
+            unless they have one of the ``headings``.
         """
-        if not isinstance(image, TileReader):
-            with self.pipeline.open(image) as reader:
-                return self(reader, on_tile)
-        size = image.size
-        tiles = self.tiles(size)
-        if tiles is None or self.tiling is None:
-            tiles, margin = np.array([[0, 0, *size]]), 0.0
-            per_tile = [self._predict(self.pipeline.pack(image.whole()))]
-        else:
-            self._warn_of_guess()
-            margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
-            per_tile = []
-            for tile in tiles:
-                per_tile.append(self._predict_tile(image, tile, self.tiling))
-                if on_tile is not None:
-                    on_tile(len(per_tile), len(tiles))
-        found = join_tiles(tiles, per_tile, margin=margin, horizontal=self._horizontal)
-        boxes, headed = torch.from_numpy(found.boxes), torch.from_numpy(found.headed)
-        return replace(found, boxes=regularize_headless(boxes, "le90", headed).numpy())
+        thresholds = by_label(self.score_thr, self.classes)
+        if score_thr is not None:
+            thresholds = by_label(read_thresholds(score_thr), self.classes, thresholds)
+        as_tested = score_thr is None and self.score_thr == 0
+        batch = as_batch(image)
+        images: list[Any] = [image] if batch is None else batch
+        self._latest[:] = [one for one in images if not isinstance(one, TileReader)]
+        jobs: list[_Job] = []
+        with (
+            self._model_threshold.at_most(1 if as_tested else float(thresholds.min())),
+            closing(self._inputs(images, jobs, on_tile)) as inputs,
+        ):
+            for group in self._batching.batches(inputs, lambda one: one.packed["inputs"]):
+                for one, found in zip(group, self._predict(group, thresholds), strict=True):
+                    one.job.add(one.tile, self._in_image(found, one))
+        results = [self._result(*pair) for pair in zip(jobs, images, strict=True)]
+        return results[0] if batch is None else results
 
-    def _predict_tile(self, image: TileReader, tile: np.ndarray, tiling: Tiling) -> Detections:
-        part = image.tile(tile)
-        if part is None:
-            return _NOTHING
-        found = self._predict(self.pipeline.pack_tile(part, tiling.scale, tiling.tile))
-        part_size = np.array(part.shape[1::-1])
-        padded = (part_size < tiling.tile) & (self.pipeline.size is not None)
-        on_image: Any = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
-        found.boxes[:, :2] += tile[:2]
-        return found.select(on_image)
+    def _inputs(
+        self, images: Sequence[Any], jobs: list[_Job], on_tile: OnTile | None
+    ) -> Generator[_Input, None, None]:
+        """Open one image at a time, add its job to ``jobs``, and yield its tiles that have data."""
+        for index, image in enumerate(images):
+            name = f"Image {index} of the batch" if len(images) > 1 else "The image"
+            with self.pipeline.opener.open(image, name) as reader:
+                tiles, tiling = self.tiles(reader.size), self.tiling
+                if tiles is None or tiling is None:
+                    jobs.append(_Job(reader.size, np.array([[0, 0, *reader.size]]), False, on_tile))
+                    yield _Input(self.pipeline.pack(reader.whole()), jobs[-1], 0)
+                    continue
+                self._warn_of_guess()
+                jobs.append(job := _Job(reader.size, tiles, True, on_tile))
+                for place, tile in enumerate(tiles):
+                    if (part := reader.tile(tile)) is None:
+                        job.add(place, _NOTHING)
+                    else:
+                        packed = self.pipeline.pack_tile(part, tiling.scale, tiling.tile)
+                        yield _Input(packed, job, place)
 
-    def _predict(self, packed: dict[str, Any]) -> Detections:
+    def _predict(self, group: Sequence[_Input], thresholds: np.ndarray) -> list[Detections]:
         with torch.no_grad(), scope_of(self._cfg), indexing_on(self._device.type):
-            found = self.model.test_step(pseudo_collate([packed]))[0].get("pred_instances", {})
+            samples = self.model.test_step(pseudo_collate([one.packed for one in group]))
+        return [self._kept(one.get("pred_instances", {}), thresholds) for one in samples]
+
+    def _kept(self, found: Any, thresholds: np.ndarray) -> Detections:
         raw = box_tensor(found.get("bboxes"))
         if raw is None:
             raise UserError(f"The model of {self._cfg.filename} gives no boxes. Use a detector.")
@@ -190,9 +244,38 @@ class Detector:
                 "has probably diverged; check its training loss."
             )
         self.best_score = float(scores[finite].max(initial=self.best_score))
-        kept = finite & (scores >= self.score_thr)
+        labels = found.labels.cpu().numpy()
+        kept = finite & (scores >= thresholds.astype(np.float32).take(labels, mode="clip"))
         heading_labels = tuple(found.get("heading_labels", ()))
-        return Detections(boxes, found.labels.cpu().numpy(), scores, heading_labels).select(kept)
+        return Detections(boxes, labels, scores, heading_labels).select(kept)
+
+    def _in_image(self, found: Detections, one: _Input) -> Detections:
+        """Move a tile's detections to its place, without those that lie on its padding."""
+        if not one.job.cut or self.tiling is None:
+            return found
+        tile = one.job.tiles[one.tile]
+        part_size = np.minimum(tile[2:], one.job.size) - tile[:2]
+        padded = (part_size < self.tiling.tile) & (self.pipeline.size is not None)
+        on_image: Any = ~(padded & (found.boxes[:, :2] > part_size)).any(axis=1)
+        found.boxes[:, :2] += tile[:2]
+        return found.select(on_image)
+
+    def _result(self, job: _Job, image: Any) -> ImageDetections:
+        margin = 0.0
+        if job.cut and self.tiling is not None:
+            margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
+        per_tile = [job.found[place] for place in range(len(job.tiles))]
+        found = join_tiles(job.tiles, per_tile, margin=margin, horizontal=self._horizontal)
+        boxes, headed = torch.from_numpy(found.boxes), torch.from_numpy(found.headed)
+        return ImageDetections(
+            regularize_headless(boxes, "le90", headed).numpy(),
+            found.labels,
+            found.scores,
+            found.heading_labels,
+            self.classes,
+            job.size,
+            ImageSource(self.pipeline.opener, image, self._latest),
+        )
 
     def _fits(self, size: tuple[int, int]) -> bool:
         """Whether the test pipeline shrinks neither side of a ``(width, height)``."""
@@ -208,52 +291,3 @@ class Detector:
                 "Images that the test pipeline would shrink are cut into tiles at their own "
                 "resolution. If the model was trained on shrunken images, pass --whole or --scale."
             )
-
-
-def _tiling_settings(cfg: Config, given: dict[str, Any], whole: bool) -> dict[str, Any] | None:
-    """Override the config's ``detect_cfg`` by the arguments. None means that no image is cut."""
-    settings = cfg.get("detect_cfg") or {}
-    if not isinstance(settings, Mapping):
-        raise UserError(f"detect_cfg must be a dict, as in dict(scale=0.5), got {settings!r}.")
-    settings = dict(settings)
-    check_keys(settings, ("scale", "tile_size", "overlap", "whole"), "detect_cfg")
-    if whole and given:
-        raise UserError("--whole cuts no tiles. Leave out --scale, --tile-size and --overlap.")
-    if whole or (settings.pop("whole", False) and not given):
-        return None
-    # MMRotate's DOTA data sets are tiles that were cut and padded, and never resized.
-    if str(tested_dataset(cfg).get("type")).removeprefix("mmrotate.").startswith("DOTA"):
-        settings.setdefault("scale", None)
-    return settings | given
-
-
-def _raise_detection_limits(cfg: Config) -> None:
-    """Raise ``nms_pre`` and ``max_per_img``: a tile may hold more objects than they allow."""
-    for stage in dicts_in(cfg.model.get("test_cfg")):
-        # An RPN has no threshold, and each further proposal would cost a pass of the second stage.
-        if "score_thr" in stage:
-            for key in ("nms_pre", "max_per_img"):
-                if 0 < (stage.get(key) or 0) < _MIN_DETECTION_LIMIT:
-                    stage[key] = _MIN_DETECTION_LIMIT
-
-
-def _make_tiling(
-    pipeline: ImagePipeline,
-    scale: float | None = None,
-    tile_size: int | None = None,
-    overlap: int | None = None,
-) -> Tiling:
-    scale = pipeline.scale if scale is None else scale
-    Arguments().number("--scale", scale, 0.001, 16)
-    if tile_size is None:
-        width, height = (round(side / scale) for side in pipeline.size or (TILE_SIZE, TILE_SIZE))
-    else:
-        # A model with a fixed input size gets every tile padded to full size.
-        most = _MAX_INPUT_SIDE // scale if pipeline.size else math.inf
-        least = math.ceil(MIN_TILE_SIZE / scale)
-        Arguments().integer("--tile-size", tile_size, least, most)
-        width = height = tile_size
-    if overlap is None:
-        overlap = min(round(OVERLAP / scale), min(width, height) // 3)
-    Arguments().integer("--overlap", overlap, 0, min(width, height) - 1)
-    return Tiling(float(scale), (int(width), int(height)), int(overlap))

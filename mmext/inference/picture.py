@@ -17,14 +17,20 @@ _MIN_SIDE = 512
 
 
 def detection_picture(
-    reader: TileReader, found: Detections, classes: Sequence[str], longest_side: int
+    reader: TileReader,
+    found: Detections,
+    classes: Sequence[str],
+    longest_side: int,
+    *,
+    enlarge: bool = True,
 ) -> np.ndarray:
     """Return a BGR picture of an image with its detections. This may draw on the image itself.
 
-    An image that is longer than ``longest_side`` is shrunk, and a very small one is enlarged.
+    An image that is longer than ``longest_side`` is shrunk, and with ``enlarge`` a very small one
+    is enlarged.
     """
     size = np.array(reader.size)
-    zoom = min(math.ceil(_MIN_SIDE / size.max()), longest_side / size.max())
+    zoom = min(math.ceil(_MIN_SIDE / size.max()) if enlarge else 1, longest_side / size.max())
     shown = np.maximum((size * zoom).round().astype(int), 1)
     image = reader.shrunk(tuple(shown.tolist())) if zoom < 1 else reader.whole()
     image = np.ascontiguousarray(np.atleast_3d(image)[..., :3])

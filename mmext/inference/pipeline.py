@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,11 @@ from mmengine.config import Config
 from mmengine.dataset import Compose
 
 from mmext.datasets import LoadImage
-from mmext.datasets.io.tile_reader import TileReader, open_for_tiles, reading_image
 from mmext.datasets.tiling import PADDING, pad_tile
 from mmext.engine.config import scope_of, tested_dataset
 from mmext.utils import UserError
-from mmext.utils.files import PathLike
+
+from .inputs import ImageOpener
 
 Step = Callable[[dict[str, Any]], Any]
 
@@ -29,6 +28,7 @@ class ImagePipeline:
     """The steps that read an image and make it a model's input, without those for labels.
 
     Attributes:
+        opener: Gives an image as the first step loads it.
         size: The ``(width, height)`` to which the steps bring every square image, or None if they
             resize by a factor or not at all.
         scale: That factor, or 1.
@@ -46,12 +46,13 @@ class ImagePipeline:
                 f"The pipeline of test_dataloader in {cfg.filename} must begin with a step that "
                 "loads the image, such as mmext.LoadImage, and end with PackDetInputs."
             )
-        self._load, *self._steps = steps
-        if type(self._load) is LoadImageFromFile and self._load.color_type == "color":
-            if self._load.to_float32:
+        load, *self._steps = steps
+        if type(load) is LoadImageFromFile and load.color_type == "color":
+            if load.to_float32:
                 self._steps.insert(0, _to_float32)
             # LoadImage gives the same pixels in less memory, and says why a file is unreadable.
-            self._load = LoadImage()
+            load = LoadImage()
+        self.opener = ImageOpener(load)
         self._resizes = [step for step in self._steps if "Resize" in type(step).__name__]
         small, large = (
             self.resized((_PROBE_SIDE, _PROBE_SIDE)),
@@ -59,46 +60,6 @@ class ImagePipeline:
         )
         self.size = small if small == large else None
         self.scale = 1.0 if self.size else large[0] / (2 * _PROBE_SIDE)
-
-    def read(self, path: PathLike) -> np.ndarray:
-        """Return the image as the first step loads it, or raise :class:`UserError`."""
-        try:
-            return self._load({"img_path": str(path)})["img"]
-        except UserError:
-            raise
-        except Exception as error:  # Another package's step can fail with any type.
-            raise UserError(f"{path}: cannot be read ({error!r}). Replace or remove it.") from error
-
-    @contextmanager
-    def open(self, image: np.ndarray | PathLike) -> Iterator[TileReader]:
-        """Open an image to be read by tile. Any step but ``LoadImage`` loads it whole.
-
-        Raises:
-            UnreadableImage: The file cannot be read.
-            UserError: The array is not as :meth:`read` would give it.
-        """
-        if type(self._load) is LoadImage and not isinstance(image, np.ndarray):
-            with open_for_tiles(image, self._load.options) as raster:
-                yield TileReader(raster)
-            return
-        with reading_image():
-            pixels = image if isinstance(image, np.ndarray) else self.read(image)
-        self.check_image(pixels)
-        yield TileReader(pixels)
-
-    def check_image(self, image: np.ndarray) -> None:
-        """Raise :class:`UserError` for an array that is not as :meth:`read` would give it."""
-        channels = 3
-        if type(self._load) is LoadImage:
-            channels = self._load.options.channels
-            usable = image.dtype == np.uint8 and image.shape[2:] == (channels,)
-        else:  # Another package's step may give any depth and any number of channels.
-            usable = image.ndim in (2, 3)
-        if not (usable and image.size):
-            raise UserError(
-                f"An image must be uint8 BGR of [height, width, {channels}], got {image.dtype} "
-                f"of {list(image.shape)}. Convert it, or give its file's path."
-            )
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """Return the ``(width, height)`` to which the steps resize an image of ``size``."""

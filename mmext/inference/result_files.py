@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import shutil
 import time
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from mmext import __version__
 from mmext.datasets.formats.label_format import ImageObjects
@@ -22,12 +20,13 @@ from mmext.datasets.formats.writing import LabelWriter
 from mmext.datasets.io.georeference import NotGeoreferenced, read_georeference
 from mmext.datasets.io.image_files import write_image, writing_to
 from mmext.datasets.io.tile_reader import UnreadableImage
-from mmext.evaluation import Detections, write_submission
+from mmext.evaluation import write_submission
 from mmext.evaluation.submission import submission_names
-from mmext.structures import boxes_to_corners
 from mmext.utils import UserError, atomic_write
 from mmext.utils.files import make_writable_folder
 from mmext.utils.text import format_names, printable
+
+from .results import ImageDetections, image_json
 
 FORMAT_VERSION = 1
 _FORMAT = "mmext-detections"
@@ -54,12 +53,12 @@ class ImageResult:
     name: str
     size: tuple[int, int]
     tiles: int
-    detections: Detections
+    detections: ImageDetections
 
     @property
     def corners(self) -> np.ndarray:
         """The boxes as float64 ``[N, 4, 2]`` corners."""
-        return boxes_to_corners(torch.from_numpy(self.detections.boxes).double()).numpy()
+        return self.detections.corners
 
 
 @dataclass
@@ -231,7 +230,7 @@ class DetectionFolder:
         }
         with atomic_write(self._index) as partial, partial.open("w", encoding="ascii") as file:
             # `default` converts one image at a time: a million objects take a gigabyte as dicts.
-            json.dump(document, file, default=lambda image: _image_json(image, result.classes))
+            json.dump(document, file, default=_image_json)
 
 
 def _is_output_folder(folder: Path) -> bool:
@@ -257,24 +256,9 @@ def _checksum(name: str, file: Path) -> bytes:
     return hashlib.sha256(os.fsencode(f"{name}/") + file.read_bytes()).hexdigest().encode()
 
 
-def _image_json(image: ImageResult, classes: Sequence[str]) -> dict[str, Any]:
-    found, (width, height) = image.detections, image.size
-    rows = zip(found.labels.tolist(), found.scores, found.boxes, image.corners, strict=True)
-    objects = [
-        {
-            "class": classes[label],
-            "label": label,
-            "score": round(float(score), 6),
-            "box": [*(round(value, 2) for value in box[:4].tolist()), round(float(box[4]), 6)],
-            "corners": corners.round(2).tolist(),
-        }
-        for label, score, box, corners in rows
-    ]
-    for one, heading in zip(objects, found.headings.tolist(), strict=True):
-        if not math.isnan(heading):
-            one["heading"] = round(heading, 2) % 360
+def _image_json(image: ImageResult) -> dict[str, Any]:
     about = {"path": str(image.path), "name": image.name, "tiles": image.tiles}
-    return {**about, "width": width, "height": height, "objects": objects}
+    return {**about, **image_json(image.detections)}
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -29,22 +29,27 @@ class BrightShapes(BaseModel):
     def __init__(self, num_classes):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(2))
-        self.shapes = []
+        self.shapes, self.batches = [], []
 
     def forward(self, inputs, data_samples, mode):
-        self.shapes.append(tuple(inputs[0].shape[1:]))
-        mask = (inputs[0][0] > 127).numpy().astype(np.uint8)
+        self.batches.append(len(inputs))
+        for image, sample in zip(inputs, data_samples, strict=True):
+            self.shapes.append(tuple(image.shape[1:]))
+            sample.pred_instances = self.find(image, sample.scale_factor[0])
+        return data_samples
+
+    def find(self, image, scale):
+        mask = (image[0] > 127).numpy().astype(np.uint8)
         contours = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
         fits = map(cv2.minAreaRect, contours)
         boxes = [[x + 0.5, y + 0.5, w + 1, h + 1, np.radians(a)] for (x, y), (w, h), a in fits]
         boxes = torch.tensor(boxes, dtype=torch.float32).reshape(-1, 5)
-        boxes[:, :4] /= data_samples[0].scale_factor[0]
-        data_samples[0].pred_instances = InstanceData(
+        boxes[:, :4] /= scale
+        return InstanceData(
             bboxes=boxes,
             scores=torch.full([len(boxes)], 0.75),
             labels=torch.zeros(len(boxes), dtype=torch.long),
         )
-        return data_samples
 
 
 def scene(size, boxes=((40, 30, 30, 10, 0.5),), path=None):

@@ -18,3 +18,16 @@ def setup(tmp_path, monkeypatch):
         return "config.py", "model.pth"
 
     return make
+
+
+@pytest.fixture
+def inputs(monkeypatch):
+    """What the model is given, as ``[H, W, C]``."""
+    seen, forward = [], BrightShapes.forward
+
+    def watched(self, inputs, **rest):
+        seen.extend(image.permute(1, 2, 0).numpy() for image in inputs)
+        return forward(self, inputs, **rest)
+
+    monkeypatch.setattr(BrightShapes, "forward", watched)
+    return seen

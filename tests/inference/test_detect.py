@@ -14,7 +14,7 @@ from mmext.datasets import read_dota_labels
 from mmext.datasets.io.image_files import distinct_names
 from mmext.engine.config import scope_of
 from mmext.inference import result_files
-from mmext.inference.detector import Tiling
+from mmext.inference.tiling import Tiling
 from mmext.ops import box_iou_rotated
 from mmext.utils import UserError
 from tests.inference.bright_shapes import CLASSES, FIXED, HALVED, BrightShapes, scene
@@ -75,7 +75,7 @@ def test_the_loading_steps_settings_hold(setup):
         steps = [{"type": "LoadImageFromFile", **settings}, {"type": "PackDetInputs"}]
         options = {"test_dataloader.dataset.pipeline": steps}
         pipeline = Detector(*setup(), cfg_options=options).pipeline
-        inputs = pipeline.pack(pipeline.read("a.png"))["inputs"]
+        inputs = pipeline.pack(pipeline.opener.read("a.png"))["inputs"]
         assert (len(inputs), inputs.dtype) == (channels, dtype)
         result = detect(*setup(), "a.png", out="out", cfg_options=options)
         assert len(result.images[0].corners) == 1
@@ -307,13 +307,6 @@ def test_the_configs_limits_do_not_thin_a_crowded_tile(tiny_config, tmp_path):
 
     assert count(2, score_thr=1e-6) == count(-1, score_thr=1e-6) > 10
     assert count(2, score_thr=1e-6, whole=True) == count(2, score_thr=0) == 2
-
-
-def test_an_array_that_would_find_nothing_or_fail_is_refused(setup):
-    detector, image = Detector(*setup()), scene((80, 60))
-    for wrong in image / 255, image.astype(np.uint16), image[..., 0], image.T, image[:0]:
-        with pytest.raises(UserError, match="must be uint8 BGR"):
-            detector(wrong)
 
 
 def test_a_second_run_keeps_corrected_labels(setup, tmp_path):

@@ -24,15 +24,14 @@ TANK = (60, 340, 20, 50, 3.3)
 class PointingShapes(BrightShapes):
     """A patch's red is its heading. One without red is a tank."""
 
-    def forward(self, inputs, data_samples, mode):
-        found = super().forward(inputs, data_samples, mode)[0].pred_instances
-        image = inputs[0]
+    def find(self, image, scale):
+        found = super().find(image, scale)
         x, y = found.bboxes[:, :2].long().T
         red = image[2, y.clamp(0, image.size(1) - 1), x.clamp(0, image.size(2) - 1)]
         found.labels = (red > 0).long()
         found.bboxes = face_towards(found.bboxes, (red - 1) / 40)
         found.set_metainfo({"heading_labels": (1,)})
-        return data_samples
+        return found
 
 
 @pytest.fixture

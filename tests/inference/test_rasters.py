@@ -20,7 +20,7 @@ from mmext.datasets.io import tile_reader
 from mmext.datasets.io.tiff import TiffSource
 from mmext.utils import UserError
 from tests.datasets.places import SIZE, on_the_ground, placement, write_raster
-from tests.inference.bright_shapes import CLASSES, FIXED, BrightShapes, scene
+from tests.inference.bright_shapes import CLASSES, FIXED, scene
 
 TILED = {"tiled": True, "blockxsize": 64, "blockysize": 64}
 SMALL = {"tile_size": 256, "overlap": 64}
@@ -29,19 +29,6 @@ SMALL = {"tile_size": 256, "overlap": 64}
 def loading(steps=(), **settings):
     pipeline = [{"type": "mmext.LoadImage", **settings}, *steps, {"type": "PackDetInputs"}]
     return {"test_dataloader.dataset.pipeline": pipeline}
-
-
-@pytest.fixture
-def inputs(monkeypatch):
-    """What the model is given, as ``[H, W, C]``."""
-    seen, forward = [], BrightShapes.forward
-
-    def watched(self, inputs, **rest):
-        seen.append(inputs[0].permute(1, 2, 0).numpy())
-        return forward(self, inputs, **rest)
-
-    monkeypatch.setattr(BrightShapes, "forward", watched)
-    return seen
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_the_stretch_of_tiles_reaches_the_checkpoint_and_a_change_is_named(monke
     apis.train("bare.py", cfg_options=options | {"train_cfg.max_iters": 1})
     detector = apis.Detector("bare.py", "run", cfg_options=SMALL)
     pixels = read_image("data/00.tif", None, (4, 1, 2), (2, 98))
-    assert np.array_equal(detector.pipeline.read("data/00.tif"), pixels)
+    assert np.array_equal(detector.pipeline.opener.read("data/00.tif"), pixels)
 
     said = []
     monkeypatch.setattr("mmext.engine.bands.print_log", lambda text, *_: said.append(text))

@@ -1,6 +1,8 @@
 """``mmext detect``."""
 
 import argparse
+import contextlib
+import os
 
 from mmext import apis
 from mmext.utils import UserError
@@ -19,15 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--score-thr",
-        type=float,
+        type=_score_thr,
         default=0.3,
         metavar="SCORE",
-        help="leave out detections with a lower score (default: %(default)s)",
+        help="leave out detections with a lower score: a number, CLASS=SCORE,... or the "
+        "errors.json of `mmext test`, for each class's best threshold (default: %(default)s)",
     )
     for flag, kind, name, meaning in [
         ("--scale", float, "FACTOR", "resize images by this (default: as the config implies)"),
         ("--tile-size", int, "PIXELS", "side of a tile in the image (default: as it implies)"),
         ("--overlap", int, "PIXELS", "what neighbouring tiles share (default: 200 / scale)"),
+        ("--batch-size", int, "N", "tiles or frames per pass (default: by their size and device)"),
     ]:
         parser.add_argument(flag, type=kind, metavar=name, help=meaning)
     parser.add_argument(
@@ -46,6 +50,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_device(parser)
     flags.add_cfg_options(parser)
+
+
+def _score_thr(text: str) -> float | str | dict[str, float]:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    if "=" not in text or os.path.exists(text):
+        return text
+    try:
+        pairs = (pair.rsplit("=", 1) for pair in text.split(","))
+        return {name.strip(): float(score) for name, score in pairs}
+    except ValueError:
+        message = f"{text!r} is no file, and not as in car=0.5,person=0.2"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def run(args: argparse.Namespace) -> None:

@@ -106,6 +106,22 @@ class DecodedSource:
         return np.atleast_3d(image)
 
 
+class MemorySource(DecodedSource):
+    """Pixels that were decoded elsewhere, to be read as their file would be.
+
+    Args:
+        pixels: Grey ``[H, W]``, or ``[H, W, C]`` as OpenCV decodes them: blue, green, red, alpha.
+        orientation: The value of the file's orientation tag.
+    """
+
+    may_hold_place = False
+
+    def __init__(self, pixels: np.ndarray, orientation: object = None) -> None:
+        self._decoded, self.orientation = np.atleast_3d(pixels), orientation
+        self.size = (pixels.shape[1], pixels.shape[0])
+        self.block_size = (self.size[0], 1)
+
+
 def check_jpeg(path: PathLike) -> int:
     """Raise :class:`UserError` for a JPEG with damage in its pixels, which OpenCV would paint over.
 
