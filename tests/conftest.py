@@ -1,8 +1,13 @@
 import gc
 import importlib.util
+import os
 import sys
 
 import pytest
+
+# No test, nor an example that it runs, may report to the makers of ONNX Runtime or OpenVINO.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 
 # The tests of the operators also run where there is only torch.
 if importlib.util.find_spec("yapf"):

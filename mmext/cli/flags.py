@@ -4,6 +4,8 @@ import argparse
 import os
 from typing import Any
 
+from mmext.utils.model_files import RUNTIMES
+
 _NOT_ARGUMENTS = ("command", "run", "local_rank", "show_hooks")
 
 
@@ -40,8 +42,27 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="config file")
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config",
+        metavar="MODEL",
+        help="a work folder, a checkpoint, an exported file or hf://OWNER/NAME; or a config file",
+    )
+    checkpoint = parser.add_argument(
+        "checkpoint", metavar="[CHECKPOINT]", help="after a config file, any such model"
+    )
+    checkpoint.required = False  # With nargs="?", it could not follow a flag.
+
+
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runtime", choices=RUNTIMES, help=f"what runs an ONNX file (default: {RUNTIMES[0]})"
+    )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
+    if config:
+        parser.add_argument("config", metavar="CONFIG", help="config file")
     parser.add_argument(
         "--work-dir",
         metavar="DIR",

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmext.engine.checkpoint.location import require_checkpoint
+from mmext.engine.checkpoint.location import require_checkpoint, require_model_files
 from mmext.utils import UserError
 from mmext.utils.config_files import require_config_file
 from mmext.utils.files import make_writable_folder
@@ -22,6 +22,12 @@ def require_model(config: str, checkpoint: str | None, *, sharded: bool = False)
     require_config_file(config)
     if checkpoint is not None:
         require_checkpoint(checkpoint, folders=sharded and _has_shards(checkpoint))
+
+
+def require_trained_model(config: str, checkpoint: str | None, *, sharded: bool = False) -> None:
+    """As :func:`require_model`, for a config and a checkpoint, or a model by itself."""
+    model = require_model_files(config, checkpoint)
+    require_checkpoint(model, folders=sharded and checkpoint is not None and _has_shards(model))
 
 
 def _has_shards(location: str) -> bool:

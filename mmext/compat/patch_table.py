@@ -28,6 +28,7 @@ class Scope(Enum):
     BFLOAT16 = "A step of `--amp` in bfloat16", "`undo_patch(name)`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
     HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
+    RUNTIME = "mmext's import of ONNX Runtime or OpenVINO", "The end of the process"
     COMPARED_STEP = "A step of `mmext compare`", "The end of that step"
 
 
@@ -234,6 +235,11 @@ PATCHES: dict[str, Patch] = {
         Scope.HOOK_RUN,
         "logger_hook.log_metric_by_epoch",
         "A loop by iteration logs every validation at step 0",
+    ),
+    "telemetry": Patch(
+        Scope.RUNTIME,
+        "ORT_DISABLE_TELEMETRY openvino_telemetry",
+        "Each would report its use to its makers",
     ),
     "transform_times": Patch(
         Scope.HOOK_RUN,

@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
@@ -63,6 +64,18 @@ def read_config(
         cfg = LiteralConfig.of(Config.fromfile(file))
     except Exception as error:  # A config is a program, and can fail in any way.
         raise UserError(f"Cannot read the config {path}: {_explain(error)}") from error
+    return cfg, override(cfg, path, work_dir, options, testing=testing)
+
+
+def override(
+    cfg: Config,
+    path: PathLike,
+    work_dir: PathLike | None,
+    options: Mapping[str, Any],
+    *,
+    testing: bool,
+) -> list[str]:
+    """Apply overrides to the config of the file ``path``, and give the warnings on them."""
     warnings = unread_options(cfg, options, testing=testing)
     for key, value in options.items():
         try:
@@ -73,8 +86,8 @@ def read_config(
     if work_dir is not None:
         cfg.work_dir = os.fspath(work_dir)
     elif cfg.get("work_dir") is None:
-        cfg.work_dir = os.path.join("work_dirs", file.stem)
-    return cfg, warnings
+        cfg.work_dir = os.path.join("work_dirs", Path(cfg.filename).stem)
+    return warnings
 
 
 def scope_of(cfg: Config) -> AbstractContextManager[Any]:

@@ -72,7 +72,7 @@ def unread_options(cfg: Config, options: Mapping[str, Any], *, testing: bool) ->
         options: The overrides, by dotted key.
         testing: Whether the run is a test, which reads no validation settings.
     """
-    values = dict(_flattened(cfg.to_dict()))
+    values = dict(flattened(cfg.to_dict()))
     # A model or a dict that is given anew has keys that this config cannot tell of.
     replaced = tuple(key.rpartition(".")[0] for key in options if key.endswith("._delete_"))
     replaced += ("model.",) * ("model.type" in options)
@@ -147,12 +147,12 @@ def _similar(name: str, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path.rpartition(".")[2] in close]
 
 
-def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every value at any depth, dicts and lists too, by its dotted key."""
     if isinstance(tree, dict | list | tuple):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield f"{prefix}{key}", value
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
 
 
 def _is_in_source(pattern: str, values: Mapping[str, Any], *modules: str) -> bool:

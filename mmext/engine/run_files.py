@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from mmext.compat.patching import patch
 from mmext.utils import atomic_write
 from mmext.utils.files import full_disk
+from mmext.utils.model_files import is_config
 
 from .checkpoint.files import save_checkpoint
 from .config_text import LiteralConfig
@@ -70,7 +71,8 @@ class RunFiles:
         source = self.cfg.filename
         target = Path(self.work_dir, Path(source or f"{self.timestamp}.py").name)
         # A config in the work folder is the user's input, which the next --resume reads again.
-        if source and target.resolve() == Path(source).resolve():
+        # Settings that came out of a model's file have no name of their own to be saved under.
+        if source and (not is_config(source) or target.resolve() == Path(source).resolve()):
             return
         self._earlier_config = target if _keeping_config.get() and target.exists() else None
         if self._earlier_config is None:

@@ -9,11 +9,11 @@ from typing import Any
 from mmext.datasets.io.image_files import as_paths, distinct_names, find_images
 from mmext.datasets.io.tile_reader import UnreadableImage
 from mmext.datasets.messages import warn
-from mmext.engine.checkpoint.files import find_checkpoint
 from mmext.evaluation.submission import submission_names
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike
+from mmext.utils.model_files import DEFAULT_SCORE_THR, is_config
 from mmext.utils.progress import ImageProgress
 from mmext.utils.signals import uninterrupted
 
@@ -28,11 +28,11 @@ _MAX_JPEG_SIDE = 65500
 
 def detect(
     config: PathLike,
-    checkpoint: PathLike,
-    images: PathLike | Iterable[PathLike],
+    checkpoint: Any = None,
+    images: PathLike | Iterable[PathLike] | None = None,
     *,
     out: PathLike | None = None,
-    score_thr: ScoreThr = 0.3,
+    score_thr: ScoreThr = DEFAULT_SCORE_THR,
     scale: float | None = None,
     tile_size: int | None = None,
     overlap: int | None = None,
@@ -43,6 +43,7 @@ def detect(
     device: str = "cpu",
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
+    runtime: str | None = None,
 ) -> DetectResult:
     """Find the objects in image files of any size, and write pictures, DOTA text and JSON.
 
@@ -50,8 +51,8 @@ def detect(
     ``skipped``. For arrays, or to load a model once for many calls, use :class:`Detector`.
 
     Args:
-        config: The config file.
-        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
+        config: A model or a config file, as for :class:`Detector`.
+        checkpoint: The model after a config file. After a model, ``images`` may take this place.
         images: Image files, and folders, which are searched with their subfolders.
         out: A folder for pictures, DOTA text, ``detections.json``, and GeoJSON for georeferenced
             images. With None nothing is written.
@@ -69,6 +70,7 @@ def detect(
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
         progress: Show progress on standard error.
+        runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
 
     Returns:
         The detections of each image, and the inputs that were skipped.
@@ -77,6 +79,10 @@ def detect(
         >>> result = detect("my_config.py", "model.pth", "images", out="found")  # doctest: +SKIP
         >>> boxes = result.images[0].detections.boxes  # doctest: +SKIP
     """
+    if images is None and not is_config(config):
+        checkpoint, images = None, checkpoint
+    if images is None:
+        raise UserError("There is no image. Name files or folders after the model.")
     Arguments().integer("--picture-size", picture_size, 0, _MAX_JPEG_SIDE)
     if format is not None and out is None:
         raise UserError("A format is for the files that are written. Name their folder with out.")
@@ -88,7 +94,6 @@ def detect(
     names = distinct_names(files)
     if folder:
         folder.check_overwrites(files, names)
-    checkpoint = find_checkpoint(os.fspath(checkpoint))  # A work folder's latest may change.
     detector = Detector(
         config,
         checkpoint,
@@ -100,13 +105,14 @@ def detect(
         batch_size=batch_size,
         device=device,
         cfg_options=cfg_options,
+        runtime=runtime,
     )
     result = DetectResult(
         detector.classes, skipped=dict(unreadable), out=folder.path if folder else None
     )
     settings = {
         "config": os.fspath(config),
-        "checkpoint": checkpoint,
+        "checkpoint": detector.file,
         "score_thr": detector.score_thr,
         "tiling": dataclasses.asdict(detector.tiling) if detector.tiling else None,
     }

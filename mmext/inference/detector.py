@@ -14,17 +14,18 @@ from mmext.datasets.io.tile_reader import TileReader
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import tile_grid
 from mmext.engine.any_boxes import box_tensor, rotated
-from mmext.engine.checkpoint.trained_model import load_model
-from mmext.engine.config import load_config, scope_of
+from mmext.engine.config import scope_of
 from mmext.engine.config_checks import require_settings
 from mmext.evaluation import Detections
 from mmext.structures.heading import regularize_headless
 from mmext.utils import UserError
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike
+from mmext.utils.model_files import DEFAULT_SCORE_THR, is_onnx
 
 from .batches import Batching
 from .inputs import ImageLike, ImageSource, as_batch
+from .model_source import open_model
 from .pipeline import ImagePipeline
 from .results import ImageDetections
 from .seams import join_tiles
@@ -70,12 +71,15 @@ class Detector:
     then to what its test pipeline implies.
 
     Args:
-        config: The config file.
-        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
+        config: A model: a work folder, a checkpoint, an ``.onnx`` or ``.safetensors`` file of
+            ``mmext export``, or ``hf://OWNER/NAME[@REVISION][/FILE]``. No code in it is run. Or a
+            config file, which is run.
+        checkpoint: After a config file: such a model, or any address that MMEngine has a loader
+            for.
         score_thr: Detections with a lower score are left out. A number, a mapping from class names
             to numbers, or the path of an error report's ``errors.json``, for each class's best
             threshold. With 0, the config's ``score_thr``, ``nms_pre`` and ``max_per_img`` bound a
-            tile's detections instead.
+            tile's detections instead. An exported file's own thresholds replace the default.
         scale: The factor by which an image is resized for the network.
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
@@ -84,9 +88,11 @@ class Detector:
             size and the device decide.
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
+        runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
 
     Attributes:
         classes: The class names, by label.
+        file: The checkpoint or exported file that was loaded.
         tiling: How images are cut, or None if they are not.
         best_score: The highest score so far, whether or not it reached ``score_thr``.
 
@@ -99,9 +105,9 @@ class Detector:
     def __init__(
         self,
         config: PathLike,
-        checkpoint: PathLike,
+        checkpoint: PathLike | None = None,
         *,
-        score_thr: ScoreThr = 0.3,
+        score_thr: ScoreThr = DEFAULT_SCORE_THR,
         scale: float | None = None,
         tile_size: int | None = None,
         overlap: int | None = None,
@@ -109,19 +115,22 @@ class Detector:
         batch_size: int | None = None,
         device: str | torch.device = "cpu",
         cfg_options: Mapping[str, Any] | None = None,
+        runtime: str | None = None,
     ) -> None:
-        score_thr = read_thresholds(score_thr)
         self._device = usable_device(device)
         self._batching = Batching(batch_size, self._device)
-        self._cfg = cfg = load_config(config, cfg_options=cfg_options)
+        source = open_model(config, checkpoint, runtime=runtime, cfg_options=cfg_options)
+        self._cfg = cfg = source.cfg
+        self.file, score_thr = source.file, read_thresholds(source.score_thr(score_thr))
         require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
         settings = tiling_settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
         if settings is not None and score_thr != 0:
             raise_detection_limits(cfg)
-        self.model, self.classes = load_model(cfg, checkpoint, self._device)
+        self.model, self.classes = source.load(self._device)
         self.pipeline = ImagePipeline(cfg)
-        self.tiling = None if settings is None else make_tiling(self.pipeline, **settings)
+        fixed = self.model.input_size if is_onnx(self.file) else None
+        self.tiling = None if settings is None else make_tiling(self.pipeline, fixed, **settings)
         # A fixed input size does not show whether the model was trained on tiles or whole images.
         chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
         self._guessing = self.pipeline.size is not None and not chosen

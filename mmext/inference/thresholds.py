@@ -17,11 +17,11 @@ from mmext.models.heads.postprocess import Postprocess
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike
+from mmext.utils.model_files import DEFAULT_SCORE_THR
 from mmext.utils.text import format_names
 
 ScoreThr = float | Mapping[str, float] | PathLike
 
-DEFAULT_SCORE_THR = 0.3
 _FORMS = "--score-thr takes a number, a score for each class, or the errors.json of mmext test."
 
 

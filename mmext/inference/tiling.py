@@ -63,13 +63,17 @@ def raise_detection_limits(cfg: Config) -> None:
 
 def make_tiling(
     pipeline: ImagePipeline,
+    input_size: tuple[int, int] | None,
     scale: float | None = None,
     tile_size: int | None = None,
     overlap: int | None = None,
 ) -> Tiling:
     scale = pipeline.scale if scale is None else scale
     Arguments().number("--scale", scale, 0.001, 16)
-    if tile_size is None:
+    if tile_size is None and input_size is not None:
+        # The largest tile that an ONNX file takes, once its sides are scaled and rounded.
+        width, height = (math.ceil((side + 0.5) / scale - 1e-6) - 1 for side in input_size)
+    elif tile_size is None:
         width, height = (round(side / scale) for side in pipeline.size or (TILE_SIZE, TILE_SIZE))
     else:
         # A model with a fixed input size gets every tile padded to full size.

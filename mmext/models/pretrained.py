@@ -1,9 +1,7 @@
 """Pretrained weights from the Hugging Face Hub or a local file, without pickle."""
 
 import logging
-import re
 from pathlib import Path
-from urllib.parse import unquote
 
 from mmengine.logging import print_log
 from mmengine.model import update_init_info
@@ -13,13 +11,9 @@ from torch import Tensor, nn
 
 from mmext.registry import WEIGHT_INITIALIZERS
 from mmext.utils import UserError
+from mmext.utils.model_files import download, is_on_hub
 
 from .multiband import widen_first_layer
-
-# The Hub's own revisions, such as a pull request's refs/pr/1, have slashes. A branch's are %2F.
-_HUB_NAME = re.compile(
-    r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.+))?"
-)
 
 
 @WEIGHT_INITIALIZERS.register_module()
@@ -59,8 +53,9 @@ class Pretrained:
             update_init_info(module, init_info=f"mmext.Pretrained: loaded from {self.checkpoint}")
 
     def _read(self) -> dict[str, Tensor]:
-        on_hub = self.checkpoint.startswith("hf://")
-        path = _download(self.checkpoint) if on_hub else Path(self.checkpoint).expanduser()
+        path = Path(self.checkpoint).expanduser()
+        if is_on_hub(self.checkpoint):
+            path = download(self.checkpoint, "set init_cfg.checkpoint to its path")
         if not path.is_file():
             raise UserError(
                 f"There is no file of pretrained weights at {self.checkpoint}. Set "
@@ -101,24 +96,3 @@ class Pretrained:
         else:
             print_log(message, "current")
         return weights
-
-
-def _download(checkpoint: str) -> Path:
-    # The Hub's client is slow to import, and only a download needs it.
-    from huggingface_hub import hf_hub_download
-
-    name = _HUB_NAME.fullmatch(checkpoint)
-    if name is None:
-        raise UserError(f"{checkpoint} is not of the form hf://OWNER/NAME[@REVISION][/FILE].")
-    file = name["file"] or "model.safetensors"
-    revision = name["revision"] and unquote(name["revision"])
-    try:
-        return Path(hf_hub_download(name["repo"], file, revision=revision))
-    except Exception as error:
-        # The errors of the client's HTTP library share no base, and the library has changed.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Could not download {file} of {name['repo']} from the Hugging Face Hub "
-            f"({type(error).__name__}: {cause}). Check the name and the network, or copy the file "
-            "here and set init_cfg.checkpoint to its path."
-        ) from error

@@ -59,7 +59,8 @@ def reporting_errors(
         from mmext.evaluation.error_report.writer import write_error_report
 
         loader = _image_loader(runner.test_dataloader.dataset)
-        title = Path(runner.cfg.get("load_from") or runner.experiment_name).name
+        file = runner.cfg.get("load_from") or runner.cfg.model.get("path")
+        title = Path(file or runner.experiment_name).name
         summary = write_error_report(metric, target, score_thr, loader, title)
         runner.logger.info(summary, extra=NOTICE)
     except Exception as error:

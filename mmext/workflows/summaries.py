@@ -12,6 +12,7 @@ from mmengine.runner import Runner
 
 from mmext.engine.checkpoint.location import latest_checkpoint
 from mmext.engine.dist import unwrapped
+from mmext.inference.onnx_detector import OnnxDetector
 from mmext.utils.files import PathLike
 from mmext.utils.text import format_names, printable
 
@@ -25,7 +26,9 @@ def describe_run(runner: Runner, *, training: bool) -> str:
     model = unwrapped(runner.model)
     weights = list(model.parameters())
     about = f"{type(model).__name__}, {sum(one.numel() for one in weights):,} parameters"
-    if training and runner.iter:
+    if isinstance(model, OnnxDetector):
+        about = f"{short_path(model.path)}, on {model.runtime}"
+    elif training and runner.iter:
         about += f", resumed after iteration {runner.iter:,}"
     elif source := runner.cfg.get("load_from"):
         about += f", from {short_path(source)}"

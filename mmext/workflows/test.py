@@ -13,15 +13,17 @@ import torch
 from mmengine.config import Config
 from mmengine.registry import METRICS
 
-from mmext.engine.checkpoint.files import find_checkpoint
-from mmext.engine.components import has_whole_model
-from mmext.engine.config import dicts_in, read_config
+from mmext.engine.config import dicts_in
 from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
+from mmext.engine.stored_config import as_config
 from mmext.evaluation import DOTAMetric
+from mmext.inference.model_source import open_model, require_cpu, require_data_paths
 from mmext.utils import UserError
+from mmext.utils.config_files import find_config
 from mmext.utils.devices import usable_device
 from mmext.utils.files import PathLike, make_writable_folder
+from mmext.utils.model_files import is_onnx
 
 from .console import open_console
 from .error_report import check_error_settings, reporting_errors
@@ -30,7 +32,7 @@ from .summaries import describe_test
 
 def test(
     config: PathLike,
-    checkpoint: PathLike,
+    checkpoint: PathLike | None = None,
     *,
     work_dir: PathLike | None = None,
     out: PathLike | None = None,
@@ -44,12 +46,14 @@ def test(
     errors_score_thr: float | None = None,
     device: str | torch.device | None = None,
     verbose: bool = False,
+    runtime: str | None = None,
 ) -> dict[str, Any]:
-    """Score a checkpoint on a config's test set.
+    """Score a model on a config's test set, or on the one that it was trained with.
 
     Args:
-        config: The config file.
-        checkpoint: A file, a work folder, or any address that MMEngine has a loader for.
+        config: The config file. Or a model by itself, as :class:`Detector` takes it.
+        checkpoint: After a config: a checkpoint, an exported file, a work folder, ``hf://...``, or
+            any address that MMEngine has a loader for.
         work_dir: The folder for logs; see :func:`load_config`.
         out: A folder for DOTA's ``Task1_<class>.txt`` files, or a ``.pkl`` file for
             MMDetection's dump of the predictions.
@@ -67,6 +71,7 @@ def test(
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
         verbose: Show all of MMEngine's output on a terminal too, in place of a progress bar.
+        runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
 
     Returns:
         The metrics by name.
@@ -77,9 +82,25 @@ def test(
     """
     place = None if device is None else usable_device(device)
     options = {"launcher": launcher, **(cfg_options or {})}
-    cfg, warnings = read_config(config, work_dir, options, testing=True)
+    source = open_model(
+        config,
+        checkpoint,
+        runtime=runtime,
+        cfg_options=options,
+        work_dir=work_dir,
+        loaders=["test_dataloader"],
+    )
+    cfg, exported = source.cfg, is_onnx(source.file)
+    if checkpoint is None:
+        require_data_paths(cfg, "testing")
+        cfg = _with_usual_runtime(cfg)
     require_settings(cfg, "testing", "model", "test_dataloader", "test_cfg", "test_evaluator")
-    cfg.load_from = find_checkpoint(os.fspath(checkpoint), folders=not has_whole_model(cfg))
+    if exported:
+        place = place or torch.device("cpu")
+        require_cpu(source.file, place)
+        if cfg.launcher != "none":
+            raise UserError(f"One process scores {source.file}. Leave out --launcher.")
+    cfg.load_from = None if exported else source.file
     # A config that was saved by a resumed run says True, which would build the training loop.
     cfg.resume = False
     if show or show_dir is not None:
@@ -92,8 +113,10 @@ def test(
     check_error_settings(errors, errors_dir, errors_score_thr)
 
     with open_console(verbose=verbose) as console, open_runner(cfg, device=place) as runner:
-        for warning in warnings:
+        for warning in source.warnings:
             runner.logger.warning(warning)
+        if exported:
+            runner.model.follow(runner.test_dataloader.dataset)
         if cfg.get("check_data", True):
             from mmext.data_tools.check.quick import check_before_testing  # This needs mmcv._ext.
 
@@ -116,6 +139,15 @@ def test(
 
 # pytest would otherwise collect this function in any test file that imports it.
 test.__test__ = False  # type: ignore[attr-defined]
+
+
+def _with_usual_runtime(cfg: Config) -> Config:
+    """Add a loop, hooks and a visualizer, none of which is taken from a model's file."""
+    usual = Config.fromfile(find_config("_base_/default_runtime.py"))
+    own = cfg.to_dict()
+    usual.merge_from_dict({"test_cfg": {}, "log_processor.by_epoch": False})
+    usual.merge_from_dict(own)
+    return as_config(usual.to_dict(), cfg.filename)
 
 
 def _enable_drawing(cfg: Config, show: bool, show_dir: PathLike | None, wait_time: float) -> None:

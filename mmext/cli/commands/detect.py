@@ -6,6 +6,7 @@ import os
 
 from mmext import apis
 from mmext.utils import UserError
+from mmext.utils.model_files import DEFAULT_SCORE_THR, is_config
 
 from .. import flags, paths
 
@@ -13,19 +14,22 @@ SUMMARY = "find objects in images of any size"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="config file")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
-    parser.add_argument("images", nargs="+", metavar="IMAGES", help="image files and folders")
+    flags.add_model(parser)
+    images = parser.add_argument(
+        "images", nargs="+", default=[], metavar="IMAGES", help="image files and folders"
+    )
+    images.required = False  # After a model, the first is taken for the checkpoint.
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="folder for pictures, labels and JSON"
     )
     parser.add_argument(
         "--score-thr",
         type=_score_thr,
-        default=0.3,
+        default=DEFAULT_SCORE_THR,
         metavar="SCORE",
         help="leave out detections with a lower score: a number, CLASS=SCORE,... or the "
-        "errors.json of `mmext test`, for each class's best threshold (default: %(default)s)",
+        "errors.json of `mmext test`, for each class's best threshold (default: an exported "
+        "file's, or %(default)s)",
     )
     for flag, kind, name, meaning in [
         ("--scale", float, "FACTOR", "resize images by this (default: as the config implies)"),
@@ -49,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also write labels in this format, which is any that `mmext convert` writes",
     )
     flags.add_device(parser)
+    flags.add_runtime(parser)
     flags.add_cfg_options(parser)
 
 
@@ -66,7 +71,11 @@ def _score_thr(text: str) -> float | str | dict[str, float]:
 
 
 def run(args: argparse.Namespace) -> None:
-    paths.require_model(args.config, args.checkpoint)
+    if args.checkpoint is not None and not is_config(args.config):
+        args.checkpoint, args.images = None, [args.checkpoint, *args.images]
+    paths.require_trained_model(args.config, args.checkpoint)
+    if not args.images:
+        raise UserError("There is no image. Name files or folders after the model.")
     paths.require_any_input(args.images, "Name image files or folders.")
     paths.require_folder_output(args.out, "--out")
     result = apis.detect(**flags.keywords(args))

@@ -7,12 +7,13 @@ from mmext import apis
 
 from .. import flags, paths
 
-SUMMARY = "score a checkpoint on a config's test set, and show where it goes wrong"
+SUMMARY = "score a model on a test set, and show where it goes wrong"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_run_arguments(parser)
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
+    flags.add_model(parser)
+    flags.add_run_arguments(parser, config=False)
+    flags.add_runtime(parser)
     parser.add_argument(
         "--out",
         metavar="PATH",
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    paths.require_model(args.config, args.checkpoint, sharded=True)
+    paths.require_trained_model(args.config, args.checkpoint, sharded=True)
     paths.require_work_dir(args.work_dir)
     paths.require_file_output(args.out, "--out")
     paths.require_folder_output(args.errors_dir, "--errors-dir", "the error report's folder")

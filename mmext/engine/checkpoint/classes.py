@@ -80,6 +80,20 @@ def match_classes(
         outcome = "The others are matched by name."
     elif purpose == "fine-tuning" and len(old) != len(new):
         outcome = "No class is in both, so none is matched."
+    _warn_of_other_names(old, new, labels, outcome)
+
+
+def matched_labels(old: Sequence[str], new: Sequence[str]) -> list[int]:
+    """For each class of a model whose rows cannot move, its label in a test set, or else -1."""
+    labels = _labels_by_name(old, new)
+    _warn_of_other_names(old, new, labels, "The others are matched by name.")
+    labels = _with_leftovers([*labels, *[None] * (len(old) - len(new))])[: len(new)]
+    return [labels.index(label) if label in labels else -1 for label in range(len(old))]
+
+
+def _warn_of_other_names(
+    old: Sequence[str], new: Sequence[str], labels: Sequence[int | None], outcome: str
+) -> None:
     only = {
         "checkpoint": [name for label, name in enumerate(old) if label not in labels],
         "data set": [name for name, label in zip(new, labels, strict=True) if label is None],

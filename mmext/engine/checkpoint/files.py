@@ -26,7 +26,9 @@ from mmext.compat.safe_load import SavedConfig, mmengine_classes_allowed, weight
 from mmext.compat.safe_load.checksums import ChecksumError, checksums_verified
 from mmext.compat.safe_load.legacy_format import legacy_files_repacked
 from mmext.utils import UserError, atomic_write
+from mmext.utils.model_files import download, is_on_hub, is_onnx, is_safetensors
 
+from .exported import read_safetensors
 from .location import is_local, is_work_folder, latest_checkpoint, require_checkpoint
 
 FORMAT_VERSION = 1
@@ -62,8 +64,16 @@ def load_checkpoint(
         resuming: Refuse a file that holds weights but no training state.
     """
     filename = find_checkpoint(filename)
-    with weights_only_loading(filename):
-        checkpoint = _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
+    if is_onnx(filename):
+        raise UserError(
+            f"{filename} is an ONNX file, which only `mmext detect` and `mmext test` can run. Name "
+            "the checkpoint that it came from."
+        )
+    if is_local(filename) and is_safetensors(filename):
+        checkpoint = read_safetensors(filename)
+    else:
+        with weights_only_loading(filename):
+            checkpoint = _checkpoint.CheckpointLoader.load_checkpoint(filename, map_location)
     if not isinstance(checkpoint, dict):
         raise UserError(
             f"{filename} holds a {type(checkpoint).__name__}, not a checkpoint. "
@@ -95,7 +105,12 @@ def load_checkpoint(
 
 
 def find_checkpoint(location: str, *, folders: bool = False) -> str:
-    """As :func:`require_checkpoint`, and log a fault of a work folder's ``last_checkpoint``."""
+    """As :func:`require_checkpoint`, and log a fault of a work folder's ``last_checkpoint``.
+
+    A file on the Hugging Face Hub is downloaded.
+    """
+    if is_on_hub(location):
+        return str(download(location))
     if is_work_folder(location) and (warning := latest_checkpoint(location)[1]):
         print_log(warning, "current", logging.WARNING)
     return require_checkpoint(location, folders=folders)

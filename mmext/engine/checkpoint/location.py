@@ -5,7 +5,9 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from mmext.utils import UserError
+from mmext.utils.config_files import require_config_file
 from mmext.utils.files import PathLike
+from mmext.utils.model_files import is_config
 
 POINTER = "last_checkpoint"
 
@@ -13,6 +15,34 @@ POINTER = "last_checkpoint"
 def is_local(location: str) -> bool:
     """Whether a checkpoint's location is a path, and not a URL or a model zoo's name."""
     return "://" not in location
+
+
+def require_model_files(config: PathLike, checkpoint: PathLike | None) -> str:
+    """Check that the two are a config and a model, or a model and None, and give that model."""
+    name = os.fspath(config)
+    if checkpoint is not None:
+        require_config_file(config)
+        if not is_config(config):
+            raise UserError(
+                f"{name} is no config, since it does not end in .py, .json or .yaml. If it is a "
+                f"model, leave out {checkpoint}."
+            )
+        name = os.fspath(checkpoint)
+    elif is_config(config):
+        raise UserError(f"{name} is a config. Name a checkpoint after it, or a model in its place.")
+    elif is_local(name) and not (
+        os.path.exists(os.path.expanduser(name)) or moved_checkpoint(name)
+    ):
+        raise UserError(
+            f"There is no model at {name}. Name a work folder, a checkpoint, an .onnx or "
+            ".safetensors file, or hf://OWNER/NAME; or a config and a checkpoint."
+        )
+    if name.lower().endswith(".pt2"):
+        raise UserError(
+            f"mmext does not load {name}, since torch.export.load can run code from such a file. "
+            "Export the model to an .onnx or a .safetensors file."
+        )
+    return name
 
 
 def require_checkpoint(location: PathLike, *, folders: bool = False) -> str:

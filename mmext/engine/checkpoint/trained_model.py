@@ -25,16 +25,17 @@ from .saved_config import saved_config
 
 
 def load_model(
-    cfg: Config, checkpoint: PathLike, device: torch.device
+    cfg: Config, checkpoint: PathLike, device: torch.device, saved: dict[str, Any] | None = None
 ) -> tuple[Any, tuple[str, ...]]:
     """Return the model, ready to predict, and a name for each of its classes.
 
     The labels are the checkpoint's, in whatever order the config has the classes. Where the
-    test pipeline states no bands or no stretch, ``cfg`` gets the checkpoint's.
+    test pipeline states no bands or no stretch, ``cfg`` gets the checkpoint's. ``saved`` is the
+    checkpoint, if it has been read.
     """
     require_settings(cfg, "detection", "model", "test_dataloader")
     require_scope_package(cfg)
-    saved = load_checkpoint(os.fspath(checkpoint))
+    saved = saved or load_checkpoint(os.fspath(checkpoint))
     for step in load_steps(cfg.test_dataloader):
         step.update(as_trained(read_options(step), saved).stated())
     require_fitting_bands(cfg, "test_dataloader")

@@ -1,0 +1,199 @@
+"""From what a user names, one model or a config and a checkpoint, to settings and a network."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from mmext.compat.mending import install_mends
+from mmext.datasets.messages import warn
+from mmext.engine.bands import as_trained, load_steps, read_options
+from mmext.engine.checkpoint.exported import checkpoint_meta
+from mmext.engine.checkpoint.files import find_checkpoint, load_checkpoint
+from mmext.engine.checkpoint.location import require_model_files
+from mmext.engine.checkpoint.trained_model import load_model
+from mmext.engine.components import has_whole_model
+from mmext.engine.config import dicts_in, override, read_config, scope_of, tested_dataset
+from mmext.engine.config_options import flattened
+from mmext.engine.stored_config import as_config, stored_config
+from mmext.registry import MODELS
+from mmext.utils import UserError
+from mmext.utils.arguments import Arguments
+from mmext.utils.files import PathLike
+from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_config, is_onnx, is_safetensors
+
+from .onnx_detector import stored_test_cfg
+from .runtimes import read_metadata
+
+# In an exported file's config, this stands for a path on the machine that wrote it.
+LEFT_OUT = "<left out>"
+# What a config says of how torch runs a model.
+_FOR_TORCH = ("custom_hooks", "runner_type", "strategy", "compile", "channels_last")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A trained model that is not yet built, so that its settings can still be changed.
+
+    Attributes:
+        cfg: Its settings. For an ONNX file, ``model`` is an ``OnnxDetector``.
+        file: The checkpoint or exported file.
+        stored_score_thr: The threshold, or those by class name, that it was exported with.
+        warnings: Those on the overrides.
+        saved: The checkpoint, if it had to be read.
+    """
+
+    cfg: Config
+    file: str
+    stored_score_thr: float | dict[str, float] | None
+    warnings: list[str]
+    saved: dict[str, Any] | None
+
+    def score_thr(self, given: Any) -> Any:
+        """Give the threshold to use: the stored one, unless the user has given another."""
+        stored = self.stored_score_thr
+        return stored if given is DEFAULT_SCORE_THR and stored is not None else given
+
+    def load(self, device: torch.device) -> tuple[Any, tuple[str, ...]]:
+        """Return the model, ready to predict, and a name for each of its classes."""
+        for warning in self.warnings:
+            warn(warning)
+        if not is_onnx(self.file):
+            return load_model(self.cfg, self.file, device, self.saved)
+        require_cpu(self.file, device)
+        with scope_of(self.cfg):
+            model = MODELS.build(self.cfg.model)
+        return model.eval(), model.classes
+
+
+def open_model(
+    config: PathLike,
+    checkpoint: PathLike | None = None,
+    *,
+    runtime: str | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    work_dir: PathLike | None = None,
+    loaders: Sequence[str] = (),
+) -> ModelSource:
+    """Find a model's settings, and run no code but that of a config which is named.
+
+    Args:
+        config: A config. Or a model: a work folder, a checkpoint, an exported file or ``hf://``.
+        checkpoint: With a config, such a model.
+        runtime: What runs an ONNX file.
+        cfg_options: Values by dotted key, which override the settings.
+        work_dir: The folder for logs.
+        loaders: Those whose data sets will be built, such as ``'test_dataloader'``.
+    """
+    location = require_model_files(config, checkpoint)
+    install_mends()
+    options, testing = cfg_options or {}, "test_dataloader" in loaders
+    cfg, warnings = None, list[str]()
+    if is_config(config):
+        cfg, warnings = read_config(config, work_dir, options, testing=testing)
+    file = find_checkpoint(location, folders=testing and not (cfg is None or has_whole_model(cfg)))
+    metadata = read_metadata(file) if is_onnx(file) else None
+    if metadata is None and runtime is not None:
+        raise UserError(
+            f"--runtime is for an ONNX file, and torch runs {location}. Leave it out, or write "
+            "such a file with `mmext export`."
+        )
+    saved = None
+    if metadata is None and (cfg is None or is_safetensors(file)):
+        saved = load_checkpoint(file)
+    meta = checkpoint_meta(metadata) if metadata else (saved or {}).get("meta", {})
+
+    if cfg is None:
+        if metadata is None:
+            cfg = stored_config(meta.get("cfg"), location, loaders=loaders)
+        else:
+            cfg = _onnx_config(metadata, location, loaders)
+        warnings = override(cfg, location, work_dir, options, testing=testing)
+    if metadata is not None:
+        warnings += _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0])
+    return ModelSource(cfg, file, meta.get("score_thr"), warnings, None if testing else saved)
+
+
+def require_cpu(file: str, device: torch.device) -> None:
+    """Raise :class:`UserError` unless an ONNX file is to run on the CPU."""
+    if device.type != "cpu":
+        raise UserError(f"mmext runs {file} on the CPU. For {device}, name a checkpoint.")
+
+
+def require_data_paths(cfg: Config, purpose: str) -> None:
+    """Raise :class:`UserError` if an exported file left out paths that the user has not given."""
+    if keys := [key for key, value in flattened(cfg.to_dict()) if value == LEFT_OUT]:
+        raise UserError(
+            f"{cfg.filename} does not say where its data is, which {purpose} needs. Name a config "
+            f"before it, or pass --cfg-options {' '.join(f'{key}=PATH' for key in keys)}"
+        )
+
+
+def _onnx_config(metadata: Mapping[str, Any], filename: str, loaders: Sequence[str]) -> Config:
+    size = metadata["width"], metadata["height"]
+    if "config" in metadata:
+        cfg = stored_config(metadata["config"], filename, model=False, loaders=loaders)
+    else:  # The first release stored no config.
+        factor = metadata["scale_factor"]
+        resize = {"scale": size} if factor is None else {"scale_factor": float(factor)}
+        steps = [
+            _load_step(metadata),
+            *([{"type": "Resize", "keep_ratio": True, **resize}] if factor != 1 else []),
+            {"type": "mmext.LoadRotatedAnnotations"},
+            {"type": "PackDetInputs"},
+        ]
+        dataset = {
+            "type": "mmext.OrientedDataset",
+            "data_root": LEFT_OUT,
+            "ann_file": LEFT_OUT,
+            "data_prefix": {"img_path": LEFT_OUT},
+            "metainfo": {"classes": tuple(metadata["classes"])},
+            "test_mode": True,
+            "pipeline": steps,
+        }
+        values = {
+            "default_scope": "mmdet",
+            "test_dataloader": {"sampler": {"type": "DefaultSampler", "shuffle": False}},
+            "test_evaluator": {"type": "mmext.DOTAMetric"},
+        }
+        cfg = as_config(values, filename)
+        cfg.test_dataloader.dataset = dataset
+    cfg.model = {"test_cfg": stored_test_cfg(metadata)}
+    if not metadata.get("dynamic"):  # --size may have replaced the pipeline's.
+        for step in dicts_in(tested_dataset(cfg).get("pipeline")):
+            key = {"Resize": "scale", "Pad": "size"}.get(str(step.get("type")).rpartition(".")[2])
+            if key is not None and step.get(key) is not None:
+                step[key] = size
+    return cfg
+
+
+def _use_onnx(cfg: Config, file: str, metadata: Mapping[str, Any], runtime: str) -> list[str]:
+    """Put the file in the place of the config's model, and give warnings."""
+    from mmext.models.heads.postprocess import Postprocess  # This needs mmcv._ext.
+
+    Arguments().choice("--runtime", runtime, *RUNTIMES)
+    own = stored_test_cfg(metadata)
+    # As with a checkpoint, the config's settings count.
+    test_cfg = (cfg.get("model") or {}).get("test_cfg") or own
+    warnings = []
+    if metadata.get("nms"):
+        if Postprocess.from_config(test_cfg) != Postprocess.from_config(own):
+            warnings.append(
+                f"{file} has NMS inside, so it keeps the test_cfg that it was exported with. To "
+                "change that, export it again."
+            )
+        test_cfg = own
+    cfg.model = {"type": "mmext.OnnxDetector", "path": file, "runtime": runtime}
+    cfg.model.test_cfg = test_cfg
+    for key in _FOR_TORCH:
+        cfg.pop(key, None)
+    trained = {"meta": {"cfg": {"test_dataloader": _load_step(metadata)}}}
+    for step in load_steps(cfg.get("test_dataloader")):
+        step.update(as_trained(read_options(step), trained).stated())
+    return warnings
+
+
+def _load_step(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "mmext.LoadImage", **read_options(metadata.get("load_image", {})).stated()}
