@@ -22,7 +22,7 @@ from mmext.registry import MODELS
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike
-from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_config, is_onnx, is_safetensors
+from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_onnx, is_safetensors
 
 from .onnx_detector import stored_test_cfg
 from .runtimes import read_metadata
@@ -91,7 +91,7 @@ def open_model(
     install_mends()
     options, testing = cfg_options or {}, "test_dataloader" in loaders
     cfg, warnings = None, list[str]()
-    if is_config(config):
+    if checkpoint is not None:
         cfg, warnings = read_config(config, work_dir, options, testing=testing)
     file = find_checkpoint(location, folders=testing and not (cfg is None or has_whole_model(cfg)))
     metadata = read_metadata(file) if is_onnx(file) else None

@@ -21,9 +21,16 @@ MISTAKES = {
     "test file file --errors-dir file": "Name another with --errors-dir",
     "demo --work-dir file": "Name another with --work-dir",
     "detect mmext::absent.py file . --out found": "mmext has no config absent.py",
-    "detect file . . --out found": "it is a folder with no last_checkpoint",
-    "detect file file absent.png --out found": "nothing at absent.png",
-    "detect file file . --out file": "Name another with --out",
+    "detect file.py . . --out found": "it is a folder with no last_checkpoint",
+    "detect file.py file absent.png --out found": "nothing at absent.png",
+    "detect file.py file . --out file": "Name another with --out",
+    "detect absent.onnx . --out found": "no model at absent.onnx",
+    "detect file --out found": "There is no image",
+    "detect file absent.png --out found": "nothing at absent.png",
+    "detect file.py --out found": "file.py is a config. Name a checkpoint",
+    "test file.py": "file.py is a config. Name a checkpoint",
+    "test file.py --verbose model.pt2": "torch.export.load can run code",
+    "test .": "it is a folder with no last_checkpoint",
     "export file absent.pth": "no checkpoint file at absent.pth",
     "export file file --out file/model.onnx": "Name another with --out",
     "compare absent.py --against amp": "no config file at absent.py",
@@ -54,11 +61,12 @@ print(json.dumps(ends))
 
 def test_each_wrong_path_is_named_without_torch(tmp_path):
     (tmp_path / "file").touch()
+    (tmp_path / "file.py").touch()
     ends = json.loads(python("-c", PROGRAM, tmp_path, *MISTAKES))
     for words, message in MISTAKES.items():
         assert ends[words][0] == 1
         assert message in ends[words][1]
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "file.py"]
 
 
 def test_every_command_that_takes_a_path_is_tried():

@@ -270,7 +270,7 @@ def test_a_checkpoint_runs_no_code(setup):
 )
 def test_each_family_needs_no_data_and_no_download(name, tiling, tmp_path, monkeypatch):
     monkeypatch.setenv("MMEXT_DATA", str(tmp_path / "nowhere"))
-    monkeypatch.setattr("mmext.models.pretrained._download", pytest.fail)
+    monkeypatch.setattr("mmext.models.pretrained.download", pytest.fail)
     cfg = load_config(find_config(name))
     torch.manual_seed(0)
     with scope_of(cfg):

@@ -22,11 +22,6 @@ def require_model_files(config: PathLike, checkpoint: PathLike | None) -> str:
     name = os.fspath(config)
     if checkpoint is not None:
         require_config_file(config)
-        if not is_config(config):
-            raise UserError(
-                f"{name} is no config, since it does not end in .py, .json or .yaml. If it is a "
-                f"model, leave out {checkpoint}."
-            )
         name = os.fspath(checkpoint)
     elif is_config(config):
         raise UserError(f"{name} is a config. Name a checkpoint after it, or a model in its place.")
