@@ -22,7 +22,7 @@ def _child(parent: Registry, *locations: str) -> Registry:
     return Registry(parent.name, parent=parent, scope="mmext", locations=list(locations))
 
 
-MODELS = _child(_root.MODELS, "mmext.models", "mmext.inference.onnx_detector")
+MODELS = _child(_root.MODELS, "mmext.models")
 TASK_UTILS = _child(_root.TASK_UTILS, "mmext.models")
 WEIGHT_INITIALIZERS = _child(_root.WEIGHT_INITIALIZERS, "mmext.models")
 DATASETS = _child(_root.DATASETS, "mmext.datasets")

@@ -20,7 +20,6 @@ from mmext.engine.config_options import flattened
 from mmext.engine.stored_config import as_config, stored_config
 from mmext.registry import MODELS
 from mmext.utils import UserError
-from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike
 from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_onnx, is_safetensors
 
@@ -112,7 +111,7 @@ def open_model(
             cfg = _onnx_config(metadata, location, loaders)
         warnings = override(cfg, location, work_dir, options, testing=testing)
     if metadata is not None:
-        warnings += _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0])
+        _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
     return ModelSource(cfg, file, meta.get("score_thr"), warnings, None if testing else saved)
 
 
@@ -160,7 +159,7 @@ def _onnx_config(metadata: Mapping[str, Any], filename: str, loaders: Sequence[s
         }
         cfg = as_config(values, filename)
         cfg.test_dataloader.dataset = dataset
-    cfg.model = {"test_cfg": stored_test_cfg(metadata)}
+    cfg.model = {"test_cfg": stored_test_cfg(metadata)}  # For the check of the overrides.
     if not metadata.get("dynamic"):  # --size may have replaced the pipeline's.
         for step in dicts_in(tested_dataset(cfg).get("pipeline")):
             key = {"Resize": "scale", "Pad": "size"}.get(str(step.get("type")).rpartition(".")[2])
@@ -169,30 +168,26 @@ def _onnx_config(metadata: Mapping[str, Any], filename: str, loaders: Sequence[s
     return cfg
 
 
-def _use_onnx(cfg: Config, file: str, metadata: Mapping[str, Any], runtime: str) -> list[str]:
-    """Put the file in the place of the config's model, and give warnings."""
-    from mmext.models.heads.postprocess import Postprocess  # This needs mmcv._ext.
-
-    Arguments().choice("--runtime", runtime, *RUNTIMES)
-    own = stored_test_cfg(metadata)
-    # As with a checkpoint, the config's settings count.
-    test_cfg = (cfg.get("model") or {}).get("test_cfg") or own
-    warnings = []
-    if metadata.get("nms"):
-        if Postprocess.from_config(test_cfg) != Postprocess.from_config(own):
-            warnings.append(
-                f"{file} has NMS inside, so it keeps the test_cfg that it was exported with. To "
-                "change that, export it again."
-            )
-        test_cfg = own
-    cfg.model = {"type": "mmext.OnnxDetector", "path": file, "runtime": runtime}
-    cfg.model.test_cfg = test_cfg
+def _use_onnx(
+    cfg: Config, file: str, metadata: Mapping[str, Any], runtime: str, options: Mapping[str, Any]
+) -> None:
+    """Put the file, with its own ``test_cfg``, in the place of the config's model."""
+    changes = {key: value for key, value in options.items() if key.split(".")[0] == "model"}
+    for key in changes:
+        if metadata.get("nms") or not key.startswith("model.test_cfg"):
+            raise UserError(f"{key} is built into {file}. To change it, export the model again.")
+    cfg.model = {
+        "type": "mmext.OnnxDetector",
+        "path": file,
+        "runtime": runtime,
+        "test_cfg": stored_test_cfg(metadata),
+    }
+    cfg.merge_from_dict(changes)
     for key in _FOR_TORCH:
         cfg.pop(key, None)
     trained = {"meta": {"cfg": {"test_dataloader": _load_step(metadata)}}}
     for step in load_steps(cfg.get("test_dataloader")):
         step.update(as_trained(read_options(step), trained).stated())
-    return warnings
 
 
 def _load_step(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 from torch import Tensor
@@ -11,10 +12,11 @@ from torch.nn import functional as F
 
 from mmext.datasets.messages import warn
 from mmext.engine.checkpoint.classes import as_names, matched_labels
+from mmext.models.heads.postprocess import Postprocess, final_boxes
 from mmext.registry import MODELS
 from mmext.utils import UserError
 
-from .runtimes import open_session, read_metadata
+from .runtimes import level_sizes, open_session, read_metadata
 
 
 @MODELS.register_module()
@@ -34,14 +36,13 @@ class OnnxDetector(BaseModel):
     def __init__(
         self, path: str, runtime: str = "onnxruntime", test_cfg: Mapping[str, Any] | None = None
     ) -> None:
-        from mmext.models.heads.postprocess import Postprocess  # This needs mmcv._ext.
-
         super().__init__()
         self.path, self.runtime = path, runtime
         self._info = info = read_metadata(path)
         self.classes = tuple(info["classes"])
         self.input_size = None if info.get("dynamic") else (info["width"], info["height"])
-        self._postprocess = Postprocess.from_config(test_cfg or stored_test_cfg(info))
+        self.test_cfg = None if info.get("nms") else test_cfg or stored_test_cfg(info)
+        Postprocess.from_config(self.test_cfg)  # A mistake should show now.
         self._session = open_session(path, runtime)
         self._labels = torch.arange(len(self.classes))
         self._warned_of_size = False
@@ -106,29 +107,31 @@ class OnnxDetector(BaseModel):
     def _detections(
         self, rows: Sequence[Tensor], size: Sequence[int], image: Tensor, factor: Sequence[float]
     ) -> InstanceData:
-        from mmext.models.heads.postprocess import final_boxes  # This needs mmcv._ext.
-
-        info = self._info
+        """Turn the outputs for one image, which was padded to ``(height, width)``, into objects."""
+        info, postprocess = self._info, Postprocess.from_config(self.test_cfg)
         if info.get("nms"):
             boxes, scores, labels = (one[rows[2] >= 0] for one in rows)
-            labels = labels.long()
         else:
-            cells, labels = self._postprocess.candidates(rows[1], info["level_sizes"])
+            cells, labels = postprocess.candidates(rows[1], level_sizes(info, *size))
             boxes, scores = rows[0][cells], rows[1][cells, labels]
+        kept = self._labels[labels] >= 0
         # The torch model never sees the padding that only fills the file's size.
-        divisor = info.get("pad_size_divisor", 1)
-        seen = [side + -side % divisor for side in (image.size(2), image.size(1))]
-        limits = [
-            side if side < most else torch.inf for side, most in zip(seen, size[::-1], strict=True)
-        ]
-        kept = ~(boxes[:, :2] > torch.tensor(limits)).any(dim=1) & (self._labels[labels] >= 0)
+        for centres, side, padded in zip(boxes.T, image.shape[:0:-1], size[::-1], strict=False):
+            if (seen := side + -side % info.get("pad_size_divisor", 1)) < padded:
+                kept &= centres <= seen
         boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
 
         heading = torch.tensor(info.get("heading_labels", ()), dtype=torch.long)
-        headed = torch.isin(labels, heading) if len(heading) else None
-        boxes = final_boxes(boxes, "le90", {"scale_factor": factor}, headed)
-        found = self._postprocess.detections(boxes, scores, labels, with_nms=not info.get("nms"))
+        horizontal = info["angle_version"] == "horizontal"
+        if horizontal:
+            boxes = boxes / torch.tensor([*factor, *factor, 1])
+        else:
+            headed = torch.isin(labels, heading) if len(heading) else None
+            boxes = final_boxes(boxes, "le90", {"scale_factor": factor}, headed)
+        found = postprocess.detections(boxes, scores, labels, with_nms=not info.get("nms"))
         found.labels = self._labels[found.labels]
+        if horizontal:
+            found.bboxes = bbox_cxcywh_to_xyxy(found.bboxes[:, :4])
         if len(heading):
             found.set_metainfo({"heading_labels": tuple(self._labels[heading].tolist())})
         return found

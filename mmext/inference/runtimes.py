@@ -1,6 +1,7 @@
 """Reading an exported ONNX file, and running it on ONNX Runtime or OpenVINO."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from mmext.utils.arguments import Arguments
 from mmext.utils.model_files import RUNTIMES
 
 # The newest format of an exported file that can be run.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NEEDED = ("angle_version", "width", "height", "channels", "scale_factor", "pad_colour", "test_cfg")
 
 Session = Callable[[np.ndarray], Sequence[np.ndarray]]
@@ -55,10 +56,21 @@ def read_metadata(filename: str) -> dict[str, Any]:
     return metadata
 
 
+def level_sizes(metadata: Mapping[str, Any], height: int, width: int) -> list[int]:
+    """Count the boxes on each level of a file, for an input of this size."""
+    if not metadata.get("dynamic"):
+        return metadata["level_sizes"]
+    divisor = metadata["pad_size_divisor"]
+    rows, columns = (math.ceil(side / divisor) * divisor for side in (height, width))
+    return [
+        math.ceil(rows / stride) * math.ceil(columns / stride) * count
+        for stride, count in zip(metadata["strides"], metadata["boxes_per_cell"], strict=True)
+    ]
+
+
 def open_session(filename: str, runtime: str) -> Session:
     """Load a file on a CPU, with as many threads as torch has."""
-    Arguments().choice("--runtime", runtime, *RUNTIMES)
-    package = require_package(runtime)
+    package = require_package(Arguments().choice("--runtime", runtime, *RUNTIMES))
     start = _openvino if runtime == "openvino" else _onnxruntime
     with _reading(filename, runtime):
         return start(package, Path(filename).read_bytes(), torch.get_num_threads())
