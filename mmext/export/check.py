@@ -3,17 +3,24 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
+from mmdet.structures import DetDataSample
+from mmengine import ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mmext.engine.any_boxes import box_tensor, rotated
+from mmext.models.dense_prediction import DensePrediction
+from mmext.structures import boxes_to_corners
+from mmext.structures.angles import angle_range
 from mmext.utils import UserError
 
-from .detectors import exportable_class
 from .formats import Run
-from .network import box_distances
+from .network import HEADING, HORIZONTAL, aligning_layers, convention_of, file_boxes, file_scores
+from .protocol import GIVE_A_METHOD, dense_module, postprocess_of, predict_dense
 
 # Both differ from the batch size of 2 that the graph is traced with.
 BATCH_SIZES = (1, 3)
@@ -21,6 +28,10 @@ TOLERANCE = 2e-3
 # Most scores are near 0, so their errors are relative. Below this they are absolute, since runtimes
 # approximate the sigmoid's tail.
 _SCORE_FLOOR = 1e-3
+# Rounding can flip a comparison of angles (in radians) or of sides (relative) that is this close.
+TIE = 1e-3
+# With this, every level of a model gives detections in any image.
+_NO_THRESHOLD = {"score_thr": -1, "nms_pre": 50, "max_per_img": 250}
 
 
 class MaxErrors(NamedTuple):
@@ -36,7 +47,11 @@ class MaxErrors(NamedTuple):
 
 
 def check_export(
-    model: nn.Module, shape: Sequence[int], run: Run, run_with_anchors: Callable[[], Run]
+    model: nn.Module,
+    shape: Sequence[int],
+    run: Run,
+    run_with_anchors: Callable[[], Run],
+    other_shape: Sequence[int] | None = None,
 ) -> MaxErrors:
     """Raise :class:`UserError` unless a file gives the model's boxes and scores.
 
@@ -45,18 +60,19 @@ def check_export(
         shape: ``[C, H, W]`` of an image.
         run: Runs the exported file.
         run_with_anchors: Exports a second file that also returns its anchors. It is called only
-            if the first comparison fails: see S2ANet's ``_align_tied_anchors``.
+            if the first comparison fails: see :func:`_align_tied_anchors`.
+        other_shape: That of the second batch, if the file takes any size.
     """
     run_with_anchors = functools.cache(run_with_anchors)
     found = []
-    for batch in BATCH_SIZES:
-        images = _test_images(batch, shape)
+    for batch, sides in zip(BATCH_SIZES, (shape, other_shape or shape), strict=True):
+        images = generated_images(batch, sides)
         outputs = run(images)
         errors = _max_errors(model, images, outputs)
-        if max(errors) > TOLERANCE:
+        if max(errors) > TOLERANCE and aligning_layers(model):
             errors = _max_errors(model, images, outputs, run_with_anchors()(images)[2:])
         if max(errors) > TOLERANCE:
-            raise _mismatch(
+            raise mismatch(
                 f"for a batch of {batch}, boxes differ by up to {errors.box:.2g} of their size and "
                 f"scores by {errors.score:.2g} of theirs, and {TOLERANCE} is allowed"
             )
@@ -64,7 +80,7 @@ def check_export(
     return MaxErrors(*map(max, zip(*found, strict=True)))
 
 
-def _test_images(batch: int, shape: Sequence[int]) -> Tensor:
+def generated_images(batch: int, shape: Sequence[int]) -> Tensor:
     """Draw seeded images with detail at every scale, and other detail in each channel."""
     generator = torch.Generator().manual_seed(batch)
     channels, *size = shape
@@ -77,31 +93,113 @@ def _test_images(batch: int, shape: Sequence[int]) -> Tensor:
 
 
 @torch.no_grad()
-def _max_errors(
-    model: nn.Module, images: Tensor, outputs: Sequence[Tensor], file_anchors: Sequence[Tensor] = ()
-) -> MaxErrors:
-    network = exportable_class(type(model))
-    boxes, scores, sizes = network.reference(model, images, file_anchors)
-    if not (boxes.isfinite().all() and scores.isfinite().all()):
+def reference(model: Any, images: Tensor) -> DensePrediction:
+    """Run the ordinary model on a file's input, with its own preprocessor and layers."""
+    inputs = model.data_preprocessor({"inputs": list(images)})["inputs"]
+    dense = predict_dense(model, inputs, (images.size(2), images.size(3)))
+    if not (dense.boxes.isfinite().all() and dense.scores.isfinite().all()):
         raise UserError(
             "The torch model itself gives NaN or infinite results, so its training has probably "
             "diverged. Export an earlier checkpoint."
         )
+    return dense
+
+
+@torch.no_grad()
+def check_dense_prediction(model: Any, images: Tensor, dense: DensePrediction) -> None:
+    """Raise :class:`UserError` unless what a model detects in one image is all among ``dense``."""
+    sample = DetDataSample(metainfo={"img_shape": images.shape[2:], "scale_factor": (1.0, 1.0)})
+    with ExitStack() as restore:
+        for module in model.modules():
+            if hasattr(module, "test_cfg"):
+                restore.callback(setattr, module, "test_cfg", module.test_cfg)
+                module.test_cfg = ConfigDict({**(module.test_cfg or {}), **_NO_THRESHOLD})
+        (sample,) = model.test_step({"inputs": list(images), "data_samples": [sample]})
+    found = sample.pred_instances
+    boxes, scores = file_boxes(dense)[0], file_scores(dense, -1)[0].T.contiguous()
+    detections = rotated(box_tensor(found.bboxes)), found.scores, found.labels
+    for box, score, label in zip(*detections, strict=True):
+        alike = boxes[(scores[label] - score).abs() <= 1e-5 * score]
+        if not (box_distances(alike, box) <= TOLERANCE * longer_side(box).clamp(min=1)).any():
+            raise UserError(
+                f"{type(dense_module(model)).__name__} detects boxes or scores that are not among "
+                f"those which would be exported, so it decodes in another way. {GIVE_A_METHOD}"
+            )
+
+
+def _max_errors(
+    model: nn.Module, images: Tensor, outputs: Sequence[Tensor], file_anchors: Sequence[Tensor] = ()
+) -> MaxErrors:
+    with ExitStack() as hooks:
+        for layer, theirs in zip(aligning_layers(model), file_anchors, strict=False):
+            align = functools.partial(_align_tied_anchors, theirs)
+            hooks.enter_context(layer.register_forward_pre_hook(align))
+        dense = reference(model, images)
+    threshold = postprocess_of(model).score_thr
+    boxes, scores = file_boxes(dense), file_scores(dense, threshold)
     shapes, expected = ([list(x.shape) for x in pair] for pair in (outputs, (boxes, scores)))
     if shapes != expected:
-        raise _mismatch(f"its outputs have the shapes {shapes}, not {expected}")
+        raise mismatch(f"its outputs have the shapes {shapes}, not {expected}")
     if not all(output.isfinite().all() for output in outputs):
-        raise _mismatch("it gives NaN or infinite results")
-    convention = network.output_head(model)[1]
-    if not network.in_convention(model, images, outputs[0], convention):
-        raise _mismatch(f"its boxes are not in the {convention} convention")
+        raise mismatch("it gives NaN or infinite results")
+    if not _in_convention(outputs[0], boxes, convention := convention_of(dense)):
+        raise mismatch(f"its boxes are not in the {convention} convention")
+    scales = dense.error_scales
+    if scales is None:
+        scales = 4 * torch.tensor(dense.strides).repeat_interleave(torch.tensor(dense.level_sizes))
+    score_errors = (outputs[1] - scores).abs() / scores.clamp(min=_SCORE_FLOOR)
+    if (
+        dense.score_factors is not None
+    ):  # The file has the threshold, which rounding may cross.
+        score_errors[(dense.scores - threshold).abs() <= TOLERANCE * threshold] = 0
     return MaxErrors(
-        (box_distances(outputs[0], boxes) / sizes).max().item(),
-        ((outputs[1] - scores).abs() / scores.clamp(min=_SCORE_FLOOR)).max().item(),
+        (box_distances(outputs[0], boxes) / longer_side(boxes).maximum(scales)).max().item(),
+        score_errors.max().item(),
     )
 
 
-def _mismatch(how: str) -> UserError:
+def _in_convention(boxes: Tensor, expected: Tensor, convention: str) -> bool:
+    _, _, w, h, angle = boxes.unbind(-1)
+    if convention == HORIZONTAL:
+        return not angle.any()
+    if convention == HEADING:
+        # Where two sides score alike, rounding may pick either as the front. That is rare.
+        turned = (angle - expected[..., 4]).cos() < math.cos(math.pi / 4)
+        return bool(turned.sum() <= math.ceil(TIE * turned.numel()))
+    low, high = angle_range(convention)
+    in_range = (angle >= low - TIE) & (angle <= high + TIE)
+    return bool(in_range.all() and (convention == "oc" or (w >= h).all()))
+
+
+def _align_tied_anchors(theirs: Tensor, module: Any, args: tuple[Any, Tensor]) -> None:
+    """A forward pre-hook that takes over the file's anchors where rounding decides their form.
+
+    An anchor whose angle is at the end of its range may gain a half turn, and a square one may
+    swap its sides. It is the same rectangle, but AlignConv's taps come in another order, and so
+    the cells around it get other results.
+    """
+    ours = args[1]
+    _, _, w, h, angle = ours.unbind(-1)
+    # Every convention's range ends at a multiple of pi/4.
+    tied = ((4 * angle).sin().abs() <= 4 * TIE) | ((w - h).abs() <= TIE * w)
+    tied &= box_distances(ours, theirs) <= TIE * longer_side(ours)
+    ours[tied] = theirs[tied]
+
+
+def box_distances(first: Tensor, second: Tensor) -> Tensor:
+    """The greatest distance between two ``[..., 5]`` boxes' corners, in any angle convention."""
+    ours, theirs = boxes_to_corners(first.double()), boxes_to_corners(second.double())
+    turns = [(ours - theirs.roll(turn, dims=-2)).norm(dim=-1).amax(dim=-1) for turn in range(4)]
+    return torch.stack(turns).amin(dim=0)
+
+
+def longer_side(boxes: Tensor) -> Tensor:
+    """The longer side of each of ``[..., 5]`` boxes."""
+    return boxes[..., 2:4].amax(dim=-1)
+
+
+def mismatch(how: str) -> UserError:
+    """The refusal of a file that differs from its model."""
     return UserError(
         f"The exported file differs from the torch model, so it was not kept: {how}. A layer or "
         "preprocessor of your own may act differently when it is traced. If the model has none, "

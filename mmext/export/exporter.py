@@ -1,7 +1,5 @@
 """``mmext export``."""
 
-import dataclasses
-import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,27 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.config import Config
 
-from mmext import __version__
 from mmext.datasets.io.image_files import writing_to
 from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.config import load_config, scope_of
 from mmext.engine.config_checks import require_settings
-from mmext.models.heads.postprocess import Postprocess
-from mmext.registry import MODELS
 from mmext.utils import UserError, atomic_write
+from mmext.utils.arguments import Arguments
 from mmext.utils.files import PathLike, make_writable_folder
 from mmext.utils.progress import step_progress
 from mmext.utils.text import printable
 
 from .check import BATCH_SIZES, TOLERANCE, check_export
-from .detectors import ONLY, exportable_class
-from .formats import Run, format_of, trace
-from .network import ExportableDetector
+from .description import describe, with_nms
+from .formats import OPSET, OPSETS, Run, format_of, trace
 from .preprocessing import checked_size, export_input
-
-FORMAT_VERSION = 1
+from .protocol import two_stage_error
 
 
 @dataclass(frozen=True)
@@ -56,13 +49,22 @@ class ExportResult:
 
     def __str__(self) -> str:
         info = self.metadata
-        cells = sum(info["level_sizes"])
+        size, cells = f"{info['height']}, {info['width']}", str(sum(info["level_sizes"]))
+        if info["dynamic"]:
+            size, cells = "height, width", "cells"
+        classes = ", ".join(info["classes"])
+        scores = [f"  scores  [batch, {cells}, {len(info['classes'])}]  {classes}"]
+        if info["nms"]:
+            cells = info["test_cfg"]["max_per_img"]
+            scores = [
+                f"  scores  [batch, {cells}]  the best first, then 0",
+                f"  labels  [batch, {cells}]  {classes}; -1 after the last detection",
+            ]
         lines = [
             f"Wrote {self.path} ({self.path.stat().st_size / 1e6:.1f} MB)",
-            f"  images  [batch, {info['channels']}, {info['height']}, {info['width']}]  "
-            "float32, BGR, 0 to 255",
+            f"  images  [batch, {info['channels']}, {size}]  float32, BGR, 0 to 255",
             f"  boxes   [batch, {cells}, 5]  cx, cy, w, h, angle ({info['angle_version']})",
-            f"  scores  [batch, {cells}, {len(info['classes'])}]  {', '.join(info['classes'])}",
+            *scores,
             f"Checked in {self.runtime} against the model, at batches of "
             f"{' and '.join(map(str, BATCH_SIZES))}: boxes are within {self.box_error:.1e} and "
             f"scores within {self.score_error:.1e} (relative; {TOLERANCE:.0e} is allowed).",
@@ -76,10 +78,13 @@ def export(
     out: PathLike = "model.onnx",
     *,
     size: int | Sequence[int] | None = None,
+    dynamic: bool = False,
+    nms: bool = False,
+    opset: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> ExportResult:
-    """Write an OBBNet or S2ANet in standard operators, from pixels to boxes, for any batch size.
+    """Write a one-stage detector in standard operators, from pixels to boxes, for any batch size.
 
     The file is run and compared with the model first. If they differ, this raises
     :class:`UserError` and leaves ``out`` as it was.
@@ -90,13 +95,17 @@ def export(
         out: An ``.onnx`` file, or a ``.pt2`` file for ``torch.export.load``.
         size: ``(width, height)`` of the input, or a square's side. The default is what the test
             pipeline gives.
+        dynamic: Let an ONNX file take images of any height and width.
+        nms: Put the score threshold, ``nms_pre`` and rotated NMS into an ONNX file.
+        opset: An ONNX file's opset, from 17 to 20. The default is 18.
         cfg_options: Values by dotted key, which override the config's.
         progress: Show each step on standard error.
 
     Returns:
         The file's path and metadata, and its greatest differences from the model. The file takes
         float32 BGR ``[B, C, H, W]`` images from 0 to 255, and gives ``[B, N, 5]`` boxes and
-        ``[B, N, classes]`` scores, before the score threshold and NMS.
+        ``[B, N, classes]`` scores, before the score threshold and NMS. With ``nms`` it gives
+        ``[B, K, 5]`` boxes and ``[B, K]`` scores and labels, which are -1 after the last detection.
 
     Example:
         >>> result = export("my_config.py", "model.pth", "model.onnx", size=1024)  # doctest: +SKIP
@@ -104,56 +113,60 @@ def export(
     """
     path = Path(out).expanduser()
     file_format = format_of(path)
+    opset = _checked_opset(path, dynamic, nms, opset)
     sides = None if size is None else checked_size(size)
     cfg = load_config(config, cfg_options=cfg_options)
     require_settings(cfg, "exporting", "model", "test_dataloader")
     _check_out_path(path, config, checkpoint)
-    exportable = _exportable_class(cfg)
+    if cfg.model.get("roi_head"):  # Before building, which may need another package.
+        raise two_stage_error(f"the model of {cfg.filename}")
     model, classes = load_model(cfg, checkpoint, torch.device("cpu"))
     images = export_input(cfg, sides)
+    with scope_of(cfg):
+        described = describe(model, classes, images, dynamic=dynamic, opset=opset)
+    metadata, shape = described.metadata, described.shape
+    final = with_nms(metadata) if nms else metadata
     make_writable_folder(path.parent, "the output folder", "--out")
 
-    network = exportable(model)
-    channels = next(p for p in model.backbone.parameters() if p.dim() == 4).size(1)
-    width, height = images.size
-    shape = (channels, height, width)
-    head, convention = exportable.output_head(model)
-    metadata = {
-        "format_version": FORMAT_VERSION,
-        "mmext_version": __version__,
-        "classes": list(classes[: head.num_classes]),
-        "angle_version": convention,
-        "width": width,
-        "height": height,
-        "channels": channels,
-        "scale_factor": images.scale_factor,
-        "pad_colour": network.pad_colour(channels),
-        "level_sizes": _level_sizes(model, shape),
-        "test_cfg": dataclasses.asdict(Postprocess.from_config(head.test_cfg)),
-    }
-    if heading_labels := getattr(head, "heading_labels", ()):
-        metadata["heading_labels"] = list(heading_labels)
-    if images.load_image:
-        metadata["load_image"] = json.loads(json.dumps(images.load_image))  # As the file has it.
+    def traced(with_anchors: bool = False) -> torch.export.ExportedProgram:
+        described.network.with_anchors = with_anchors
+        return trace(described.network, described.other_shape or shape, dynamic)
 
     def with_anchors() -> Run:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
             file = Path(folder, path.name)
-            file_format.write(trace(exportable(model, with_anchors=True), shape), metadata, file)
+            file_format.write(traced(with_anchors=True), metadata, file)
             return file_format.open(file)
 
     with (
         writing_to(path.parent),
         atomic_write(path) as partial,
-        step_progress(3, shown=progress) as announce,
+        step_progress(3 + nms, shown=progress) as announce,
     ):
-        announce(f"Tracing the model at {width} x {height}")
-        program = trace(network, shape)
+        announce(f"Tracing the model at {'any size' if dynamic else f'{shape[2]} x {shape[1]}'}")
+        program = traced()
         announce(f"Writing {path.name}")
         file_format.write(program, metadata, partial)
         announce(f"Checking the file in {file_format.runtime}")
-        errors = check_export(model, shape, file_format.open(partial), with_anchors)
-    return ExportResult(path, metadata, file_format.runtime, *errors, images.notes)
+        errors = check_export(
+            model, shape, file_format.open(partial), with_anchors, described.other_shape
+        )
+        if nms:
+            from .nms import add_nms  # It needs onnx.
+
+            announce("Adding NMS, and checking it")
+            add_nms(partial, final, described.other_shape or shape)
+    return ExportResult(path, final, file_format.runtime, *errors, described.notes)
+
+
+def _checked_opset(out: Path, dynamic: bool, nms: bool, opset: int | None) -> int | None:
+    """Give an ONNX file's opset, and refuse the options of ONNX for any other file."""
+    if out.suffix.lower() == ".onnx":
+        wanted = OPSET if opset is None else opset
+        return Arguments().integer("--opset", wanted, OPSETS[0], OPSETS[-1])
+    if dynamic or nms or opset is not None:
+        raise UserError(f"--dynamic, --nms and --opset need an .onnx file, and --out is {out}.")
+    return None
 
 
 def _check_out_path(out: Path, *inputs: PathLike) -> None:
@@ -163,23 +176,3 @@ def _check_out_path(out: Path, *inputs: PathLike) -> None:
         source = os.path.expanduser(given)
         if out.exists() and os.path.exists(source) and out.samefile(source):
             raise UserError(f"--out {out} is the input {given}. Name another file.")
-
-
-def _exportable_class(cfg: Config) -> type[ExportableDetector]:
-    kind = cfg.model.get("type")
-    # By name first: building another package's detector needs that package.
-    name = getattr(kind, "__name__", str(kind))
-    if name.endswith("RefineSingleStageDetector"):
-        raise UserError(
-            f"{ONLY}, and {cfg.filename} has MMRotate's {name}. If that is an S2ANet, "
-            "its checkpoint fits mmext's configs, such as s2anet/s2anet_r50_dota.py."
-        )
-    with scope_of(cfg):
-        found = MODELS.get(kind) if isinstance(kind, str) else kind
-    return exportable_class(found, f"{name} in {cfg.filename}")
-
-
-@torch.no_grad()
-def _level_sizes(model: Any, shape: Sequence[int]) -> list[int]:
-    inputs = model.data_preprocessor({"inputs": [torch.zeros(*shape)]})["inputs"]
-    return [level.shape[2:].numel() for level in model.extract_feat(inputs)]

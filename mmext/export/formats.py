@@ -20,7 +20,9 @@ from mmext.utils import UserError
 METADATA_KEY = "mmext"
 # The oldest that torch's exporter writes without converting. GridSample dates from 16.
 OPSET = 18
-# The first release whose exporter can write S2ANet for any batch size.
+# TensorRT 8 reads none after 17.
+OPSETS = range(17, 21)
+# The first release whose exporter can write grid_sample for any batch size.
 ONNX_TORCH = "2.7"
 
 Run = Callable[[Tensor], Sequence[Tensor]]
@@ -65,17 +67,17 @@ def format_of(out: Path) -> Format:
     return found
 
 
-def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
-    """Record the network for any number of ``[C, H, W]`` images."""
+def trace(
+    network: nn.Module, shape: Sequence[int], dynamic: bool = False
+) -> torch.export.ExportedProgram:
+    """Record the network for any number of ``[C, H, W]`` images; if ``dynamic``, of any size."""
     # torch.export specialises a dimension of size 1 to a constant.
     images = torch.zeros(2, *shape)
+    dims: dict[int, Any] = {0: torch.export.Dim("batch", min=1)}
+    if dynamic:
+        dims = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     with _as_user_error("torch.export cannot trace the model"), without_stack_traces():
-        program = torch.export.export(
-            network,
-            (images,),
-            dynamic_shapes=({0: torch.export.Dim("batch", min=1)},),
-            strict=False,
-        )
+        program = torch.export.export(network, (images,), dynamic_shapes=(dims,), strict=False)
     # A block under no_grad or autocast becomes a graph of its own.
     parts = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes]
@@ -97,35 +99,28 @@ def trace(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProg
 def _write_onnx(
     program: torch.export.ExportedProgram, metadata: Mapping[str, Any], path: Path
 ) -> None:
-    import onnx
+    from . import onnx_graph
 
+    opset = metadata["opset"]
     with _as_user_error("torch cannot write the model in ONNX"), without_stack_traces():
         converted = torch.onnx.export(
             program,
             input_names=["images"],
             output_names=["boxes", "scores"],
-            dynamic_shapes=({0: "batch"},),
-            opset_version=OPSET,
+            opset_version=max(opset, OPSET),
             dynamo=True,
             verbose=False,
         )
     assert converted is not None
     model = converted.model_proto
-    graph = model.graph
-    _require_standard({f"{node.domain}.{node.op_type}" for node in graph.node if node.domain})
-    del model.opset_import[:]
-    model.opset_import.add(domain="", version=OPSET)
-    # Only the exporter's metadata needs a newer IR version than the opset does, so drop it.
-    parts = (graph.node, graph.input, graph.output, graph.value_info, graph.initializer)
-    for part in (graph, *(item for items in parts for item in items)):
-        part.ClearField("metadata_props")
-    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
-    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
-    onnx.checker.check_model(model, full_check=True)
-    path.write_bytes(model.SerializeToString())
+    nodes = model.graph.node
+    _require_standard({f"{node.domain}.{node.op_type}" for node in nodes if node.domain})
+    onnx_graph.tidy(model, opset)
+    onnx_graph.save(model, {METADATA_KEY: json.dumps(metadata)}, path)
 
 
-def _open_onnx(path: Path) -> Run:
+def open_onnx(file: Path | bytes) -> Callable[..., list[Tensor]]:
+    """Load a model in ONNX Runtime, and give a function from its inputs to its outputs."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -133,12 +128,14 @@ def _open_onnx(path: Path) -> Run:
     # The arena would keep its peak memory while torch computes the reference.
     options.enable_cpu_mem_arena = False
     # From bytes, so that a file which needs an external data file fails.
-    session = onnxruntime.InferenceSession(
-        path.read_bytes(), options, providers=["CPUExecutionProvider"]
-    )
-    return lambda images: [
-        torch.from_numpy(output) for output in session.run(None, {"images": images.numpy()})
-    ]
+    content = file if isinstance(file, bytes) else file.read_bytes()
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        feed = {one.name: x.numpy() for one, x in zip(session.get_inputs(), inputs, strict=True)}
+        return [torch.from_numpy(output) for output in session.run(None, feed)]
+
+    return run
 
 
 def _write_pt2(
@@ -161,7 +158,7 @@ def _require_standard(custom_ops: set[str]) -> None:
         names = ", ".join(sorted(custom_ops))
         raise UserError(
             f"The model needs operators that are not standard: {names}. Only "
-            "S2ANet's own AlignConv and ORConv2d have a standard form, so train without the "
+            "mmext's AlignConv and ORConv2d have a standard form, so train without the "
             "layers that call these."
         )
 
@@ -192,6 +189,6 @@ def _as_user_error(what: str) -> Iterator[None]:
 
 
 FORMATS = {
-    ".onnx": Format("ONNX Runtime", ("onnx", "onnxruntime", "onnxscript"), _write_onnx, _open_onnx),
+    ".onnx": Format("ONNX Runtime", ("onnx", "onnxruntime", "onnxscript"), _write_onnx, open_onnx),
     ".pt2": Format("torch.export", (), _write_pt2, _open_pt2),
 }

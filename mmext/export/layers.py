@@ -1,14 +1,17 @@
-"""Layers that give the results of AlignConv and ORConv2d with torch's own operators alone."""
+"""Forms of mmext's layers and priors that give their results with torch's own operators."""
 
 from typing import Any
 
 import torch
+from mmdet.models.task_modules import AnchorGenerator
+from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmext.models.layers.align_conv import AlignConv
 from mmext.models.layers.conversion import convert_layer
 from mmext.models.layers.or_conv import ORConv2d
+from mmext.models.task_modules import PriorBoxGenerator
 
 # In grid_sample's units even a map of one cell reads as zero beyond 2.
 _FAR = 3.0
@@ -27,8 +30,8 @@ class SampledAlignConv(AlignConv):
         _, channels, height, width = level.shape
         y, x = points.unbind(2)
         # Without align_corners the ends are the map's outer edges, which suits a single cell too.
-        x = x * (2 / (stride * width)) + (1 / width - 1)
-        y = y * (2 / (stride * height)) + (1 / height - 1)
+        x = (x * (2 / stride) + 1) / width - 1
+        y = (y * (2 / stride) + 1) / height - 1
         # Runtimes turn coordinates into integers, which a wild box must not overflow.
         grid = torch.stack([x, y], dim=-1).clamp(-_FAR, _FAR)
         samples = F.grid_sample(level, grid, "bilinear", "zeros", align_corners=False)
@@ -37,7 +40,7 @@ class SampledAlignConv(AlignConv):
 
 
 class FoldedORConv2d(nn.Module):
-    """A refine head's ``ORConv2d``, with the filters at every rotation as one plain weight."""
+    """An ``ORConv2d``, with the filters at every rotation as one plain weight."""
 
     def __init__(self, layer: ORConv2d) -> None:
         super().__init__()
@@ -48,14 +51,26 @@ class FoldedORConv2d(nn.Module):
     def rotate_arf(self) -> Tensor:
         return self.weight
 
-    def forward(self, input: Tensor, filters: Tensor) -> Tensor:
-        return F.conv2d(input, filters, self.bias, *self.settings)
+    def forward(self, input: Tensor, filters: Tensor | None = None) -> Tensor:
+        return F.conv2d(input, self.weight, self.bias, *self.settings)
 
 
-def use_standard_operators(head: Any) -> None:
-    """Swap the two layers of an ``S2ARefineHead``, in place."""
+class ShiftedPriorBoxes(PriorBoxGenerator):
+    """A ``PriorBoxGenerator`` that shifts its first cell's anchors, and calls no ``prior_box``."""
+
+    def _priors(self, featmap_size: Any, level: int, device: Any) -> tuple[Tensor, Any]:
+        anchors = AnchorGenerator.single_level_grid_priors(self, featmap_size, level, device=device)
+        return get_box_tensor(anchors), None
+
+
+def use_standard_operators(model: nn.Module) -> None:
+    """Swap every layer and prior generator that has a standard form, in place."""
     # Exactly these types, since a subclass may compute something else.
-    if type(head.feat_refine_module) is AlignConv:
-        head.feat_refine_module = convert_layer(head.feat_refine_module, SampledAlignConv)
-    if type(head.or_conv) is ORConv2d:
-        head.or_conv = FoldedORConv2d(head.or_conv)
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) is AlignConv:
+                setattr(parent, name, convert_layer(layer, SampledAlignConv))
+            elif type(layer) is ORConv2d:
+                setattr(parent, name, FoldedORConv2d(layer))
+        if type(generator := getattr(parent, "prior_generator", None)) is PriorBoxGenerator:
+            generator.__class__ = ShiftedPriorBoxes

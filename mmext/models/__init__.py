@@ -1,7 +1,7 @@
 """Layers, losses, task modules, backbones, heads and detectors. Importing them registers them."""
 
 # ruff: noqa: E402
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmext.compat.mending import import_mmdet
 from mmext.utils.lazy import lazy_exports
@@ -10,6 +10,7 @@ from mmext.utils.lazy import lazy_exports
 import_mmdet()
 
 from .backbones import ResNet
+from .dense_prediction import DensePrediction
 from .detectors import OBBNet, OrientedRCNN, S2ANet
 from .heads import (
     OBBHead,
@@ -48,11 +49,15 @@ from .task_modules import (
 )
 
 if TYPE_CHECKING:
-    from mmext.export.s2anet import ExportableS2ANet
+    from mmext.export.network import ExportableDetector
+
+    ExportableS2ANet = ExportableDetector
 
 __all__ = [
     "AlignConv",
     "DeltaXYWHTRBBoxCoder",
+    "DensePrediction",
+    "ExportableDetector",
     "ExportableS2ANet",
     "GDLoss",
     "MaxIoUAssigner",
@@ -91,4 +96,8 @@ __all__ = [
 ]
 
 
-__getattr__ = lazy_exports(__name__, {"mmext.export.s2anet": ["ExportableS2ANet"]})
+_lazy = lazy_exports(__name__, {"mmext.export.network": ["ExportableDetector"]})
+
+
+def __getattr__(name: str) -> Any:
+    return _lazy("ExportableDetector" if name == "ExportableS2ANet" else name)  # Its first name.

@@ -15,9 +15,8 @@ from mmext.apis import ExportResult, export, find_config, load_config
 from mmext.cli.main import main
 from mmext.compat.torch_versions import torch_before
 from mmext.export import exporter, formats
-from mmext.export.check import check_export
+from mmext.export.check import box_distances, check_export
 from mmext.export.layers import SampledAlignConv
-from mmext.export.network import box_distances
 from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers.conversion import convert_layer
@@ -125,7 +124,7 @@ def page(config, checkpoint):
         seen.results.append(export(*args, **options))
         return seen.results[-1]
 
-    def trace_once(network, shape):
+    def trace_once(network, shape, dynamic):
         key = (network.with_anchors, *shape)
         if key not in programs:
             programs[key] = formats.trace(network, shape)
@@ -305,7 +304,7 @@ def test_a_wrong_file_is_not_kept(
 
     faulty = replace(formats.FORMATS[".onnx"], write=write)
     monkeypatch.setitem(formats.FORMATS, ".onnx", faulty)
-    monkeypatch.setattr("mmext.export.exporter.trace", lambda network, shape: network)
+    monkeypatch.setattr("mmext.export.exporter.trace", lambda network, shape, dynamic: network)
     out = tmp_path / "model.onnx"
     out.write_text("an earlier file")
     assert main(["export", str(config), str(checkpoint), "--out", str(out), "--size", "50x30"]) == 1
@@ -388,7 +387,7 @@ def test_a_diverged_model_is_named(config):
 
 def test_a_program_stands_alone_too(page, exported):
     result = page.results[1]
-    assert (result.runtime, result.metadata) == ("torch.export", exported.metadata)
+    assert (result.runtime, {**result.metadata, "opset": 18}) == ("torch.export", exported.metadata)
     assert page.names["info"] == result.metadata
     assert [page.names[name].shape for name in ("boxes", "scores")] == [(5, 40, 5), (5, 40, 2)]
     assert foreign_operators(page.names["network"]) == set()
@@ -456,8 +455,7 @@ def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path, mo
     other = find_config("oriented_rcnn/oriented_rcnn_r50_dota.py")
     good = dict(config=config, checkpoint=checkpoint, out=tmp_path / "new" / "m.onnx", size=32)
     for change, message in [
-        (dict(config=other), "Only mmext.OBBNet and mmext.S2ANet .* is mmext.OrientedRCNN"),
-        (dict(cfg_options={"model.type": "RefineSingleStageDetector"}), "fits mmext's configs"),
+        (dict(config=other), "Only one-stage detectors .* has a second stage"),
         (dict(cfg_options={"model.bbox_head_refine.feat_channels": 8}), "does not fit"),
         (dict(cfg_options={"test_dataloader": None}), "lacks test_dataloader, which exporting"),
         (dict(checkpoint=tmp_path / "absent.pth"), "no checkpoint file"),
@@ -498,7 +496,7 @@ def test_a_full_disk_is_named(config, checkpoint, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     program = torch.export.export(torch.nn.Identity(), (torch.zeros(1),))
-    monkeypatch.setattr(exporter, "trace", lambda network, shape: program)
+    monkeypatch.setattr(exporter, "trace", lambda network, shape, dynamic: program)
     monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
     with pytest.raises(UserError, match="No space left on device"):
         export(config, checkpoint, tmp_path / "model.pt2")

@@ -5,7 +5,7 @@ from mmext.apis import export, find_config
 from mmext.compat.torch_versions import torch_before
 from mmext.export import formats
 from mmext.export.check import check_export
-from mmext.export.obbnet import ExportableOBBNet
+from mmext.export.network import ExportableDetector
 from mmext.utils import UserError
 from tests.export.test_export import FAULTS, SHAPE, lively
 
@@ -33,7 +33,7 @@ def test_it_exports_with_s2anets_outputs(model, tmp_path):
 
 @pytest.mark.parametrize("name", ["a centre", "an angle", "a score"])
 def test_the_check_finds(name, model):
-    (fault, message), network = FAULTS[name], ExportableOBBNet(model)
+    (fault, message), network = FAULTS[name], ExportableDetector(model)
 
     def run(images):
         return fault(*network(images))

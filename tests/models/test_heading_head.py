@@ -8,7 +8,7 @@ from mmext.compat.torch_versions import torch_before
 from mmext.engine.heading import require_fitting_heading
 from mmext.export import formats
 from mmext.export.check import check_export
-from mmext.export.obbnet import ExportableOBBNet
+from mmext.export.network import ExportableDetector
 from mmext.utils import UserError
 from tests.export.test_export import SHAPE, lively
 from tests.export.test_obbnet import CONFIG, SMALL
@@ -90,7 +90,7 @@ def test_an_exported_file_has_the_heading(model, tmp_path):
     out = tmp_path / ("model.pt2" if torch_before(formats.ONNX_TORCH) else "model.onnx")
     result = export(CONFIG, tmp_path / "model.pth", out, size=(50, 30), cfg_options=HEADED)
     assert (result.metadata["angle_version"], result.metadata["heading_labels"]) == ("heading", [1])
-    network = ExportableOBBNet(model)
+    network = ExportableDetector(model)
 
     def reversed_boxes(images):
         boxes, scores = network(images)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmext import ops
-from mmext.export.s2anet import ExportableS2ANet
+from mmext.export.network import ExportableDetector
 from mmext.hooks.model_accuracy.positives import PositiveCounter
 from mmext.models import ORConv2d, RotatedBBoxHead
 from mmext.models.heads import strides
@@ -286,7 +286,7 @@ def test_plain_convolutions_are_exported_and_their_checkpoints_told_apart():
     config = small_config()
     config.bbox_head_refine.rotations, config.bbox_head_refine.frm_cfg.align = 1, False
     model, images = build(config).eval(), torch.rand(1, 3, 64, 64)
-    exported = ExportableS2ANet(model).model
+    exported = ExportableDetector(model).model
     torch.testing.assert_close(exported.last_stage(images), model.last_stage(images))
     assert model.options_to_match(small_config()) == ["model.bbox_head_refine.frm_cfg.align=True"]
 

@@ -19,7 +19,7 @@ from mmext.engine.bands import as_trained, follow_tiles, require_fitting_bands
 from mmext.engine.config import scope_of
 from mmext.engine.config_options import parse_cfg_options
 from mmext.export.check import check_export
-from mmext.export.obbnet import ExportableOBBNet
+from mmext.export.network import ExportableDetector
 from mmext.export.preprocessing import export_input
 from mmext.utils import UserError
 from tests.data_tools.own_data import TINY_MODEL, write_folder, write_image
@@ -72,7 +72,7 @@ def test_six_bands_from_the_check_to_the_exported_file():
     pixels = read_image("data/00.tif", None, (6, 5, 4, 3, 2, 1), (0, 100))
     assert np.array_equal(detector("data/00.tif").scores, detector(pixels).scores)
 
-    network = ExportableOBBNet(detector.model)
+    network = ExportableDetector(detector.model)
     check_export(detector.model, (6, 32, 32), network, lambda: network)
     assert network.pad_colour(6) == pytest.approx([103.53, 116.28, 123.675, *[114.5] * 3])
     described = export_input(apis.load_config("mine.py"), (32, 32))

@@ -6,7 +6,7 @@ from mmext import apis
 
 from .. import flags, paths
 
-SUMMARY = "write a trained OBBNet or S2ANet in standard ONNX operators, and check the file"
+SUMMARY = "write a trained one-stage detector in standard ONNX operators, and check the file"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_size,
         metavar="WIDTHxHEIGHT",
         help="of the input images; one number for a square (default: as the test pipeline gives)",
+    )
+    parser.add_argument(
+        "--dynamic", action="store_true", help="let the file take any height and width"
+    )
+    parser.add_argument(
+        "--nms",
+        action="store_true",
+        help="put the score threshold and rotated NMS into the file, which then gives final boxes",
+    )
+    parser.add_argument(
+        "--opset",
+        type=int,
+        metavar="N",
+        help="ONNX's opset, from 17 to 20; 17 for TensorRT 8 (default: 18)",
     )
     flags.add_cfg_options(parser)
 

@@ -16,6 +16,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 from mmext.utils.state_dicts import require_related_tensors
 
+from ..dense_prediction import DensePrediction
 from ..heads.strides import warn_of_wrong_strides
 from ..host_copies import keep_host_labels
 from ..layers.cpu.conv3x3 import speed_up_all
@@ -171,14 +172,22 @@ class S2ANet(BaseDetector):
             The last head's ``[B, num_classes, H, W]`` logits by level, its ``[B, 5, H, W]`` deltas
             by level, and each refine head's ``[B, N, 5]`` anchors.
         """
-        x = self.extract_feat(batch_inputs)
-        rois = [self.bbox_head_init.refine_bboxes(self.bbox_head_init.regress(x))]
-        *middle, last = self.bbox_head_refine
-        for head in middle:
-            deltas = head.regress(head.feature_refine(x, rois[-1]))
-            rois.append(head.refine_bboxes(deltas, rois[-1]))
-        scores, deltas = last(last.feature_refine(x, rois[-1]))
+        x, rois = self._aligned_features(batch_inputs)
+        scores, deltas = self.bbox_head_refine[-1](x)
         return scores, deltas, rois
+
+    def predict_dense(self, batch_inputs: Tensor, img_shape: tuple[int, int]) -> DensePrediction:
+        """Give the last head's box and scores for every cell, for ``mmext export``.
+
+        Args:
+            batch_inputs: ``[B, C, H, W]`` preprocessed images.
+            img_shape: Their ``(H, W)`` before padding.
+
+        Returns:
+            The prediction before the score threshold and NMS.
+        """
+        x, rois = self._aligned_features(batch_inputs)
+        return self.bbox_head_refine[-1].predict_dense(x, img_shape, rois[-1])
 
     def options_to_match(self, trained_as: Mapping[str, Any]) -> list[str]:
         """Find the settings to change before this model can use another S2ANet's weights.
@@ -205,6 +214,16 @@ class S2ANet(BaseDetector):
         levels = self.bbox_head_init.prior_generator.num_levels
         tensors = self.state_dict().items()
         return {old: tensor for name, tensor in tensors for old in names_in_0x(name, levels)}
+
+    def _aligned_features(self, batch_inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Give the last head's input, and each refine head's anchors."""
+        x = self.extract_feat(batch_inputs)
+        rois = [self.bbox_head_init.refine_bboxes(self.bbox_head_init.regress(x))]
+        *middle, last = self.bbox_head_refine
+        for head in middle:
+            deltas = head.regress(head.feature_refine(x, rois[-1]))
+            rois.append(head.refine_bboxes(deltas, rois[-1]))
+        return last.feature_refine(x, rois[-1]), rois
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Both torch and MMEngine pass a copy, and hand the children their parts of it afterwards.

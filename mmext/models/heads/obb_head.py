@@ -19,6 +19,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, check_keys
 
 from ..constants import constant
+from ..dense_prediction import DensePrediction
 from ..losses.base import RotatedBoxLoss
 from ..task_modules import RotatedAnchorGenerator
 from .anchors import AnchorCache, check_levels, flatten_levels, unpadded_anchors
@@ -26,11 +27,13 @@ from .assignment import Candidates, find_interface, object_rows
 from .box_loss import check_box_loss
 from .ground_truth import checked_ground_truth
 from .heading_code import HEADING_SIZE, face_front, side_logits
-from .obb_code import CODE_SIZE, TURN, decode, encode_turn
+from .obb_code import CODE_SIZE, TURN, angle_vector, decode, encode_turn
 from .postprocess import Postprocess, final_boxes
 
 _BATCH_NORM = {"type": "BN"}
 _PROB_IOU_LOSS = {"type": "mmext.ProbIoULoss", "loss_weight": 3.0}
+# A trained cell's angle vector is about 1 long. Rounding turns one that is far shorter.
+_DECIDED = 0.1
 
 
 @MODELS.register_module()
@@ -271,6 +274,32 @@ class OBBHead(BaseDenseHead):
             if self.heading_labels:
                 results[-1].set_metainfo({"heading_labels": self.heading_labels})
         return results
+
+    def predict_dense(self, x: Sequence[Tensor], img_shape: tuple[int, int]) -> DensePrediction:
+        """Give every cell's box and scores, for ``mmext export``.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level.
+            img_shape: The images' ``(H, W)``. The boxes do not depend on it.
+
+        Returns:
+            The prediction before the score threshold and NMS.
+        """
+        logits, maps = self(x)
+        anchors, codes = self.anchors(maps), flatten_levels(maps, self.code_size)
+        boxes = decode(anchors, codes)
+        if self.heading_labels:
+            boxes = face_front(boxes, codes[..., CODE_SIZE:])
+        certainty = (torch.stack(angle_vector(codes)).norm(dim=0) / _DECIDED).clamp(max=1)
+        return DensePrediction(
+            boxes,
+            flatten_levels(logits, self.num_classes).sigmoid(),
+            [level.size(2) * level.size(3) for level in maps],
+            [stride for stride, _ in self.prior_generator.strides],
+            self.angle_version,
+            self.heading_labels,
+            error_scales=boxes[..., 2:4].amax(dim=-1).maximum(anchors[:, 2]) / certainty,
+        )
 
     def _headed(self, labels: Tensor) -> Tensor:
         flags = [label in self.heading_labels for label in range(self.num_classes)]

@@ -15,6 +15,7 @@ from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
+from ..dense_prediction import DensePrediction
 from ..layers.cpu.conv3x3 import speed_up
 from ..layers.or_conv import counting_channels
 from .anchors import (
@@ -287,8 +288,32 @@ class S2AHead(RetinaHead):
             results.append(postprocess.detections(regular, scores[rows, labels], labels, with_nms))
         return results
 
+    def predict_dense(
+        self, x: Sequence[Tensor], img_shape: tuple[int, int], rois: Tensor | None = None
+    ) -> DensePrediction:
+        """Give every anchor's box and scores, for ``mmext export``.
+
+        Args:
+            x: ``[B, C, H, W]`` for each level, as :meth:`forward` takes them.
+            img_shape: The images' ``(H, W)``, which the centres are kept on.
+            rois: ``[B, N, 5]`` anchors. By default the anchor generator's.
+
+        Returns:
+            The prediction before the score threshold and NMS.
+        """
+        logits, deltas = self(x)
+        anchors = self._anchors(deltas, rois)
+        return DensePrediction(
+            get_box_tensor(self.bbox_coder.decode(anchors, flatten_levels(deltas, 5), img_shape)),
+            flatten_levels(logits, self.cls_out_channels).sigmoid(),
+            self._level_sizes(deltas),
+            [stride for stride, _ in self.prior_generator.strides],
+            self.bbox_coder.angle_version,
+            error_scales=anchors[..., 2:4].amax(dim=-1),
+        )
+
     def _level_sizes(self, maps: Sequence[Tensor]) -> list[int]:
-        return [level.shape[2:].numel() * self.num_base_priors for level in maps]
+        return [level.size(2) * level.size(3) * self.num_base_priors for level in maps]
 
     def _decode(self, anchors: Tensor, deltas: Tensor) -> Tensor:
         return get_box_tensor(self.bbox_coder.decode(anchors, deltas))
