@@ -148,9 +148,7 @@ def _max_errors(
     if scales is None:
         scales = 4 * torch.tensor(dense.strides).repeat_interleave(torch.tensor(dense.level_sizes))
     score_errors = (outputs[1] - scores).abs() / scores.clamp(min=_SCORE_FLOOR)
-    if (
-        dense.score_factors is not None
-    ):  # The file has the threshold, which rounding may cross.
+    if dense.score_factors is not None:  # The file has the threshold, which rounding may cross.
         score_errors[(dense.scores - threshold).abs() <= TOLERANCE * threshold] = 0
     return MaxErrors(
         (box_distances(outputs[0], boxes) / longer_side(boxes).maximum(scales)).max().item(),

@@ -76,9 +76,11 @@ class RotatedAnchorGenerator(AnchorGenerator):
         Returns:
             ``[H * W * A, 5]``, by row, column and anchor.
         """
-        count = featmap_size[0] * featmap_size[1] * self.num_base_priors[level_idx]
-        indices = torch.arange(count, device=device)
-        anchors = self.sparse_priors(indices, featmap_size, level_idx, dtype, device)
+        rows, columns = (torch.arange(side, device=device) for side in featmap_size)
+        stride_x, stride_y = self.strides[level_idx]
+        y, x = torch.meshgrid(rows * stride_y, columns * stride_x, indexing="ij")
+        shifts = torch.nn.functional.pad(torch.stack([x, y], dim=2), (0, 3))
+        anchors = (self._anchors_of(level_idx, dtype, device) + shifts[:, :, None]).flatten(0, 2)
         return RotatedBoxes(anchors, clone=False) if self.use_box_type else anchors
 
     def sparse_priors(
@@ -101,10 +103,14 @@ class RotatedAnchorGenerator(AnchorGenerator):
         Returns:
             ``[K, 5]``.
         """
-        anchors = self._cell_anchors[level_idx]
-        anchors = to_device(anchors.to(torch.promote_types(dtype, torch.float32)), device)
+        anchors = self._anchors_of(level_idx, dtype, device)
         indices = prior_idxs.to(device)
         cell, width = indices // len(anchors), featmap_size[1]
         stride_x, stride_y = self.strides[level_idx]
         shifts = torch.stack([cell % width * stride_x, cell // width * stride_y], dim=1)
         return anchors[indices % len(anchors)] + torch.nn.functional.pad(shifts, (0, 3))
+
+    def _anchors_of(self, level: int, dtype: torch.dtype, device: str | torch.device) -> Tensor:
+        """Give the ``[A, 5]`` anchors of a level's first cell."""
+        anchors = self._cell_anchors[level].to(torch.promote_types(dtype, torch.float32))
+        return to_device(anchors, device)
