@@ -7,7 +7,7 @@ the mAP counts.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -65,6 +65,9 @@ class ErrorAnalysis:
         confusions: The number of detections of a wrong class, by the true and the given class.
         angles: The errors of angle.
         outcomes: For each image, its detections' outcomes and its objects'.
+        confusion_matrix: Counts indexed ``[true class, detected class]``, in which each object and
+            each detection is once. A last column has the other misses, and a last row the other
+            false alarms.
     """
 
     iou_thr: float
@@ -78,6 +81,7 @@ class ErrorAnalysis:
     confusions: Counter[tuple[int, int]]
     angles: AngleErrors
     outcomes: list[tuple[np.ndarray, np.ndarray]]
+    confusion_matrix: np.ndarray = field(default_factory=lambda: np.zeros((1, 1), np.int64))
 
     def worst_images(self, count: int) -> list[tuple[int, int, int]]:
         """Find the images with the most misses and false alarms together.
@@ -159,6 +163,15 @@ def analyse_errors(
 
     confused = detections == MatchOutcome.WRONG_CLASS
     true_labels = ranking.object_labels[nearest[confused]]
+    # An object that is missed for a wrong class goes with the surest such detection on it.
+    claims = np.flatnonzero(confused)[objects[nearest[confused]] == MatchOutcome.WRONG_CLASS]
+    claims = claims[np.argsort(-scores[claims], kind="stable")]
+    claimed, firsts = np.unique(nearest[claims], return_index=True)
+    counts = (
+        _count_outcomes(labels, detections, num_classes),
+        _count_outcomes(ranking.object_labels, objects, num_classes),
+    )
+    matrix = _confusion_matrix(*counts, ranking.object_labels[claimed], labels[claims[firsts]])
     unranked = np.empty_like(detections)
     unranked[ranking.order] = detections
     ends = np.cumsum([(len(found.labels), len(truth.labels)) for found, truth in images], axis=0)
@@ -170,11 +183,12 @@ def analyse_errors(
         by_size=_by_size(ranking, boxes, object_boxes, iou_thr, eval_mode),
         tradeoff=tradeoff,
         class_tradeoffs=tradeoffs,
-        detections=_count_outcomes(labels, detections, num_classes),
-        objects=_count_outcomes(ranking.object_labels, objects, num_classes),
+        detections=counts[0],
+        objects=counts[1],
         confusions=Counter(zip(true_labels.tolist(), labels[confused].tolist(), strict=True)),
         angles=_angles(ranking, boxes, object_boxes, detections, iou_thr),
         outcomes=list(zip(*by_image, strict=True)),
+        confusion_matrix=matrix,
     )
 
 
@@ -189,6 +203,18 @@ def _count_outcomes(labels: np.ndarray, outcomes: np.ndarray, num_classes: int) 
         labels * len(MatchOutcome) + outcomes, minlength=num_classes * len(MatchOutcome)
     )
     return cells.reshape(-1, len(MatchOutcome))
+
+
+def _confusion_matrix(
+    detections: np.ndarray, objects: np.ndarray, true: np.ndarray, given: np.ndarray
+) -> np.ndarray:
+    """From the counts by class and outcome, and the labels of the pairs of a wrong class."""
+    wrong = np.zeros((len(objects),) * 2, np.int64)
+    np.add.at(wrong, (true, given), 1)
+    matrix = np.pad(wrong + np.diag(objects[:, MatchOutcome.HIT]), (0, 1))
+    matrix[:-1, -1] = objects[:, MISSES].sum(axis=1) - wrong.sum(axis=1)
+    matrix[-1, :-1] = detections[:, FALSE_ALARMS].sum(axis=1) - wrong.sum(axis=0)
+    return matrix
 
 
 def _by_size(

@@ -19,7 +19,7 @@ from mmext.cli.main import main
 from mmext.datasets import LoadImage
 from mmext.evaluation import DOTAMetric
 from mmext.evaluation.dota_metric import EvalImage
-from mmext.evaluation.error_report import pictures, writer
+from mmext.evaluation.error_report import pictures, tables, writer
 from mmext.utils import UserError
 from mmext.workflows import error_report
 from tests.evaluation.test_analysis import box, image, one_of_each
@@ -84,11 +84,36 @@ def test_the_log_the_figures_and_the_page_of_a_known_case(tmp_path):
         ["all", "6", "0.390", "33.3%", "33.3%", "0.200"],
     ]
     assert page.tables["confusions"][1:] == [[*CLASSES, "1"]]
+    assert figures["confusion_matrix"] == [[1, 1, 3], [0, 1, 0], [3, 0, 0]]
+    assert page.tables["matrix"][1:] == [
+        [CLASSES[0], "1", "1", "3"],
+        [CLASSES[1], "", "1", ""],
+        ["no object", "3", "", ""],
+    ]
     assert page.tables["alarms"][2] == [CLASSES[1], "1", "1", "0", "0", "0"]
     assert [page.tags.count(tag) for tag in ("script", "svg", "img")] == [1, 4, 1]
     assert '<i>"$x\\udcff.png' in page.text
     assert "<b>.pth" in page.text
     assert [file.name for file in tmp_path.glob("*.jpg")] == ["worst_01.jpg"]
+
+
+def test_the_confusion_matrix_counts_each_object_and_detection_once():
+    # One object is found and also given a wrong class, and one is given two wrong classes.
+    found = [(box(9), 0, 0.9), (box(9), 1, 0.9), (box(99), 1, 0.6), (box(99), 2, 0.8)]
+    found += [(box(199), 2, 0.1), (box(299), 2, 0.9)]
+    pair = image(found, [(box(9), 0), (box(99), 0), (box(199), 1), (box(299), 1)], [3])
+    matrix = writer.analyse_errors([pair], 3, score_thr=0.5).confusion_matrix
+    assert matrix.tolist() == [[1, 0, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0], [0, 2, 1, 0]]
+
+
+def test_a_matrix_of_many_classes_shows_the_most_confused():
+    counts = np.diag([5] * 90 + [0] * 11)
+    counts[70, 80], counts[60, -1], counts[-1, 50] = 2, 9, 9
+    names = [{"name": f"c{label}"} for label in range(100)]
+    table = tables.confusion_matrix({"confusion_matrix": counts.tolist(), "classes": names})
+    assert table.header[-6:] == ["c50", "c60", "c70", "c80", "70 other classes", "missed"]
+    assert len(table.rows) == 22
+    assert sum(cell.value for row in table.rows for cell in row[1:]) == counts.sum()
 
 
 @pytest.mark.parametrize("width", [480, 3200])

@@ -53,6 +53,8 @@ def render(
         miss_kinds=tables.kinds(stats, "misses"),
         alarm_kinds=tables.kinds(stats, "false_alarms"),
         confusions=tables.confusions(stats),
+        matrix=tables.confusion_matrix(stats),
+        matrix_classes=tables.MAX_MATRIX_CLASSES,
         sizes=tables.sizes(stats),
         pictures={name: base64.b64encode(data).decode() for name, data in pictures.items()},
         background_iou=BACKGROUND_IOU,

@@ -30,6 +30,7 @@ def collect_stats(analysis: ErrorAnalysis, classes: Sequence[str], rotated: bool
             {"object": classes[true], "detected_as": classes[given], "count": count}
             for (true, given), count in analysis.confusions.most_common()
         ],
+        "confusion_matrix": analysis.confusion_matrix.tolist(),
     }
 
 

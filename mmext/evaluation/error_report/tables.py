@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from mmext.visualization.html.cells import ABSENT, Cell, Table, count, share
 
 from .stats import LARGE_ERROR, size_range
 
 Stats = Mapping[str, Any]
+
+MAX_MATRIX_CLASSES = 20
+# The shares of its row from which a cell of the matrix gets each darker shade.
+_SHADES = (0.05, 0.2, 0.5)
 
 
 def decimal(value: float | None, places: int = 3) -> Cell:
@@ -44,6 +50,33 @@ def confusions(stats: Stats) -> Table:
         for one in stats["confusions"]
     ]
     return Table(["object", "detected as", "times"], 2, rows)
+
+
+def confusion_matrix(stats: Stats) -> Table:
+    """The classes that occur. Of many, those with the most confusions, and the rest as one."""
+    counts = np.array(stats["confusion_matrix"])
+    mistakes = counts - np.diag(counts.diagonal())
+    confused = mistakes[:-1, :-1].sum(axis=0) + mistakes[:-1, :-1].sum(axis=1)
+    present = np.flatnonzero((counts.sum(axis=0) + counts.sum(axis=1))[:-1])
+    errors = mistakes.sum(axis=0) + mistakes.sum(axis=1)
+    ranked = present[np.lexsort((-errors[present], -confused[present]))]
+    shown = np.sort(
+        ranked[:MAX_MATRIX_CLASSES] if ranked[MAX_MATRIX_CLASSES + 1 :].size else ranked
+    )
+    groups = [(stats["classes"][label]["name"], [label]) for label in shown]
+    if rest := ranked[len(shown) :].tolist():
+        groups.append((f"{len(rest)} other classes", rest))
+
+    rows = []
+    for place, (name, true) in enumerate([*groups, ("no object", [-1])]):
+        row = [int(counts[np.ix_(true, given)].sum()) for _, given in [*groups, ("", [-1])]]
+        cells = [Cell(name)]
+        for column, number in enumerate(row):
+            shade = np.searchsorted(_SHADES, number / max(sum(row), 1), side="right")
+            style = f"{'hit' if column == place else 'mistake'} shade{shade}"
+            cells.append(Cell(f"{number:,}", number, style) if number else Cell("", 0))
+        rows.append(cells)
+    return Table(["object", *(name for name, _ in groups), "missed"], 1, rows)
 
 
 def angles(stats: Stats) -> Table:
