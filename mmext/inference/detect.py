@@ -1,6 +1,7 @@
 """``mmext detect``."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,11 +18,14 @@ from mmext.utils.model_files import DEFAULT_SCORE_THR, is_config
 from mmext.utils.progress import ImageProgress
 from mmext.utils.signals import uninterrupted
 
+from .detect_result import DetectResult, ImageResult, VideoResult
 from .detector import Detector
 from .inputs import ImageSource
 from .picture import detection_picture
-from .result_files import DetectionFolder, DetectResult, ImageResult, is_picture_folder
+from .result_files import DetectionFolder, is_picture_folder
 from .thresholds import ScoreThr, by_label
+from .video import is_video
+from .video_results import detect_in_video
 
 _MAX_JPEG_SIDE = 65500
 
@@ -45,7 +49,7 @@ def detect(
     progress: bool = True,
     runtime: str | None = None,
 ) -> DetectResult:
-    """Find the objects in image files of any size, and write pictures, DOTA text and JSON.
+    """Find the objects in images of any size and in videos, and write pictures, labels and JSON.
 
     An image that cannot be read is reported on standard error and listed in the result's
     ``skipped``. For arrays, or to load a model once for many calls, use :class:`Detector`.
@@ -53,9 +57,11 @@ def detect(
     Args:
         config: A model or a config file, as for :class:`Detector`.
         checkpoint: The model after a config file. After a model, ``images`` may take this place.
-        images: Image files, and folders, which are searched with their subfolders.
+        images: Image and video files, and folders, which are searched for images with their
+            subfolders.
         out: A folder for pictures, DOTA text, ``detections.json``, and GeoJSON for georeferenced
-            images. With None nothing is written.
+            images. With None nothing is written. A video needs it, for an annotated copy and
+            each frame's objects.
         score_thr: Detections with a lower score are left out. A number, a mapping from class names
             to numbers, or the path of an error report's ``errors.json``.
         scale: The factor by which an image is resized for the network. This and the next four
@@ -63,8 +69,8 @@ def detect(
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
         whole: Cut no image, and resize each as ``mmext test`` does.
-        batch_size: The most tiles that go through the model together.
-        picture_size: The longest side of a picture. With 0 there are no pictures.
+        batch_size: The most tiles or frames that go through the model together.
+        picture_size: The longest side of a picture or an annotated video. With 0 there are none.
         format: A further format to write the detections in, as labels: any that
             ``mmext convert`` writes. Its files go to the subfolder of its name.
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
@@ -90,7 +96,12 @@ def detect(
     files, unreadable = find_images(as_paths(images), leave_out=is_picture_folder)
     if not files:
         reasons = " ".join(["There is no image.", *unreadable.values()])
-        raise UserError(f"{reasons} Name files or folders.")
+        raise UserError(f"{reasons} Name files or folders, and each video itself.")
+    if (video := next(filter(is_video, files), None)) and (out is None or format is not None):
+        raise UserError(
+            f"{video} is a video, whose objects go to a JSON Lines file and to no label format. "
+            + ("Name a folder for it with out." if out is None else "Leave out --format.")
+        )
     names = distinct_names(files)
     if folder:
         folder.check_overwrites(files, names)
@@ -133,7 +144,7 @@ def detect(
             picture = detection_picture(*drawn) if folder and picture_size else None
         if folder:
             with uninterrupted():  # An image's files and its scores go together.
-                if not result.images:
+                if not (result.images or result.videos):
                     folder.supersede(result, settings)
                 folder.add(done, picture, on_map)
                 result.images.append(done)
@@ -143,6 +154,34 @@ def detect(
         count, renamed = len(done.detections.boxes), "" if name == path.stem else f", as {name}"
         return f"{path}: {image.summary(tiles)}, {count} object(s){renamed}{note}"
 
+    def detect_in_frames(path: Path, name: str, bar: ImageProgress, folder: DetectionFolder) -> str:
+        """The same for a video. One that is damaged keeps the results of its other frames."""
+
+        def keep(video: VideoResult, files: list[Path]) -> None:
+            if not (result.images or result.videos):
+                folder.supersede(result, settings)
+            folder.add_video(video, files)
+            result.videos.append(video)
+
+        done = detect_in_video(
+            detector,
+            path,
+            name,
+            folder.path,
+            picture_size=picture_size,
+            settings=settings,
+            on_frame=functools.partial(bar.tiles, unit="frame"),
+            keep=keep,
+        )
+        folder.save_progress(result, settings)
+        if done.fault:
+            raise UnreadableImage(
+                f"a part of {path}: {done.fault}. {done.frames} frame(s) are in the results."
+            )
+        count, renamed = sum(done.counts.values()), "" if name == path.stem else f", as {name}"
+        size = f"{done.size[0]} x {done.size[1]}"
+        return f"{path}: {size}, {done.frames} frame(s), {count} object(s){renamed}"
+
     complete = False
     try:
         with ImageProgress(len(unreadable) + len(files), shown=progress) as bar:
@@ -150,13 +189,16 @@ def detect(
                 bar.finish(message, failed=True)
             for path, name in zip(files, names, strict=True):
                 try:
-                    bar.finish(detect_in(path, name, bar))
+                    if folder and is_video(path):
+                        bar.finish(detect_in_frames(path, name, bar, folder))
+                    else:
+                        bar.finish(detect_in(path, name, bar))
                 except UnreadableImage as error:
                     result.skipped[path] = str(error)
                     bar.finish(str(error), failed=True)
         complete = True
     finally:
-        if folder and (complete or result.images):
+        if folder and (complete or result.images or result.videos):
             with uninterrupted():
                 folder.finish(result, settings, complete=complete)
     least = by_label(detector.score_thr, detector.classes).min()

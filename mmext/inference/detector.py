@@ -118,7 +118,7 @@ class Detector:
         runtime: str | None = None,
     ) -> None:
         self._device = usable_device(device)
-        self._batching = Batching(batch_size, self._device)
+        self.batching = Batching(batch_size, self._device)
         source = open_model(config, checkpoint, runtime=runtime, cfg_options=cfg_options)
         self._cfg = cfg = source.cfg
         self.file, score_thr = source.file, read_thresholds(source.score_thr(score_thr))
@@ -208,7 +208,7 @@ class Detector:
             self._model_threshold.at_most(1 if as_tested else float(thresholds.min())),
             closing(self._inputs(images, jobs, on_tile)) as inputs,
         ):
-            for group in self._batching.batches(inputs, lambda one: one.packed["inputs"]):
+            for group in self.batching.batches(inputs, lambda one: one.packed["inputs"]):
                 for one, found in zip(group, self._predict(group, thresholds), strict=True):
                     one.job.add(one.tile, self._in_image(found, one))
         results = [self._result(*pair) for pair in zip(jobs, images, strict=True)]

@@ -1,13 +1,12 @@
-"""What ``mmext detect`` finds, and the folder that it writes."""
+"""The folder that ``mmext detect`` writes."""
 
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,9 @@ from mmext.utils import UserError, atomic_write
 from mmext.utils.files import make_writable_folder
 from mmext.utils.text import format_names, printable
 
-from .results import ImageDetections, image_json
+from .detect_result import DetectResult, ImageResult, VideoResult
+from .results import image_json
+from .video import is_video
 
 FORMAT_VERSION = 1
 _FORMAT = "mmext-detections"
@@ -35,56 +36,6 @@ _CHECKSUMS = ".checksums-1"
 # The index is written anew between images, as long as that takes at most this share of the time.
 _INDEX_TIME_SHARE = 0.02
 _ON_MAP = "geojson"
-
-
-@dataclass(frozen=True)
-class ImageResult:
-    """One image's detections.
-
-    Attributes:
-        path: The image file.
-        name: The stem of its output files.
-        size: Its ``(width, height)``.
-        tiles: The number of tiles that it was cut into.
-        detections: The objects, by falling score.
-    """
-
-    path: Path
-    name: str
-    size: tuple[int, int]
-    tiles: int
-    detections: ImageDetections
-
-    @property
-    def corners(self) -> np.ndarray:
-        """The boxes as float64 ``[N, 4, 2]`` corners."""
-        return self.detections.corners
-
-
-@dataclass
-class DetectResult:
-    """What :func:`detect` found. ``str()`` counts the objects of each class.
-
-    Attributes:
-        classes: The class names, by label.
-        images: For each image that was read, its ``path``, ``name``, ``size`` as (width, height),
-            number of ``tiles``, ``detections``, and their ``[N, 4, 2]`` ``corners``.
-        skipped: The error message of each file or folder that could not be read.
-        out: The output folder, if files were written.
-    """
-
-    classes: tuple[str, ...]
-    images: list[ImageResult] = field(default_factory=list)
-    skipped: dict[Path, str] = field(default_factory=dict)
-    out: Path | None = None
-
-    def __str__(self) -> str:
-        labels = [label for image in self.images for label in image.detections.labels.tolist()]
-        counts = np.bincount(np.array(labels, int), minlength=len(self.classes))
-        kinds = ", ".join(f"{n} {name}" for name, n in zip(self.classes, counts, strict=True) if n)
-        text = f"{len(labels)} object(s) in {len(self.images)} image(s)"
-        text += f": {kinds}." if kinds else "."
-        return printable(text if self.out is None else f"{text} The results are in {self.out}")
 
 
 class DetectionFolder:
@@ -100,13 +51,18 @@ class DetectionFolder:
         }
         self._writers = self._label_writers(())
         self._pictures, self._labels = path / "pictures", path / "dota"
-        self._tasks = path / "Task1"
+        self._tasks, self._videos = path / "Task1", path / "videos"
+        # So that a run which was stopped never replaces the results of a whole video.
+        self._interrupted = self._videos / "interrupted"
         self._index, self._earlier = path / "detections.json", path / "detections.earlier.json"
         self._index_due = 0.0
 
-    def check_overwrites(self, inputs: Iterable[Path], names: Sequence[str]) -> None:
+    def check_overwrites(self, inputs: Sequence[Path], names: Sequence[str]) -> None:
         """Raise :class:`UserError` if results of these names could replace a file of the user's."""
-        folders = (self._pictures, self._labels, self._tasks)
+        videos = [name for file, name in zip(inputs, names, strict=True) if is_video(file)]
+        names = [name for file, name in zip(inputs, names, strict=True) if not is_video(file)]
+        folders = [self._pictures, self._labels, self._tasks]
+        folders += [self._videos, self._interrupted] if videos else []
         for file in inputs:
             # Neither a symbolic link nor its target may be replaced.
             for parent in (file.parent, Path(os.path.realpath(file)).parent):
@@ -125,6 +81,8 @@ class DetectionFolder:
             record = self.path / _CHECKSUMS
             ours = set(record.read_bytes().split()) if record.exists() else set()
             files = [file for writer in self._writers.values() for file in writer.paths(names)]
+            for folder in self._videos, self._interrupted:
+                files += [file for name in videos for file in _video_files(folder, name)]
             present = filter(Path.exists, [*files, *map(self._picture_file, names)])
             changed = [printable(str(f)) for f in present if _checksum(f.name, f) not in ours]
         if changed:
@@ -189,13 +147,26 @@ class DetectionFolder:
                 with self._write_with_checksum(self._picture_file(result.name)) as partial:
                     write_image(partial, picture)
 
+    def add_video(self, result: VideoResult, files: Sequence[Path]) -> None:
+        """Move a video's finished files to their places."""
+        folder = self._interrupted if result.interrupted else self._videos
+        with writing_to(self.path):
+            for file in _video_files(self._interrupted, result.name):
+                file.unlink(missing_ok=True)
+            with suppress(OSError):  # It is not there, or holds another video's.
+                self._interrupted.rmdir()
+            for file in files:
+                with self._write_with_checksum(folder / f"{result.name}{file.suffix}") as partial:
+                    shutil.move(file, partial)
+
     def finish(self, result: DetectResult, settings: dict[str, Any], *, complete: bool) -> None:
         """Write the files that cover all images. The index, which vouches for them, is last."""
         named = [(image.name, image.detections) for image in result.images]
         with writing_to(self.path):
             for writer in self._writers.values():
                 writer.finish()
-            write_submission(self._tasks, named, result.classes)
+            if result.images or not result.videos:
+                write_submission(self._tasks, named, result.classes)
             self._write_index(result, {**settings, "complete": complete})
             if complete:
                 self._earlier.unlink(missing_ok=True)
@@ -226,6 +197,7 @@ class DetectionFolder:
             **settings,
             "classes": result.classes,
             "skipped": [{"path": str(p), "error": error} for p, error in result.skipped.items()],
+            **({"videos": list(map(_video_json, result.videos))} if result.videos else {}),
             "images": result.images,
         }
         with atomic_write(self._index) as partial, partial.open("w", encoding="ascii") as file:
@@ -253,7 +225,20 @@ def is_picture_folder(folder: Path) -> bool:
 
 
 def _checksum(name: str, file: Path) -> bytes:
-    return hashlib.sha256(os.fsencode(f"{name}/") + file.read_bytes()).hexdigest().encode()
+    digest = hashlib.sha256(os.fsencode(f"{name}/"))
+    with file.open("rb") as content:
+        while block := content.read(1 << 18):  # A video need not fit in memory.
+            digest.update(block)
+    return digest.hexdigest().encode()
+
+
+def _video_files(folder: Path, name: str) -> list[Path]:
+    return [folder / f"{name}{suffix}" for suffix in (".jsonl", ".mp4")]
+
+
+def _video_json(video: VideoResult) -> dict[str, Any]:
+    about = {"path": str(video.path), "name": video.name, "fps": video.fps}
+    return {**about, "width": video.size[0], "height": video.size[1], **video.ending}
 
 
 def _image_json(image: ImageResult) -> dict[str, Any]:

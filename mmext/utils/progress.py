@@ -106,9 +106,9 @@ class ImageProgress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def tiles(self, done: int, total: int) -> None:
-        """Note how many of the current image's tiles are done."""
-        text = f"[{self._done + 1}/{self._images}] tile {done} of {total}"
+    def tiles(self, done: int, total: int, unit: str = "tile") -> None:
+        """Note how many of the current image's tiles, or of a video's frames, are done."""
+        text = f"[{self._done + 1}/{self._images}] {unit} {done} of {total}"
         self._bar.update(self._task, completed=self._done + done / total, description=text)
         late = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._shown and self._bar.disable and late:

@@ -10,13 +10,13 @@ from mmext.utils.model_files import DEFAULT_SCORE_THR, is_config
 
 from .. import flags, paths
 
-SUMMARY = "find objects in images of any size"
+SUMMARY = "find objects in images of any size, and in videos"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     images = parser.add_argument(
-        "images", nargs="+", default=[], metavar="IMAGES", help="image files and folders"
+        "images", nargs="+", default=[], metavar="IMAGES", help="images, their folders, and videos"
     )
     images.required = False  # After a model, the first is taken for the checkpoint.
     parser.add_argument(
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=8192,
         metavar="PIXELS",
-        help="longest side of a picture, or 0 for no pictures (default: %(default)s)",
+        help="longest side of a picture or video, or 0 for none (default: %(default)s)",
     )
     parser.add_argument(
         "--format",
