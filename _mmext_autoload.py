@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 # The packages that mmext.compat supplies or mends.
-PACKAGES = ("mmcls", "mmcv", "mmdet", "mmengine", "mmrotate")
+PACKAGES = ("mmcls", "mmcv", "mmdet", "mmengine", "mmrotate", "mmyolo")
 
 
 class AutoloadFinder:

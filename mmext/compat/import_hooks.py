@@ -18,7 +18,13 @@ from .releases import mmcv_is_lite
 
 SOURCE_PATCHES = {key: row for key, row in PATCHES.items() if isinstance(row, SourcePatch)}
 MODULES = {row.targets for row in SOURCE_PATCHES.values()}
-MMDET_MODULES = {module for module in MODULES if module.split(".")[0] == "mmdet"}
+# Over mmcv-lite these are patched without a call, since they cannot run there without mmext at all.
+_UNASKED = ("mmcv.ops", "mmdet", "mmyolo")
+
+
+def modules_in(package: str) -> set[str]:
+    """Those of :data:`MODULES` that are this package, or lie in it."""
+    return {module for module in MODULES if f"{module}.".startswith(f"{package}.")}
 
 
 class StandInFinder:
@@ -55,7 +61,7 @@ class SourcePatchFinder:
 
     Attributes:
         modules: Those to patch when they are imported.
-        over_mmcv_lite: Whether to add MMDetection's to them if it is imported over mmcv-lite.
+        over_mmcv_lite: Whether to add those of MMCV, MMDetection and MMYOLO, over mmcv-lite.
         applied: The rows that were applied to the modules imported so far.
         after_mmdet: Called when the patched ``mmdet`` has been imported.
     """
@@ -76,8 +82,8 @@ class SourcePatchFinder:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name == "mmdet" and self.over_mmcv_lite and mmcv_is_lite():
-            self.modules = self.modules | MMDET_MODULES
+        if name in _UNASKED and self.over_mmcv_lite and mmcv_is_lite():
+            self.modules = self.modules | modules_in(name)
         if name not in self.modules:
             return None
         others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))

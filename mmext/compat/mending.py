@@ -20,9 +20,9 @@ _logged: set[str] = set()
 def install_mmcv_ext() -> None:
     """Supply ``mmcv._ext`` if it is missing. A compiled MMCV is left alone. Safe to call twice.
 
-    Over mmcv-lite, MMDetection is patched when it is imported. ``MMEXT_MEND=1`` puts all of
-    :func:`mend` in place, over any MMCV. Python calls this by itself, unless
-    ``MMEXT_NO_AUTOLOAD=1`` is set.
+    Over mmcv-lite, MMCV, MMDetection and MMYOLO are patched as they are imported.
+    ``MMEXT_MEND=1`` puts all of :func:`mend` in place, over any MMCV. Python calls this by itself,
+    unless ``MMEXT_NO_AUTOLOAD=1`` is set.
 
     Example:
         >>> install_mmcv_ext()
@@ -95,7 +95,7 @@ def import_mmdet() -> None:
     """Import MMDetection for mmext's own use, over mmcv-lite or a compiled MMCV 2.1 or 2.2."""
     require_installed(*LITE)
     install_mmcv_ext()
-    _sources.update(_sources.modules | import_hooks.MMDET_MODULES, over_mmcv_lite=True)
+    _sources.update(_sources.modules | import_hooks.modules_in("mmdet"), over_mmcv_lite=True)
     import mmdet
 
     check_version("mmdet", mmdet.__version__)

@@ -55,6 +55,7 @@ class SourcePatch(Patch):
 
 
 _PACKAGE_LOOKUPS = "mmengine.config.config.is_installed mmengine.config.config.get_installed_path"
+_IS_LOAD_IMAGE = "__import__('mmext.compat.load_image').compat.load_image.is_load_image"
 
 PATCHES: dict[str, Patch] = {
     "import_hooks": Patch(
@@ -103,6 +104,52 @@ PATCHES: dict[str, Patch] = {
         "MMDetection's anchors in bfloat16 (now float32)",
         r"dtype=(cls_scores\[0\]\.dtype)",
         r"dtype=torch.float32 if \1 == torch.bfloat16 else \1",
+    ),
+    "inferencer_search": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.apis.det_inferencer",
+        "DetInferencer's search for the loading step",
+        r"if (transform\['type'\]) in name:",
+        rf"if \1 in name or {_IS_LOAD_IMAGE}(\1):",
+    ),
+    "inferencer_loader": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.apis.det_inferencer",
+        "DetInferencer's replacement of mmext.LoadImage",
+        r"(pipeline_cfg\[load_img_idx\]\['type'\]) = 'mmdet\.InferencerLoader'",
+        rf"\g<0> if not {_IS_LOAD_IMAGE}(\1) else \1",
+    ),
+    "array_loader": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.apis.inference",
+        "inference_detector's replacement of mmext.LoadImage",
+        r"(\S+\[0\]\.type) = '(mmdet\.)?LoadImageFromNDArray'",
+        rf"\g<0> if not {_IS_LOAD_IMAGE}(\1) else \1",
+    ),
+    # mmext's kernel takes any batch, and ignores the step.
+    "im2col_step": SourcePatch(
+        Scope.SOURCE,
+        "mmcv.ops.deform_conv",
+        "DeformConv2d's need of a batch that im2col_step divides",
+        r"min\(\w+\.im2col_step, \w+\.size\(0\)\)",
+        "1",
+        mmcv_is_lite,
+    ),
+    "sync_bn_group": SourcePatch(
+        Scope.SOURCE,
+        "mmcv.ops.sync_bn",
+        "MMSyncBN's need of a process group",
+        r"dist\.get_world_size\(group\)",
+        r"\g<0> if dist.is_initialized() else 1",
+        mmcv_is_lite,
+    ),
+    "sync_bn_bfloat16": SourcePatch(
+        Scope.SOURCE,
+        "mmcv.ops.sync_bn",
+        "MMSyncBN's refusal of bfloat16",
+        r"(?=torch\.HalfTensor, )",
+        "torch.BFloat16Tensor, torch.cuda.BFloat16Tensor, ",
+        mmcv_is_lite,
     ),
     "mmrotate_mmcv_limit": SourcePatch(
         Scope.SOURCE,
@@ -156,6 +203,13 @@ PATCHES: dict[str, Patch] = {
         Scope.SOURCE,
         "mmcls",
         "MMClassification's refusal of MMCV 2.1 and 2.2",
+        r"(?<=mmcv_maximum_version = )'2\.1\.0'",
+        "'2.3.0'",
+    ),
+    "mmyolo_mmcv_limit": SourcePatch(
+        Scope.SOURCE,
+        "mmyolo",
+        "MMYOLO's refusal of MMCV 2.1 and 2.2",
         r"(?<=mmcv_maximum_version = )'2\.1\.0'",
         "'2.3.0'",
     ),

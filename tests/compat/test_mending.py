@@ -73,6 +73,15 @@ def test_over_mmcv_lite_mmdetection_is_mended_unasked_and_says_so(log, monkeypat
     assert "MMEXT_MEND" not in os.environ
 
 
+def test_over_mmcv_lite_mmyolos_limit_is_moved_unasked(log, tmp_path, monkeypatch):
+    (tmp_path / "mmyolo").mkdir()
+    (tmp_path / "mmyolo/__init__.py").write_text("mmcv_maximum_version = '2.1.0'\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for lite, limit in [(False, "2.1.0"), (True, "2.3.0")]:
+        monkeypatch.setattr(import_hooks, "mmcv_is_lite", lambda lite=lite: lite)
+        assert import_anew("mmyolo").mmcv_maximum_version == limit
+
+
 @pytest.mark.parametrize(("setting", "lines"), [("1", 1), ("quiet", 0)])
 def test_the_variable_stands_for_the_call_and_workers_do_not_repeat_the_line(log, setting, lines):
     os.environ["MMEXT_MEND"] = setting

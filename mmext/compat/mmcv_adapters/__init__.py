@@ -5,4 +5,4 @@ stand-in for ``mmcv._ext`` uses an adapter to run a call, and :mod:`..mmcv_watch
 ``mmdet.models`` imports the stand-in, so nothing here imports :mod:`mmext.ops`.
 """
 
-from . import detection, polygons, sampling  # noqa: F401 - They fill base.ADAPTERS.
+from . import convolution, detection, polygons, sampling  # noqa: F401 - They fill base.ADAPTERS.

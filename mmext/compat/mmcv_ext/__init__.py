@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import composed, direct, sort_vertices  # noqa: F401 - They fill FUNCTIONS.
+from . import composed, direct, sort_vertices, sync_bn  # noqa: F401 - They fill FUNCTIONS.
 from .supply import FUNCTIONS
 
 

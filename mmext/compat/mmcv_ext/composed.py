@@ -59,6 +59,24 @@ def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
 
 
 @supplied_if_missing
+@torch.no_grad()
+def bbox_overlaps(
+    first: Tensor, second: Tensor, ious: Tensor, mode: int, aligned: bool, offset: int
+) -> None:
+    """IoU, or with ``mode=1`` the share of the first box. Boxes without area overlap by 0."""
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        return (high - low + offset).clamp(min=0).prod(-1)
+
+    low, high = _wide(first if aligned else first[:, None]).chunk(2, -1)
+    other_low, other_high = _wide(second).chunk(2, -1)
+    shared, whole = area(low.maximum(other_low), high.minimum(other_high)), area(low, high)
+    if mode == 0:
+        whole = whole + area(other_low, other_high) - shared
+    ious.copy_(shared / whole.clamp(min=torch.finfo(whole.dtype).tiny))
+
+
+@supplied_if_missing
 def masked_im2col_forward(
     features: Tensor, rows: Tensor, columns: Tensor, patches: Tensor, **sizes: int
 ) -> None:

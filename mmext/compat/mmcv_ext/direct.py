@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..mmcv_adapters.detection import PLAIN, geometry, sampling
+from ..mmcv_adapters.convolution import PLAIN, geometry
+from ..mmcv_adapters.detection import sampling
 from .supply import kernels, supplied, supplied_if_missing
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmext.utils import UserError
 from mmext.utils.arguments import Arguments, are_numbers
 
 Range = tuple[float, float]
@@ -70,6 +71,14 @@ class ReadOptions:
     def channels(self) -> int:
         """The number of channels that an image has once it is read."""
         return max(len(self.bands or ()), 3)
+
+    def check_loaded(self, image: np.ndarray) -> None:
+        """Raise :class:`UserError` for an array that is not as an image is once it is read."""
+        if not (image.dtype == np.uint8 and image.shape[2:] == (self.channels,) and image.size):
+            raise UserError(
+                f"An image must be uint8 BGR of [height, width, {self.channels}], got "
+                f"{image.dtype} of {list(image.shape)}. Convert it, or give its file's path."
+            )
 
 
 def swap_red_and_blue(items: Sequence) -> list:

@@ -13,6 +13,7 @@ from mmext.structures import HeadedBoxes, RotatedBoxes, corners_to_boxes
 from mmext.structures.heading import corners_to_headed
 from mmext.utils import UserError
 from mmext.utils.arguments import Arguments
+from mmext.utils.files import PathLike
 
 from ..io.images import read_image
 from ..io.stretch import ReadOptions, ValueRange
@@ -59,17 +60,24 @@ class LoadImage(BaseTransform):
         """The fixed range or ranges, if there are any."""
         return None if self.per_image else self.options.value_range
 
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+    def transform(self, results: dict[str, Any] | PathLike | np.ndarray) -> dict[str, Any]:
         """Load the image.
 
         Args:
-            results: The pipeline's dict, with ``img_path``.
+            results: The pipeline's dict, with ``img_path``, or else with an ``img`` that is as this
+                step would give it. MMDetection's ``DetInferencer`` passes either by itself.
 
         Returns:
             The same dict, with ``img`` (uint8 ``[H, W, C]``), and ``img_shape`` and ``ori_shape``
             as ``(H, W)``.
         """
-        image = read_image(results["img_path"], **vars(self.options))
+        if not isinstance(results, Mapping):
+            results = {"img" if isinstance(results, np.ndarray) else "img_path": results}
+        if "img" in results and results.get("img_path") is None:
+            image = results["img"]
+            self.options.check_loaded(image)
+        else:
+            image = read_image(results["img_path"], **vars(self.options))
         results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
         return results
 

@@ -105,3 +105,14 @@ def test_deformable_roi_pooling_of_no_rois_and_of_bad_ones():
         theirs.deform_roi_pool(features, ROIS, None, 2)
     with pytest.raises(ValueError, match="Clip them to the image"):
         theirs.deform_roi_pool(features, ROIS[:1] * 1e20, None, 2)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("mode", ["iou", "iof"])
+def test_bbox_overlaps_equals_mmcvs_plain_form(mode, aligned, offset):
+    near = torch.rand(2, 30, 2) * 20
+    first, second = torch.cat([near, near + 1 + torch.rand(2, 30, 2) * 20], 2)
+    args = (first, second if aligned else second[:7], mode, aligned, offset)
+    torch.testing.assert_close(theirs.bbox_overlaps(*args), theirs.bbox._bbox_overlaps_cpu(*args))
+    assert theirs.bbox_overlaps(torch.ones(1, 4), torch.ones(1, 4), mode, aligned).item() == 0

@@ -1,14 +1,20 @@
 """MMCV's own Python wrappers, running on the stand-in for its extension."""
 
+import inspect
 import os
+import re
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+from mmengine.registry import MODELS
 
 from mmext import ops
 from mmext.compat import install_mmcv_ext
+from mmext.compat.mmcv_ext import FUNCTIONS
 
 install_mmcv_ext()
 theirs = pytest.importorskip("mmcv.ops")
@@ -59,6 +65,37 @@ def test_operators_with_gradients():
         assert_same("modulated_deform_conv2d", x, offset, mask, weight, bias, *settings)
 
 
+def test_a_batch_need_not_be_a_multiple_of_im2col_step():
+    x, layer = leaf(80, 4, 9, 9), theirs.DeformConv2d(4, 6, 3, padding=1, im2col_step=32)
+    plain = torch.conv2d(x, layer.weight, padding=1)
+    results = [
+        (output, torch.autograd.grad(output.sin().sum(), [x, layer.weight]))
+        for output in (layer(x, torch.zeros(80, 18, 9, 9)), plain)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_every_function_that_mmdetection_and_mmrotate_can_reach_is_supplied():
+    """By what their code imports of ``mmcv.ops``, and what their configs name of it."""
+    names = set()
+    for spec in filter(None, map(find_spec, ["mmdet", "mmrotate"])):
+        for path in Path(spec.origin).parent.rglob("*.py"):
+            text = path.read_text("utf-8")
+            for imported in re.findall(r"from mmcv\.ops\S* import (\([^)]*|.*)", text):
+                names.update(re.findall(r"\w+", imported))
+            names.update(re.findall(r"type='(\w+)'", text))
+    found = {name: getattr(theirs, name, None) or MODELS.module_dict.get(name) for name in names}
+    homes = {
+        getattr(getattr(one, "__self__", one), "__module__", "") for one in found.values() if one
+    }
+    sources = (inspect.getsource(sys.modules[home]) for home in homes if "mmcv.ops." in home)
+    called = {name for text in sources for name in re.findall(r"ext_module\.(\w+)", text)}
+    assert {"sync_bn_backward_data", "nms_match", "carafe_forward"} <= called
+    # These share a module with CARAFE, and nothing there asks for them.
+    assert called - FUNCTIONS.keys() == {"carafe_naive_forward", "carafe_naive_backward"}
+    assert not names & {"carafe_naive", "CARAFENaive"}
+
+
 def test_roi_operators():
     x, rois = leaf(2, 3, 8, 9), torch.tensor([[0, 1, 2, 11, 9, 0.3], [1, 4, 3, 7, 20, -1]])
     assert_same("roi_pool", x, rois[:, :5], (2, 3), 0.5)
@@ -68,8 +105,8 @@ def test_roi_operators():
 
 
 def test_a_function_that_is_not_supplied_names_itself_and_the_remedy():
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.bbox_overlaps .*compiled MMCV"):
-        sys.modules["mmcv._ext"].bbox_overlaps()
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.psamask_forward .*compiled MMCV"):
+        sys.modules["mmcv._ext"].psamask_forward()
     assert not hasattr(sys.modules["mmcv._ext"], "no_such_function")
 
 
