@@ -18,6 +18,8 @@ _WINDOW = 128
 # The score of what is no candidate, and the states of one that is.
 _NONE = -1.0
 _DROPPED, _OPEN, _KEPT = 0, 1, 2
+# Boxes that are apart may get an IoU up to this.
+_ROUNDING = 1e-5
 
 
 def nms_graph(metadata: Mapping[str, Any]) -> GraphProto:
@@ -37,10 +39,11 @@ def nms_graph(metadata: Mapping[str, Any]) -> GraphProto:
     groups = labels * int(not settings.class_agnostic)
     kept = _suppress(boxes, groups, (scores > _NONE) & large, settings)
 
-    # TopK is stable, so this moves the kept ones to the front in their order.
-    flags = op("Pad", kept.to(np.float32), [0, 0, 0, most])
-    flags, order = op("TopK", flags, [most], outputs=2)
-    found = flags > 0.0
+    # This moves the kept ones to the front. Their keys differ, as OpenVINO's TopK is not stable.
+    flags = kept.to(np.float32)
+    keys = op("Pad", flags / op("Max", op("CumSum", flags, 1), 1.0), [0, 0, 0, most])
+    keys, order = op("TopK", keys, [most], outputs=2)
+    found = keys > 0.0
     order = op("Where", found, order, 0)
     scores, labels = (op("GatherElements", x, order, axis=1) for x in (scores, labels))
     boxes = _rows(boxes, order)
@@ -147,7 +150,7 @@ def _suppress(boxes: Value, groups: Value, valid: Value, settings: Postprocess) 
         pairs = op("NonZero", near(leaders, todo) | op("Equal", leaders.unsqueeze(1), todo))
         first, second = leaders.take(pairs.take(0)), todo.take(pairs.take(1))
         ious = _iou(*([v.take(i) for v in (x, y, w, h, cos, sin)] for i in (first, second)))
-        beaten = op("Where", ious > float(settings.iou_threshold), second, first)
+        beaten = op("Where", ious > max(settings.iou_threshold, _ROUNDING), second, first)
         states = op("Reshape", fill(fill(states, beaten, _DROPPED), leaders, _KEPT), shape)
         # What comes after max_per_img kept boxes no longer matters.
         ranks = op("CumSum", op("Equal", states, _KEPT).to(np.float32), 1)
