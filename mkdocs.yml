@@ -56,6 +56,7 @@ nav:
       - how_to/runs.md
       - how_to/scoring.md
       - how_to/debugging.md
+      - how_to/faster.md
       - how_to/large_images.md
       - how_to/maps.md
       - how_to/heading.md
@@ -78,6 +79,7 @@ nav:
       - reference/exported_file.md
       - reference/models.md
       - reference/convolutions.md
+      - reference/acceleration.md
       - reference/hooks.md
       - reference/layer_profile.md
       - reference/advice.md

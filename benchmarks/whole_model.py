@@ -17,7 +17,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,28 @@ def build_models(winograd: bool | None, device: torch.device) -> list[tuple[Any,
     return sides
 
 
+@contextmanager
+def settling_norms(model: Any) -> Iterator[None]:
+    """Initialise a model, and have its batch norms keep the statistics of the block's batch."""
+    model.init_weights()
+    model.eval()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.train().momentum = 1.0
+            module.weight.fill_(0.2 if name.endswith("bn3") else 1)
+    yield
+    model.eval()
+
+
+def standardise(layer: Any, outputs: list[torch.Tensor], deviation: float) -> torch.Tensor:
+    """Give each channel of a layer's outputs a mean of 0 and this deviation, and return them."""
+    values = torch.cat([output.transpose(0, 1).flatten(1) for output in outputs], dim=1)
+    factor, mean = deviation / values.std(dim=1), values.mean(dim=1)
+    layer.weight.transpose(0, -1).mul_(factor)
+    layer.bias.sub_(mean).mul_(factor)
+    return (values - mean[:, None]) * factor[:, None]
+
+
 @torch.no_grad()
 def calibrate(model: Any, data: Record, candidates: int) -> None:
     """Give random weights the statistics of trained ones, which set the work after the network.
@@ -74,22 +97,8 @@ def calibrate(model: Any, data: Record, candidates: int) -> None:
     Features are normalised, boxes vary in shape and angle, and an image has about ``candidates``
     scores above the threshold.
     """
-    model.init_weights()
-    model.eval()
-    for name, module in model.backbone.named_modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.train().momentum = 1.0
-            module.weight.fill_(0.2 if name.endswith("bn3") else 1)
-    features = model.extract_feat(data["inputs"])
-    model.eval()
-
-    def standardise(conv: Any, levels: list[torch.Tensor], deviation: float) -> torch.Tensor:
-        values = torch.cat([level.transpose(0, 1).flatten(1) for level in levels], dim=1)
-        factor, mean = deviation / values.std(dim=1), values.mean(dim=1)
-        conv.weight *= factor.view(-1, 1, 1, 1)
-        conv.bias.sub_(mean).mul_(factor)
-        return (values - mean[:, None]) * factor[:, None]
-
+    with settling_norms(model):
+        features = model.extract_feat(data["inputs"])
     first, last = model.bbox_head_init, model.bbox_head_refine[0]
     standardise(first.retina_reg, first.regress(features), 0.2)
     rois = first.refine_bboxes(first.regress(features))
@@ -236,17 +245,30 @@ def time_map(args: argparse.Namespace) -> dict[str, list[list[float]]]:
 
 
 def in_turns(
-    calls: Sequence[Callable[[], Any]], rounds: int, device: torch.device
+    calls: Sequence[Callable[[], Any]],
+    rounds: int,
+    device: torch.device,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[list[float]]:
     """Give each call's seconds in each round, until the device has finished its work."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds + GPU_WARM_UP * (device.type == "cuda")):
         for call, seconds in zip(calls, times, strict=True):
-            start = time.perf_counter()
+            start = clock()
             call()
             torch.get_device_module(device).synchronize()
-            seconds.append(time.perf_counter() - start)
+            seconds.append(clock() - start)
     return [seconds[-rounds:] for seconds in times]
+
+
+def table_row(name: str, sides: list[list[float]], goal: float | None) -> str:
+    """Give two sides' medians with their spreads, and their ratio, as Markdown."""
+    medians = [statistics.median(times) for times in sides]
+    cells = [
+        f"{median:.3g}" + f" ± {np.ptp(times) / 2 / median:.0%}" * (len(times) > 1)
+        for median, times in zip(medians, sides, strict=True)
+    ]
+    return f"| {' | '.join([name, *cells])} | {medians[0] / medians[1]:.2f} | {goal or ''} |"
 
 
 def positive(text: str) -> int:
@@ -300,13 +322,7 @@ def main() -> None:
 
     print("\n| | MMRotate, s | mmext, s | Ratio | Goal |\n| --- |" + " ---: |" * 4)
     for name, sides in rows.items():
-        medians = [statistics.median(times) for times in sides]
-        cells = [
-            f"{median:.3g}" + f" ± {np.ptp(times) / 2 / median:.0%}" * (len(times) > 1)
-            for median, times in zip(medians, sides, strict=True)
-        ]
-        ratio = f"{medians[0] / medians[1]:.1f}"
-        print("|", " | ".join([name, *cells, ratio, str(goals.get(name, ""))]), "|")
+        print(table_row(name, sides, goals.get(name)))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,14 @@ def add_verbose(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_accelerate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerate",
+        action="store_true",
+        help="apply the measures that make this model faster, after checking them on one batch",
+    )
+
+
 def add_imports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -70,6 +78,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, config: bool = True) -
     )
     add_cfg_options(parser)
     add_run_device(parser)
+    add_accelerate(parser)
     add_verbose(parser)
     parser.add_argument(
         "--launcher",

@@ -48,6 +48,7 @@ def detect(
     cfg_options: Mapping[str, Any] | None = None,
     progress: bool = True,
     runtime: str | None = None,
+    accelerate: bool = False,
 ) -> DetectResult:
     """Find the objects in images of any size and in videos, and write pictures, labels and JSON.
 
@@ -77,6 +78,7 @@ def detect(
         cfg_options: Values by dotted key, which override the config's.
         progress: Show progress on standard error.
         runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
+        accelerate: Call :func:`mmext.engine.accelerate_model` on the model.
 
     Returns:
         The detections of each image, and the inputs that were skipped.
@@ -117,6 +119,7 @@ def detect(
         device=device,
         cfg_options=cfg_options,
         runtime=runtime,
+        accelerate=accelerate,
     )
     result = DetectResult(
         detector.classes, skipped=dict(unreadable), out=folder.path if folder else None

@@ -13,6 +13,7 @@ from mmext.compat.mmengine_patches.devices import indexing_on
 from mmext.datasets.io.tile_reader import TileReader
 from mmext.datasets.messages import warn
 from mmext.datasets.tiling import tile_grid
+from mmext.engine.acceleration.model import accelerate_model
 from mmext.engine.any_boxes import box_tensor, rotated
 from mmext.engine.config import scope_of
 from mmext.engine.config_checks import require_settings
@@ -89,6 +90,7 @@ class Detector:
         device: Any of torch's devices, such as ``'cuda'``, ``'cuda:1'`` or ``'mps'``.
         cfg_options: Values by dotted key, which override the config's.
         runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
+        accelerate: Call :func:`mmext.engine.accelerate_model` on the model.
 
     Attributes:
         classes: The class names, by label.
@@ -116,6 +118,7 @@ class Detector:
         device: str | torch.device = "cpu",
         cfg_options: Mapping[str, Any] | None = None,
         runtime: str | None = None,
+        accelerate: bool = False,
     ) -> None:
         self._device = usable_device(device)
         self.batching = Batching(batch_size, self._device)
@@ -128,6 +131,8 @@ class Detector:
         if settings is not None and score_thr != 0:
             raise_detection_limits(cfg)
         self.model, self.classes = source.load(self._device)
+        if accelerate:
+            accelerate_model(self.model)
         self.pipeline = ImagePipeline(cfg)
         fixed = self.model.input_size if is_onnx(self.file) else None
         self.tiling = None if settings is None else make_tiling(self.pipeline, fixed, **settings)

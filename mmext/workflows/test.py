@@ -47,6 +47,7 @@ def test(
     device: str | torch.device | None = None,
     verbose: bool = False,
     runtime: str | None = None,
+    accelerate: bool = False,
 ) -> dict[str, Any]:
     """Score a model on a config's test set, or on the one that it was trained with.
 
@@ -72,6 +73,7 @@ def test(
             is MMEngine's choice.
         verbose: Show all of MMEngine's output on a terminal too, in place of a progress bar.
         runtime: For an ONNX file: ``'onnxruntime'``, which is the default, or ``'openvino'``.
+        accelerate: Run with ``AccelerateHook(model=True)``, for speed.
 
     Returns:
         The metrics by name.
@@ -117,6 +119,8 @@ def test(
             runner.logger.warning(warning)
         if exported:
             runner.model.follow(runner.test_dataloader.dataset)
+        if accelerate:
+            runner.register_hook({"type": "mmext.AccelerateHook", "model": True})
         if cfg.get("check_data", True):
             from mmext.data_tools.check.quick import check_before_testing  # This needs mmcv._ext.
 

@@ -34,6 +34,7 @@ def train(
     launcher: str = "none",
     device: str | torch.device | None = None,
     verbose: bool = False,
+    accelerate: bool = False,
 ) -> Runner:
     """Train the model that a config describes.
 
@@ -52,6 +53,7 @@ def train(
         device: Any of torch's devices, such as ``'cpu'``, ``'cuda:1'`` or ``'mps'``. The default
             is MMEngine's choice.
         verbose: Show all of MMEngine's output on a terminal too, in place of a progress bar.
+        accelerate: Run with ``AccelerateHook(model=True)``, for speed.
 
     Returns:
         The finished runner, whose ``model`` has the trained weights.
@@ -77,6 +79,8 @@ def train(
     ):
         for warning in warnings:
             runner.logger.warning(warning)
+        if accelerate:
+            runner.register_hook({"type": "mmext.AccelerateHook", "model": True})
         for note in filter(None, notes):
             runner.logger.info(note, extra=NOTICE)
         warn_of_slow_bfloat16(cfg, runner.logger)

@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_device(parser)
     flags.add_runtime(parser)
+    flags.add_accelerate(parser)
     flags.add_cfg_options(parser)
 
 

@@ -3,7 +3,7 @@
 A detector takes discrete decisions: which proposals are best, which anchors are positive, which are
 sampled. The last bit of a score can tip one, and all that follows then differs. So the second run
 is compared stage by stage, and each stage goes on from the first run's values. A stage is a module
-that the model's own code calls, such as the backbone, the neck or a head.
+that the model's own code calls, such as the backbone, the neck or a head, or else an assigner.
 """
 
 import copy
@@ -23,6 +23,8 @@ from mmext.compat.torch_versions import force_eager
 from mmext.ops.runtime.observers import unobserved
 
 from ..eval_context import random_state_kept
+from .assignment import differ_by_ties, fusable_assigners
+from .measure import Edits
 
 # Shares of the norm of a tensor. Rounding also tips a few ReLUs, which shows in gradients alone.
 VALUE_TOLERANCE = 1e-3
@@ -40,6 +42,7 @@ class Outcome:
     """What one run gave: each stage's outputs call by call, the results, and the gradients."""
 
     stages: dict[str, list[list[Any]]] = field(default_factory=lambda: defaultdict(list))
+    assignments: list[Any] = field(default_factory=list)
     results: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
@@ -53,7 +56,12 @@ def record(model: nn.Module, method: str, args: Any, kwargs: Any) -> Outcome:
         outcome.stages[name].append(kept)
         return values
 
-    outcome.results, outcome.gradients = _run(model, method, args, kwargs, keep)
+    def keep_matches(assigner: Any, assign: Any, *args: Any, **kwargs: Any) -> Any:
+        result = assign(*args, **kwargs)
+        outcome.assignments.append(copy.deepcopy(result))  # A sampler adds to it.
+        return result
+
+    outcome.results, outcome.gradients = _run(model, method, args, kwargs, keep, keep_matches)
     return outcome
 
 
@@ -74,7 +82,18 @@ def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Out
                 values[index] = _Substitute.apply(ours, theirs)
         return values
 
-    results, gradients = _run(model, method, args, kwargs, follow)
+    assignments = deque(expected.assignments)
+
+    def follow_matches(
+        assigner: Any, assign: Any, pred_instances: Any, gt_instances: Any, *args: Any, **rest: Any
+    ) -> Any:
+        theirs = copy.deepcopy(assignments.popleft())
+        ours = assign(pred_instances, gt_instances, *args, **rest)
+        if not differ_by_ties(assigner, gt_instances.bboxes, pred_instances.priors, theirs, ours):
+            raise Difference("anchors are assigned to other objects")
+        return theirs
+
+    results, gradients = _run(model, method, args, kwargs, follow, follow_matches)
     _require_close(expected.results, results)
     norms = [_norm(gradient) for gradient in expected.gradients.values()]
     floor = _GRADIENT_FLOOR * max(norms, default=0.0)
@@ -82,15 +101,27 @@ def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Out
 
 
 def _run(
-    model: nn.Module, method: str, args: Any, kwargs: Any, on_stage: Callable[..., list[Any]]
+    model: nn.Module,
+    method: str,
+    args: Any,
+    kwargs: Any,
+    on_stage: Callable[..., list[Any]],
+    on_assign: Callable[..., Any],
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     args, kwargs = _copied((args, kwargs))
     with ExitStack() as stack:
-        for context in (random_state_kept(), force_eager(), unobserved(), _scratch_state(model)):
+        for context in (force_eager(), unobserved(), without_trace(model)):
             stack.enter_context(context)
         # In bfloat16, rounding would hide a real difference.
         for device in {weight.device.type for weight in model.parameters()}:
             stack.enter_context(torch.autocast(device, enabled=False))
+        for module in model.modules():
+            # It draws its mask in the order of memory, which another layout changes.
+            module.training &= not isinstance(module, nn.Dropout)
+        edits = Edits()
+        stack.callback(edits.undo)
+        for assigner in fusable_assigners(model):
+            edits.wrap(assigner, "assign", on_assign)
         with _watching_stages(model, on_stage):
             results = dict(_tensors(getattr(model, method)(*args, **kwargs), "result"))
         if model.training and (ends := [end for end in results.values() if end.requires_grad]):
@@ -117,10 +148,11 @@ def _direction(end: Tensor) -> Tensor:
 
 
 @contextmanager
-def _scratch_state(model: nn.Module) -> Iterator[None]:
-    """Give the model stand-ins for its parameters and buffers, and put its attributes back after.
+def without_trace(model: nn.Module) -> Iterator[None]:
+    """Put the model's attributes and the random generators back after the block.
 
-    No gradient reaches the real parameters, so DDP and an accumulating optimiser notice nothing.
+    Meanwhile it has stand-ins for its parameters and buffers. No gradient reaches the real ones, so
+    DDP and an accumulating optimiser notice nothing.
     """
     twins: dict[Tensor | None, Tensor | None] = {None: None}
     twins |= {p: nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
@@ -130,7 +162,8 @@ def _scratch_state(model: nn.Module) -> Iterator[None]:
         for state, _ in states:
             for kind in ("_parameters", "_buffers"):
                 state[kind] = {name: twins[tensor] for name, tensor in state[kind].items()}
-        yield
+        with random_state_kept():
+            yield
     finally:
         for state, earlier in states:
             state.clear()
@@ -153,7 +186,7 @@ def _watching_stages(model: nn.Module, on_stage: Callable[..., list[Any]]) -> It
             inside = False
         return tree_unflatten(on_stage(name, module, values), structure)
 
-    # This is where Module.compile() puts its own call. _scratch_state takes it away again.
+    # This is where Module.compile() puts its own call. without_trace takes it away again.
     for name, module in list(model.named_modules())[1:]:
         module._compiled_call_impl = functools.partial(call, name, module)
     try:

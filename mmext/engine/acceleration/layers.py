@@ -10,6 +10,7 @@ from mmext.models.layers.cpu.winograd import is_fast_on_this_cpu
 from mmext.models.layout import narrow_layer
 
 from .measure import Edits, Measure
+from .stock import keep_mmcv_contiguous
 
 
 def set_conv3x3_option(conv: Any, option: str, edits: Edits) -> bool:
@@ -28,6 +29,7 @@ def _channels_last(model: nn.Module, edits: Edits) -> int:
     if not any(isinstance(layer, nn.Conv2d) for layer in first.modules()):
         return 0
     edits.wrap(first, "forward", _without_gradient if narrow_layer(model) else _always)
+    keep_mmcv_contiguous(model, edits)
     return 1
 
 

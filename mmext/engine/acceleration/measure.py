@@ -1,7 +1,8 @@
 """What a measure is, and the record of its changes by which it is undone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,27 +17,49 @@ class Edits:
     """
 
     def __init__(self) -> None:
-        # An object, a name, and the value that it had, as a list of one or none.
-        self._earlier: list[tuple[Any, str, list[Any]]] = []
+        # An object, a name, and the value that is not in force, as a list of one or none.
+        self._others: list[tuple[Any, str, list[Any]]] = []
 
     def set(self, target: Any, name: str, value: Any) -> None:
         """Set an attribute, or ``__class__``. A module that is set so is no child of ``target``."""
-        own = {"__class__": type(target), **vars(target)}
-        self._earlier.append((target, name, [own[name]] if name in own else []))
-        object.__setattr__(target, name, value)
+        self._others.append((target, name, _exchange(target, name, [value])))
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Make a call of this object's method run ``wrapper(target, method, *args, **kwargs)``."""
         method = vars(target).get(name) or functools.partial(_call_inherited, target, name)
-        self.set(target, name, functools.partial(wrapper, target, method))
+        self.set(target, name, functools.partial(_call_wrapper, self, wrapper, target, method))
 
     def undo(self) -> None:
-        while self._earlier:
-            target, name, earlier = self._earlier.pop()
-            if earlier:
-                object.__setattr__(target, name, *earlier)
-            else:
-                vars(target).pop(name, None)
+        while self._others:
+            _exchange(*self._others.pop())
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Undo the changes for a block. What a hook has since put over them goes and comes too."""
+        others, self._others = self._others, []
+        in_force = [(one, name, _exchange(one, name, old)) for one, name, old in reversed(others)]
+        try:
+            yield
+        finally:
+            self._others = [(one, n, _exchange(one, n, new)) for one, n, new in reversed(in_force)]
+
+
+def _exchange(target: Any, name: str, value: list[Any]) -> list[Any]:
+    """Set an object's own attribute, or remove it for an empty list. Give what it was, likewise."""
+    own = {"__class__": type(target)} if name == "__class__" else vars(target)
+    earlier = [own[name]] if name in own else []
+    if value:
+        object.__setattr__(target, name, *value)
+    else:
+        own.pop(name, None)
+    return earlier
+
+
+def _call_wrapper(
+    edits: Edits, wrapper: Any, target: Any, method: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    # A hook may have kept the wrapper, and go on calling it after it was undone.
+    return wrapper(target, method, *args, **kwargs) if edits._others else method(*args, **kwargs)
 
 
 # A bound method would be pickled by its name, which then finds the wrapper.

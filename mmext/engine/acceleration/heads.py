@@ -1,0 +1,69 @@
+"""The measures that spare a stock head work whose result is zero, or is never read."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from mmext.models.module_hooks import has_hooks
+from mmext.models.tracing import is_traced
+
+from .layers import set_conv3x3_option
+from .measure import Edits, Measure
+from .stock import is_eager_on_cpu, modules_named, stock_name
+
+# The layers of a dense head whose loss reads only the positive anchors, or a sample of all.
+_SPARSE_BRANCHES = ("reg_convs", "retina_reg", "rpn_conv", "conv_reg", "atss_reg", "gfl_reg")
+_predicting = ContextVar("predicting", default=False)
+
+
+def _sparse_backward(model: nn.Module, edits: Edits) -> int:
+    heads = [module for module in model.modules() if hasattr(module, "loss_by_feat")]
+    branches = [head._modules.get(name) for head in heads for name in _SPARSE_BRANCHES]
+    layers = []
+    for branch in branches:
+        inside = [] if branch is None else list(branch.modules())
+        # A norm that takes statistics over the map spreads the gradient to every cell.
+        if not any("Norm" in type(layer).__name__ for layer in inside):
+            layers += inside
+    return sum(set_conv3x3_option(layer, "sparse_grad", edits) for layer in layers)
+
+
+def _skip_unread_scores(model: nn.Module, edits: Edits) -> int:
+    detectors = [
+        detector
+        for detector in modules_named(model, "mmrotate.RefineSingleStageDetector")
+        if stock_name(detector.bbox_head_init) == "mmrotate.S2AHead"
+    ]
+    for detector in detectors:
+        edits.wrap(detector, "predict", _predict)
+        edits.wrap(detector.bbox_head_init, "forward_single", _regress)
+    return len(detectors)
+
+
+def _predict(detector: Any, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In predicting, S2ANet reads only the shapes of its first head's scores."""
+    if is_traced():
+        return predict(*args, **kwargs)
+    token = _predicting.set(True)
+    try:
+        return predict(*args, **kwargs)
+    finally:
+        _predicting.reset(token)
+
+
+def _regress(head: Any, forward: Callable[..., Any], x: Tensor) -> Any:
+    unread = is_eager_on_cpu(x) and _predicting.get() and not head.training
+    if not unread or any(map(has_hooks, [head, head.retina_cls, *head.cls_convs.modules()])):
+        return forward(x)
+    for layer in head.reg_convs:
+        x = layer(x)
+    deltas = head.retina_reg(x)
+    return deltas[:, :0], deltas
+
+
+HEAD_MEASURES = (
+    Measure("sparse_backward", _sparse_backward),
+    Measure("unread_scores", _skip_unread_scores),
+)
