@@ -1,180 +1,239 @@
 // At each of the 36 points, the convolution is a matrix product of tiles by channels by filters.
-#include "common/gemm.h"
-#include "winograd/kernel.h"
+//
+// Transformed maps and filters are sets of 36 planes, in the order in which the products read them.
+#include "common/panels.h"
 #include "winograd/math.h"
 
-namespace mmext::winograd {
+namespace mmext {
+namespace winograd {
 namespace {
 
-// Tiles that are transformed before their products are taken. More spill from the cache, and with
-// fewer the filters are read too often.
-constexpr int64_t kBlockTiles = 96;
-// The same for the weight's gradient, where it sets the order of the sums.
-constexpr int64_t kSummedTiles = 256;
-// Added to strides, so that 36 streams do not all fall into one set of the cache.
-constexpr int64_t kSkew = 16;
-
-// A matrix for each point.
+// The channels of a set. Those of a panel of filters then fill a quarter of a 1 MB cache.
+constexpr int kChunk = 64;
+// Tiles of the weight's gradient that are summed at once. It sets the order of the sums.
+constexpr int64_t kSummedTiles = 128;
+// Added to the planes' strides, so that 36 streams do not all fall into one set of the cache.
 template <typename T>
-class Planes {
- public:
-  explicit Planes(int64_t size) : stride_(size + kSkew), data_(kPoints * stride_) {}
-  T* operator[](int64_t point) const { return data_ + point * stride_; }
-  void clear() const { __builtin_memset(data_, 0, kPoints * stride_ * sizeof(T)); }
+constexpr int64_t kSkew = kLanes<T>;
 
- private:
-  int64_t stride_;
-  Buffer<T> data_;
-};
-
-// The position at which pack() would put an element of a matrix of this depth.
-template <typename T>
-MMEXT_INLINE int64_t packed_index(int64_t depth, int64_t row, int64_t column) {
-  return (column / kPanelWidth<T> * depth + row) * kPanelWidth<T> + column % kPanelWidth<T>;
+int64_t count_tiles(const Window& w) {
+  return w.images * ceil_div(w.height, kOut) * ceil_div(w.width, kOut);
 }
 
-int64_t count_tiles(const Shape& s) {
-  return s.images * ceil_div(s.height, kOut) * ceil_div(s.width, kOut);
-}
-
-// The cells of a tile, in a map of `depth` channels. Those off the map are `outside`.
-template <int kSide, typename T>
+// The indices of a tile's cells in a map of `depth` channels. Those off the map are negative.
+template <int kSide>
 struct Tile {
-  T* cell[kSide][kSide];
+  int64_t cell[kSide][kSide];
 
-  Tile(const Shape& s, int64_t tile, T* map, int64_t depth, T* outside) {
-    const int64_t across = ceil_div(s.width, kOut), down = ceil_div(s.height, kOut);
+  Tile(const Window& w, int64_t tile, int64_t depth) {
+    const int64_t across = ceil_div(w.width, kOut), down = ceil_div(w.height, kOut);
     const int64_t image = tile / (across * down), margin = (kSide - kOut) / 2;
     const int64_t top = tile / across % down * kOut - margin, left = tile % across * kOut - margin;
     for (int64_t y = top; y < top + kSide; ++y) {
       for (int64_t x = left; x < left + kSide; ++x) {
-        const bool inside = y >= 0 && y < s.height && x >= 0 && x < s.width;
-        cell[y - top][x - left] =
-            inside ? map + ((image * s.height + y) * s.width + x) * depth : outside;
+        const bool inside = y >= 0 && y < w.height && x >= 0 && x < w.width;
+        cell[y - top][x - left] = inside ? ((image * w.height + y) * w.width + x) * depth : -1;
       }
     }
   }
 };
 
-// Evaluates a tile of a map at the points. place(channel) is where in a plane that goes.
-template <int kSide, typename T, typename Place>
-__attribute__((flatten)) void evaluate(const Matrix<kSide>& matrix,
-                                       const Tile<kSide, const T>& tile, int64_t depth,
-                                       const Planes<T>& to, const Place& place) {
-  for_lanes<T>(depth, [&](int64_t c, auto kind) {
-    const int64_t at = place(c);
-    to_points<T>(
-        matrix, [&](int y, int x) { return load<decltype(kind)>(tile.cell[y][x] + c); },
-        [&](int point, auto value) { store(to[point] + at, value); });
+// Evaluates a tile of a map at the points, into a set for each `width` channels.
+template <int kSide, typename T>
+__attribute__((flatten, noinline)) void evaluate(const Window& w, const T* map, int64_t depth,
+                                                 int64_t index, T* to, int64_t stride, int width) {
+  const Tile<kSide> tile(w, index, depth);
+  for_vectors<T>(depth, [&](int c, Lanes<T> lanes) {
+    T* const at = to + c / width * kPoints * stride + c % width;
+    // Each fetches for the next tile.
+    const auto read = [&](int y, int x) {
+      if (tile.cell[y][x] < 0) return Vec<T>{};
+      __builtin_prefetch(map + tile.cell[y][x] + c + kOut * depth, 0, 2);
+      return lanes.read(map + tile.cell[y][x] + c);
+    };
+    const auto write = [&](int point, Vec<T> value) {
+      __builtin_prefetch(at + point * stride + width, 1, 2);
+      store(at + point * stride, value);
+    };
+    if constexpr (kSide == kIn) {
+      to_points<T>(kOfInput, read, write);
+    } else {
+      to_points<T>(kOfOutput, read, write);
+    }
   });
 }
 
+// A method for run_products().
 template <typename T>
-__attribute__((flatten)) void evaluate_filters(const Shape& s, Taps<T> taps, int64_t begin,
-                                               int64_t end, const Planes<T>& to) {
-  for (int64_t first = 0; first < s.filters; first += kPanelWidth<T>) {
-    for (int64_t c = begin; c < end; ++c) {
-      const T* from = taps.data + c * taps.channel_stride + first;
-      const int64_t at = packed_index<T>(s.channels, c, first);
-      for_lanes<T>(lesser<int64_t>(kPanelWidth<T>, s.filters - first), [&](int64_t k, auto kind) {
+struct Forward {
+  static constexpr int64_t kWidth = kPanelWidth<T>, kFewRows = 128;
+  static constexpr int64_t kSetStride = kChunk * kWidth + kSkew<T>;
+
+  const Window& w;
+  const T* input;
+  const Filters& weight;
+  const Epilogue& epilogue;
+  T* output;
+  const int64_t rows = count_tiles(w), panels = ceil_div(w.filters, kWidth);
+  const int64_t chunks = ceil_div(w.channels, kChunk);
+  // Small blocks stay in the cache, but each block reads all the filters.
+  const int64_t block_rows = clamp<int64_t>(w.channels * w.filters / 256, 24, 96);
+  const int64_t row_size = chunks * kPoints * kChunk, set_size = kPoints * kSetStride;
+  const int64_t product_size = kPoints * kWidth;
+
+  void pack_row(int64_t tile, T* to, int64_t place, int64_t count) const {
+    const int64_t stride = count * kChunk + kSkew<T>;
+    evaluate<kIn>(w, input, w.channels, tile, to + place * kChunk, stride, kChunk);
+  }
+
+  __attribute__((flatten, noinline)) void pack_set(int64_t panel, int64_t chunk, T* to) const {
+    constexpr int64_t kStep = kLanes<T>;
+    alignas(64) T taps[9 * kStep * kWidth], scratch[9 * kStep * kWidth];
+    const Span channels = part_of(w.channels, kChunk, chunk);
+    for (int64_t done = 0; done < channels.count; done += kStep, to += kStep * kWidth) {
+      const Span some = {channels.first + done, lesser(kStep, channels.count - done)};
+      pack_filters(weight, 3, panel_of<T>(w.filters, panel), some, scratch, taps);
+      const int64_t size = some.count * kWidth;
+      for (int64_t i = 0; i < size; i += kLanes<T>) {
         to_points<T>(
-            kOfFilter,
-            [&](int y, int x) {
-              return load<decltype(kind)>(from + y * taps.y_stride + x * taps.x_stride + k);
-            },
-            [&](int point, auto value) { store(to[point] + at + k, value); });
-      });
+            kOfFilter, [&](int y, int x) { return load<Vec<T>>(taps + (y * 3 + x) * size + i); },
+            [&](int point, auto value) { store(to + point * kSetStride + i, value); });
+      }
+    }
+  }
+
+  void multiply(Span block, const T* tiles, int64_t panel, int64_t chunk, const T* set, bool lone,
+                T* products) const {
+    const Span filters = panel_of<T>(w.filters, panel);
+    const Span channels = part_of(w.channels, kChunk, chunk);
+    const int64_t tile_stride = block.count * kChunk + kSkew<T>;
+    const int64_t stride = block.count * kWidth + kSkew<T>;
+    const T* next = lone ? next_filters<T>(weight, filters) : nullptr;
+    for (int point = 0; point < kPoints; ++point, set += kSetStride) {
+      const T* a = tiles + (chunk * kPoints + point) * tile_stride;
+      const int64_t ahead = (channels.first * 9 + point * channels.count) * kWidth;
+      multiply_panel<kChunk, 1, T>({a, set, products + point * stride, block.count, channels.count,
+                                    filters.count, chunk > 0, a + tile_stride,
+                                    next && point < 9 ? next + ahead : set + kSetStride});
+    }
+    if (chunk + 1 < chunks) return;
+    for (int64_t i = 0; i < block.count; ++i) {
+      finish_tile(block.first + i, products + i * kWidth, stride, filters);
+    }
+  }
+
+  __attribute__((flatten, noinline)) void finish_tile(int64_t index, const T* from, int64_t stride,
+                                                      Span filters) const {
+    const Tile<kOut> tile(w, index, w.filters);
+    for_vectors<T>(filters.count, [&](int64_t k, Lanes<T> lanes) {
+      Vec<T> sums[kOut][kOut];
+      from_points<T>(
+          kOfOutput, [&](int point) { return load<Vec<T>>(from + point * stride + k); },
+          [&](int y, int x, auto value) { sums[y][x] = value; });
+      const Finish<T> finish(epilogue, filters.first + k, lanes);
+#pragma GCC unroll 1
+      for (int i = 0; i < kOut * kOut; ++i) {
+        const int64_t cell = tile.cell[i / kOut][i % kOut], at = cell + filters.first + k;
+        if (cell < 0) continue;
+        __builtin_prefetch(output + at + kOut * w.filters, 1, 2);
+        finish(sums[i / kOut][i % kOut], output, at);
+      }
+    });
+  }
+};
+
+template <typename T>
+void forward(const Window& w, const T* input, const Filters& weight, const Epilogue& epilogue,
+             T* output) {
+  run_products<T>(Forward<T>{w, input, weight, epilogue, output});
+}
+
+// Turns the sums of a panel of filters by a panel of channels into their taps.
+template <typename T>
+__attribute__((flatten, noinline)) void finish_taps(const T* from, int64_t stride, Span filters,
+                                                    Span channels, T* to, WeightStrides s) {
+  constexpr int kWidth = kPanelWidth<T>;
+  for (int64_t k = 0; k < filters.count; ++k, from += kWidth) {
+    alignas(64) T taps[3][3][kWidth];
+    for (int c = 0; c < channels.count; c += kLanes<T>) {
+      from_points<T>(
+          kOfFilter, [&](int point) { return load<Vec<T>>(from + point * stride + c); },
+          [&](int y, int x, auto value) { store(taps[y][x] + c, value); });
+    }
+    T* filter = to + (filters.first + k) * s.filter + channels.first * s.channel;
+#pragma GCC unroll 1
+    for (int64_t c = 0; c < channels.count; ++c, filter += s.channel) {
+#pragma GCC unroll 9
+      for (int i = 0; i < 9; ++i) filter[i / 3 * s.y + i % 3 * s.x] = taps[i / 3][i % 3][c];
     }
   }
 }
 
-// Turns `depth` elements of each plane, from `at` on, into cells. `bias` may be null.
-template <int kSide, typename T>
-__attribute__((flatten)) void interpolate(const Matrix<kSide>& matrix, const Planes<T>& from,
-                                          int64_t at, int64_t depth, const T* bias,
-                                          T* const (&cell)[kSide][kSide]) {
-  for_lanes<T>(depth, [&](int64_t k, auto kind) {
-    using V = decltype(kind);
-    const V added = bias ? load<V>(bias + k) : V{};
-    from_points<T>(
-        matrix, [&](int point) { return load<V>(from[point] + at + k); },
-        [&](int y, int x, V value) { store(cell[y][x] + k, value + added); });
+// A square is a panel of filters by a panel of channels.
+template <typename T>
+void weight_gradient(const Window& w, const T* input, const T* grad, T* result,
+                     const WeightStrides& strides) {
+  constexpr int64_t kWidth = kPanelWidth<T>, kSumStride = kWidth * kWidth + kSkew<T>;
+  const int64_t tiles = count_tiles(w), most = even_part(tiles, kSummedTiles);
+  const int64_t across = ceil_div(w.channels, kWidth), down = ceil_div(w.filters, kWidth);
+  const int64_t stride = most * kWidth + kSkew<T>;
+  const Buffer<T> inputs(across * kPoints * stride), grads(down * kPoints * stride);
+  const auto evaluate_block = [&](Span block) {
+    parallel_for(block.count, 8, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        evaluate<kIn>(w, input, w.channels, block.first + i, inputs + i * kWidth, stride, kWidth);
+        evaluate<kOut>(w, grad, w.filters, block.first + i, grads + i * kWidth, stride, kWidth);
+      }
+    });
+  };
+  const auto filters = [&](int64_t square) { return panel_of<T>(w.filters, square / across); };
+  const auto channels = [&](int64_t square) { return panel_of<T>(w.channels, square % across); };
+  const auto sum = [&](Span block, int64_t square, int64_t point, T* to) {
+    const T* a = grads + (square / across * kPoints + point) * stride;
+    const T* b = inputs + (square % across * kPoints + point) * stride;
+    multiply_panel<1, kWidth, T>({a, b, to, filters(square).count, block.count,
+                                  channels(square).count, block.first > 0, a + stride, b + stride});
+  };
+  const auto finish = [&](int64_t square, const T* sums) {
+    finish_taps(sums, kSumStride, filters(square), channels(square), result, strides);
+  };
+
+  if (most == tiles) {
+    // The sums are four times the weight's size. Here they never leave the cache.
+    evaluate_block({0, tiles});
+    parallel_for(down * across, 1, [&](int64_t begin, int64_t end) {
+      const Buffer<T> sums(kPoints * kSumStride);
+      for (int64_t square = begin; square < end; ++square) {
+        for (int i = 0; i < kPoints; ++i) sum({0, tiles}, square, i, sums + i * kSumStride);
+        finish(square, sums);
+      }
+    });
+    return;
+  }
+  const Buffer<T> sums(down * across * kPoints * kSumStride);
+  for (int64_t first = 0; first < tiles; first += most) {
+    const Span block = {first, lesser(most, tiles - first)};
+    evaluate_block(block);
+    parallel_for(down * across * kPoints, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        sum(block, i / kPoints, i % kPoints, sums + i * kSumStride);
+      }
+    });
+  }
+  parallel_for(down * across, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) finish(i, sums + i * kPoints * kSumStride);
   });
 }
 
 }  // namespace
+}  // namespace winograd
 
 template <Isa, typename T>
-void cpu_convolve(const Shape& s, const T* input, Taps<T> taps, const T* bias, T* output) {
-  const Planes<T> filters(packed_size<T>(s.channels, s.filters));
-  if (s.filters % kPanelWidth<T>) filters.clear();
-  parallel_for(s.channels, 16,
-               [&](int64_t begin, int64_t end) { evaluate_filters(s, taps, begin, end, filters); });
-  const Buffer<T> zeros(s.channels);
-  __builtin_memset(zeros, 0, s.channels * sizeof(T));
-
-  parallel_for(count_tiles(s), kBlockRows, [&](int64_t begin, int64_t end) {
-    const int64_t even = ceil_div(end - begin, ceil_div(end - begin, kBlockTiles));
-    const int64_t block = ceil_div(even, kBlockRows) * kBlockRows;
-    const Planes<T> inputs(block * s.channels), products(block * s.filters);
-    const Buffer<T> unwanted(s.filters);
-    for (int64_t first = begin; first < end; first += block) {
-      const int64_t count = lesser(block, end - first);
-      for (int64_t i = 0; i < count; ++i) {
-        evaluate(kOfInput, Tile<kIn, const T>(s, first + i, input, s.channels, zeros), s.channels,
-                 inputs, [&](int64_t c) { return i * s.channels + c; });
-      }
-      for (int point = 0; point < kPoints; ++point) {
-        multiply<T>({inputs[point], s.channels, 1}, filters[point], count, s.channels, s.filters,
-                    products[point], s.filters, false);
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        const Tile<kOut, T> tile(s, first + i, output, s.filters, unwanted);
-        interpolate(kOfOutput, products, i * s.filters, s.filters, bias, tile.cell);
-      }
-    }
-  });
+Convolution<T> cpu_winograd() {
+  return {winograd::forward<T>, winograd::weight_gradient<T>};
 }
 
-template <Isa, typename T>
-void cpu_weight_gradient(const Shape& s, const T* input, const T* grad, T* grad_weight) {
-  const int64_t tiles = count_tiles(s), block = ceil_div(tiles, ceil_div(tiles, kSummedTiles));
-  const int64_t grad_stride = s.filters + kSkew;
-  const Planes<T> inputs(packed_size<T>(block, s.channels)), grads(block * grad_stride);
-  const Planes<T> sums(s.filters * s.channels);
-  if (s.channels % kPanelWidth<T>) inputs.clear();
-  const Buffer<T> zeros(greater(s.channels, s.filters));
-  __builtin_memset(zeros, 0, greater(s.channels, s.filters) * sizeof(T));
+template Convolution<float> cpu_winograd<kIsa>();
+template Convolution<double> cpu_winograd<kIsa>();
 
-  for (int64_t first = 0; first < tiles; first += block) {
-    const int64_t count = lesser(block, tiles - first);
-    parallel_for(count, 8, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        evaluate(kOfInput, Tile<kIn, const T>(s, first + i, input, s.channels, zeros), s.channels,
-                 inputs, [&](int64_t c) { return packed_index<T>(count, i, c); });
-        evaluate(kOfOutput, Tile<kOut, const T>(s, first + i, grad, s.filters, zeros), s.filters,
-                 grads, [&](int64_t k) { return i * grad_stride + k; });
-      }
-    });
-    parallel_for(kPoints, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t point = begin; point < end; ++point) {
-        multiply<T>({grads[point], 1, grad_stride}, inputs[point], s.filters, count, s.channels,
-                    sums[point], s.channels, first > 0);
-      }
-    });
-  }
-  parallel_for(s.filters, 16, [&](int64_t begin, int64_t end) {
-    for (int64_t k = begin; k < end; ++k) {
-      T* taps[3][3];
-      for (int i = 0; i < 9; ++i) taps[i / 3][i % 3] = grad_weight + (k * 9 + i) * s.channels;
-      interpolate<3, T>(kOfFilter, sums, k * s.channels, s.channels, nullptr, taps);
-    }
-  });
-}
-
-template void cpu_convolve<kIsa>(const Shape&, const float*, Taps<float>, const float*, float*);
-template void cpu_convolve<kIsa>(const Shape&, const double*, Taps<double>, const double*, double*);
-template void cpu_weight_gradient<kIsa>(const Shape&, const float*, const float*, float*);
-template void cpu_weight_gradient<kIsa>(const Shape&, const double*, const double*, double*);
-
-}  // namespace mmext::winograd
+}  // namespace mmext

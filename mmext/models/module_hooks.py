@@ -20,6 +20,11 @@ def run_fused(layers: Sequence[nn.Module], run: Callable[[Tensor], Tensor], x: T
     return _fused_watchers[-1](layers, run, x) if _fused_watchers else run(x)
 
 
+def is_watching_fused() -> bool:
+    """Whether a watcher is to see every layer's result, but for those of :func:`run_fused`."""
+    return bool(_fused_watchers)
+
+
 @contextmanager
 def watching_fused(watcher: Callable[..., Tensor]) -> Iterator[None]:
     """Hand each call of :func:`run_fused` in a block to ``watcher``, with the same arguments."""

@@ -20,7 +20,7 @@ from mmext.export.layers import SampledAlignConv
 from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers.conversion import convert_layer
-from mmext.models.layers.cpu import conv3x3, winograd
+from mmext.models.layers.cpu import conv2d
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from tests.docs.pages import ROOT, Page
@@ -114,7 +114,7 @@ def page(config, checkpoint):
     Exports take seconds each, so these are the only ones, and the two files share a trace.
     """
     seen = SimpleNamespace(results=[], winograd_inputs=set())
-    convolve, programs = winograd.convolve, {}
+    convolve, programs = conv2d.run, {}
 
     def watched_convolve(input, *rest):
         seen.winograd_inputs.add(type(input))
@@ -135,9 +135,8 @@ def page(config, checkpoint):
     reader = Reader()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(config.parent)
-        patch.setattr(conv3x3, "is_channels_last", lambda input: True)
-        patch.setattr(winograd, "is_faster", lambda input, weight: True)
-        patch.setattr(winograd, "convolve", watched_convolve)
+        patch.setattr(conv2d, "is_channels_last", lambda input: True)
+        patch.setattr(conv2d, "run", watched_convolve)
         patch.setattr(exporter, "export", watched_export)
         patch.setattr(exporter, "trace", trace_once)
         (config.parent / "images").mkdir()

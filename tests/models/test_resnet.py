@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from mmext.models import PaddedConv2d, ResNet
-from mmext.models.layers.cpu.conv3x3 import Conv3x3
+from mmext.models.layers.cpu.conv2d import FastConv2d
 
 # isort: split
 from mmdet.models import ResNet as Original
@@ -83,7 +83,7 @@ def test_a_hook_sees_its_layers_own_output(name):
     torch.testing.assert_close(*seen)
 
 
-@pytest.mark.parametrize("kind", [Conv3x3, PaddedConv2d])
+@pytest.mark.parametrize("kind", [FastConv2d, PaddedConv2d])
 def test_mmengines_own_folding_takes_mmexts_convolutions(kind):
     layers = nn.Sequential(kind(2, 2, 3, padding=1), nn.BatchNorm2d(2)).eval()
     nn.init.normal_(layers[1].running_mean)

@@ -140,17 +140,11 @@ def test_long_sums_of_equal_terms_are_no_failure(build, half):
             assert result.passed, (call.spec.name, call.spec.direction, result)
 
 
-@pytest.mark.parametrize("spec", [specs.WINOGRAD, specs.WINOGRAD_BACKWARD, specs.SPARSE_BACKWARD])
-def test_the_faster_convolutions_match_their_references(spec):
-    for args in spec.samples(torch.float64, torch.device("cpu")):
-        assert check(spec, args, spec.kernel(*args)).passed
-
-
 def test_winograds_rounding_beside_a_lone_gradient_is_no_failure():
     torch.manual_seed(0)
     grad, weight = torch.zeros(1, 8, 40, 40), torch.randn(8, 8, 3, 3)
     grad[0, :, 20, 20] = torch.randn(8)
-    spec = specs.WINOGRAD_BACKWARD
+    spec = specs.BACKWARD["winograd"]
     args = (
         grad,
         torch.randn_like(grad),

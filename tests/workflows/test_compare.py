@@ -6,6 +6,7 @@ import torch
 from mmext import apis
 from mmext.cli.main import main
 from mmext.datasets import generate_scenes
+from mmext.models.layers.cpu.conv2d import FastConv2d
 from mmext.ops.runtime.observers import observing
 from tests.device import standin
 from tests.device.processes import in_own_process
@@ -119,18 +120,20 @@ def test_a_fault_that_no_layer_shows_still_fails(tmp_path, monkeypatch):
 
 
 def test_fused_paths_stay_on_and_a_folded_convolution_is_named(rcnn_config, monkeypatch):
-    convolve, stems, operators = torch.nn.Conv2d._conv_forward, [], []
+    convolve, stems, operators = FastConv2d.fused_forward, [], []
 
-    def faulty(conv, x, weight, bias):
+    def faulty(conv, x, plan, scale, *rest):
         if conv.in_channels == 3:
-            stems.append(bias is not None)
-            weight = weight * (1.001 if x.dtype == torch.float32 else 1)
-        return convolve(conv, x, weight, bias)
+            stems.append(scale is not None)
+            scale = scale * (1.001 if x.dtype == torch.float32 else 1)
+        return convolve(conv, x, plan, scale, *rest)
 
-    monkeypatch.setattr(torch.nn.Conv2d, "_conv_forward", faulty)
+    monkeypatch.setattr(FastConv2d, "fused_forward", faulty)
     with observing(lambda call: operators.append((call.spec.name, call.spec.direction))):
-        result = apis.compare(rcnn_config, against="float64", batches=1)
-    assert stems == [True] * 4, "only a folded batch norm gives the stem a bias"
+        result = apis.compare(
+            rcnn_config, against="float64", batches=1, cfg_options={"model.winograd": True}
+        )
+    assert stems == [True] * 4, "only a folded batch norm gives the stem a scale"
     assert operators.count(("multilevel_roi_extract", "forward")) == 4
     assert result.jump[:2] == ("backbone.conv1", "its output, with backbone.bn1 folded in")
     assert result.jump.error == pytest.approx(1e-3, rel=0.05)

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mmext.models.cpu_layers import for_sparse_grad
 from mmext.models.module_hooks import has_hooks
 from mmext.models.tracing import is_traced
 
-from .layers import set_conv3x3_option
+from .layers import convert_in_place
 from .measure import Edits, Measure
 from .stock import is_eager_on_cpu, modules_named, stock_name
 
@@ -27,7 +28,7 @@ def _sparse_backward(model: nn.Module, edits: Edits) -> int:
         # A norm that takes statistics over the map spreads the gradient to every cell.
         if not any("Norm" in type(layer).__name__ for layer in inside):
             layers += inside
-    return sum(set_conv3x3_option(layer, "sparse_grad", edits) for layer in layers)
+    return sum(convert_in_place(layer, for_sparse_grad, edits) for layer in layers)
 
 
 def _skip_unread_scores(model: nn.Module, edits: Edits) -> int:

@@ -5,21 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmext.models.layers.cpu.conv3x3 import Conv3x3, speed_up
-from mmext.models.layers.cpu.winograd import is_fast_on_this_cpu
+from mmext.models import cpu_layers
+from mmext.models.layers.cpu.methods import is_fast_on_this_cpu
 from mmext.models.layout import narrow_layer
 
 from .measure import Edits, Measure
 from .stock import keep_mmcv_contiguous
 
 
-def set_conv3x3_option(conv: Any, option: str, edits: Edits) -> bool:
-    """Turn on an option of :class:`Conv3x3`, and say whether the layer could take it."""
-    if getattr(conv, option, False) or not isinstance(speed_up(conv), Conv3x3):
+def convert_in_place(layer: nn.Module, rule: cpu_layers.Rule, edits: Edits) -> bool:
+    """Apply one of :mod:`~mmext.models.cpu_layers`' rules, and say whether it changed the layer."""
+    kind, option = rule(layer) or (None, None)
+    if kind is None or (option and getattr(layer, option, False)):
         return False
-    if type(conv) is nn.Conv2d:
-        edits.set(conv, "__class__", Conv3x3)
-    edits.set(conv, option, True)
+    if kind is not type(layer):
+        edits.set(layer, "__class__", kind)
+    if option:
+        edits.set(layer, option, True)
     return True
 
 
@@ -45,10 +47,18 @@ def _without_gradient(module: nn.Module, forward: Any, *args: Any, **kwargs: Any
     return _always(module, forward, *args, **kwargs)
 
 
-def _winograd(model: nn.Module, edits: Edits) -> int:
-    if not is_fast_on_this_cpu():
-        return 0
-    return sum(set_conv3x3_option(layer, "winograd", edits) for layer in model.modules())
+def _by_rule(name: str, rule: cpu_layers.Rule) -> Measure:
+    def apply(model: nn.Module, edits: Edits) -> int:
+        if not is_fast_on_this_cpu():
+            return 0
+        return sum(convert_in_place(layer, rule, edits) for layer in model.modules())
+
+    return Measure(name, apply)
 
 
-LAYER_MEASURES = (Measure("channels_last", _channels_last), Measure("winograd", _winograd))
+LAYER_MEASURES = (
+    Measure("channels_last", _channels_last),
+    _by_rule("winograd", cpu_layers.for_winograd),
+    _by_rule("direct_kernels", cpu_layers.for_direct_kernels),
+    _by_rule("fused_layers", cpu_layers.for_fusion),
+)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from mmext import ops
-from mmext.models.layers.cpu import conv3x3
-from mmext.models.layers.cpu.winograd import is_fast_on_this_cpu
+from mmext.models.layers.cpu.conv2d import convolve_3x3
+from mmext.models.layers.cpu.methods import is_fast_on_this_cpu
 from mmext.models.layers.rotation_pooling import RotationInvariantPooling
 from mmext.models.losses import GDLoss, RotatedIoULoss
 from mmext.models.module_hooks import has_hooks
@@ -84,7 +84,9 @@ def _oriented_conv(conv: Any, forward: Method, input: Tensor) -> Tensor:
     if not is_eager_on_cpu(input) or form != ((3, 3), (1, 1), (1, 1), (1, 1), 1):
         return forward(input)
     filters = ops.active_rotated_filter(conv.weight, conv.indices)
-    return conv3x3.convolve(input, filters, conv.bias, is_fast_on_this_cpu())
+    if is_fast_on_this_cpu():
+        return convolve_3x3(input, filters, conv.bias)
+    return nn.functional.conv2d(input, filters, conv.bias, padding=1)
 
 
 def _orientation_pool(pool: Any, forward: Method, x: Tensor) -> Tensor:

@@ -7,20 +7,14 @@ in ``Runner.train`` alone, folds on every device and map size, and skips the fol
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from mmdet.models.backbones import resnet
 from torch import Tensor, nn
 
 from mmext.registry import MODELS
 
-from ..layers.cpu.conv3x3 import Conv3x3
-from ..module_hooks import has_hooks, run_fused
+from ..layers.cpu.fused import conv_norm_act
+from ..module_hooks import has_hooks
 from ..multiband import widen_first_layer
-from ..tracing import is_traced
-
-# Exactly these, since a subclass may compute something else.
-_CONVS = (nn.Conv2d, Conv3x3)
-_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 @MODELS.register_module()
@@ -60,8 +54,7 @@ class ResNet(resnet.ResNet):
             The stage, a ``ResLayer``.
         """
         # Not through arch_settings: MMDetection zeroes the residuals of its own classes only.
-        folding = {resnet.BasicBlock: _BasicBlock, resnet.Bottleneck: _Bottleneck}
-        return super().make_res_layer(block=folding.get(block, block), **kwargs)
+        return super().make_res_layer(block=FUSED_BLOCKS.get(block, block), **kwargs)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """Extract features.
@@ -72,7 +65,7 @@ class ResNet(resnet.ResNet):
         Returns:
             The ``[B, C', H', W']`` output of each stage in ``out_indices``.
         """
-        x = self.stem(x) if self.deep_stem else self.relu(_normed(self.conv1, self.norm1, x))
+        x = self.stem(x) if self.deep_stem else conv_norm_act(self.conv1, self.norm1, self.relu, x)
         x = self.maxpool(x)
         stages = []
         for name in self.res_layers:
@@ -96,45 +89,16 @@ class _Bottleneck(resnet.Bottleneck):
         return _residual(self, zip(convs, norms, strict=True), x)
 
 
+FUSED_BLOCKS: dict[type, type] = {resnet.BasicBlock: _BasicBlock, resnet.Bottleneck: _Bottleneck}
+
+
 def _residual(block: Any, pairs: Iterable[tuple[nn.Module, nn.Module]], x: Tensor) -> Tensor:
     *hidden, last = pairs
-    out = x
+    out, shortcut = x, block.downsample
     for conv, norm in hidden:
-        out = block.relu(_normed(conv, norm, out))
-    out = _normed(*last, out)
-    if block.downsample is not None:
-        if len(block.downsample) == 2 and not has_hooks(block.downsample):
-            x = _normed(block.downsample[0], block.downsample[1], x)
-        else:
-            x = block.downsample(x)
-    out += x
-    return block.relu(out)
-
-
-def _normed(conv: Any, norm: Any, x: Tensor) -> Tensor:
-    """Give ``norm(conv(x))``."""
-    if not _worth_folding(conv, norm, x):
-        return norm(conv(x))
-    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-    shift = norm.bias - norm.running_mean * scale
-    # Never cached: MMEngine's EMAHook swaps weights without changing their version counters.
-    weight = conv.weight * scale.view(-1, 1, 1, 1)
-    return run_fused((conv, norm), lambda x: conv._conv_forward(x, weight, shift), x)
-
-
-def _worth_folding(conv: Any, norm: Any, x: Tensor) -> bool:
-    # Compilers and exporters do their own folding. Under torch.fx, x is no tensor.
-    if is_traced() or not isinstance(x, Tensor):
-        return False
-    # On a GPU the folding's own launches, ten a layer, are likely to cost more than it saves.
-    if not x.is_cpu:
-        return False
-    if type(conv) not in _CONVS or type(norm) not in _NORMS:
-        return False
-    if norm.training or not norm.affine or norm.running_var is None or conv.bias is not None:
-        return False
-    if norm.weight.dtype != conv.weight.dtype or has_hooks(conv) or has_hooks(norm):
-        return False
-    # On a small map, the weight is the larger tensor.
-    cells = x.numel() // (conv.in_channels * conv.stride[0] * conv.stride[1])
-    return cells * conv.out_channels > conv.weight.numel()
+        out = conv_norm_act(conv, norm, block.relu, out)
+    if isinstance(shortcut, nn.Sequential) and len(shortcut) == 2 and not has_hooks(shortcut):
+        x = conv_norm_act(shortcut[0], shortcut[1], None, x)
+    elif shortcut is not None:
+        x = shortcut(x)
+    return conv_norm_act(*last, block.relu, out, x)

@@ -14,16 +14,16 @@ from mmext.utils.arguments import check_keys
 from ..heads.ground_truth import checked_ground_truth
 from ..heads.oriented_rpn_head import check_proposal_settings
 from ..heads.postprocess import Postprocess
-from ..heads.strides import warn_of_wrong_strides
-from ..host_copies import keep_host_labels
+from .base import DetectorMixin
 
 
 @MODELS.register_module()
-class OrientedRCNN(TwoStageDetector):
+class OrientedRCNN(DetectorMixin, TwoStageDetector):
     """MMDetection's two-stage detector, with rotated proposals, RoIs and detections.
 
     It adds the checks that its parts lack: MMDetection reads five columns as a horizontal box and a
-    score, and would silently train on that.
+    score, and would silently train on that. It refuses a checkpoint that has little in common
+    with it.
 
     Args:
         backbone: Config of the backbone.
@@ -36,6 +36,8 @@ class OrientedRCNN(TwoStageDetector):
         test_cfg: ``rpn`` picks the proposals and ``rcnn`` the detections.
         data_preprocessor: Config of the data preprocessor.
         init_cfg: MMEngine's initialisation config.
+        winograd: Whether a CPU takes channels-last maps through mmext's layer kernels, of which
+            Winograd's method is the chief. By default it does where they are known to be faster.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class OrientedRCNN(TwoStageDetector):
         test_cfg: dict,
         data_preprocessor: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
+        winograd: bool | None = None,
     ) -> None:
         _check_settings(train_cfg, test_cfg)
         super().__init__(
@@ -61,24 +64,11 @@ class OrientedRCNN(TwoStageDetector):
             data_preprocessor=data_preprocessor,
             init_cfg=init_cfg,
         )
-        keep_host_labels(self.data_preprocessor)
+        self._finish_building(winograd)
         self._check_roi_features_fit()
         if train_cfg is not None:
             _check_assigner(self.rpn_head.assigner, "rpn", "RBbox2HBboxOverlaps2D")
             _check_assigner(self.roi_head.bbox_assigner, "rcnn", "RBboxOverlaps2D")
-
-    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        """Run the backbone and the neck.
-
-        Args:
-            batch_inputs: ``[B, C, H, W]`` preprocessed images.
-
-        Returns:
-            ``[B, C, H, W]`` for each level.
-        """
-        x = super().extract_feat(batch_inputs)
-        warn_of_wrong_strides(self, batch_inputs, x)
-        return x
 
     def loss(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]

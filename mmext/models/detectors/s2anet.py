@@ -14,13 +14,9 @@ from torch import Tensor
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
-from mmext.utils.state_dicts import require_related_tensors
 
 from ..dense_prediction import DensePrediction
-from ..heads.strides import warn_of_wrong_strides
-from ..host_copies import keep_host_labels
-from ..layers.cpu.conv3x3 import speed_up_all
-from ..layers.cpu.winograd import is_fast_on_this_cpu
+from .base import DetectorMixin
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
@@ -28,7 +24,7 @@ _SETTINGS_0X = {_ANCHOR_ANGLE: None, (1, "frm_cfg.share_weights"): False}
 
 
 @MODELS.register_module()
-class S2ANet(BaseDetector):
+class S2ANet(DetectorMixin, BaseDetector):
     """A one-stage oriented detector that aligns its features with a first guess at each box.
 
     Arguments, parameter names and loss names are those of MMRotate's S2ANet, which is its
@@ -47,8 +43,8 @@ class S2ANet(BaseDetector):
         test_cfg: The last head's ``test_cfg``.
         data_preprocessor: Config of the data preprocessor.
         init_cfg: MMEngine's initialisation config.
-        winograd: Whether a CPU computes wide 3x3 convolutions of channels-last maps by Winograd's
-            method. By default it does where that is known to be faster.
+        winograd: Whether a CPU takes channels-last maps through mmext's layer kernels, of which
+            Winograd's method is the chief. By default it does where they are known to be faster.
     """
 
     def __init__(
@@ -65,7 +61,6 @@ class S2ANet(BaseDetector):
         winograd: bool | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
-        keep_host_labels(self.data_preprocessor)
         heads = [bbox_head_refine] if isinstance(bbox_head_refine, dict) else bbox_head_refine
         if not heads:
             raise UserError("S2ANet: bbox_head_refine needs at least one S2ARefineHead.")
@@ -90,25 +85,11 @@ class S2ANet(BaseDetector):
             for head, settings in zip(heads, head_training, strict=True)
         )
         self._check_heads_agree()
-        self.winograd = is_fast_on_this_cpu() if winograd is None else winograd
-        if self.winograd:
-            speed_up_all(self, winograd=True)
+        self._finish_building(winograd)
         self._refine_is_list = not isinstance(bbox_head_refine, dict)
         self._box_settings = box_settings(
             {"bbox_head_init": bbox_head_init, "bbox_head_refine": heads}
         )
-
-    def extract_feat(self, batch_inputs: Tensor) -> Sequence[Tensor]:
-        """Run the backbone and the neck.
-
-        Args:
-            batch_inputs: ``[B, C, H, W]`` preprocessed images.
-
-        Returns:
-            ``[B, C, H, W]`` for each level.
-        """
-        x = self.backbone(batch_inputs)
-        return x if self.neck is None else self.neck(x)
 
     def loss(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]
@@ -126,7 +107,6 @@ class S2ANet(BaseDetector):
         """
         objects, ignored, metas = unpack_gt_instances(batch_data_samples)
         x = self.extract_feat(batch_inputs)
-        warn_of_wrong_strides(self, batch_inputs, x)
         head, rois = self.bbox_head_init, None
         scores, deltas = head(x)
         stage_losses = head.loss_by_feat(scores, deltas, objects, metas, ignored)
@@ -237,7 +217,6 @@ class S2ANet(BaseDetector):
             )
         for name in old_names:
             state_dict[prefix + name_from_0x(name)] = state_dict.pop(prefix + name)
-        require_related_tensors(self.state_dict(), state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _options_for(self, wanted: Mapping[tuple[int, str], Any]) -> list[str]:

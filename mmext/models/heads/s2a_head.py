@@ -15,8 +15,8 @@ from mmext.structures import RotatedBoxes
 from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
+from ..cpu_layers import converted, for_sparse_grad
 from ..dense_prediction import DensePrediction
-from ..layers.cpu.conv3x3 import speed_up
 from ..layers.or_conv import counting_channels
 from .anchors import (
     AnchorCache,
@@ -134,11 +134,11 @@ class S2AHead(RetinaHead):
             # At 0, an object that touches no anchor ties with all of them and takes them all.
             least = torch.finfo(torch.float32).tiny
             self.assigner.min_pos_iou = max(self.assigner.min_pos_iou, least)
-        self.retina_reg: nn.Conv2d = speed_up(self.retina_reg, sparse_grad=True)
+        self.retina_reg: nn.Conv2d = converted(self.retina_reg, for_sparse_grad)
         # A normalisation spreads the gradient over every cell.
         if norm_cfg is None:
             for layer in self.reg_convs:
-                layer.conv = speed_up(layer.conv, sparse_grad=True)
+                layer.conv = converted(layer.conv, for_sparse_grad)
         self._anchor_cache = AnchorCache(rotated=True)
 
     def regress(self, x: Sequence[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from mmext import ops
 from mmext.registry import MODELS
 
 from .conv_axes import Padding
-from .cpu import conv3x3
+from .cpu.conv2d import convolve_3x3
 from .padded_conv import PaddedConv2d
 
 
@@ -47,7 +47,7 @@ class ORConv2d(PaddedConv2d):
     """
 
     indices: Tensor
-    # As in Conv3x3. `conv3x3.speed_up` sets it.
+    # Whether it takes mmext's kernels on a CPU, as a FastConv2d does.
     winograd = False
 
     def __init__(
@@ -122,7 +122,7 @@ class ORConv2d(PaddedConv2d):
         """
         filters = self.rotate_arf() if filters is None else filters
         if self.winograd:
-            return conv3x3.convolve(input, filters, self.bias, by_winograd=True)
+            return convolve_3x3(input, filters, self.bias)
         return self._conv_forward(input, filters, self.bias)
 
     def extra_repr(self) -> str:

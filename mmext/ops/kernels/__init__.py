@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     feature_align,
     focal_loss,
     gaussian_box_loss,
+    layers,
     multilevel_roi,
     nms,
     polygons,
@@ -19,5 +20,4 @@ from . import (  # noqa: F401
     roi_pool,
     soft_nms,
     task_aligned_assign,
-    winograd,
 )

@@ -58,7 +58,7 @@ def forward_spec(
     """``kernel`` is as :func:`convolve`, and ``flops`` as :func:`plain_flops`."""
 
     def cost(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Cost:
-        output = input.new_empty(_output_shape(input, weight, geometry), device="meta")
+        output = input.new_empty(output_shape(input, weight, geometry), device="meta")
         return Cost(nbytes(input, weight, bias, output), flops(output, input, weight, geometry))
 
     def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Args]:
@@ -67,11 +67,11 @@ def forward_spec(
             yield draw.normal(2, 3, 6, 7), draw.normal(5, 3, 3, 3), bias, SAME_3X3
 
     def windowed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda *args: _within(function(*args[:4]), *args[4:])
+        return lambda *args: within(function(*args[:4]), *args[4:])
 
     reference = windowed(lambda *args: convolve(*with_floats(Tensor.double, args)))
     compare = against_terms(sizes_of_products(reference), settings)
-    return OpSpec(name, windowed(kernel), reference, cost, samples, compare, _shrink_forward)
+    return OpSpec(name, windowed(kernel), reference, cost, samples, compare, shrink_forward)
 
 
 def backward_spec(
@@ -96,7 +96,7 @@ def backward_spec(
     def windowed(function: Callable[..., Outputs]) -> Callable[..., Outputs]:
         def run(*args: Any) -> Outputs:
             first, *rest = function(*args[:5])
-            return _within(first, *args[5:]), *rest
+            return within(first, *args[5:]), *rest
 
         return run
 
@@ -111,7 +111,7 @@ def _summed_cells(grad: Tensor, *args: Any) -> int:
     return grad[:, 0].numel() * any(args[3][1:])
 
 
-def _output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int]:
+def output_shape(input: Tensor, weight: Tensor, geometry: Geometry) -> list[int]:
     sides = zip(input.shape[2:], _axes(weight, geometry), strict=True)
     if not geometry[3]:
         return [len(input), len(weight), *((n + 2 * p - r) // s + 1 for n, (s, p, r) in sides)]
@@ -126,7 +126,7 @@ def _axes(weight: Tensor, geometry: Geometry) -> list[tuple[int, int, int]]:
     return [(s, p, d * (k - 1) + 1) for s, p, d, k in zip(*each, taps, strict=True)]
 
 
-def _within(result: Tensor, window: Window = ()) -> Tensor:
+def within(result: Tensor, window: Window = ()) -> Tensor:
     index: Any = (..., *(slice(*ends) for ends in window))
     return result[index] if window else result
 
@@ -173,7 +173,7 @@ def _patch(
     return inputs, results, same_inputs, same_results
 
 
-def _shrink_forward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
+def shrink_forward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
     (input, weight, bias, geometry), (output,) = args[:4], outputs
     if len(args) > 4 or plain_flops(output, input, weight, geometry) <= 2 * _WHOLE_UP_TO:
         return args, outputs
@@ -188,8 +188,8 @@ def _shrink_forward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[A
     input, output = input[image, channels], output[image, filters][:, few]
     inputs, results, _, window = _patch(input, _axes(weight, geometry), _strong_cell(input, rng))
     bias = None if bias is None else bias[filters][few]
-    cut_args = _within(input, inputs), weight[filters][few], bias, geometry, window
-    return cut_args, (_within(_within(output, results), window),)
+    cut_args = within(input, inputs), weight[filters][few], bias, geometry, window
+    return cut_args, (within(within(output, results), window),)
 
 
 def _shrink_backward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[Args, Outputs]:
@@ -214,8 +214,8 @@ def _shrink_backward(args: Args, outputs: Outputs, rng: random.Random) -> tuple[
         axes = _axes(weight, geometry)
         cell = zip(_strong_cell(grad, rng), axes, strict=True)
         inputs, results, window, _ = _patch(input, axes, [at * axis[0] for at, axis in cell])
-        cut = _within(grad, results), _within(input, inputs), *rest, window
-        return cut, (_within(_within(result, inputs), window), nothing, nothing)
+        cut = within(grad, results), within(input, inputs), *rest, window
+        return cut, (within(within(result, inputs), window), nothing, nothing)
 
     unfolded = grad[:, 0].numel() * weight.shape[2:].numel()
     few_ins = part(input.size(1), min(max(_UNFOLDED_ELEMENTS // unfolded, 1), _CHANNELS), rng)

@@ -1,1 +1,1 @@
-"""Faster algorithms for 3x3 convolutions on a CPU."""
+"""Layers that are faster on a CPU, on channels-last maps. Elsewhere they are torch's own."""

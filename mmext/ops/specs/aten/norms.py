@@ -49,7 +49,7 @@ class _Grid:
         return values.mean(self.shared, keepdim=True)
 
 
-def _normalise(*args: Any) -> tuple[Tensor, Tensor]:
+def normalise(*args: Any) -> tuple[Tensor, Tensor]:
     """The result, and the size of its terms."""
     input, weight, bias, mean, variance, form, eps = args
     grid = _Grid(input, form)
@@ -64,7 +64,7 @@ def _normalise(*args: Any) -> tuple[Tensor, Tensor]:
     return results[0].view(input.shape), results[1].view(input.shape)
 
 
-def _gradients(*args: Any, sizes: bool = False) -> Outputs:
+def gradients(*args: Any, sizes: bool = False) -> Outputs:
     """The gradients, or with ``sizes`` the size of their terms."""
     grad, input, weight, mean, rstd, form, stored, wanted = args
     grid = _Grid(input, form)
@@ -183,10 +183,10 @@ def _backward_length(*args: Any) -> int:
     return max(_length(args[1], args[5]), terms)
 
 
-_COMPARE = against_terms(lambda *a: _normalise(*a)[1], length=_forward_length)
-_COMPARE_BACKWARD = against_terms(lambda *a: _gradients(*a, sizes=True), length=_backward_length)
-_FORWARD = _kernel, lambda *a: _normalise(*a)[0], _COMPARE
-_BACKWARD = _backward_kernel, _gradients, _COMPARE_BACKWARD
+_COMPARE = against_terms(lambda *a: normalise(*a)[1], length=_forward_length)
+_COMPARE_BACKWARD = against_terms(lambda *a: gradients(*a, sizes=True), length=_backward_length)
+_FORWARD = _kernel, lambda *a: normalise(*a)[0], _COMPARE
+_BACKWARD = _backward_kernel, gradients, _COMPARE_BACKWARD
 SPECS = [
     spec
     for name in ("batch_norm", "group_norm", "layer_norm")

@@ -8,14 +8,18 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from mmext.models import ORConv2d
-from mmext.models.layers.cpu import conv3x3, sparse_grad, winograd
-from mmext.models.layers.cpu.conv3x3 import speed_up
-from mmext.ops import instruction_sets, use_instruction_set
+from mmext.models import ORConv2d, cpu_layers
+from mmext.models.cpu_layers import converted
+from mmext.models.layers.cpu import conv2d, methods, sparse_grad
 from mmext.ops.runtime.accuracy import check
 from mmext.ops.runtime.observers import observing
 
 LAST = torch.channels_last
+RULES = dict(
+    winograd=cpu_layers.for_winograd,
+    direct=cpu_layers.for_direct_kernels,
+    sparse_grad=cpu_layers.for_sparse_grad,
+)
 
 
 @pytest.fixture
@@ -23,24 +27,18 @@ def ways(monkeypatch):
     """Lets small maps take the fast ways, in several blocks, and lists the ways taken."""
     taken = []
 
-    def note(module, name):
-        function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a: taken.append(name) or function(*a))
-
-    note(sparse_grad, "sparse_backward")
-    note(winograd, "convolve")
-    note(winograd, "weight_gradient")
-    monkeypatch.setattr(conv3x3, "_LEAST_SPARSE_ELEMENTS", 0)
+    monkeypatch.setattr(conv2d, "_LEAST_SPARSE_ELEMENTS", 0)
     monkeypatch.setattr(sparse_grad, "_BLOCK_ELEMENTS", 100)
-    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 0)
-    monkeypatch.setattr(winograd, "_LEAST_CELLS_PER_CHANNEL", 0)
-    return taken
+    monkeypatch.setattr(methods, "_LEAST_WINOGRAD_CHANNELS", 0)
+    monkeypatch.setattr(methods, "_LEAST_WINOGRAD_CELLS", 0)
+    with observing(lambda call: taken.append(f"{call.spec.name} {call.spec.direction}")):
+        yield taken
 
 
 def pair(plain=None, bias=True, **ways):
     torch.manual_seed(0)
     plain = (plain or nn.Conv2d(3, 4, 3, padding=1, bias=bias)).double()
-    return speed_up(copy.deepcopy(plain), **ways), plain
+    return converted(copy.deepcopy(plain), *map(RULES.get, ways)), plain
 
 
 def image(*size, layout=LAST):
@@ -67,80 +65,51 @@ def test_a_sparse_gradient_gives_a_plain_convolutions(layout, share, bias, ways)
         # In the corners, and with a sum of 0 over the channels.
         grad[:, :, ::6, ::8] = torch.tensor([1, -1, 0, 0]).view(4, 1, 1)
     assert_same(convs, image(7, 9, layout=layout), grad)
-    assert ways == ["sparse_backward"] * (share < 1)
+    assert ways == ["sparse_conv2d backward"] * (share < 1)
 
 
 @pytest.mark.parametrize("size", [(1, 2), (4, 4), (16, 8), (13, 10), (19, 5), (3, 23)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_winograd_gives_a_plain_convolutions_results(size, bias, ways):
     assert_same(pair(bias=bias, winograd=True), image(*size), torch.randn(2, 4, *size).double())
-    assert ways == ["convolve", "convolve", "weight_gradient"]
-
-
-def winograds_passes(x, weight, grad):
-    return (
-        winograd.convolve(x, weight, None),
-        winograd.input_gradient(grad, weight),
-        winograd.weight_gradient(grad, x),
-    )
-
-
-# Channels that fill no vector, whole panels and a rest, and more than a panel's depth. The first
-# map has more tiles than a block of either pass.
-@pytest.mark.parametrize("shape", [(5, 3, 50, 47), (64, 37, 9, 6), (270, 33, 5, 7)])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
-def test_winograds_kernels_on_each_instruction_set(shape, layout, dtype, tolerance):
-    torch.manual_seed(0)
-    channels, filters, *size = shape
-    sizes = [(2, channels, *size), (filters, channels, 3, 3), (2, filters, *size)]
-    tensors = [torch.randn(s, dtype=dtype).contiguous(memory_format=layout) for s in sizes]
-    x, weight, grad = (t.double().detach().requires_grad_() for t in tensors)
-    y = nn.functional.conv2d(x, weight, padding=1)
-    expected = (y, *torch.autograd.grad(y, [x, weight], grad))
-    for name in instruction_sets():
-        with use_instruction_set(name):
-            for result, right in zip(winograds_passes(*tensors), expected, strict=True):
-                assert (result - right).abs().max() < tolerance * right.abs().max(), name
-
-
-def test_winograds_results_depend_on_neither_the_threads_nor_the_batch():
-    torch.manual_seed(0)
-    x, weight = torch.randn(3, 40, 41, 38), torch.randn(35, 40, 3, 3)
-    grad = torch.randn(3, 35, 41, 38)
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(winograds_passes(x, weight, grad))
-    finally:
-        torch.set_num_threads(before)
-    for others in results[1:]:
-        assert all(map(torch.equal, results[0], others))
-    assert torch.equal(winograd.convolve(x[1:2], weight, None), results[0][0][1:2])
+    assert ways == ["winograd_conv2d forward", "winograd_conv2d backward"]
 
 
 @pytest.mark.parametrize(
-    ("weight", "bias", "wrong"),
-    [((4, 2, 3, 3), 4, "weight"), ((4, 3, 1, 1), 4, "weight"), ((4, 3, 3, 3), 5, "bias")],
+    ("form", "name"),
+    [
+        ((14, 6, 1), "direct"),
+        ((14, 6, 1, 2), "direct"),
+        ((14, 6, 3, 2, 1), "direct"),
+        ((14, 6, 2, 1, 0), "direct"),
+        ((3, 6, 7, 2, 3), "direct"),
+        ((6, 6, 5, 1, 2, 1, 6), "depthwise"),
+        ((6, 6, 3, 2, 1, 1, 6), "depthwise"),
+        ((6, 6, 1, 2, 0, 1, 6), "depthwise"),
+        ((14, 6, 5, 1, 2), None),
+        ((6, 12, 3, 1, 1, 1, 6), None),
+        ((6, 6, 3, 1, 1, 1, 2), None),
+    ],
 )
-def test_winograds_kernel_refuses_sizes_that_do_not_fit(weight, bias, wrong):
-    with pytest.raises(ValueError, match=f"{wrong} must be"):
-        winograd.convolve(torch.ones(1, 3, 4, 4), torch.ones(weight), torch.ones(bias))
+def test_other_windows_give_a_plain_convolutions_results(form, name, ways):
+    convs = pair(nn.Conv2d(*form), direct=True)
+    x = torch.randn(2, form[0], 9, 12).double().contiguous(memory_format=LAST).requires_grad_()
+    assert_same(convs, x, torch.randn_like(convs[1](x)))
+    assert ways == ([f"{name}_conv2d forward", f"{name}_conv2d backward"] if name else [])
 
 
 def test_winograd_serves_rotated_filters(ways):
     convs = pair(ORConv2d(3, 2, padding=1), winograd=True)
     assert_same(convs, image(6, 7), torch.randn(2, 16, 6, 7).double())
-    assert "convolve" in ways
+    assert "winograd_conv2d forward" in ways
 
 
-def test_winograds_rounding_at_a_heads_width():
+def test_winograds_rounding_at_a_heads_width(ways):
     fast, plain = pair(nn.Conv2d(256, 256, 3, padding=1), winograd=True)
     x = torch.randn(1, 256, 32, 32).relu().contiguous(memory_format=LAST)
-    assert winograd.is_faster(x, fast.weight)
     with torch.no_grad():
         result, expected = fast.float()(x), plain(x.double())
+    assert ways == ["winograd_conv2d forward"]
     assert (result - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
@@ -172,7 +141,7 @@ def through_make_fx(conv, x):
 
 
 @pytest.mark.parametrize("run", [on_fake_tensors, in_forward_mode, under_vmap, through_make_fx])
-@pytest.mark.parametrize("way", ["winograd", "sparse_grad"])
+@pytest.mark.parametrize("way", RULES)
 def test_torchs_transforms_get_its_own_convolution(run, way, ways):
     convs, x = pair(**{way: True}), image(5, 6)
     torch.testing.assert_close(*(run(conv, x) for conv in convs))
@@ -186,7 +155,7 @@ def test_winograd_has_a_plain_convolutions_flops(ways):
             conv(image(5, 6)).sum().backward()
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
-    assert "weight_gradient" in ways
+    assert "winograd_conv2d backward" in ways
 
 
 def test_the_hooks_see_each_fast_way_with_its_own_arithmetic(ways):
@@ -212,7 +181,7 @@ def test_nan_in_the_gradient_is_passed_on(ways):
     grad[0, 1, 2, 2] = torch.nan
     conv(image(5, 5)).backward(grad)
     assert conv.weight.grad[1].isnan().all()
-    assert ways == ["sparse_backward"]
+    assert ways == ["sparse_conv2d backward"]
 
 
 def test_second_derivatives_at_a_gradient_of_zero(ways):
@@ -224,7 +193,7 @@ def test_second_derivatives_at_a_gradient_of_zero(ways):
 @pytest.mark.parametrize("form", [dict(stride=2), dict(groups=2), dict(padding_mode="reflect")])
 def test_other_convolutions_are_left_alone(form):
     conv = nn.Conv2d(2, 2, 3, padding=1, **form)
-    assert speed_up(conv, winograd=True) is conv
+    assert converted(conv, cpu_layers.for_winograd, cpu_layers.for_sparse_grad) is conv
     assert not hasattr(conv, "winograd")
 
 
@@ -234,9 +203,9 @@ def test_a_converted_layer_keeps_its_tensors_hooks_and_sharing_and_draws_no_rand
     conv._register_load_state_dict_pre_hook(lambda layer, *_: calls.append(layer), with_module=True)
     model = nn.Sequential(conv, nn.Sequential(conv), conv)
     tensors, state = model.state_dict(keep_vars=True), torch.get_rng_state()
-    conv3x3.speed_up_all(model, winograd=True)
+    cpu_layers.convert_all(model)
     assert torch.equal(torch.get_rng_state(), state)
-    assert (type(conv), type(model[0])) == (nn.Conv2d, conv3x3.Conv3x3)
+    assert (type(conv), type(model[0])) == (nn.Conv2d, conv2d.FastConv2d)
     assert model[0] is model[1][0] is model[2]
     assert (model[0].winograd, model[0].training) == (True, False)
     after = model.state_dict(keep_vars=True)
@@ -260,4 +229,4 @@ def test_torchscript_gets_torchs_convolution(ways):
 def test_a_bias_of_another_type_gets_torchs_error(ways):
     weight = torch.ones(4, 3, 3, 3).double()
     with pytest.raises(RuntimeError, match="type"):
-        conv3x3.convolve(image(8, 8), weight, torch.ones(4), by_winograd=True)
+        conv2d.convolve_3x3(image(8, 8), weight, torch.ones(4))

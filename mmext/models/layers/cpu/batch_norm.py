@@ -1,0 +1,57 @@
+"""A batch norm on the batch's own statistics, with the sum and the activation that follow it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mmext.ops.runtime import observers
+
+from . import specs
+
+
+def normalise(norm: Any, input: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+    """Give ``activation(norm(input) + residual)``, and update the running statistics."""
+    tensors = input, norm.weight, norm.bias, residual
+    output, (mean, variance) = _BatchNorm.apply(*tensors, norm.eps, activation)
+    count = input.numel() // input.size(1)
+    norm.running_mean.lerp_(mean, norm.momentum)
+    norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
+    norm.num_batches_tracked.add_(1)
+    return output
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        output, statistics = observers.call(specs.BATCH_NORM, args)
+        input, weight, bias, _, ctx.eps, ctx.activation = args
+        kept = output if ctx.activation == "relu" else None
+        ctx.save_for_backward(input, kept, statistics, weight, bias)
+        ctx.mark_non_differentiable(statistics)
+        return output, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[:4]
+        if torch.is_grad_enabled():
+            grads = _differentiable_gradients(ctx, grad)
+        else:
+            args = grad, *ctx.saved_tensors, ctx.eps, ctx.activation, needs[3]
+            of_input, of_residual, (of_bias, of_weight) = observers.call(
+                specs.BATCH_NORM_BACKWARD, args
+            )
+            grads = [of_input, of_weight, of_bias, of_residual]
+        return *(g if need else None for g, need in zip(grads, needs, strict=True)), None, None
+
+
+def _differentiable_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
+    """Only torch's own passes have second derivatives."""
+    input, output, _, *affine = ctx.saved_tensors
+    tensors = [t if t.requires_grad else t.detach().requires_grad_() for t in (input, *affine)]
+    result = F.batch_norm(tensors[0], None, None, *tensors[1:], training=True, eps=ctx.eps)
+    if output is not None:
+        grad = grad.masked_fill(output <= 0, 0)
+    result = F.silu(result) if ctx.activation == "silu" else result
+    return [*torch.autograd.grad(result, tensors, grad, create_graph=True), grad]
