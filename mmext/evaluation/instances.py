@@ -1,7 +1,7 @@
 """One image's detections and ground truth, as NumPy arrays."""
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import InitVar, dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,13 @@ class Detections:
     boxes: np.ndarray
     labels: np.ndarray
     scores: np.ndarray
-    heading_labels: tuple[int, ...] = ()
+    if TYPE_CHECKING:
+        heading_labels: tuple[int, ...] = ()
+    else:  # An InitVar survives `replace`, and leaves `asdict` and `astuple` their three arrays.
+        heading_labels: InitVar[tuple[int, ...]] = ()
+
+        def __post_init__(self, heading_labels):
+            vars(self).update(heading_labels=heading_labels)
 
     @property
     def headed(self) -> np.ndarray:

@@ -69,20 +69,19 @@ class ImageDetections(Detections):
         classes: tuple[str, ...] = ()
         size: tuple[int, int] = (0, 0)
         source: ImageSource | None = None
-    else:  # As no fields, they survive `replace`, and add nothing to `asdict` and `astuple`.
+    else:  # InitVars, for the reason that `heading_labels` is one.
         classes: InitVar[tuple[str, ...]] = ()
         size: InitVar[tuple[int, int]] = (0, 0)
         source: InitVar[ImageSource | None] = None
 
-        def __post_init__(self, classes, size, source):
-            unnamed = range(len(classes), self.labels.max(initial=-1) + 1)
-            classes = (*classes, *(f"class-{label}" for label in unnamed))
+        def __post_init__(self, heading_labels, classes, size, source):
+            super().__post_init__(heading_labels)
             vars(self).update(classes=classes, size=size, source=source)
 
     @property
     def names(self) -> np.ndarray:
         """str ``[N]``, each object's class. So ``found[found.names == "car"]`` are the cars."""
-        return np.array(self.classes, str)[self.labels]
+        return np.array(self._class_names(), str)[self.labels]
 
     @property
     def corners(self) -> np.ndarray:
@@ -112,7 +111,8 @@ class ImageDetections(Detections):
                 )
             if max(reader.size) <= longest_side:
                 reader = TileReader(reader.whole().copy())
-            drawn = detection_picture(reader, self, self.classes, longest_side, enlarge=False)
+            classes = self._class_names()
+            drawn = detection_picture(reader, self, classes, longest_side, enlarge=False)
         return Image.fromarray(drawn[..., ::-1])
 
     def to_json(self, indent: int | None = None) -> str:
@@ -125,6 +125,10 @@ class ImageDetections(Detections):
             A JSON object with ``version``, ``width``, ``height`` and ``objects``.
         """
         return json.dumps({"version": FORMAT_VERSION, **image_json(self)}, indent=indent)
+
+    def _class_names(self) -> list[str]:
+        unnamed = range(len(self.classes), self.labels.max(initial=-1) + 1)
+        return [*self.classes, *(f"class-{label}" for label in unnamed)]
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -68,6 +68,8 @@ def test_it_is_still_a_detections(files):
     assert isinstance(found, Detections)
     assert found[:0]
     assert Detections(**dataclasses.asdict(found)) == found != found[:2]
+    assert list(dataclasses.asdict(found)) == ["boxes", "labels", "scores"]
+    assert dataclasses.replace(found, labels=found.labels + 7)[0].name == "class-7"
     moved = dataclasses.replace(found, boxes=found.boxes + 1)
     assert (moved != found, moved.classes) == (True, found.classes)
     for twin in pickle.loads(pickle.dumps(found)), copy.deepcopy(found):
@@ -135,6 +137,7 @@ def test_the_thresholds_of_an_error_report(files, tmp_path, monkeypatch, capsys)
         assert index["score_thr"] == {"ship": 0.15, "oil tank": 0.7}
         assert len(index["images"][0]["objects"]) == 3
 
+    del stats["confusion_matrix"]  # As the last release wrote it.
     stats["classes"][0]["best_score_thr"], stats["all"]["best_score_thr"] = None, 0.33
     Path("errors.json").write_text(json.dumps(stats))
     assert Detector(*files, score_thr="errors.json").score_thr["ship"] == 0.33
