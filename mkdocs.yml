@@ -55,6 +55,8 @@ nav:
       - how_to/own_parts.md
       - how_to/runs.md
       - how_to/scoring.md
+      - how_to/python.md
+      - how_to/video.md
       - how_to/debugging.md
       - how_to/faster.md
       - how_to/large_images.md

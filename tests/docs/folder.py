@@ -12,6 +12,7 @@ from mmext import apis
 from mmext.datasets import SCENE_CLASSES, generate_scenes
 from mmext.datasets.formats.label_format import ImageObjects
 from mmext.datasets.formats.writing import LabelWriter
+from mmext.inference.video import VideoWriter
 from mmext.registry import MODELS
 from mmext.structures import corners_to_boxes
 from tests.datasets.places import write_raster
@@ -45,6 +46,9 @@ def furnish():
     _write_rolabelimg(Path("my-data"), scenes)
     _write_split(Path(), scenes[:2], labels=None)
     cv2.imwrite("large.png", np.tile(scenes[0][0], (2, 3, 1)))
+    video = VideoWriter(Path("flight.mp4"), 25)
+    video.write(scenes[0][0])
+    video.finish()
     _write_labelled_raster(Path("rasters/harbour.tif"), *scenes[0])
 
     Path("my_config.py").write_text(tiny_config_text("data/my-data"))
