@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import contextlib
 import os
 from typing import Any
 
@@ -66,6 +67,20 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runtime", choices=RUNTIMES, help=f"what runs an ONNX file (default: {RUNTIMES[0]})"
     )
+
+
+def score_thr(text: str) -> float | str | dict[str, float]:
+    """Read a number, ``CLASS=SCORE,...`` or the path of an error report."""
+    with contextlib.suppress(ValueError):
+        return float(text)
+    if "=" not in text or os.path.exists(text):
+        return text
+    try:
+        pairs = (pair.rsplit("=", 1) for pair in text.split(","))
+        return {name.strip(): float(score) for name, score in pairs}
+    except ValueError:
+        message = f"{text!r} is no file, and not as in car=0.5,person=0.2"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, *, config: bool = True) -> None:

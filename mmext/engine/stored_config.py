@@ -8,8 +8,10 @@ taken, and in the model and its pipeline each string must be a registered type o
 import ast
 import functools
 import importlib
+import itertools
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,10 +26,11 @@ from .config_checks import require_scope_package
 from .config_text import LiteralConfig
 
 _SCOPES = ("mmengine", "mmdet", "mmrotate", "mmext")
+_REGISTRIES = ("MODELS", "TASK_UTILS", "TRANSFORMS", "DATASETS", "METRICS")
 _WORD = re.compile(r"[\w+-]*", re.ASCII)
 _TYPE_KEYS = ("type", "resize_type")
 # These only say where the weights came from, or where a past run wrote.
-_DROPPED = ("init_cfg", "pretrained", "out_dir", "outfile_prefix", "collect_dir", "format_only")
+DROPPED = ("init_cfg", "pretrained", "out_dir", "outfile_prefix", "collect_dir", "format_only")
 _NAMES_A_FILE = re.compile(r"ckpt|checkpoint|teacher_config|_file$|_path$|(backend|client)_args")
 # Registered, but they evaluate an argument or download what it names.
 _UNSAFE_MODULES = re.compile(r"language_models|vlfusion|text_transformers|tracking|rfsearch")
@@ -45,7 +48,7 @@ class _Untrusted(Exception):
 
 
 def stored_config(
-    stored: Any, filename: str, *, model: bool = True, loaders: Sequence[str] = ()
+    stored: Any, filename: str, *, model: bool = True, parts: Sequence[str] = ()
 ) -> Config:
     """Make a config of what a model's file holds, or raise :class:`UserError`.
 
@@ -53,12 +56,13 @@ def stored_config(
         stored: The config's text, or its values.
         filename: The model's file, for messages.
         model: Whether the torch model will be built.
-        loaders: Those whose data sets will be built. Of the others there is only the test pipeline.
+        parts: The loaders and the evaluator that will be built. Of the others, only the test
+            pipeline is taken.
     """
     install_mends()
     try:
         text = config_source(stored) if isinstance(stored, Mapping) else stored
-        values = _taken(_assignments(text), filename, model, loaders)
+        values = _taken(_assignments(text), filename, model, parts)
     except (_Untrusted, RecursionError) as error:
         raise UserError(
             f"{filename} cannot be loaded by itself: {error}. Name the config that it was trained "
@@ -75,6 +79,17 @@ def as_config(values: dict[str, Any], filename: str) -> Config:
 def config_source(values: Mapping[str, Any]) -> str:
     """Write settings as the text that :func:`stored_config` reads. JSON would lose the tuples."""
     return "".join(f"{name} = {_builtin(value)!r}\n" for name, value in values.items())
+
+
+def registered_name(kind: Any) -> str:
+    """Name a class of a pure-Python config as :func:`stored_config` would find it, if it can."""
+    scopes = [scope for scope in _SCOPES if f"{scope}.registry" in sys.modules]
+    for scope, registry in itertools.product(scopes, _REGISTRIES):
+        for name, entry in _entries(scope, registry).items():
+            if entry is kind:
+                return f"{scope}.{name}"
+    name = getattr(kind, "__name__", type(kind).__name__)
+    return name if _OPERATORS.fullmatch(name) else f"{kind.__module__}.{name}"
 
 
 def _builtin(value: Any) -> Any:
@@ -120,11 +135,11 @@ def _literal(node: ast.expr) -> Any:
 
 
 def _without_dropped(nodes: Mapping[Any, ast.expr]) -> dict[Any, Any]:
-    return {key: _literal(node) for key, node in nodes.items() if key not in _DROPPED}
+    return {key: _literal(node) for key, node in nodes.items() if key not in DROPPED}
 
 
 def _taken(
-    nodes: Mapping[str, ast.expr], filename: str, model: bool, loaders: Sequence[str]
+    nodes: Mapping[str, ast.expr], filename: str, model: bool, parts: Sequence[str]
 ) -> dict[str, Any]:
     def read(name: str) -> Any:
         return _literal(nodes[name]) if name in nodes else None
@@ -147,9 +162,8 @@ def _taken(
     test = read("test_dataloader")
     if not (tested := tested_dataset(as_config({"test_dataloader": test}, filename))):
         raise _Untrusted("its config has no test pipeline")
-    if "test_dataloader" in loaders:
+    if "test_dataloader" in parts:
         values["test_dataloader"] = _loader(test, scope)
-        values["test_evaluator"] = _checked_data(read("test_evaluator"), scope, "METRICS", _METRICS)
     else:
         kind = str(tested.get("type"))  # Only its name counts, so a user's own is no obstacle.
         if not (_WORD.fullmatch(kind.removeprefix("mmrotate.")) and _DATASETS.search(kind)):
@@ -159,7 +173,11 @@ def _taken(
         if isinstance(tested.get("metainfo"), dict):
             dataset["metainfo"] = tested["metainfo"]
         values["test_dataloader"] = {"dataset": dataset}
-    if "train_dataloader" in loaders and (train := read("train_dataloader")):
+    if "test_evaluator" in parts:
+        values["test_evaluator"] = _checked_data(read("test_evaluator"), scope, "METRICS", _METRICS)
+    if "val_dataloader" in parts and (val := read("val_dataloader")):
+        values["val_dataloader"] = _loader(val, scope)
+    if "train_dataloader" in parts and (train := read("train_dataloader")):
         for part in dicts_in(train):
             if "pipeline" in part:
                 part["pipeline"] = []

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmext import __version__
+from mmext.inference.runtimes import level_sizes
 from mmext.models.dense_prediction import DensePrediction
 from mmext.utils import UserError
 
@@ -102,18 +103,6 @@ def with_nms(metadata: Mapping[str, Any]) -> dict[str, Any]:
     convention = HORIZONTAL if metadata["angle_version"] == HORIZONTAL else "le90"
     changes = {"format_version": NMS_FORMAT_VERSION, "nms": True, "angle_version": convention}
     return {**metadata, **changes}
-
-
-def level_sizes(metadata: Mapping[str, Any], height: int, width: int) -> list[int]:
-    """Count the boxes on each level of a file, for an input of this size."""
-    if not metadata["dynamic"]:
-        return metadata["level_sizes"]
-    divisor = metadata["pad_size_divisor"]
-    rows, columns = (math.ceil(side / divisor) * divisor for side in (height, width))
-    return [
-        math.ceil(rows / stride) * math.ceil(columns / stride) * count
-        for stride, count in zip(metadata["strides"], metadata["boxes_per_cell"], strict=True)
-    ]
 
 
 def _boxes_per_cell(model: Any, metadata: Mapping[str, Any], other: Sequence[int]) -> list[int]:

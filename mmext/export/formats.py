@@ -1,6 +1,5 @@
 """Writing a network as an ONNX file or a ``torch.export`` program, and running the file."""
 
-import importlib
 import io
 import json
 import logging
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from mmext.compat.telemetry import import_without_telemetry
 from mmext.compat.torch_versions import torch_before, without_example_inputs, without_stack_traces
+from mmext.engine.checkpoint.exported import METADATA_KEY
 from mmext.utils import UserError
 
-METADATA_KEY = "mmext"
 # The oldest that torch's exporter writes without converting. GridSample dates from 16.
 OPSET = 18
 # TensorRT 8 reads none after 17.
@@ -49,7 +49,10 @@ def format_of(out: Path) -> Format:
     """Give the format that a file's suffix names, if its packages are installed."""
     found = FORMATS.get(out.suffix.lower())
     if found is None:
-        raise UserError(f"--out {out} must end in .onnx, or in .pt2 for a program of torch.export.")
+        raise UserError(
+            f"--out {out} must end in .onnx, in .safetensors for the weights and settings, or in "
+            ".pt2 for a program of torch.export."
+        )
     if found.write is _write_onnx and torch_before(ONNX_TORCH):
         raise UserError(
             f"Exporting to ONNX needs torch {ONNX_TORCH} or later, and this is "
@@ -58,7 +61,7 @@ def format_of(out: Path) -> Format:
         )
     for package in found.packages:
         try:
-            importlib.import_module(package)
+            import_without_telemetry(package)
         except ImportError as error:
             raise UserError(
                 f"Exporting to ONNX needs the package {package}, which cannot be imported "

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from mmext import ops
+from mmext.inference.runtimes import level_sizes
 from mmext.models.heads.postprocess import Postprocess
 from mmext.structures.heading import regularize_headless
 
 from . import onnx_graph
 from .check import TIE, box_distances, generated_images, mismatch
-from .description import level_sizes
 from .formats import METADATA_KEY, open_onnx
 from .network import HORIZONTAL
 from .nms_graph import nms_graph

@@ -90,7 +90,7 @@ def test(
         runtime=runtime,
         cfg_options=options,
         work_dir=work_dir,
-        loaders=["test_dataloader"],
+        parts=["test_dataloader", "test_evaluator"],
     )
     cfg, exported = source.cfg, is_onnx(source.file)
     if checkpoint is None:

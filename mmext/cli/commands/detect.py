@@ -1,8 +1,6 @@
 """``mmext detect``."""
 
 import argparse
-import contextlib
-import os
 
 from mmext import apis
 from mmext.utils import UserError
@@ -24,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--score-thr",
-        type=_score_thr,
+        type=flags.score_thr,
         default=DEFAULT_SCORE_THR,
         metavar="SCORE",
         help="leave out detections with a lower score: a number, CLASS=SCORE,... or the "
@@ -56,19 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_runtime(parser)
     flags.add_accelerate(parser)
     flags.add_cfg_options(parser)
-
-
-def _score_thr(text: str) -> float | str | dict[str, float]:
-    with contextlib.suppress(ValueError):
-        return float(text)
-    if "=" not in text or os.path.exists(text):
-        return text
-    try:
-        pairs = (pair.rsplit("=", 1) for pair in text.split(","))
-        return {name.strip(): float(score) for name, score in pairs}
-    except ValueError:
-        message = f"{text!r} is no file, and not as in car=0.5,person=0.2"
-        raise argparse.ArgumentTypeError(message) from None
 
 
 def run(args: argparse.Namespace) -> None:

@@ -10,13 +10,13 @@ SUMMARY = "write a trained one-stage detector in standard ONNX operators, and ch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="config file")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="checkpoint file or work folder")
+    flags.add_model(parser)
     parser.add_argument(
         "--out",
         default="model.onnx",
         metavar="FILE",
-        help="an .onnx file, or a .pt2 file for torch.export (default: %(default)s)",
+        help="an .onnx file, a .safetensors file of weights and settings, or a .pt2 file for "
+        "torch.export (default: %(default)s)",
     )
     parser.add_argument(
         "--size",
@@ -38,11 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ONNX's opset, from 17 to 20; 17 for TensorRT 8 (default: 18)",
     )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="quantise the hidden layers on training images, and print the AP before and after",
+    )
+    parser.add_argument(
+        "--score-thr",
+        type=flags.score_thr,
+        metavar="SCORE",
+        help="thresholds to store for `mmext detect`, in any form that it takes",
+    )
     flags.add_cfg_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    paths.require_model(args.config, args.checkpoint)
+    paths.require_trained_model(args.config, args.checkpoint)
     paths.require_file_output(args.out, "--out")
     print(apis.export(**flags.keywords(args)))
 
