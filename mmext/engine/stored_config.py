@@ -32,6 +32,7 @@ _TYPE_KEYS = ("type", "resize_type")
 # These only say where the weights came from, or where a past run wrote.
 DROPPED = ("init_cfg", "pretrained", "out_dir", "outfile_prefix", "collect_dir", "format_only")
 _NAMES_A_FILE = re.compile(r"ckpt|checkpoint|teacher_config|_file$|_path$|(backend|client)_args")
+_NOTHING: tuple[Any, ...] = (None, False, {}, {"backend": "disk"}, {"backend": "local"})
 # Registered, but they evaluate an argument or download what it names.
 _UNSAFE_MODULES = re.compile(r"language_models|vlfusion|text_transformers|tracking|rfsearch")
 # Types that are looked up among MMCV's operators, and in no registry.
@@ -48,7 +49,7 @@ class _Untrusted(Exception):
 
 
 def stored_config(
-    stored: Any, filename: str, *, model: bool = True, parts: Sequence[str] = ()
+    stored: Any, filename: str, *, model: bool = True, loaders: Sequence[str] = ()
 ) -> Config:
     """Make a config of what a model's file holds, or raise :class:`UserError`.
 
@@ -56,13 +57,12 @@ def stored_config(
         stored: The config's text, or its values.
         filename: The model's file, for messages.
         model: Whether the torch model will be built.
-        parts: The loaders and the evaluator that will be built. Of the others, only the test
-            pipeline is taken.
+        loaders: Those whose data sets will be built. Of the others there is only the test pipeline.
     """
     install_mends()
     try:
         text = config_source(stored) if isinstance(stored, Mapping) else stored
-        values = _taken(_assignments(text), filename, model, parts)
+        values = _taken(_assignments(text), filename, model, loaders)
     except (_Untrusted, RecursionError) as error:
         raise UserError(
             f"{filename} cannot be loaded by itself: {error}. Name the config that it was trained "
@@ -139,7 +139,7 @@ def _without_dropped(nodes: Mapping[Any, ast.expr]) -> dict[Any, Any]:
 
 
 def _taken(
-    nodes: Mapping[str, ast.expr], filename: str, model: bool, parts: Sequence[str]
+    nodes: Mapping[str, ast.expr], filename: str, model: bool, loaders: Sequence[str]
 ) -> dict[str, Any]:
     def read(name: str) -> Any:
         return _literal(nodes[name]) if name in nodes else None
@@ -162,8 +162,9 @@ def _taken(
     test = read("test_dataloader")
     if not (tested := tested_dataset(as_config({"test_dataloader": test}, filename))):
         raise _Untrusted("its config has no test pipeline")
-    if "test_dataloader" in parts:
+    if "test_dataloader" in loaders:
         values["test_dataloader"] = _loader(test, scope)
+        values["test_evaluator"] = _checked_data(read("test_evaluator"), scope, "METRICS", _METRICS)
     else:
         kind = str(tested.get("type"))  # Only its name counts, so a user's own is no obstacle.
         if not (_WORD.fullmatch(kind.removeprefix("mmrotate.")) and _DATASETS.search(kind)):
@@ -173,11 +174,9 @@ def _taken(
         if isinstance(tested.get("metainfo"), dict):
             dataset["metainfo"] = tested["metainfo"]
         values["test_dataloader"] = {"dataset": dataset}
-    if "test_evaluator" in parts:
-        values["test_evaluator"] = _checked_data(read("test_evaluator"), scope, "METRICS", _METRICS)
-    if "val_dataloader" in parts and (val := read("val_dataloader")):
+    if "val_dataloader" in loaders and (val := read("val_dataloader")):
         values["val_dataloader"] = _loader(val, scope)
-    if "train_dataloader" in parts and (train := read("train_dataloader")):
+    if "train_dataloader" in loaders and (train := read("train_dataloader")):
         for part in dicts_in(train):
             if "pipeline" in part:
                 part["pipeline"] = []
@@ -209,7 +208,7 @@ def _checked(value: Any, scope: str, registries: Sequence[str]) -> Any:
             if key in _TYPE_KEYS:
                 if not _OPERATORS.fullmatch(str(item)):
                     _registered(item, scope, registries)
-            elif item and _NAMES_A_FILE.search(str(key)):
+            elif item not in _NOTHING and _NAMES_A_FILE.search(str(key)):
                 raise _Untrusted(f"its config sets {quote(str(key))}, which reads another file")
             else:
                 _checked([key, item], scope, registries)
@@ -233,7 +232,11 @@ def _checked_data(value: Any, scope: str, registry: str, known: re.Pattern[str])
                     raise _Untrusted(f"its config has {item}, which may unpickle a file")
             elif key == "pipeline":
                 _checked(item, scope, ["TRANSFORMS"])
-            elif item and key in ("proposal_file", "backend_args", "file_client_args"):
+            elif item not in _NOTHING and key in (
+                "proposal_file",
+                "backend_args",
+                "file_client_args",
+            ):
                 raise _Untrusted(f"its config sets {key}, which may fetch or unpickle a file")
             elif key != "metainfo":
                 _checked_data(item, scope, registry, known)

@@ -136,8 +136,8 @@ def export(
     if size is not None and file_format is None:
         raise UserError(f"{path} will take images of any size. Leave out --size.")
     sides = None if size is None else checked_size(size)
-    parts = ["test_dataloader", *(["train_dataloader", "val_dataloader"] if int8 else [])]
-    source = open_model(config, checkpoint, cfg_options=cfg_options, parts=parts)
+    loaders = ["test_dataloader", *(["train_dataloader", "val_dataloader"] if int8 else [])]
+    source = open_model(config, checkpoint, cfg_options=cfg_options, loaders=loaders)
     if is_onnx(source.file):
         raise UserError(f"{source.file} is an ONNX file. Export the checkpoint that it came from.")
     cfg = source.cfg

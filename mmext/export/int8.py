@@ -1,9 +1,7 @@
 """Turning an ONNX file's hidden layers to 8-bit integers, with ONNX Runtime's tools."""
 
-import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +48,19 @@ def quantize(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
     """
     onnx, tools = require_package("onnx"), require_package("onnxruntime.quantization")
     model = onnx.load_model_from_string(path.read_bytes())
-    nodes = hidden_nodes(model.graph)
-    if not nodes:
-        raise UserError("The model has no hidden convolution to quantise. Leave out --int8.")
     feeds = ({"images": batch} for batch in batches)
 
     class Reader(tools.CalibrationDataReader):  # type: ignore[name-defined]
         def get_next(self) -> Any:
             return next(feeds, None)
 
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder, _quiet():
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        source.write_bytes(path.read_bytes())  # The tools write files beside their input.
+        # This turns computed weights, such as ORConv2d's rotations, into constants.
+        tools.quant_pre_process(path, source, skip_symbolic_shape=True)
+        graph = onnx.load_model_from_string(source.read_bytes()).graph
+        if not (nodes := hidden_nodes(graph)):
+            raise UserError("The model has no hidden convolution to quantise. Leave out --int8.")
         tools.quantize_static(
             source,
             target,
@@ -75,14 +74,14 @@ def quantize(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
             reduce_range=True,
         )
         quantized = onnx.load_model_from_string(target.read_bytes())
-    # The tools declare their own domain, though no node is of it, and add notes and shapes.
+    # The tools declare their own domains, though no node is of one, and add notes and shapes.
     for field in ("opset_import", "metadata_props"):
         quantized.ClearField(field)
         getattr(quantized, field).extend(getattr(model, field))
     quantized.graph.ClearField("value_info")
     onnx.checker.check_model(quantized, full_check=True)
     path.write_bytes(quantized.SerializeToString())
-    counts = (sum(one.op_type == "Conv" for one in part) for part in (nodes, model.graph.node))
+    counts = (sum(one.op_type == "Conv" for one in part) for part in (nodes, graph.node))
     return next(counts), next(counts)
 
 
@@ -107,21 +106,3 @@ def hidden_nodes(graph: Any) -> list[Any]:
             nodes.append(node)
             rounded.update(node.output)
     return nodes
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The tools advise, on the root logger, to simplify a graph that torch has simplified."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "pre-processing" not in record.getMessage()
-
-    root = logging.getLogger()
-    handler = logging.NullHandler()  # With none, `logging.warning` would configure logging.
-    root.addFilter(is_news)
-    root.addHandler(handler)
-    try:
-        yield
-    finally:
-        root.removeHandler(handler)
-        root.removeFilter(is_news)

@@ -74,7 +74,8 @@ def open_model(
     runtime: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     work_dir: PathLike | None = None,
-    parts: Sequence[str] = (),
+    loaders: Sequence[str] = (),
+    testing: bool = False,
 ) -> ModelSource:
     """Find a model's settings, and run no code but that of a config which is named.
 
@@ -84,11 +85,12 @@ def open_model(
         runtime: What runs an ONNX file.
         cfg_options: Values by dotted key, which override the settings.
         work_dir: The folder for logs.
-        parts: The loaders and the evaluator that will be built, such as ``'test_dataloader'``.
+        loaders: Those whose data sets will be built, such as ``'test_dataloader'``.
+        testing: Whether a runner will load the weights, for a test.
     """
     location = require_model_files(config, checkpoint)
     install_mends()
-    options, testing = cfg_options or {}, "test_evaluator" in parts
+    options = cfg_options or {}
     cfg, warnings = None, list[str]()
     if checkpoint is not None:
         cfg, warnings = read_config(config, work_dir, options, testing=testing)
@@ -106,9 +108,9 @@ def open_model(
 
     if cfg is None:
         if metadata is None:
-            cfg = stored_config(meta.get("cfg"), location, parts=parts)
+            cfg = stored_config(meta.get("cfg"), location, loaders=loaders)
         else:
-            cfg = _onnx_config(metadata, location, parts)
+            cfg = _onnx_config(metadata, location, loaders)
         warnings = override(cfg, location, work_dir, options, testing=testing)
     if metadata is not None:
         _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
@@ -130,10 +132,10 @@ def require_data_paths(cfg: Config, purpose: str) -> None:
         )
 
 
-def _onnx_config(metadata: Mapping[str, Any], filename: str, parts: Sequence[str]) -> Config:
+def _onnx_config(metadata: Mapping[str, Any], filename: str, loaders: Sequence[str]) -> Config:
     size = metadata["width"], metadata["height"]
     if "config" in metadata:
-        cfg = stored_config(metadata["config"], filename, model=False, parts=parts)
+        cfg = stored_config(metadata["config"], filename, model=False, loaders=loaders)
     else:  # The first release stored no config.
         factor = metadata["scale_factor"]
         resize = {"scale": size} if factor is None else {"scale_factor": float(factor)}

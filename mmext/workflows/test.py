@@ -90,7 +90,8 @@ def test(
         runtime=runtime,
         cfg_options=options,
         work_dir=work_dir,
-        parts=["test_dataloader", "test_evaluator"],
+        loaders=["test_dataloader"],
+        testing=True,
     )
     cfg, exported = source.cfg, is_onnx(source.file)
     if checkpoint is None:

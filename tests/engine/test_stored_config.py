@@ -11,7 +11,7 @@ from mmext.engine.stored_config import config_source, registered_name, stored_co
 from mmext.models import OBBNet
 from mmext.utils import UserError
 
-PARTS = ["test_dataloader", "test_evaluator", "train_dataloader"]
+LOADERS = ["test_dataloader", "train_dataloader"]
 
 
 def text(model="", step="", dataset="", more="", metric=""):
@@ -70,7 +70,7 @@ def planted(tmp_path, monkeypatch):
 )
 def test_what_could_run_or_fetch_is_refused(stored, reason, planted):
     with pytest.raises(UserError, match=rf"net.pth .*{reason}.*Detector\(CONFIG, CHECKPOINT\)"):
-        stored_config(stored, "net.pth", parts=PARTS)
+        stored_config(stored, "net.pth", loaders=LOADERS)
 
 
 def test_what_is_not_needed_is_left_out(planted):
@@ -81,7 +81,7 @@ work_dir = '/elsewhere'
 """
     model = "init_cfg=dict(type='Pretrained', checkpoint='s3://a/b.pth')"
     stored = text(model, dataset="type='CocoDataset'", more=more, metric="out_dir='/elsewhere'")
-    cfg = stored_config(stored, "net.pth", parts=PARTS)
+    cfg = stored_config(stored, "net.pth", loaders=LOADERS)
     assert cfg.model == {"type": "mmext.OBBNet"}
     assert cfg.test_evaluator == {"type": "mmext.DOTAMetric"}
     assert not {"custom_hooks", "custom_imports", "work_dir"} & set(cfg)
@@ -122,6 +122,6 @@ def test_a_class_gets_its_name_in_the_registry():
 )
 def test_usual_configs_are_accepted(name):
     cfg = load_config(name)
-    stored = stored_config(cfg.to_dict(), "net.pth", parts=PARTS)
+    stored = stored_config(cfg.to_dict(), "net.pth", loaders=LOADERS)
     assert stored.model.test_cfg == cfg.model.test_cfg
     assert stored.test_dataloader.dataset == cfg.test_dataloader.dataset
