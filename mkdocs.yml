@@ -64,6 +64,7 @@ nav:
       - how_to/heading.md
       - how_to/dota.md
       - how_to/export.md
+      - how_to/model_files.md
       - how_to/mmrotate.md
       - how_to/checking_a_gpu.md
       - how_to/writing_a_hook.md

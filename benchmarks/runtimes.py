@@ -130,6 +130,7 @@ def main() -> int:
     parser.add_argument("--peer", type=Path, help="another library's ONNX file, of a fixed size")
     parser.add_argument("--large-image", help="an image in which all must find the same objects")
     parser.add_argument("--frames", type=int, default=20, help="how many are timed")
+    parser.add_argument("--mean-of", nargs="+", metavar="CLASS", help="default: all classes")
     flags.add_cfg_options(parser)
     args = parser.parse_args()
     args.options = flags.cfg_options(args)
@@ -140,6 +141,8 @@ def main() -> int:
         args.classes = args.dataset.metainfo["classes"]
         found, times = measure(args)
 
+    for one in found.values() if args.mean_of else ():
+        one["dota/AP50"] = statistics.mean(one[f"dota/{name}_AP50"] for name in args.mean_of)
     print("| Runtime | Model | CPU ms a frame | mAP50 | Mean angle error |")
     print("| --- | --- | ---: | ---: | ---: |")
     for row, taken in times.items():

@@ -9,7 +9,6 @@ import ast
 import functools
 import importlib
 import itertools
-import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -32,7 +31,6 @@ _TYPE_KEYS = ("type", "resize_type")
 # These only say where the weights came from, or where a past run wrote.
 DROPPED = ("init_cfg", "pretrained", "out_dir", "outfile_prefix", "collect_dir", "format_only")
 _NAMES_A_FILE = re.compile(r"ckpt|checkpoint|teacher_config|_file$|_path$|(backend|client)_args")
-_NOTHING: tuple[Any, ...] = (None, False, {}, {"backend": "disk"}, {"backend": "local"})
 # Registered, but they evaluate an argument or download what it names.
 _UNSAFE_MODULES = re.compile(r"language_models|vlfusion|text_transformers|tracking|rfsearch")
 # Types that are looked up among MMCV's operators, and in no registry.
@@ -128,9 +126,11 @@ def _literal(node: ast.expr) -> Any:
             return tuple(map(_literal, node.elts))
         case ast.Constant(value=None | int() | float() | str() as value):
             return value
+        case ast.UnaryOp(op=ast.USub()) if isinstance(size := _literal(node.operand), int | float):
+            return -size
     source = ast.unparse(node)
-    if number := re.fullmatch(r"(?:float\(')?(-?(?:inf|nan|\d[\d.e+-]*))(?:'\))?", source):
-        return ast.literal_eval(node) if math.isfinite(float(number[1])) else float(number[1])
+    if number := re.fullmatch(r"(inf|nan)|float\('(-?inf|nan)'\)", source):
+        return float(number[1] or number[2])
     raise _Untrusted(f"its config has the code {quote(source)}")
 
 
@@ -167,7 +167,7 @@ def _taken(
         values["test_evaluator"] = _checked_data(read("test_evaluator"), scope, "METRICS", _METRICS)
     else:
         kind = str(tested.get("type"))  # Only its name counts, so a user's own is no obstacle.
-        if not (_WORD.fullmatch(kind.removeprefix("mmrotate.")) and _DATASETS.search(kind)):
+        if not _DATASETS.fullmatch(kind.removeprefix("mmrotate.")):
             kind = "mmext.OrientedDataset"
         steps = _checked(_builtin(tested["pipeline"]), tested.get("_scope_", scope), ["TRANSFORMS"])
         dataset = {"type": kind, "pipeline": steps}
@@ -188,7 +188,7 @@ def _loader(settings: Any, scope: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise _Untrusted("its config has a loader that is no dict")
     return {
-        **{key: settings[key] for key in ("batch_size", "num_workers") if key in settings},
+        "batch_size": settings.get("batch_size", 1),
         "sampler": {"type": "DefaultSampler", "shuffle": False},
         "dataset": _checked_data(settings.get("dataset"), scope, "DATASETS", _DATASETS),
     }
@@ -208,7 +208,7 @@ def _checked(value: Any, scope: str, registries: Sequence[str]) -> Any:
             if key in _TYPE_KEYS:
                 if not _OPERATORS.fullmatch(str(item)):
                     _registered(item, scope, registries)
-            elif item not in _NOTHING and _NAMES_A_FILE.search(str(key)):
+            elif _NAMES_A_FILE.search(str(key)) and _says_where(item):
                 raise _Untrusted(f"its config sets {quote(str(key))}, which reads another file")
             else:
                 _checked([key, item], scope, registries)
@@ -232,11 +232,7 @@ def _checked_data(value: Any, scope: str, registry: str, known: re.Pattern[str])
                     raise _Untrusted(f"its config has {item}, which may unpickle a file")
             elif key == "pipeline":
                 _checked(item, scope, ["TRANSFORMS"])
-            elif item not in _NOTHING and key in (
-                "proposal_file",
-                "backend_args",
-                "file_client_args",
-            ):
+            elif key in ("proposal_file", "backend_args", "file_client_args") and _says_where(item):
                 raise _Untrusted(f"its config sets {key}, which may fetch or unpickle a file")
             elif key != "metainfo":
                 _checked_data(item, scope, registry, known)
@@ -249,6 +245,12 @@ def _checked_data(value: Any, scope: str, registry: str, known: re.Pattern[str])
     elif isinstance(value, str) and (value == "type" or "://" in value):
         raise _Untrusted(f"its config has {quote(value)}, which is no local file")
     return value
+
+
+def _says_where(value: Any) -> bool:
+    """Whether a setting is more than a flag, a rate, or the choice of the local disk."""
+    local = ({"backend": "disk"}, {"backend": "local"})
+    return bool(value) and not isinstance(value, int | float) and value not in local
 
 
 def _registered(kind: Any, scope: str, registries: Sequence[str]) -> Any:

@@ -123,6 +123,7 @@ class Detector:
         self._device = usable_device(device)
         self.batching = Batching(batch_size, self._device)
         source = open_model(config, checkpoint, runtime=runtime, cfg_options=cfg_options)
+        source.require_torch_for(self._device, accelerate)
         self._cfg = cfg = source.cfg
         self.file, score_thr = source.file, read_thresholds(source.score_thr(score_thr))
         require_settings(cfg, "detection", "model", "test_dataloader")

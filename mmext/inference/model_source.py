@@ -55,13 +55,27 @@ class ModelSource:
         stored = self.stored_score_thr
         return stored if given is DEFAULT_SCORE_THR and stored is not None else given
 
+    def require_torch_for(
+        self, device: torch.device | None, accelerate: bool, launcher: str = "none"
+    ) -> None:
+        """Raise :class:`UserError` if an ONNX file is asked for what only a torch model can do."""
+        asked = {
+            f"--device {device}": device is not None and device.type != "cpu",
+            "--accelerate": accelerate,
+            "--launcher": launcher != "none",
+        }
+        if is_onnx(self.file) and (flag := next((key for key in asked if asked[key]), None)):
+            raise UserError(
+                f"{flag} is for a torch model, and {self.file} runs on the CPU, in one process. "
+                "Leave that out, or name a checkpoint."
+            )
+
     def load(self, device: torch.device) -> tuple[Any, tuple[str, ...]]:
         """Return the model, ready to predict, and a name for each of its classes."""
         for warning in self.warnings:
             warn(warning)
         if not is_onnx(self.file):
             return load_model(self.cfg, self.file, device, self.saved)
-        require_cpu(self.file, device)
         with scope_of(self.cfg):
             model = MODELS.build(self.cfg.model)
         return model.eval(), model.classes
@@ -115,12 +129,6 @@ def open_model(
     if metadata is not None:
         _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
     return ModelSource(cfg, file, meta.get("score_thr"), warnings, None if testing else saved)
-
-
-def require_cpu(file: str, device: torch.device) -> None:
-    """Raise :class:`UserError` unless an ONNX file is to run on the CPU."""
-    if device.type != "cpu":
-        raise UserError(f"mmext runs {file} on the CPU. For {device}, name a checkpoint.")
 
 
 def require_data_paths(cfg: Config, purpose: str) -> None:

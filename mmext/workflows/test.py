@@ -18,7 +18,7 @@ from mmext.engine.config_checks import require_settings
 from mmext.engine.runner import open_runner
 from mmext.engine.stored_config import as_config
 from mmext.evaluation import DOTAMetric
-from mmext.inference.model_source import open_model, require_cpu, require_data_paths
+from mmext.inference.model_source import open_model, require_data_paths
 from mmext.utils import UserError
 from mmext.utils.config_files import find_config
 from mmext.utils.devices import usable_device
@@ -98,11 +98,8 @@ def test(
         require_data_paths(cfg, "testing")
         cfg = _with_usual_runtime(cfg)
     require_settings(cfg, "testing", "model", "test_dataloader", "test_cfg", "test_evaluator")
-    if exported:
-        place = place or torch.device("cpu")
-        require_cpu(source.file, place)
-        if cfg.launcher != "none":
-            raise UserError(f"One process scores {source.file}. Leave out --launcher.")
+    source.require_torch_for(place, accelerate, cfg.launcher)
+    place = torch.device("cpu") if exported else place
     cfg.load_from = None if exported else source.file
     # A config that was saved by a resumed run says True, which would build the training loop.
     cfg.resume = False

@@ -44,6 +44,7 @@ def planted(tmp_path, monkeypatch):
         (text(more="model.update(neck=None)"), "code"),
         (text("neck=__import__('planted')"), "code"),
         (text("**planted"), "code"),
+        (text("rate=float('1-')"), "code"),
         (text("neck={{_base_.neck}}"), "code"),
         (text("neck='{{$HOME:x}}'"), "may name a file or code"),
         (text(more="custom_imports = dict(imports=['planted'])"), "custom_imports, of 'planted'"),
@@ -96,6 +97,7 @@ def test_values_come_back_as_they_were():
     classes = ("{{ fileDirname }}", "船's", "type")
     values = stored_config(text(), "net.pth").to_dict()
     values["model"]["ranges"] = [(-1, 64), (1e-8, math.inf), -math.inf, None, True]
+    values["model"]["drop_path"] = 0.1
     values["test_dataloader"]["dataset"]["metainfo"] = {"classes": classes}
     for stored in values, config_source(values), stored_config(values, "a").pretty_text:
         assert repr(stored_config(stored, "net.pth").model.ranges) == repr(

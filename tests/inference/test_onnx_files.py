@@ -150,6 +150,7 @@ def test_wrong_files_and_settings_are_named(monkeypatch):
         ("parts.onnx", {}, "from other files"),
         (rewrite("foreign.onnx", None), {}, "no metadata"),
         (rewrite("new.onnx", metadata | {"format_version": 3}), {}, "Upgrade mmext"),
+        ("nms.onnx", {"accelerate": True}, "--accelerate is for a torch model"),
         ("nms.onnx", {"runtime": "tensorrt"}, "--runtime"),
         ("nms.onnx", {"cfg_options": {"model.test_cfg.score_thr": 0.01}}, "built into"),
         ("fixed.onnx", {"cfg_options": {"model.neck.num_outs": 2}}, "built into"),
