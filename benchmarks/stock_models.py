@@ -13,6 +13,7 @@ import math
 import sys
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -181,6 +182,9 @@ def time_model(name: str, images: list[Record], args: argparse.Namespace) -> lis
     rows = []
     # Inference comes first, since a training step moves the norms' statistics.
     for step in sorted(args.steps):
+        if args.compiled and (name, step) == ("rtmdet", "train"):
+            print("  A compiled MMCV cannot train it on a CPU.")
+            continue
         calls: list[Callable[[], Any]] = [
             trainer(model, RotatedBoxes, config, images)
             if step == "train"
@@ -189,7 +193,9 @@ def time_model(name: str, images: list[Record], args: argparse.Namespace) -> lis
         ]
         if args.compiled:
             calls[1] = functools.partial(on_own_operators, calls[1])
-        require_agreement(step, *map(seeded, calls))
+        # MMCV's IoU kernel breaks an object's ties between anchors by its rounding errors.
+        with accelerate(["box_iou_rotated"]):
+            require_agreement(step, *map(seeded, calls))
         if acceleration.left_out:
             sys.exit(f"accelerate_model left out: {acceleration.left_out}")
         clock = time.process_time if args.cpu_time else time.perf_counter
@@ -231,6 +237,7 @@ def main() -> None:
     if args.compiled == ("mmext" in mmcv.ops.get_compiler_version()):
         parser.error("give --compiled under a Python that has a compiled MMCV, and only there")
     MMLogger.get_instance("stock_models", log_level="ERROR")
+    warnings.filterwarnings("ignore", module=r"(mmdet|torch)\.")  # They use deprecated calls.
     torch.set_num_threads(args.threads)
     images = batch(args.size, args.objects)
     operators = f"MMCV {mmcv.__version__}" if args.compiled else "mmext's operators"

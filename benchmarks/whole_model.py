@@ -74,7 +74,7 @@ def settling_norms(model: Any) -> Iterator[None]:
     model.init_weights()
     model.eval()
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
             module.train().momentum = 1.0
             module.weight.fill_(0.2 if name.endswith("bn3") else 1)
     yield

@@ -25,7 +25,7 @@ class Scope(Enum):
     RUN = "A command, or a call of its function", "Its end"
     SAFE_CHECKPOINTS = "`safe_checkpoints()`", "The end of its block"
     ACCELERATE = "`accelerate()`", "`undo_accelerate()`"
-    BFLOAT16 = "A step of `--amp` in bfloat16", "`undo_patch(name)`"
+    BFLOAT16 = "A step of `--amp` in bfloat16, or a command with `fp16=True`", "`undo_patch(name)`"
     HOOK_RUN = "A run with mmext's hooks", "The end of the run"
     HOOK_STEP = "A step that a hook watches or repeats", "The end of the step"
     RUNTIME = "mmext's import of ONNX Runtime or OpenVINO", "The end of the process"

@@ -15,6 +15,7 @@ from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmengine.runner.checkpoint import _load_checkpoint_to_model
 
+from mmext.compat.float32_boxes import keep_boxes_in_float32
 from mmext.compat.mending import describe_source_patches, install_mends
 from mmext.compat.mmengine_patches.devices import running_on
 from mmext.compat.patching import applied_patches
@@ -149,6 +150,8 @@ def open_runner(
             runner.logger.log(level, note)
         if kept:
             runner.logger.log(logging.INFO if asked is None else logging.WARNING, kept)
+        if built and any((cfg.get(loop) or {}).get("fp16") for loop in ("val_cfg", "test_cfg")):
+            keep_boxes_in_float32(runner.model)
         lay_out = built and cfg.get("channels_last")
         if lay_out and (limit := feed_channels_last(unwrapped(runner.model))):
             runner.logger.warning(limit)

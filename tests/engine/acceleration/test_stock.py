@@ -8,7 +8,7 @@ import torch
 from mmengine.structures import InstanceData
 from torch import nn
 
-from mmext.compat import mend
+from mmext.compat import accelerate, mend
 from mmext.engine import accelerate_model
 from mmext.engine.acceleration import stock
 from mmext.engine.acceleration.assignment import ASSIGNMENT, differ_by_ties
@@ -24,6 +24,16 @@ pytestmark = needs_mmrotate
 @pytest.fixture(autouse=True, scope="module")
 def _mended():
     mend()
+
+
+@pytest.fixture
+def _own_operators():
+    """A compiled MMCV has no bfloat16 and no rotated IoU loss on a CPU."""
+    with accelerate():
+        yield
+
+
+on_own_operators = pytest.mark.usefixtures("_own_operators")
 
 
 def losses_of(model, name):
@@ -66,7 +76,8 @@ def test_a_stock_model_keeps_its_measures_and_its_results(name, measures, operat
     result, seen = accelerate_model(model), set()
     with observers.observing(lambda call: seen.add(call.spec.name)):
         losses = losses_of(model, name)
-    torch.testing.assert_close(losses, losses_of(plain, name), rtol=1e-3, atol=1e-5)
+    with accelerate(["box_iou_rotated"]):  # A compiled MMCV's rounding would break ties otherwise.
+        torch.testing.assert_close(losses, losses_of(plain, name), rtol=1e-3, atol=1e-5)
     with torch.no_grad():
         found = [one.eval().test_step(batch_for(name))[0].pred_instances for one in (model, plain)]
     assert len(found[0])
@@ -78,6 +89,7 @@ def test_a_stock_model_keeps_its_measures_and_its_results(name, measures, operat
 
 @pytest.mark.parametrize("accelerated", [False, True])
 @pytest.mark.parametrize("name", ["s2anet", "oriented_rcnn", "cascade_rcnn"])
+@on_own_operators
 def test_bfloat16_trains_with_boxes_in_float32(name, accelerated):
     model, types = stock_model(name).train(), set()
     result = accelerate_model(model) if accelerated else None
@@ -94,6 +106,7 @@ def test_bfloat16_trains_with_boxes_in_float32(name, accelerated):
     assert not (result and result.left_out)
 
 
+@on_own_operators
 def test_oriented_rcnn_predicts_under_plain_autocast():
     from mmext.compat.patching import undo_patch
 
@@ -187,6 +200,7 @@ def test_only_a_tie_excuses_another_assignment():
         {"type": "GDLoss", "loss_type": "kld", "tau": 1, "sqrt": False},
     ],
 )
+@on_own_operators
 def test_rotated_losses_are_mmrotates(settings):
     from mmrotate.registry import MODELS
 
