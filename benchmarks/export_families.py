@@ -10,19 +10,19 @@ import tempfile
 import time
 from pathlib import Path
 
-import openvino
 import torch
 
 from mmext.apis import export
 from mmext.export.check import generated_images
 from mmext.export.formats import open_onnx
+from mmext.inference.runtimes import open_session
 from tests.export.families import FAMILIES, config_of, small
 
 
 def openvino_error(path: Path, images: torch.Tensor) -> float:
     """How far each image's best score in OpenVINO is from that in ONNX Runtime."""
-    model = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    scores = torch.from_numpy(model(images.numpy())[1]), open_onnx(path)(images)[1]
+    ours = open_session(str(path), "openvino")(images.numpy())[1]
+    scores = torch.from_numpy(ours), open_onnx(path)(images)[1]
     first, second = (one.flatten(1).amax(dim=1) for one in scores)
     return (first - second).abs().max().item()
 

@@ -21,10 +21,10 @@ from mmext.export.preprocessing import export_input
 from mmext.models import AlignConv, ExportableS2ANet
 from mmext.models.layers.conversion import convert_layer
 from mmext.models.layers.cpu import conv2d
-from mmext.registry import MODELS
 from mmext.utils import UserError
 from tests.docs.pages import ROOT, Page
 from tests.docs.reader import Reader
+from tests.export.families import lively_model
 
 # isort: split
 from mmdet.structures import DetDataSample
@@ -78,20 +78,10 @@ def config(tmp_path_factory):
 
 
 def lively(config, options=None, stages=1):
-    """A model whose boxes turn, stretch and leave the image, and whose scores vary."""
-    cfg = load_config(config, cfg_options=options).model
+    cfg = load_config(config, cfg_options=options)
     if stages > 1:
-        cfg.update(bbox_head_refine=[cfg.bbox_head_refine] * stages, train_cfg=None)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = MODELS.build(cfg).eval()
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and tensor.dim() > 1:
-                gain = 0.3 if "retina_reg" in name else 1
-                tensor.normal_(0, gain / math.sqrt(tensor[0].numel()))
-            elif tensor.is_floating_point():
-                tensor += 0.2 * torch.rand_like(tensor)
-    return model
+        cfg.model.update(bbox_head_refine=[cfg.model.bbox_head_refine] * stages, train_cfg=None)
+    return lively_model(cfg)
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +132,8 @@ def page(config, checkpoint):
         (config.parent / "images").mkdir()
         cv2.imwrite("images/0001.png", IMAGE)
         for block in Page(ROOT / "docs/how_to/export.md").blocks():
+            if block.note.startswith("run by") and "test_export.py" not in block.note:
+                continue
             if ".pt2" in block.code:
                 patch.setitem(sys.modules, "onnxruntime", None)
             reader.follow(replace(block, note="") if block.note.startswith("run by") else block)
@@ -459,6 +451,8 @@ def test_mistakes_are_refused_and_leave_nothing(config, checkpoint, tmp_path, mo
         (dict(cfg_options={"test_dataloader": None}), "lacks test_dataloader, which exporting"),
         (dict(checkpoint=tmp_path / "absent.pth"), "no checkpoint file"),
         (dict(out=tmp_path / "m.pth"), "must end in .onnx"),
+        *((dict(opset=opset), "--opset") for opset in (16, 21, "17")),
+        (dict(out=tmp_path / "m.pt2", nms=True), "need an .onnx file"),
         (dict(out=tmp_path / "folder.onnx"), "is a folder"),
         (dict(out=tmp_path / "link.onnx"), "is the input"),
         (dict(out=checkpoint / "m.onnx"), "Cannot make the output folder"),

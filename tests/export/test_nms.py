@@ -1,10 +1,12 @@
 import dataclasses
+import importlib.util
 import math
 
 import pytest
 import torch
 
 from mmext import ops
+from mmext.compat.telemetry import import_without_telemetry
 from mmext.models.heads.postprocess import Postprocess
 from mmext.utils import UserError
 
@@ -34,8 +36,9 @@ def metadata(test_cfg=None, **changes):
 
 
 def open_in_openvino(content):
-    openvino = pytest.importorskip("openvino")
-    core = openvino.Core()
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("OpenVINO is not installed")
+    core = import_without_telemetry("openvino").Core()
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     model = core.compile_model(core.read_model(content), "CPU", options)
     return lambda *inputs: list(map(torch.from_numpy, model([x.numpy() for x in inputs]).values()))

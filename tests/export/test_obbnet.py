@@ -1,9 +1,6 @@
 import pytest
-import torch
 
-from mmext.apis import export, find_config
-from mmext.compat.torch_versions import torch_before
-from mmext.export import formats
+from mmext.apis import find_config
 from mmext.export.check import check_export
 from mmext.export.network import ExportableDetector
 from mmext.utils import UserError
@@ -20,15 +17,6 @@ SMALL = {
 @pytest.fixture(scope="module")
 def model():
     return lively(CONFIG, SMALL)
-
-
-def test_it_exports_with_s2anets_outputs(model, tmp_path):
-    torch.save({"state_dict": model.state_dict()}, tmp_path / "model.pth")
-    out = tmp_path / ("model.pt2" if torch_before(formats.ONNX_TORCH) else "model.onnx")
-    result = export(CONFIG, tmp_path / "model.pth", out, size=(50, 30), cfg_options=SMALL)
-    assert (result.metadata["level_sizes"], result.metadata["angle_version"]) == ([32], "le90")
-    boxes, scores = formats.format_of(out).open(out)(torch.zeros(2, *SHAPE))
-    assert (boxes.shape, scores.shape) == ((2, 32, 5), (2, 32, 3))
 
 
 @pytest.mark.parametrize("name", ["a centre", "an angle", "a score"])

@@ -13,10 +13,12 @@ from mmext.export.description import describe, level_sizes, with_nms
 from mmext.export.preprocessing import ExportInput
 from mmext.models import DensePrediction, ExportableDetector, ExportableS2ANet
 from mmext.utils import UserError
+from tests.docs.pages import ROOT, Page
 from tests.export.families import FAMILIES, small
 
 # isort: split
 from mmdet.models import DetDataPreprocessor
+from mmdet.registry import MODELS
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 
@@ -113,6 +115,16 @@ def test_a_detector_of_ones_own_joins_by_one_method():
     model.shift = 0.5
     with pytest.raises(UserError, match="Own detects boxes or scores that are not among"):
         describe(model, "ab", IMAGES, dynamic=False, opset=18)
+
+
+def test_the_documented_head_joins():
+    (block,) = (b for b in Page(ROOT / "docs/how_to/export.md").blocks() if "my_head.py" in b.code)
+    exec(block.code, {})
+    try:
+        _, found = described("mmdet/gfl", {"model.bbox_head.type": "DenseGFLHead"})
+    finally:
+        del MODELS.module_dict["DenseGFLHead"]
+    assert found.metadata["boxes_per_cell"] == [1] * 5
 
 
 def test_a_second_stage_is_refused():
