@@ -52,8 +52,8 @@ def describe(
     shape, notes = (channels, height, width), images.notes
     other_shape = None
     if dynamic:
-        # With a multiple of any usual stride, since the model may take no other size.
-        strides = reference(model, generated_images(1, (channels, 384, 384))).strides
+        # At a multiple of any usual stride, since the model may take no other size.
+        strides = _prediction(model, (channels, 384, 384)).strides
         # Every level has several rows and columns, and neither side is a multiple of the padding.
         other_shape = (channels, 2 * max(strides) + 69, 3 * max(strides) + 75)
         if not _runs(model, other_shape):

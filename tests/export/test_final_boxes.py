@@ -25,13 +25,18 @@ pytestmark = pytest.mark.skipif(torch_before(formats.ONNX_TORCH), reason="It can
 
 from mmext.export import onnx_graph  # noqa: E402
 
-OPTIONS = {**SMALL, "model.bbox_head.angle_version": "le135", "model.test_cfg.nms_pre": 100}
+SETTINGS = dict(
+    backbone=SMALL["model.backbone"],
+    neck=dict(in_channels=[16]),
+    bbox_head=dict(strides=[8], angle_version="le135"),
+    test_cfg=dict(score_thr=0.02, nms_pre=100),
+)
 IMAGE = generated_images(1, (3, 75, 130))[0]
 
 
 @pytest.fixture(scope="module")
 def model():
-    return lively(CONFIG, OPTIONS)
+    return lively(CONFIG, {"model": SETTINGS})
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +44,7 @@ def page(model, tmp_path_factory):
     folder, reader = tmp_path_factory.mktemp("final"), Reader()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        settings = {key: SMALL[f"model.{key}"] for key in ("backbone", "bbox_head")}
-        settings |= dict(neck=dict(in_channels=[16]), test_cfg=dict(nms_pre=100))
-        settings["bbox_head"] = dict(settings["bbox_head"], angle_version="le135")
-        (folder / "my_config.py").write_text(f"_base_ = {str(CONFIG)!r}\nmodel = {settings}")
+        (folder / "my_config.py").write_text(f"_base_ = {str(CONFIG)!r}\nmodel = {SETTINGS}")
         meta = {"dataset_meta": {"classes": list("abc")}}
         torch.save({"state_dict": model.state_dict(), "meta": meta}, "model.pth")
         (folder / "images").mkdir()
@@ -75,7 +77,7 @@ def test_the_documented_lines_give_the_models_detections(page, model):
 @pytest.mark.skipif(importlib.util.find_spec("openvino") is None, reason="It is not installed")
 def test_openvino_runs_it_at_any_size(page, model):
     run = open_session(page[0], "openvino")
-    for images in (generated_images(2, (3, 64, 33)), IMAGE[None]):
+    for images in (generated_images(2, (3, 64, 61)), IMAGE[None]):
         for image, *outputs in zip(images, *run(images.numpy()), strict=True):
             assert_as_the_model(model, image, *outputs)
 

@@ -78,6 +78,8 @@ def test_it_keeps_what_the_torch_model_keeps(name, opener):
     model = nms.nms_model(info)
     onnx.checker.check_model(model, full_check=True)
     outputs = opener(model.SerializeToString())(IMAGES, boxes, scores)
+    if name == "no overlap":  # As documented. One pair here has an IoU of 3e-6.
+        info = metadata(dict(iou_threshold=1e-5))
     most, counts = info["test_cfg"]["max_per_img"], []
     for image in range(3):
         expected = nms.detections(info, boxes[image], scores[image], SIZES)
