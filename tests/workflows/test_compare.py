@@ -130,9 +130,8 @@ def test_fused_paths_stay_on_and_a_folded_convolution_is_named(rcnn_config, monk
 
     monkeypatch.setattr(FastConv2d, "fused_forward", faulty)
     with observing(lambda call: operators.append((call.spec.name, call.spec.direction))):
-        result = apis.compare(
-            rcnn_config, against="float64", batches=1, cfg_options={"model.winograd": True}
-        )
+        options = {"model.winograd": True, "channels_last": True}
+        result = apis.compare(rcnn_config, against="float64", batches=1, cfg_options=options)
     assert stems == [True] * 4, "only a folded batch norm gives the stem a scale"
     assert operators.count(("multilevel_roi_extract", "forward")) == 4
     assert result.jump[:2] == ("backbone.conv1", "its output, with backbone.bn1 folded in")
