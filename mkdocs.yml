@@ -83,6 +83,7 @@ nav:
       - reference/models.md
       - reference/convolutions.md
       - reference/acceleration.md
+      - reference/cpu_layers.md
       - reference/hooks.md
       - reference/layer_profile.md
       - reference/advice.md

@@ -24,11 +24,22 @@ class BranchRecorder(TorchFunctionMode):
     changes, but the gradient jumps.
     """
 
-    def __init__(self, dictated: list[Tensor] | None = None) -> None:
+    def __init__(self, model: Any, dictated: list[Tensor] | None = None) -> None:
         super().__init__()
+        self._relus = [layer for layer in model.modules() if isinstance(layer, torch.nn.ReLU)]
         self.dictated = dictated
         self.taken: list[Tensor] = []
         self.largest_change = 0.0
+
+    def __enter__(self) -> "BranchRecorder":
+        # A ReLU with a hook is called, and not fused into the kernel before it.
+        self._hooks = [relu.register_forward_hook(lambda *_: None) for relu in self._relus]
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -121,7 +132,7 @@ def measure(model: Any, images: list[Record], box_type: type, lead: Record | Non
     def step(branches: list[Tensor] | None) -> Record:
         model.train().zero_grad()
         data = prepare(model, images, box_type)
-        with assignments(model, matches) as assigned, BranchRecorder(branches) as recorder:
+        with assignments(model, matches) as assigned, BranchRecorder(model, branches) as recorder:
             total, losses = model.parse_losses(model(**data, mode="loss"))
         total.backward()
         return {

@@ -117,7 +117,7 @@ def outcome(model: Any, box_type: type, images: list[Record], lead: Record | Non
     model.train()
     data = prepare(model, images, box_type)
     matches, branches = (lead["assigned"], lead["branches"]) if lead else (None, None)
-    with assignments(model, matches) as assigned, BranchRecorder(branches) as recorder:
+    with assignments(model, matches) as assigned, BranchRecorder(model, branches) as recorder:
         total, losses = model.parse_losses(model(**data, mode="loss"))
     total.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
@@ -179,7 +179,7 @@ def time_models(args: argparse.Namespace) -> dict[str, list[list[float]]]:
     their_model.load_state_dict(model.state_dict())
     print(
         f"2 images of {args.size} px with {sum(len(image['labels']) for image in images)} objects "
-        f"and {2 * args.candidates} candidates for NMS. Winograd's method: {model.winograd}.",
+        f"and {2 * args.candidates} candidates for NMS. mmext's layer kernels: {model.winograd}.",
         flush=True,
     )
     # cuDNN's TF32 and its Winograd and FFT convolutions round more than the limits allow.

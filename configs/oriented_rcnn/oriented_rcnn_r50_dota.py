@@ -7,4 +7,6 @@ _base_ = [
     "../_base_/default_runtime.py",
 ]
 
+channels_last = True
+
 optim_wrapper = dict(optimizer=dict(lr=0.005))
