@@ -172,7 +172,7 @@ class Detector:
     @overload
     def __call__(
         self,
-        image: Sequence[ImageLike],
+        image: list[Any] | tuple[ImageLike, ...],
         on_tile: OnTile | None = ...,
         *,
         score_thr: ScoreThr | None = ...,
