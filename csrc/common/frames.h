@@ -44,23 +44,36 @@ __attribute__((noinline)) T careful_lane(const T* a, const T* b, T turn, bool ov
   return careful_overlap(a, b, turn, over_first);
 }
 
+// Inline, this would take registers from the loops over ordinary boxes.
+template <typename T>
+__attribute__((noinline)) unsigned lanes_at_most(Frame<Vec<T>> a, Frame<Vec<T>> b, T limit) {
+  return bits(iou_at_most(a, b, limit));
+}
+
 // The overlap in each lane. box_a(lane) and box_b(lane) point to that lane's five given numbers.
+// `limit` is that of overlap().
 template <typename T, typename BoxA, typename BoxB>
 MMEXT_INLINE Vec<T> overlaps(const Frame<Vec<T>>& a, const Frame<Vec<T>>& b, T turn,
-                             bool over_first, const BoxA& box_a, const BoxB& box_b) {
+                             bool over_first, const BoxA& box_a, const BoxB& box_b, T limit = 0) {
   using V = Vec<T>;
   const auto near = circles_meet(a, b);
   if (!bits(near)) return V{};
+  unsigned lanes = bits(near & needs_care<T>(a, b, over_first)), ruled_out = 0;
+  if (__builtin_expect(lanes != 0, 0)) {
+    ruled_out = lanes & lanes_at_most<T>(a, b, limit);
+    if (ruled_out == bits(near)) return V{};
+  }
   const Pose<V> pose = relative_pose(a, b);
   const auto meet = near & boxes_meet(a, b, pose);
   V result = bits(meet) ? (meet ? fast_overlap(a, b, pose, over_first) : V{}) : V{};
-  unsigned lanes = bits(near & needs_care<T>(a, b, over_first));
   if (__builtin_expect(lanes != 0, 0)) {
+    ruled_out |= bits(result + iou_error<T>(a, b) < limit);
     T values[kLanes<T>];
     store(values, result);
     for (; lanes; lanes &= lanes - 1) {
       const int lane = __builtin_ctz(lanes);
-      values[lane] = careful_lane(box_a(lane), box_b(lane), turn, over_first);
+      values[lane] =
+          ruled_out >> lane & 1 ? 0 : careful_lane(box_a(lane), box_b(lane), turn, over_first);
     }
     result = load<V>(values);
   }

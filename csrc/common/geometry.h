@@ -34,13 +34,11 @@ MMEXT_INLINE Frame<T> make_frame(const T* box, T turn) {
   bool valid = w > 0 && h > 0;
   for (int i = 0; i < 5; ++i) valid = valid && is_finite(box[i]);
   if (!valid) return {0, 0, T(NAN), 0, 0, 1, 0};
-  if (lesser(w, h) < T(1e-12) || greater(w, h) > T(1e12)) {
-    return {box[0], box[1], T(INFINITY), 0, 0, 1, 0};
-  }
+  const bool in_range = lesser(w, h) >= T(1e-12) && greater(w, h) <= T(1e12);
   const T angle = turn * box[4];
   // The margin keeps rounding from separating two bounding circles whose boxes share a corner's
   // tip.
-  const T radius = T(0.50001 * ::sqrt(double(w * w + h * h)));
+  const T radius = in_range ? T(0.50001 * ::sqrt(double(w * w + h * h))) : T(INFINITY);
   if constexpr (sizeof(T) == sizeof(float)) {
     return {box[0], box[1], radius, w / 2, h / 2, ::cosf(angle), ::sinf(angle)};
   } else {
@@ -121,7 +119,51 @@ MMEXT_INLINE auto needs_care(const Frame<V>& a, const Frame<V>& b, bool over_fir
   constexpr T kLimit = sizeof(T) == sizeof(float) ? 32 : 1e6;
   const V quarter_a = a.half_w * a.half_h, quarter_b = b.half_w * b.half_h;
   const V quarter = over_first ? quarter_a : greater(quarter_a, quarter_b);
-  return (a.radius + b.radius) * lesser(a.radius, b.radius) > kLimit * quarter;
+  return (a.radius + b.radius) * lesser(a.radius, b.radius) >= kLimit * quarter;
+}
+
+// More than rounding in T can move a pair's sines, or its positions in units of its size.
+template <typename T>
+constexpr T kSlack = T(16 * (sizeof(T) == sizeof(float) ? 0x1p-23 : 0x1p-52));
+
+// Whether the IoU of two shapes is certainly at most `limit`, however thin they are. They lie
+// within these boxes, and their areas add up to `areas` or more.
+//
+// Along each of the boxes' four axes, the shared region lies where the boxes' projections overlap.
+// Any two of those bands cross in a parallelogram, whose area bounds the region's. Overflow and
+// underflow can only make the answer "no".
+template <typename T, typename V>
+MMEXT_INLINE auto iou_at_most(const Frame<V>& a, const Frame<V>& b, V areas, T limit) {
+  const Pose<V> p = relative_pose(a, b), q = relative_pose(b, a);
+  const V c = magnitude(p.cos), s = magnitude(p.sin);
+  const V slack = kSlack<T> * ((a.half_w + a.half_h) + (b.half_w + b.half_h)) + T(1e-37);
+  const auto band = [](V apart, V own, V other) {
+    return lesser(own + other - magnitude(apart), 2 * lesser(other, own));
+  };
+  const V ax = band(p.x, a.half_w, slack + c * b.half_w + s * b.half_h);
+  const V ay = band(p.y, a.half_h, slack + s * b.half_w + c * b.half_h);
+  const V bx = band(q.x, b.half_w, slack + c * a.half_w + s * a.half_h);
+  const V by = band(q.y, b.half_h, slack + s * a.half_w + c * a.half_h);
+  // The shared area at which the IoU is `limit`, less a margin.
+  const T share = limit < 1 ? T(0.99999) * limit / (1 + limit) : T(INFINITY);
+  const V needed = greater(share * lesser(areas, V{} + T(1e30)) - T(1e-30), V{});
+  return (lesser(lesser(ax, ay), lesser(bx, by)) < 0) | (lesser(ax * ay, bx * by) < needed) |
+         (lesser(ax * bx, ay * by) < needed * (s - kSlack<T>)) |
+         (lesser(ax * by, ay * bx) < needed * (c - kSlack<T>));
+}
+
+// The same for the boxes themselves.
+template <typename T, typename V>
+MMEXT_INLINE auto iou_at_most(const Frame<V>& a, const Frame<V>& b, T limit) {
+  return iou_at_most(a, b, 4 * (a.half_w * a.half_h + b.half_w * b.half_h), limit);
+}
+
+// More than rounding in T can move the IoU of fast_overlap(), for any pair. For near-copies of a
+// thin box that bounds the IoU more tightly than iou_at_most() does.
+template <typename T, typename V>
+MMEXT_INLINE V iou_error(const Frame<V>& a, const Frame<V>& b) {
+  const V reach = a.radius + b.radius;
+  return kSlack<T> * reach * reach / greater(a.half_w * a.half_h, b.half_w * b.half_h);
 }
 
 // Two boxes that have an area, in float64 and in units of the pair's own size.
@@ -163,13 +205,19 @@ MMEXT_INLINE T careful_overlap(const T* box_a, const T* box_b, T turn, bool over
 }
 
 // One pair, from its frames and its given numbers. frames.h has the same for a vector of pairs.
+//
+// For a caller that only asks whether the IoU is above `limit`, one that is not may come out as any
+// number that is not. That spares thin boxes nearly all calls of careful_overlap().
 template <typename T>
 MMEXT_INLINE T overlap(const Frame<T>& a, const Frame<T>& b, const T* box_a, const T* box_b, T turn,
-                       bool over_first) {
+                       bool over_first, T limit = 0) {
   if (!circles_meet(a, b)) return 0;
-  if (needs_care<T>(a, b, over_first)) return careful_overlap(box_a, box_b, turn, over_first);
+  const bool care = needs_care<T>(a, b, over_first);
+  if (care && iou_at_most(a, b, limit)) return 0;
   const Pose<T> pose = relative_pose(a, b);
-  return boxes_meet(a, b, pose) ? fast_overlap(a, b, pose, over_first) : 0;
+  const T fast = boxes_meet(a, b, pose) ? fast_overlap(a, b, pose, over_first) : 0;
+  if (!care || fast + iou_error<T>(a, b) < limit) return fast;
+  return careful_overlap(box_a, box_b, turn, over_first);
 }
 
 }  // namespace mmext

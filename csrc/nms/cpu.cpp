@@ -25,7 +25,7 @@ struct Rotated {
     if (!bits(circles_meet(box, kept))) return false;
     const Vec<T> iou = overlaps<T>(
         box, kept, p.turn, false, [&](int) { return p.boxes + 5 * row; },
-        [&](int lane) { return p.boxes + 5 * kept_rows[lane]; });
+        [&](int lane) { return p.boxes + 5 * kept_rows[lane]; }, p.threshold);
     return bits(iou > p.threshold);
   }
 };
@@ -49,18 +49,22 @@ struct Horizontal {
 
 template <typename T>
 struct Quadrilateral {
-  using Envelopes = poly::Envelope<Vec<T>>;
-  static Envelopes empty() { return spread(poly::no_envelope<T>()); }
-  static Envelopes spread(const poly::Envelope<T>& box) { return poly::splat_envelope(box); }
-  static poly::Envelope<T> make(const Problem<T>& p, int64_t row) {
-    return poly::envelope_of<4>(p.boxes + 8 * row);
+  using Bounds = QuadBounds<Vec<T>>;
+  static Bounds empty() { return spread(no_quad<T>()); }
+  static Bounds spread(const QuadBounds<T>& quad) {
+    return {poly::splat_envelope(quad.envelope), splat_frame(quad.box), splat(quad.area)};
+  }
+  static QuadBounds<T> make(const Problem<T>& p, int64_t row) {
+    return make_quad_bounds(p.boxes + 8 * row);
   }
   __attribute__((noinline)) static T iou(const T* a, const T* b) {
     return poly::quad_overlap<poly::EdgeVec>(a, b, false);
   }
-  MMEXT_INLINE bool hits(const Problem<T>& p, const Envelopes& box, int64_t row,
-                         const Envelopes& kept, const int64_t* kept_rows) {
-    for (unsigned lanes = bits(envelopes_meet(box, kept)); lanes; lanes &= lanes - 1) {
+  MMEXT_INLINE bool hits(const Problem<T>& p, const Bounds& box, int64_t row, const Bounds& kept,
+                         const int64_t* kept_rows) {
+    unsigned lanes = bits(envelopes_meet(box.envelope, kept.envelope));
+    if (!lanes) return false;
+    for (lanes &= ~bits(quad_iou_at_most(box, kept, p.threshold)); lanes; lanes &= lanes - 1) {
       const T* const other = p.boxes + 8 * kept_rows[__builtin_ctz(lanes)];
       if (iou(p.boxes + 8 * row, other) > p.threshold) return true;
     }
@@ -113,7 +117,7 @@ template <Isa, typename T>
 void cpu(const Problem<T>& p) {
   if (p.kind == Kind::kHorizontal) return suppress<Horizontal<T>, Extent>(p);
   if (p.kind == Kind::kRotated) return suppress<Rotated<T>, Frame>(p);
-  suppress<Quadrilateral<T>, poly::Envelope>(p);
+  suppress<Quadrilateral<T>, QuadBounds>(p);
 }
 
 template void cpu<kIsa>(const Problem<float>&);

@@ -48,14 +48,16 @@ MMEXT_DEVICE void describe(const DeviceProblem<T>& p, int64_t row, Extent<T>& ex
   extent = make_extent(p.boxes + 4 * row, p.offset);
 }
 template <typename T>
-MMEXT_DEVICE void describe(const DeviceProblem<T>& p, int64_t row, poly::Envelope<T>& box) {
-  box = poly::envelope_of<4>(p.boxes + 8 * row);
+MMEXT_DEVICE void describe(const DeviceProblem<T>& p, int64_t row, QuadBounds<T>& quad) {
+  quad = make_quad_bounds(p.boxes + 8 * row);
 }
 
+// An IoU that is not above the threshold may come out as any number that is not.
 template <typename T>
 MMEXT_DEVICE T iou_of(const DeviceProblem<T>& p, const Entry<Frame<T>>& a,
                       const Entry<Frame<T>>& b) {
-  return overlap(a.record, b.record, p.boxes + 5 * a.row, p.boxes + 5 * b.row, p.turn, false);
+  return overlap(a.record, b.record, p.boxes + 5 * a.row, p.boxes + 5 * b.row, p.turn, false,
+                 p.threshold);
 }
 template <typename T>
 MMEXT_DEVICE T iou_of(const DeviceProblem<T>&, const Entry<Extent<T>>& a,
@@ -63,9 +65,10 @@ MMEXT_DEVICE T iou_of(const DeviceProblem<T>&, const Entry<Extent<T>>& a,
   return extents_meet(a.record, b.record) ? extent_overlap(a.record, b.record) : T(0);
 }
 template <typename T>
-MMEXT_DEVICE T iou_of(const DeviceProblem<T>& p, const Entry<poly::Envelope<T>>& a,
-                      const Entry<poly::Envelope<T>>& b) {
-  if (!envelopes_meet(a.record, b.record)) return 0;
+MMEXT_DEVICE T iou_of(const DeviceProblem<T>& p, const Entry<QuadBounds<T>>& a,
+                      const Entry<QuadBounds<T>>& b) {
+  if (!envelopes_meet(a.record.envelope, b.record.envelope)) return 0;
+  if (quad_iou_at_most(a.record, b.record, p.threshold)) return 0;
   return poly::quad_overlap<double>(p.boxes + 8 * a.row, p.boxes + 8 * b.row, false);
 }
 
@@ -199,7 +202,7 @@ template <typename T>
 int64_t cuda_workspace_bytes(int64_t count, Kind kind) {
   const int64_t entry = kind == Kind::kHorizontal ? sizeof(Entry<Extent<T>>)
                         : kind == Kind::kRotated  ? sizeof(Entry<Frame<T>>)
-                                                  : sizeof(Entry<poly::Envelope<T>>);
+                                                  : sizeof(Entry<QuadBounds<T>>);
   return sizeof(Verdicts) + count * entry;
 }
 
@@ -207,7 +210,7 @@ template <typename T>
 void cuda(const DeviceProblem<T>& p, gpu::Stream stream) {
   if (p.kind == Kind::kHorizontal) return run<T, Extent<T>>(p, stream);
   if (p.kind == Kind::kRotated) return run<T, Frame<T>>(p, stream);
-  run<T, poly::Envelope<T>>(p, stream);
+  run<T, QuadBounds<T>>(p, stream);
 }
 
 template void cuda_rank_keys(const float*, int64_t, int32_t*, gpu::Stream);

@@ -1,4 +1,5 @@
-// The order of scores, and the overlap of two horizontal boxes. V is a number or a vector of them.
+// The order of scores, the overlap of two horizontal boxes, and bounds on that of two
+// quadrilaterals. V is a number or a vector of them.
 #pragma once
 
 #include <math.h>
@@ -6,7 +7,8 @@
 
 #include <type_traits>
 
-#include "common/scalar.h"
+#include "common/geometry.h"
+#include "common/polygon.h"
 
 namespace mmext::nms {
 
@@ -73,6 +75,55 @@ MMEXT_INLINE V extent_overlap(const Extent<V>& a, const Extent<V>& b) {
                         lesser(a.bottom, b.bottom));
   const V both = area(a.left, a.top, a.right, a.bottom) + area(b.left, b.top, b.right, b.bottom);
   return clamp(shared / (both - shared), V{}, V{} + 1);
+}
+
+// What rules out most pairs of quadrilaterals before they are clipped. A thin one that lies askew
+// has a large envelope, so `box` encloses it along its longest side.
+template <typename V>
+struct QuadBounds {
+  poly::Envelope<V> envelope;
+  Frame<V> box;  // It has no radius.
+  V area;        // at most the true one
+};
+
+template <typename T>
+MMEXT_INLINE QuadBounds<T> no_quad() {
+  return {poly::no_envelope<T>(), {0, 0, 0, 0, 0, 1, 0}, 0};
+}
+
+template <typename T>
+MMEXT_INLINE QuadBounds<T> make_quad_bounds(const T* xy) {
+  using poly::Point, poly::point_at;
+  const poly::Envelope<T> envelope = poly::envelope_of<4>(xy);
+  if (is_broken(envelope)) return no_quad<T>();
+  const Point p[4] = {point_at(xy, 0), point_at(xy, 1), point_at(xy, 2), point_at(xy, 3)};
+  // Where two sides cross, this is too little, and may be 0.
+  const double area = magnitude(cross(p[2] - p[0], p[3] - p[1])) / 2;
+  if (area == 0 && poly::make_quad(xy).area == 0) return no_quad<T>();
+
+  Point side = p[0] - p[3];
+  for (int i = 0; i < 3; ++i) {
+    const Point next = p[i + 1] - p[i];
+    const bool longer = dot(next, next) > dot(side, side);
+    side = {longer ? next.x : side.x, longer ? next.y : side.y};
+  }
+  const double length = ::sqrt(dot(side, side));
+  const Point along = length > 1e-140 ? side * (1 / length) : Point{1, 0};
+  const Point middle = (p[0] + p[1] + p[2] + p[3]) * 0.25;
+  // The sides are measured from the rounded centre and axis, so that the box does enclose it.
+  const T x = T(middle.x), y = T(middle.y), cos = T(along.x), sin = T(along.y);
+  double half_w = 0, half_h = 0;
+  for (const Point corner : p) {
+    const Point from = corner - Point{x, y};
+    half_w = greater(half_w, magnitude(from.x * cos + from.y * sin));
+    half_h = greater(half_h, magnitude(from.y * cos - from.x * sin));
+  }
+  return {envelope, {x, y, 0, T(half_w), T(half_h + kSlack<double> * half_w), cos, sin}, T(area)};
+}
+
+template <typename T, typename V>
+MMEXT_INLINE auto quad_iou_at_most(const QuadBounds<V>& a, const QuadBounds<V>& b, T limit) {
+  return iou_at_most(a.box, b.box, a.area + b.area, limit);
 }
 
 }  // namespace mmext::nms

@@ -3,7 +3,15 @@ import math
 import pytest
 import torch
 
-from mmext.ops import batched_nms, box_iou_rotated, nms, nms_rotated, registered_ops
+from mmext.ops import (
+    batched_nms,
+    box_iou_quadri,
+    box_iou_rotated,
+    nms,
+    nms_quadri,
+    nms_rotated,
+    registered_ops,
+)
 from mmext.ops.runtime.accuracy import check
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -93,17 +101,80 @@ def test_angle_direction():
     assert batched_nms(boxes, scores_of(2), torch.zeros(2).long(), config)[1].tolist() == [0, 1]
 
 
+def plain_loop(beats, scores):
+    kept = []
+    for index in scores.argsort(descending=True, stable=True).tolist():
+        if not beats[index, kept].any():
+            kept.append(index)
+    return kept
+
+
 def test_many_boxes_equal_the_plain_loop_on_any_thread_count(with_threads):
     boxes = torch.rand(1500, 5) * torch.tensor([600, 600, 60, 30, 3])
     scores = torch.rand(1500)
-    beats = box_iou_rotated(boxes, boxes) > 0.2
-    expected = []
-    for index in scores.argsort(descending=True, stable=True).tolist():
-        if not beats[index, expected].any():
-            expected.append(index)
+    expected = plain_loop(box_iou_rotated(boxes, boxes) > 0.2, scores)
     for threads in (1, 3):
         _, keep = with_threads(threads, lambda: nms_rotated(boxes, scores, 0.2))
         assert keep.tolist() == expected
+
+
+def thin_boxes(count, length, width, angle, turn):
+    """Rivals along one line, turned by up to ``turn``. A third have their sides swapped."""
+    u, v, w, h, a = torch.rand(5, count, dtype=torch.float64)
+    u, v, cos, sin = u * length / 4, v * 4 * width, math.cos(angle), math.sin(angle)
+    sides = (1 - w / 5) * length, (1 - h / 5) * width
+    boxes = torch.stack([u * cos - v * sin, u * sin + v * cos, *sides, angle + a * turn], 1)
+    boxes[::3] = boxes[::3, [0, 1, 3, 2, 4]] + torch.tensor([0, 0, 0, 0, math.pi / 2])
+    return boxes
+
+
+def corners_of(boxes):
+    x, y = boxes[:, 2:4].T[..., None] * torch.tensor([[[-1, 1, 1, -1]], [[-1, -1, 1, 1]]]) / 2
+    cos, sin = boxes[:, 4:].cos(), boxes[:, 4:].sin()
+    return (boxes[:, None, :2] + torch.stack([x * cos - y * sin, x * sin + y * cos], 2)).flatten(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "scene",
+    [
+        (1000, 1, 0.3, 3),
+        (1000, 1, 0, 0),
+        (1000, 1, math.pi / 4, 0),
+        (1000, 1, 2, 2e-3),
+        (1000, 1e-3, 1, 2e-6),
+        (1e-13, 1e-16, 1, 2e-3),
+        (1e25, 1e22, 1, 2e-3),
+    ],
+    ids=["crossing", "level", "diagonal", "near-copies", "hairs", "tiny", "huge"],
+)
+def test_the_bounds_that_skip_thin_pairs_change_no_decision(scene, dtype):
+    boxes, scores = thin_boxes(40, *scene), torch.rand(40)
+    quads = corners_of(boxes)
+    quads[::4] = quads[::4, [0, 1, 4, 5, 2, 3, 6, 7]]  # Their sides cross.
+    for suppress, shapes, measure in (
+        (nms_rotated, boxes.to(dtype), box_iou_rotated),
+        (nms_quadri, quads.to(dtype), box_iou_quadri),
+    ):
+        iou = measure(shapes, shapes)
+        for threshold in (0, 6e-4, 0.1, 0.5, 1):
+            kept = suppress(shapes, scores, threshold)[1]
+            assert kept.tolist() == plain_loop(iou > threshold, scores)
+        # A bound is most nearly wrong just below a pair's own IoU.
+        for first, second in iou.triu(1).nonzero()[::30].tolist():
+            threshold = iou[second, first].item() * (1 - 1e-6)
+            assert suppress(shapes[[first, second]], scores_of(2), threshold)[1].tolist() == [0]
+
+
+def test_thin_boxes_that_barely_overlap_are_not_taken_to_be_apart():
+    """Float32 cannot place the boxes' sides to within the 1e-5 px that they share."""
+    angle = torch.linspace(0.1, 3, 30)
+    first = torch.stack([0 * angle, 0 * angle, 1000 + 0 * angle, 1 + 0 * angle, angle], 1)
+    second = first.clone()
+    second[:, :2] = torch.stack([-angle.sin(), angle.cos()], 1) * (1 - 1e-5)
+    assert box_iou_rotated(first, second, aligned=True).min() > 0
+    kept = nms_rotated(torch.cat([first, second]), torch.ones(60), 0, torch.arange(60) % 30)[1]
+    assert kept.tolist() == list(range(30))
 
 
 def test_the_check_excuses_only_decisions_at_the_threshold():
