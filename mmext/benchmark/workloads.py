@@ -12,6 +12,7 @@ from torch import Tensor
 from mmext import ops
 from mmext.ops.runtime import observers
 from mmext.ops.spec import Args, OpSpec
+from mmext.ops.specs.ms_deform_attn import level_tables
 from mmext.ops.specs.samples import Draw
 
 from .worker.job import OpJob, Run, make_torch_run
@@ -227,6 +228,13 @@ def _polygons() -> Iterator[Workload]:
     )
 
 
+def thin_boxes(draw: Draw, count: int) -> Tensor:
+    """Boxes of 1000 x 1 px at any angle. About a third of the pairs cross, and few suppress."""
+    boxes = _boxes(draw, count, 1024, 1, 1)
+    boxes[:, 2] = 1000
+    return boxes
+
+
 def _suppression() -> Iterator[Workload]:
     def clustered(draw: Draw, count: int, objects: int) -> tuple[Tensor, Tensor]:
         """There are always 200 objects to a square of 1024 px. No two scores tie."""
@@ -249,6 +257,9 @@ def _suppression() -> Iterator[Workload]:
         labels = draw.integers(15, objects).repeat(count // objects)
         return *upright(draw, count, objects)[:2], labels, {"iou_threshold": 0.5}
 
+    def thin(draw: Draw, count: int, form: Callable[[Tensor], Tensor]) -> Args:
+        return form(thin_boxes(draw, count)), clustered(draw, count, count)[1], 0.1
+
     few = (50, 5), (2000, 200), (20000, 2000)
     many = (50, 5), (10000, 200), (100000, 2000)
     for operator, make, shapes in (
@@ -262,6 +273,10 @@ def _suppression() -> Iterator[Workload]:
         ("soft_nms", upright, few),
     ):
         yield from _sized(operator, "{} boxes", make, *shapes, is_nms=True)
+    for operator, form in (("nms_rotated", Tensor.clone), ("nms_quadri", _corners)):
+        yield from _sized(
+            operator, "thin, {} boxes", thin, None, (10000, form), (31623, form), is_nms=True
+        )
 
 
 def _convolutions() -> Iterator[Workload]:
@@ -345,6 +360,39 @@ def _sampling() -> Iterator[Workload]:
     yield from _sized("rotated_feature_align", "[{0},{1},{2},{2}]", refinement, *shapes, **fields)
 
 
+def attention_inputs(draw: Draw, part: str, images: int, height: int, width: int) -> Args:
+    """DINO's four levels, eight heads of 32 channels, and four points, for images of this size.
+
+    In the ``'encoder'`` each cell is a query, and samples within a few cells of itself. The
+    ``'decoder'`` has 900, which sample within their boxes.
+    """
+    sizes = [(-(-height // stride), -(-width // stride)) for stride in (8, 16, 32, 64)]
+    shapes, starts = level_tables(sizes, draw.device)
+    keys, wide = sum(map(math.prod, sizes)), _box_draw(draw)
+    if part == "encoder":
+        axes = ([(torch.arange(side) + 0.5) / side for side in size] for size in sizes)
+        centres = torch.cat([torch.cartesian_prod(*pair).flip(1) for pair in axes])
+        centres, reach = centres.to(draw.device).view(keys, 1, 1, 1, 2), 4 / shapes.flip(1)[:, None]
+    else:
+        centres, reach = (wide.uniform(0, top, images, 900, 1, 1, 1, 2) for top in (1, 0.2))
+    shape = (images, centres.shape[-5], 8, 4, 4)
+    locations = centres + reach * wide.uniform(-1, 1, *shape, 2)
+    weights = wide.normal(*shape[:3], 16).softmax(-1).view(shape)
+    return draw.normal(images, keys, 8, 32), shapes, starts, locations, weights
+
+
+def _attention() -> Iterator[Workload]:
+    for part, small in (("encoder", ("encoder", 1, 32, 32)), ("decoder", None)):
+        yield from _sized(
+            "ms_deform_attn",
+            "DINO's {}, {} x {} x {} px",
+            attention_inputs,
+            *[small, (part, 1, 800, 1333), (part, 10, 800, 1333)],
+            passes=_FORWARD_AND_BOTH,
+            leaves=(0, 3, 4),
+        )
+
+
 def _losses() -> Iterator[Workload]:
     def make(draw: Draw, rows: int, labels: int) -> Args:
         return draw.normal(rows, 15), draw.integers(labels, rows), 2.0, 0.25, None, "none"
@@ -418,7 +466,7 @@ def workloads() -> list[Workload]:
     groups = (_filter_rotation, _overlaps, _suppression, _convolutions, _sampling, _priors)
     specs = ops.registered_ops()
     names = {spec.name for spec in specs}
-    every = (w for group in (*groups, _polygons, _losses, _gaussians) for w in group())
+    every = (w for group in (*groups, _polygons, _attention, _losses, _gaussians) for w in group())
     known = [workload for workload in every if workload.operator in names]
     covered = {workload.operator for workload in known}
     return known + [_sample(spec) for spec in specs if spec.name not in covered]

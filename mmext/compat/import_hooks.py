@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .patch_table import PATCHES, SourcePatch
-from .patching import log_patch
+from .patching import apply_patch, log_patch, undo_patch
 from .releases import mmcv_is_lite
 
 SOURCE_PATCHES = {key: row for key, row in PATCHES.items() if isinstance(row, SourcePatch)}
@@ -38,6 +38,7 @@ class StandInFinder:
     def uninstall(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
+        undo_patch("lite_attention")
         if getattr(sys.modules.get("mmcv._ext"), "__loader__", None) is self:
             del sys.modules["mmcv._ext"]
             vars(sys.modules["mmcv"]).pop("_ext", None)
@@ -52,8 +53,11 @@ class StandInFinder:
 
     def exec_module(self, module: ModuleType) -> None:
         from . import mmcv_ext
+        from .deformable_attention import attention_patch
 
         vars(module)["__getattr__"] = mmcv_ext.look_up
+        owner, attributes = attention_patch()
+        apply_patch("lite_attention", owner, **attributes)
 
 
 class SourcePatchFinder:

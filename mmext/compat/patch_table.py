@@ -56,10 +56,16 @@ class SourcePatch(Patch):
 
 _PACKAGE_LOOKUPS = "mmengine.config.config.is_installed mmengine.config.config.get_installed_path"
 _IS_LOAD_IMAGE = "__import__('mmext.compat.load_image').compat.load_image.is_load_image"
+_PLAIN_ATTENTION = "mmcv.ops.multi_scale_deform_attn.multi_scale_deformable_attn_pytorch"
 
 PATCHES: dict[str, Patch] = {
     "import_hooks": Patch(
         Scope.AUTOLOAD, "sys.meta_path", "Supplies a missing `mmcv._ext`, and patches sources"
+    ),
+    "lite_attention": Patch(
+        Scope.AUTOLOAD,
+        _PLAIN_ATTENTION,
+        "On a CPU, mmcv-lite's deformable attention passes `mmcv._ext` by",
     ),
     "mmext_bases": Patch(
         Scope.REGISTRY,
@@ -278,6 +284,11 @@ PATCHES: dict[str, Patch] = {
         "Head.loss_by_feat Head.loss_and_target Head.predict_by_feat Head.filter_bboxes "
         "Head.refine_bboxes RoIExtractor.forward",
         "A stock model would compute boxes in bfloat16, or fail to",
+    ),
+    "mmcv_attention": Patch(
+        Scope.ACCELERATE,
+        _PLAIN_ATTENTION,
+        "On a CPU, a compiled MMCV's deformable attention passes `mmcv._ext` by",
     ),
     "mmcv_watch": Patch(
         Scope.HOOK_STEP, "mmcv._ext.*", "Shows a compiled MMCV's calls to the observers"

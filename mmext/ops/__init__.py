@@ -16,6 +16,7 @@ from .diff_iou_rotated import diff_iou_rotated_2d
 from .focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from .gaussian_box_loss import gaussian_box_loss
 from .max_iou_assign import max_iou_assign
+from .ms_deform_attn import ms_deform_attn
 from .multilevel_roi import multilevel_roi_extract
 from .nms import batched_nms, nms, nms_quadri, nms_rotated
 from .polygons import box_iou_quadri, convex_giou, convex_iou, min_area_polygons, points_in_polygons
@@ -54,6 +55,7 @@ __all__ = [
     "max_iou_assign",
     "min_area_polygons",
     "modulated_deform_conv2d",
+    "ms_deform_attn",
     "multilevel_roi_extract",
     "nms",
     "nms_quadri",

@@ -20,6 +20,10 @@ theirs = pytest.importorskip("mmcv.ops")
 ROIS = torch.tensor([[0, 1.2, -1.1, 11.3, 2.4, 0.3], [1, 4.1, 3.3, 7.2, 19.1, -1]])
 UPRIGHT = ROIS[:, :5].contiguous()
 CONVOLUTION = ((2, 1), (1, 2), (1, 2), 2, 3)
+LEVELS = torch.tensor([[3, 4], [2, 1]]), torch.tensor([0, 12])
+UNEXPORTED = {
+    "ms_deform_attn": theirs.multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply
+}
 # The recorded answers rest on this stream, which NumPy keeps the same in every release.
 _random = np.random.RandomState(0)
 
@@ -75,6 +79,13 @@ CALLS = {
     "rotated_feature_align": lambda: (leaf(2, 3, 4, 5), boxes().view(2, 4, 5, 5), 0.25, 5),
     "riroi_align_rotated": lambda: (leaf(2, 8, 8, 9), ROIS, (2, 3), 0.5, 2, 4, True),
     "chamfer_distance": lambda: (leaf(2, 4, 2), leaf(2, 8, 2)),
+    "ms_deform_attn": lambda: (
+        leaf(2, 14, 3, 4),
+        *LEVELS,
+        leaf(2, 5, 3, 2, 4, 2),
+        leaf(2, 5, 3, 2, 4),
+        64,
+    ),
     "sigmoid_focal_loss": lambda: (leaf(6, 3), torch.arange(6) % 3, 1.5, 0.3, rand(3)),
     "soft_nms": lambda: (corners(), rand(40), 0.3, 0.5, 0.1, "gaussian", 1),
 }
@@ -89,7 +100,7 @@ def run(case, between=lambda: None):
     _random.seed(0)
     args = CALLS[case]()
     try:
-        output = getattr(theirs, operator(case))(*args)
+        output = (UNEXPORTED.get(case) or getattr(theirs, operator(case)))(*args)
     except RuntimeError as error:
         if "implementation for device cpu not found" not in str(error):
             raise

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from mmext.utils import UserError
 
+from ..patching import patch
 from .wrappers import (
     Function,
     add_wrapper,
@@ -20,6 +22,7 @@ from .wrappers import (
 _SLOWER_ON_CUDA = (
     "active_rotated_filter",  # One small launch on either side, and ours adds a copy.
     "diff_iou_rotated_2d",  # Our sort of the corners is composed of torch's operators.
+    "ms_deform_attn",  # Much the same loops, and ours adds copies of the three gradients.
     "points_in_polygons",  # Ours is in float64.
     "roi_pool",  # The same loop, and ours adds copies of the result and its indices.
 )
@@ -46,12 +49,14 @@ class Acceleration:
         self._routes, self._devices = routes, devices
         # The same function each time, so that a compiled model does not see a change.
         self._wrapper = functools.cache(self._routed)
+        self._patches = ExitStack()
 
     def undo(self) -> None:
         """Give MMCV back the operators that no other call routes. Safe to call twice."""
         if self in _active:
             _active.remove(self)
             remove_wrapper(self._wrapper)
+            self._patches.close()
 
     def __enter__(self) -> "Acceleration":
         return self
@@ -107,6 +112,7 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     """
     from mmengine.logging import print_log
 
+    from ..deformable_attention import attention_patch
     from ..mmcv_ext.supply import FUNCTIONS, NOT_ROUTED, kernels
 
     names = [name for name in FUNCTIONS if name not in NOT_ROUTED]
@@ -128,6 +134,9 @@ def accelerate(operators: Iterable[str] | None = None) -> Acceleration:
     devices = ("cpu", "cuda") if kernels().has_cuda_kernels() else ("cpu",)
     left = _SLOWER_ON_CUDA if operators is None and "cuda" in devices else ()
     acceleration = Acceleration(routes, devices, left)
+    if "ms_deform_attn" in acceleration.operators:
+        owner, attributes = attention_patch()
+        acceleration._patches.push(patch("mmcv_attention", owner, **attributes))
     add_wrapper("mmcv_operators", acceleration._wrapper, outermost=True)
     _active.append(acceleration)
     print_log(

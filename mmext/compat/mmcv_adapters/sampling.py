@@ -1,4 +1,4 @@
-"""The adapters of feature alignment, RiRoIAlign, chamfer distance, focal loss and soft NMS."""
+"""Adapters: feature alignment, RiRoIAlign, attention, chamfer distance, focal loss, soft NMS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,6 +49,22 @@ def _write_riroi_backward(
     grad: Tensor, rois: Tensor, size: Sequence[int], _: bool, *settings: Any
 ) -> Written:
     return (grad, rois, grad.new_zeros(size)), _turning(grad.shape[2:], *settings)
+
+
+def _read_attention(*args: Any, im2col_step: int = 0) -> Call:
+    """``im2col_step``, which may come by position, only splits the batch among MMCV's launches."""
+    tensors = args if isinstance(args[-1], Tensor) else args[:-1]
+    return Call((*tensors[5:6], *tensors[:5]), tensors[6:] or None)
+
+
+@adapter("ms_deform_attn_forward", "ms_deform_attn", _read_attention)
+def _write_attention(*inputs: Tensor) -> Written:
+    return inputs, {"im2col_step": max(len(inputs[0]), 1)}
+
+
+@adapter("ms_deform_attn_backward", "ms_deform_attn", _read_attention)
+def _write_attention_backward(grad: Tensor, *inputs: Tensor) -> Written:
+    return _write_attention(*inputs, grad, *map(zeros, (inputs[0], *inputs[3:])))
 
 
 @adapter("chamfer_distance_forward", "chamfer_distance", lambda *all: Call(all[:2], all[2:]))

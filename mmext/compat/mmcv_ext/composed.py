@@ -132,51 +132,6 @@ def carafe_backward(
         _add_gradients(reassemble, (features[part], masks[part]), grad_output[part], grads)
 
 
-def _attend(value: Tensor, locations: Tensor, weights: Tensor, shape: Sequence[int]) -> Tensor:
-    """A level ``[B, H * W, heads, D]`` at ``[B, Q, heads, P, 2]``, as ``[B, Q, heads * D]``."""
-    planes = value.permute(0, 2, 3, 1).flatten(0, 1).unflatten(2, shape)
-    grid = (2 * locations - 1).transpose(1, 2).flatten(0, 1).to(value.dtype)
-    samples = functional.grid_sample(planes, grid, align_corners=False)
-    sums = (samples * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
-    return sums.unflatten(0, value.shape[::2]).flatten(1, 2).transpose(1, 2)
-
-
-def _levels(shapes: Tensor, starts: Tensor) -> list[tuple[slice, list[int]]]:
-    """Each level's keys and size. Going a level at a time keeps the samples' memory small."""
-    levels = zip(starts.tolist(), shapes.tolist(), strict=True)
-    return [(slice(start, start + shape[0] * shape[1]), shape) for start, shape in levels]
-
-
-@supplied_if_missing
-def ms_deform_attn_forward(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, **_: int
-) -> Tensor:
-    output = _wide(value.new_zeros(*locations.shape[:2], value.shape[2] * value.shape[3]))
-    for level, (keys, shape) in enumerate(_levels(shapes, starts)):
-        own = _wide(locations[:, :, :, level]), weights[:, :, :, level]
-        output += _attend(_wide(value[:, keys]), *own, shape)
-    return output.to(value.dtype)
-
-
-@supplied_if_missing
-def ms_deform_attn_backward(
-    value: Tensor,
-    shapes: Tensor,
-    starts: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    grad_output: Tensor,
-    *buffers: Tensor,
-    **_: int,
-) -> None:
-    for level, (keys, shape) in enumerate(_levels(shapes, starts)):
-        inputs, grads = (
-            (by_key[:, keys], *(tensor[:, :, :, level] for tensor in by_level))
-            for by_key, *by_level in ((value, locations, weights), buffers)
-        )
-        _add_gradients(functools.partial(_attend, shape=shape), inputs, grad_output, grads)
-
-
 def _bilinear(points: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
     """The four cells and weights of each ``(x, y)``, with RoIAlign's treatment of the border."""
     size = points.new_tensor([width, height])

@@ -144,6 +144,11 @@ def _rounded_steps(spec: OpSpec) -> OpSpec:
     return dataclasses.replace(spec, reference=reference)
 
 
+def _rounded_locations(spec: OpSpec) -> OpSpec:
+    """Attention starts with its samples on cells' centres, where their gradient jumps."""
+    return _discontinuous(3 + (spec.direction == "backward"), "x", "y")(spec)
+
+
 def _keep_ranks(scores: Tensor, keep: Tensor) -> Tensor:
     """Each kept box's index in ``keep``. A suppressed box gets ``len(keep)``."""
     keep = keep[(keep >= 0) & (keep < len(scores))]
@@ -196,6 +201,7 @@ _ADJUSTMENTS: dict[str, Sequence[Adjustment]] = {
     "deform_conv2d": [_loosened, _rounded_offsets],
     "min_area_polygons": [_loosened],
     "modulated_deform_conv2d": [_loosened, _rounded_offsets],
+    "ms_deform_attn": [_loosened, _rounded_locations],
     "nms": [_any_tie_order],
     "nms_quadri": [_any_tie_order],
     "nms_rotated": [_any_tie_order],

@@ -91,10 +91,23 @@ def _chamfer_bounds(spec: OpSpec, args: Args) -> Bounds:
     ]
 
 
+def _attention_bounds(spec: OpSpec, args: Args) -> Bounds:
+    """A key gets a term from each sample near it, and a sample some from each channel."""
+    grad, value, shapes, starts, locations, weights = args
+    ones, halves = torch.ones_like(weights), torch.full_like(grad, 0.5)
+    near = spec.reference(halves, value, shapes, starts, locations, ones)[0][..., 0].mT.clone()
+    for (height, width), start in zip(shapes.tolist(), starts.tolist(), strict=True):
+        level = near[..., start : start + height * width].unflatten(2, (height, width))
+        level.copy_(_samples_near(level))
+    per_sample = _ROUNDINGS * value.shape[3] / 2
+    return [near.mT[..., None], per_sample * shapes.flip(1)[:, None], per_sample]
+
+
 _BACKWARD_BOUNDS: dict[str, Callable[[OpSpec, Args], Bounds]] = {
     "chamfer_distance": _chamfer_bounds,
     "deform_conv2d": _convolution_bounds,
     "modulated_deform_conv2d": _convolution_bounds,
+    "ms_deform_attn": _attention_bounds,
     "riroi_align_rotated": _roi_bounds(4, terms=2),  # A sample is shared by two orientations.
     "roi_align": _roi_bounds(5),
     "roi_align_rotated": _roi_bounds(4),

@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     focal_loss,
     gaussian_box_loss,
     layers,
+    ms_deform_attn,
     multilevel_roi,
     nms,
     polygons,

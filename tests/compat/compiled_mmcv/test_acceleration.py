@@ -66,7 +66,13 @@ def test_a_device_without_mmexts_kernels_stays_with_mmcv(extension):
         assert extension.nms(torch.empty(0, 4, device="meta")) == "MMCV's"
 
 
-LEFT = ["active_rotated_filter", "diff_iou_rotated_2d", "points_in_polygons", "roi_pool"]
+LEFT = [
+    "active_rotated_filter",
+    "diff_iou_rotated_2d",
+    "ms_deform_attn",
+    "points_in_polygons",
+    "roi_pool",
+]
 
 
 def on_gpu(**options):

@@ -14,7 +14,7 @@ ANSWERS = mmcv_answers.load()
 WITH_GRADIENTS = [case for case, (_, _, *backward) in ANSWERS.items() if backward]
 NO_CPU_KERNEL = {
     *("chamfer_distance", "convex_giou", "convex_iou", "min_area_polygons", "points_in_polygons"),
-    *("riroi_align_rotated", "roi_pool", "sigmoid_focal_loss"),
+    *("ms_deform_attn", "riroi_align_rotated", "roi_pool", "sigmoid_focal_loss"),
 }
 
 

@@ -62,21 +62,6 @@ def test_carafe(room, monkeypatch):
     assert_same(theirs.carafe(features, masks, 3, 2, 2), expected, features, masks)
 
 
-def test_multi_scale_deformable_attention():
-    module = sys.modules["mmcv.ops.multi_scale_deform_attn"]
-    shapes, starts = torch.tensor([[3, 4], [2, 1]]), torch.tensor([0, 12])
-    value, locations, weights = leaf(2, 14, 3, 4), leaf(2, 5, 3, 2, 6, 2), leaf(2, 5, 3, 2, 6)
-    kernel = module.MultiScaleDeformableAttnFunction.apply
-    expected = module.multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
-    assert_same(
-        kernel(value, shapes, starts, locations, weights, 64), expected, value, locations, weights
-    )
-    half = kernel(value.half(), shapes, starts, locations, weights, 64)
-    torch.testing.assert_close(half, expected, check_dtype=False, atol=0.02, rtol=0)
-    assert half.dtype == torch.float16
-    half.sum().backward()
-
-
 ROIS = torch.tensor([[0, 1.3, 2.2, 15, 9.1], [1, -5.1, 3.3, 6, 22], [1, 2, 2, math.nan, 5]])
 
 

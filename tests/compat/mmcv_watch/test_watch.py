@@ -56,10 +56,10 @@ def test_outputs_that_an_observer_replaces_reach_the_caller(extension, case, mon
     plain = run(case)
 
     def spoil_then_replace(spec, args):
-        for output in spec.kernel(*args):
-            output.zero_()
+        spoilt = [output.zero_() for output in spec.kernel(*args)]
         with observers.unobserved():
-            return spec.reference(*args)
+            right = observers.as_tuple(spec.reference(*args))
+        return tuple(new.to(old.dtype) for new, old in zip(right, spoilt, strict=True))
 
     monkeypatch.setattr(observers, "call", spoil_then_replace)
     with watch_mmcv():
