@@ -154,7 +154,9 @@ def require_agreement(theirs: Record, ours: Record) -> None:
 
 @torch.no_grad()
 def infer(model: Any, box_type: type, images: list[Record]) -> list[Any]:
-    return model.eval().test_step(samples_of(images, box_type))
+    if model.training:
+        model.eval()
+    return model.test_step(samples_of(images, box_type))
 
 
 def trainer(model: Any, box_type: type, config: Any, images: list[Record]) -> Callable[[], Any]:

@@ -13,6 +13,7 @@ from mmext.engine.folder_lock import folder_lock
 from mmext.utils import UserError
 from mmext.utils.signals import Terminated
 from tests.engine import toy
+from tests.engine.acceleration.test_model import step_with_a_fault_on_rank_one
 from tests.engine.test_processes import BATCHINGS, detect, score
 
 config, folder = sys.argv[1], Path(sys.argv[2])
@@ -61,5 +62,6 @@ for stage, iteration in [("before_train_iter", 1), ("before_val_iter", 3)]:
         distributed.barrier()
         outcomes["terminated"].append(train(f"{stage}-resumed", options, resume=folder / stage))
 detect(folder, "2.pkl", launcher="pytorch")
+outcomes["accelerated"] = step_with_a_fault_on_rank_one()
 torch.save(outcomes, folder / f"outcomes{rank}.pt")
 distributed.destroy_process_group()

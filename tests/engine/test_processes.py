@@ -80,6 +80,10 @@ def test_ranks_that_would_start_apart_are_stopped(two_ranks):
     assert all("different iterations, [3, 6]" in outcomes["apart"] for outcomes in two_ranks[1])
 
 
+def test_a_measure_that_fails_on_one_rank_is_left_out_on_all(two_ranks):
+    assert [outcomes["accelerated"] for outcomes in two_ranks[1]] == [["faulty"]] * 2
+
+
 def test_every_rank_is_refused_a_folder_that_is_in_use(two_ranks):
     assert all("Another `mmext train` is running" in outcomes["taken"] for outcomes in two_ranks[1])
 

@@ -33,10 +33,6 @@ GRADIENT_TOLERANCE = 5e-2
 _GRADIENT_FLOOR = 1e-3
 
 
-class Difference(Exception):
-    """A run's results are not those of the untouched model."""
-
-
 @dataclass
 class Outcome:
     """What one run gave: each stage's outputs call by call, the results, and the gradients."""
@@ -65,8 +61,10 @@ def record(model: nn.Module, method: str, args: Any, kwargs: Any) -> Outcome:
     return outcome
 
 
-def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Outcome) -> None:
-    """Call the method again, and raise :class:`Difference` unless it gives what was recorded."""
+def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Outcome) -> str | None:
+    """Call the method again, and describe the first thing that differs from what was recorded."""
+    # A run goes on past a difference, since other ranks wait for its part in their sums.
+    differences: list[str | None] = []
     calls = {name: deque(outputs) for name, outputs in expected.stages.items()}
 
     def follow(name: str, module: nn.Module, values: list[Any]) -> list[Any]:
@@ -78,7 +76,8 @@ def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Out
                 # A single layer may have taken over the next one's work.
                 if not module._modules and not _gap(theirs, ours) <= VALUE_TOLERANCE:
                     continue
-                _require_close({f"the output of {name}": theirs}, {f"the output of {name}": ours})
+                label = f"the output of {name}"
+                differences.append(_difference({label: theirs}, {label: ours}))
                 values[index] = _Substitute.apply(ours, theirs)
         return values
 
@@ -90,14 +89,15 @@ def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Out
         theirs = copy.deepcopy(assignments.popleft())
         ours = assign(pred_instances, gt_instances, *args, **rest)
         if not differ_by_ties(assigner, gt_instances.bboxes, pred_instances.priors, theirs, ours):
-            raise Difference("anchors are assigned to other objects")
+            differences.append("anchors are assigned to other objects")
         return theirs
 
     results, gradients = _run(model, method, args, kwargs, follow, follow_matches)
-    _require_close(expected.results, results)
+    differences.append(_difference(expected.results, results))
     norms = [_norm(gradient) for gradient in expected.gradients.values()]
     floor = _GRADIENT_FLOOR * max(norms, default=0.0)
-    _require_close(expected.gradients, gradients, GRADIENT_TOLERANCE, floor)
+    differences.append(_difference(expected.gradients, gradients, GRADIENT_TOLERANCE, floor))
+    return next(filter(None, differences), None)
 
 
 def _run(
@@ -225,21 +225,22 @@ def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         yield name, value.tensor
 
 
-def _require_close(
+def _difference(
     expected: Mapping[str, Tensor],
     found: Mapping[str, Tensor],
     tolerance: float = VALUE_TOLERANCE,
     floor: float = 1e-6,
-) -> None:
-    for name in sorted(expected.keys() ^ found.keys()):
-        raise Difference(f"{name} is {'missing' if name in expected else 'new'}")
+) -> str | None:
+    if name := min(expected.keys() ^ found.keys(), default=None):
+        return f"{name} is {'missing' if name in expected else 'new'}"
     for name, theirs in expected.items():
         ours = found[name]
         if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
-            raise Difference(f"{name} has another shape or type")
+            return f"{name} has another shape or type"
         rounding = 8 * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
         if not (gap := _gap(theirs, ours, floor)) <= max(tolerance, rounding):
-            raise Difference(f"{name} differs by {gap:.2g} of its size")
+            return f"{name} differs by {gap:.2g} of its size"
+    return None
 
 
 @torch.no_grad()

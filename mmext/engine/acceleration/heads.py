@@ -1,9 +1,11 @@
-"""The measures that spare a stock head work whose result is zero, or is never read."""
+"""The measures that spare a stock head work that is zero, never read, or done box by box."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from mmdet.structures.bbox import BaseBoxes
+from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmext.models.cpu_layers import for_sparse_grad
@@ -64,7 +66,42 @@ def _regress(head: Any, forward: Callable[..., Any], x: Tensor) -> Any:
     return deltas[:, :0], deltas
 
 
+def _index_boxes_at_once(model: nn.Module, edits: Edits) -> int:
+    heads = [head for head in model.modules() if hasattr(head, "_bbox_post_process")]
+    heads = [head for head in heads if not stock_name(head).startswith("mmext.")]
+    for head in heads:
+        edits.wrap(head, "_bbox_post_process", _post_process)
+    return len(heads)
+
+
+def _post_process(head: Any, process: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
+    boxes = results.get("bboxes") if type(results) is InstanceData else None
+    if not (isinstance(boxes, BaseBoxes) and is_eager_on_cpu(boxes.tensor)):
+        return process(results, *args, **kwargs)
+    kept = process(_as(_BoxInstances, results), *args, **kwargs)
+    return _as(InstanceData, kept) if isinstance(kept, _BoxInstances) else kept
+
+
+class _BoxInstances(InstanceData):
+    """``InstanceData`` takes a box type for a list, and so picks its rows one by one in Python."""
+
+    def __getitem__(self, item: Any) -> Any:
+        boxes = self.get("bboxes")
+        if not (isinstance(item, Tensor) and isinstance(boxes, BaseBoxes)):
+            return super().__getitem__(item)
+        plain = _as(InstanceData, self)
+        plain.bboxes = boxes.tensor
+        picked = _as(_BoxInstances, plain[item])
+        picked.bboxes = type(boxes)(picked.bboxes, clone=False)
+        return picked
+
+
+def _as(kind: type[InstanceData], instances: InstanceData) -> Any:
+    return kind(metainfo=instances.metainfo, **dict(instances.items()))
+
+
 HEAD_MEASURES = (
     Measure("sparse_backward", _sparse_backward),
     Measure("unread_scores", _skip_unread_scores),
+    Measure("box_indexing", _index_boxes_at_once),
 )

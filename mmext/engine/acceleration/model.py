@@ -148,13 +148,11 @@ def _check_first_call(
     **kwargs: Any,
 ) -> Any:
     if not (is_traced() or is_transformed()) and acceleration._is_due(name):
-        edits = acceleration._edits
+        edits, reason = acceleration._edits, None
         try:
             acceleration._check(name, args, kwargs)
         except _CannotCheck as error:
             reason = str(error)
-        else:
-            reason = None
         if reason:
             with edits.suspended():  # If the call itself is at fault, this raises.
                 result = getattr(model, name)(*args, **kwargs)
@@ -174,22 +172,21 @@ def _apply(model: nn.Module, names: Sequence[str], edits: Edits) -> dict[str, in
     return {one.name: places for one in chosen if (places := one.apply(model, edits))}
 
 
-def _find_faults(model: nn.Module, names: list[str], *call: Any) -> dict[str, str]:
+def _find_faults(
+    model: nn.Module, names: list[str], method: str, args: Any, kwargs: Any
+) -> dict[str, str]:
     """Try all the measures on an untouched model, and if that fails, add them one at a time."""
     try:
-        expected = check.record(model, *call)
+        expected = check.record(model, method, args, kwargs)
     except Exception as error:
-        reason = f"a copy of the call raises {type(error).__name__}: {error}"
-        raise _CannotCheck(reason) from error
+        raise _CannotCheck(f"a copy of the call raises {error!r}") from error
     applied: dict[str, int] = {}
 
     def fault(chosen: list[str]) -> str | None:
-        edits, reason = Edits(), None
+        edits = Edits()
         try:
             applied.update(_apply(model, chosen, edits))
-            check.compare(model, *call, expected)
-        except check.Difference as difference:
-            reason = str(difference)
+            reason = check.compare(model, method, args, kwargs, expected)
         except Exception as error:  # The untouched model took this very call.
             reason = f"the model raises {type(error).__name__}: {error}"
         finally:

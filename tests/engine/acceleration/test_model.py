@@ -217,6 +217,23 @@ def test_ddp_with_activation_checkpoints_sees_one_backward_pass(net, tmp_path):
     assert result.applied
 
 
+def step_with_a_fault_on_rank_one():
+    """For ``on_two_ranks.py``. Like a detector, the model sums over the ranks after its stages."""
+
+    class Summing(Net):
+        def forward(self, x):
+            output, count = super().forward(x), torch.ones(1)
+            torch.distributed.all_reduce(count)
+            return output / count
+
+    with pytest.MonkeyPatch.context() as patches:
+        add_measure(patches, lambda _, forward, x: forward(x) + torch.distributed.get_rank())
+        model = nn.parallel.DistributedDataParallel(Summing())
+        result = accelerate_model(model)
+        step(model)
+    return list(result.left_out)
+
+
 def test_a_bad_batch_gets_the_models_own_error_and_the_check_waits(net, log):
     result = accelerate_model(net)
     with pytest.raises(RuntimeError, match="to have 3 channels"):

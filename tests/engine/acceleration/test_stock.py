@@ -248,3 +248,29 @@ def test_a_compiled_mmcvs_modules_never_get_channels_last(monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), RoIAlign(2))
     accelerate_model(model)
     assert model(torch.ones(1, 3, 4, 4))
+
+
+@pytest.mark.parametrize("min_bbox_size", [0, 20, 1000])
+def test_post_processing_keeps_the_same_boxes_and_indexes_none_by_itself(
+    min_bbox_size, monkeypatch
+):
+    from mmengine import ConfigDict
+    from mmrotate.structures import RotatedBoxes
+
+    def kept():
+        results = InstanceData(
+            bboxes=RotatedBoxes(boxes(200, 0)),
+            scores=boxes(200, 1)[:, 0],
+            labels=torch.arange(200) % 3,
+        )
+        nms = {"type": "nms_rotated", "iou_threshold": 0.1}
+        cfg = ConfigDict(min_bbox_size=min_bbox_size, nms=nms, max_per_img=30)
+        results = head._bbox_post_process(results=results, cfg=cfg)
+        assert (type(results), type(results.bboxes)) == (InstanceData, RotatedBoxes)
+        return results.bboxes.tensor, results.scores, results.labels
+
+    head = stock_model("s2anet").bbox_head_init
+    expected = kept()
+    assert "box_indexing" in accelerate_model(head).applied
+    monkeypatch.setattr(RotatedBoxes, "cat", None)
+    torch.testing.assert_close(kept(), expected, rtol=0, atol=0)
