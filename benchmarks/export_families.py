@@ -1,30 +1,57 @@
-"""Export a small form of each family of one-stage detectors, and run each file in OpenVINO too.
+"""Export a small form of each family of one-stage detectors, and run each file in each runtime.
 
-The weights are random. Each export checks its file against the model in ONNX Runtime. Run it from
-the repository's root, as `python -m benchmarks.export_families`.
+The weights are random. It exits with 1 if a file's detections differ from its model's by more than
+ties of scores explain. Run it from the repository's root: python -m benchmarks.export_families
 """
 
 import argparse
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mmext.apis import export
-from mmext.export.check import generated_images
-from mmext.export.formats import open_onnx
-from mmext.inference.runtimes import open_session
+from mmext.engine.any_boxes import box_tensor, rotated
+from mmext.export.check import box_distances, generated_images
+from mmext.inference.onnx_detector import OnnxDetector
 from tests.export.families import FAMILIES, config_of, small
 
+# isort: split
+from mmdet.structures import DetDataSample
 
-def openvino_error(path: Path, images: torch.Tensor) -> float:
-    """How far each image's best score in OpenVINO is from that in ONNX Runtime."""
-    ours = open_session(str(path), "openvino")(images.numpy())[1]
-    scores = torch.from_numpy(ours), open_onnx(path)(images)[1]
-    first, second = (one.flatten(1).amax(dim=1) for one in scores)
-    return (first - second).abs().max().item()
+RUNTIMES = ("onnxruntime", "openvino")
+LEAST_SHARE = 0.98
+# Untrained models give few scores above the usual threshold.
+THRESHOLD = {"model.test_cfg.score_thr": 0.005}
+
+
+@torch.no_grad()
+def detections(model: Any, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    sample = DetDataSample(metainfo={"img_shape": image.shape[1:], "scale_factor": (1.0, 1.0)})
+    found = model.test_step({"inputs": [image], "data_samples": [sample]})[0].pred_instances
+    return rotated(box_tensor(found.bboxes)), found.labels
+
+
+def compare(name: str, folder: Path, flags: dict[str, Any]) -> bool:
+    """Print a family's row, and give whether its file passes."""
+    options, checkpoint = FAMILIES[name][0] | THRESHOLD, folder / "model.pth"
+    model, meta = small(name, options)[1], {"dataset_meta": {"classes": list("abc")}}
+    torch.save({"state_dict": model.state_dict(), "meta": meta}, checkpoint)
+    settings = dict(size=(160, 128), cfg_options=options, progress=False)
+    file = export(config_of(name), checkpoint, folder / "model.onnx", **settings, **flags)
+    (image,) = generated_images(1, (3, 96, 224) if flags["dynamic"] else (3, 128, 160))
+    (boxes, labels), cells, passed = detections(model, image), [], True
+    for runtime in RUNTIMES:
+        theirs, their_labels = detections(OnnxDetector(str(file.path), runtime), image)
+        same = (box_distances(boxes[:, None], theirs) < 0.1) & (labels[:, None] == their_labels)
+        count = int(same.any(dim=1).sum())
+        cells.append(f"{count} of {len(theirs)}")
+        passed &= count >= LEAST_SHARE * max(len(boxes), len(theirs), 1)
+    errors = f"{file.box_error:.0e} | {file.score_error:.0e}"
+    print(f"| {name} | {errors} | {len(boxes)} | {' | '.join(cells)} |", flush=True)
+    return passed
 
 
 def main() -> int:
@@ -34,22 +61,13 @@ def main() -> int:
     parser.add_argument("--nms", action="store_true")
     parser.add_argument("--opset", type=int)
     flags = vars(parser.parse_args())
-    print("| Family | Box error | Score error | OpenVINO's best score is off by | CPU seconds |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    worst = 0.0
+    print("| Family | Box error | Score error | Detections | Same in ONNX Runtime | OpenVINO |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    passed = True
     for name in flags.pop("families") or FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint, start = Path(folder, "model.pth"), time.process_time()
-            meta = {"dataset_meta": {"classes": list("abc")}}
-            torch.save({"state_dict": small(name)[1].state_dict(), "meta": meta}, checkpoint)
-            settings = dict(size=(160, 128), cfg_options=FAMILIES[name][0], progress=False)
-            file = export(config_of(name), checkpoint, Path(folder, "m.onnx"), **settings, **flags)
-            shape = (3, 45, 203) if flags["dynamic"] else (3, 128, 160)
-            error = openvino_error(file.path, generated_images(2, shape))
-        errors = " | ".join(f"{one:.0e}" for one in (file.box_error, file.score_error, error))
-        print(f"| {name} | {errors} | {time.process_time() - start:.0f} |", flush=True)
-        worst = max(worst, error)
-    return int(worst > 1e-3)
+            passed &= compare(name, Path(folder), flags)
+    return int(not passed)
 
 
 if __name__ == "__main__":

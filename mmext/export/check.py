@@ -20,7 +20,13 @@ from mmext.utils import UserError
 
 from .formats import Run
 from .network import HEADING, HORIZONTAL, aligning_layers, convention_of, file_boxes, file_scores
-from .protocol import GIVE_A_METHOD, dense_module, postprocess_of, predict_dense
+from .protocol import (
+    GIVE_A_METHOD,
+    dense_module,
+    postprocess_of,
+    predict_dense,
+    require_fitting_shapes,
+)
 
 # Both differ from the batch size of 2 that the graph is traced with.
 BATCH_SIZES = (1, 3)
@@ -97,6 +103,7 @@ def reference(model: Any, images: Tensor) -> DensePrediction:
     """Run the ordinary model on a file's input, with its own preprocessor and layers."""
     inputs = model.data_preprocessor({"inputs": list(images)})["inputs"]
     dense = predict_dense(model, inputs, (images.size(2), images.size(3)))
+    require_fitting_shapes(model, dense, len(images))
     if not (dense.boxes.isfinite().all() and dense.scores.isfinite().all()):
         raise UserError(
             "The torch model itself gives NaN or infinite results, so its training has probably "

@@ -88,7 +88,7 @@ def _crowds(metadata: Mapping[str, Any], cells: int) -> Sequence[Tensor]:
     ious = ops.box_iou_rotated(crowd, crowd).tril(-1)
     clear = ~((ious > 0) & ((ious - settings["iou_threshold"]).abs() < 1e-4)).any(dim=1)
     rows = torch.randperm(cells, generator=generator)[:count]
-    labels = torch.randint(classes, (count,), generator=generator)
+    labels = torch.randint(min(classes, 3), (count,), generator=generator)  # Few, so they compete.
     boxes, scores = torch.zeros(2, cells, 5), torch.zeros(2, cells, classes)
     boxes[0, rows] = crowd
     scores[0, rows, labels] = torch.linspace(1, 0.001, count) * clear

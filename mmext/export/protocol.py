@@ -88,6 +88,27 @@ def _decode(
     )
 
 
+def require_fitting_shapes(model: Any, dense: Any, batch: int) -> None:
+    """Raise :class:`UserError` unless a model's prediction is as :class:`DensePrediction` says."""
+    name = type(dense_module(model)).__name__
+    if not isinstance(dense, DensePrediction):
+        raise UserError(f"{name}.predict_dense returns a {type(dense).__name__}. {GIVE_A_METHOD}")
+    rows, factors = (batch, sum(dense.level_sizes)), dense.score_factors
+    if (
+        dense.boxes.shape not in ((*rows, 4), (*rows, 5))
+        or dense.scores.shape[:-1] != rows
+        or (factors is not None and factors.shape != (*rows, 1))
+        or len(dense.strides) != len(dense.level_sizes)
+    ):
+        parts = (dense.boxes, dense.scores, factors)
+        raise UserError(
+            f"{name} gives boxes, scores and any score factors of the shapes "
+            f"{[list(part.shape) for part in parts if part is not None]}, which do not fit a batch "
+            f"of {batch} with level_sizes={dense.level_sizes} and strides={dense.strides}. "
+            + GIVE_A_METHOD
+        )
+
+
 def postprocess_of(model: Any) -> Postprocess:
     """Read the ``test_cfg`` of what gives the dense prediction, with upright or rotated NMS."""
     module = dense_module(model)

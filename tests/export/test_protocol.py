@@ -117,6 +117,24 @@ def test_a_detector_of_ones_own_joins_by_one_method():
         describe(model, "ab", IMAGES, dynamic=False, opset=18)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda dense: (dense.boxes, dense.scores), "predict_dense returns a tuple"),
+        (lambda dense: replace(dense, level_sizes=[5]), r"do not fit .* level_sizes=\[5\]"),
+        (lambda dense: replace(dense, boxes=dense.boxes[..., :3]), r"\[1, 24, 3\]"),
+        (lambda dense: replace(dense, score_factors=dense.boxes), "do not fit"),
+    ],
+)
+def test_a_malformed_prediction_is_named(spoil, message):
+    class Spoilt(Own):
+        def predict_dense(self, *args):
+            return spoil(super().predict_dense(*args))
+
+    with pytest.raises(UserError, match=message):
+        describe(Spoilt().eval(), "ab", IMAGES, dynamic=False, opset=18)
+
+
 def test_the_documented_head_joins():
     (block,) = (b for b in Page(ROOT / "docs/how_to/export.md").blocks() if "my_head.py" in b.code)
     exec(block.code, {})
