@@ -10,6 +10,7 @@ from torch import nn
 
 from mmext.models.cpu_layers import convert_all
 from mmext.models.layers.cpu import linear
+from mmext.models.module_hooks import watching_fused
 from mmext.ops.runtime.accuracy import check
 from mmext.ops.runtime.observers import as_tuple, observing
 
@@ -132,6 +133,24 @@ def test_a_hook_sees_its_layers_own_output(layer, training):
     torch.testing.assert_close(*seen)
 
 
+def test_a_watcher_gets_each_norms_own_output_from_the_kernels():
+    fast, plain, x = pair("bottleneck", side=16)
+    names, seen, expected = {layer: name for name, layer in fast.named_modules()}, {}, {}
+
+    def watch(layers, run, x):
+        output = run(x)
+        seen[names[layers[1]]] = output.clone()
+        return output
+
+    for name, layer in plain.named_modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.register_forward_hook(lambda *call, n=name: expected.update({n: call[2].clone()}))
+    with watching_fused(watch):
+        assert len(calls_in(lambda: fast(x))) == len(seen)
+    plain(x)
+    torch.testing.assert_close(seen, expected)
+
+
 @pytest.mark.parametrize("name", ["basic", "bottleneck", "modules"])
 def test_second_derivatives(name):
     *models, x = pair(name, side=16)
@@ -143,13 +162,13 @@ def test_second_derivatives(name):
 
 
 @EACH_BLOCK
-def test_autocast_planar_maps_and_traces_get_no_kernel(name):
+def test_planar_maps_autocast_and_other_devices_get_no_kernel(name):
     fast, _, x = pair(name, torch.float32)
     fast.eval()
     assert calls_in(lambda: fast(x))
     assert not calls_in(lambda: fast(x.contiguous()))
     assert not calls_in(lambda: torch.autocast("cpu", torch.bfloat16)(fast)(x))
-    assert not calls_in(lambda: torch.func.functional_call(fast.to("meta"), {}, x.to("meta")))
+    assert not calls_in(lambda: fast.to("meta")(x.to("meta")))
 
 
 def test_a_conv_module_still_leaves_out_what_it_is_told_to():

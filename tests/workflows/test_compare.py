@@ -120,19 +120,19 @@ def test_a_fault_that_no_layer_shows_still_fails(tmp_path, monkeypatch):
 
 
 def test_fused_paths_stay_on_and_a_folded_convolution_is_named(rcnn_config, monkeypatch):
-    convolve, stems, operators = FastConv2d.fused_forward, [], []
+    convolve, stems, operators = FastConv2d._conv_forward, [], []
 
-    def faulty(conv, x, plan, scale, *rest):
+    def faulty(conv, x, weight, bias):
         if conv.in_channels == 3:
-            stems.append(scale is not None)
-            scale = scale * (1.001 if x.dtype == torch.float32 else 1)
-        return convolve(conv, x, plan, scale, *rest)
+            stems.append(bias is not None)
+            weight = weight * (1.001 if x.dtype == torch.float32 else 1)
+        return convolve(conv, x, weight, bias)
 
-    monkeypatch.setattr(FastConv2d, "fused_forward", faulty)
+    monkeypatch.setattr(FastConv2d, "_conv_forward", faulty)
     with observing(lambda call: operators.append((call.spec.name, call.spec.direction))):
-        options = {"model.winograd": True, "channels_last": True}
+        options = {"model.winograd": True}
         result = apis.compare(rcnn_config, against="float64", batches=1, cfg_options=options)
-    assert stems == [True] * 4, "only a folded batch norm gives the stem a scale"
+    assert stems == [True] * 4, "only a folded batch norm gives the stem a bias"
     assert operators.count(("multilevel_roi_extract", "forward")) == 4
     assert result.jump[:2] == ("backbone.conv1", "its output, with backbone.bn1 folded in")
     assert result.jump.error == pytest.approx(1e-3, rel=0.05)

@@ -22,8 +22,9 @@ class ResNet(resnet.ResNet):
     """MMDetection's ``ResNet``, with the same arguments, tensors and results, up to rounding.
 
     A batch norm that uses its stored statistics, as in inference or with ``norm_eval``, is an
-    affine map. On the CPU it is applied to the convolution's weight, which spares a pass over the
-    features and a copy of them for the backward pass. Its own parameters still get their gradients.
+    affine map. On the CPU it is applied to the convolution's weight, or within mmext's kernel,
+    which spares a pass over the features and a copy of them for the backward pass. Its own
+    parameters still get their gradients.
 
     Args:
         *args: Those of MMDetection's ``ResNet``, beginning with ``depth``.

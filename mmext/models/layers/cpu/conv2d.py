@@ -182,7 +182,7 @@ def _gradients(
     free = not torch.is_grad_enabled()
     cells = sparse_grad.nonzero_cells(grad) if free and plan.sparse else None
     if cells is not None:
-        kernel = functools.partial(specs.sparse_backward, cells)
+        kernel = functools.partial(specs.convolutions.sparse_backward, cells)
         return observers.call(specs.SPARSE_BACKWARD, args(scaled(weight, scale)), kernel)
     if not free or plan.method is None:
         return convolution.gradients(*args(scaled(weight, scale)))

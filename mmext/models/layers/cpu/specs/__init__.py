@@ -3,7 +3,7 @@
 from mmext.ops.runtime.registry import register_internal
 
 from .channelwise import BATCH_NORM, BATCH_NORM_BACKWARD, MAX_POOL, RELU_BACKWARD
-from .convolutions import BACKWARD, FORWARD, SPARSE_BACKWARD, sparse_backward
+from .convolutions import BACKWARD, FORWARD, SPARSE_BACKWARD
 
 ALL = (
     *FORWARD.values(),
@@ -15,5 +15,3 @@ ALL = (
     MAX_POOL,
 )
 register_internal(*ALL)
-
-__all__ = ["ALL", "sparse_backward"]
