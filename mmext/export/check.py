@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
 from mmengine import ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmext.engine.any_boxes import box_tensor, rotated
+from mmext.engine.any_boxes import rotated
 from mmext.models.dense_prediction import DensePrediction
 from mmext.structures import boxes_to_corners
 from mmext.structures.angles import angle_range
@@ -124,7 +125,7 @@ def check_dense_prediction(model: Any, images: Tensor, dense: DensePrediction) -
         (sample,) = model.test_step({"inputs": list(images), "data_samples": [sample]})
     found = sample.pred_instances
     boxes, scores = file_boxes(dense)[0], file_scores(dense, -1)[0].T.contiguous()
-    detections = rotated(box_tensor(found.bboxes)), found.scores, found.labels
+    detections = rotated(get_box_tensor(found.bboxes)), found.scores, found.labels
     for box, score, label in zip(*detections, strict=True):
         alike = boxes[(scores[label] - score).abs() <= 1e-5 * score]
         if not (box_distances(alike, box) <= TOLERANCE * longer_side(box).clamp(min=1)).any():

@@ -39,7 +39,7 @@ def add_nms(path: Path, metadata: Mapping[str, Any], shape: Sequence[int]) -> No
     cells = _crowds(metadata, sum(sizes))
     outputs = run_nms(images, *cells)
     for image in range(len(images)):
-        expected = detections(metadata, *(x[image] for x in cells), sizes)
+        expected = detections(metadata, cells[0][image], cells[1][image], sizes)
         if not _same([x[image] for x in outputs], expected):
             raise mismatch("its NMS keeps other boxes than the model's")
 

@@ -28,7 +28,7 @@ def unknown_names(code):
     makefile, project = ((ROOT / name).read_text() for name in ("Makefile", "pyproject.toml"))
     scripts = re.findall(r"benchmarks/\w+\.py", code) or _SCRIPTS
     kinds = {
-        r"(?<![\w-])--[a-z][a-z-]*": lambda flag: flag in _FLAGS or _takes(scripts, flag),
+        r"(?<![\w-])--[a-z][a-z0-9-]*": lambda flag: flag in _FLAGS or _takes(scripts, flag),
         r"^mmext ([a-z][a-z-]*)": COMMANDS.__contains__,
         r"^make ([a-z-]+)": lambda target: f"\n{target}:" in makefile,
         r"^make \S+ ([A-Z_]+)=": lambda variable: f"$({variable})" in makefile,

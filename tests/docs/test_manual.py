@@ -47,7 +47,7 @@ def test_the_readme_links_to_every_page_and_to_nothing_missing():
 def test_every_command_and_flag_is_described(command):
     assert f"`mmext {command}" in (ROOT / "docs/reference/commands.md").read_text()
     flags = {a.option_strings[0] for a in COMMANDS[command]._actions if a.option_strings}
-    described = {flag for page in PAGES for flag in re.findall(r"--[a-z-]+", page.text)}
+    described = {flag for page in PAGES for flag in re.findall(r"--[a-z0-9-]+", page.text)}
     assert flags - described - {"-h", "--local-rank"} == set()
 
 
