@@ -54,11 +54,13 @@ class Journal:
         placed = ({**self.position, **record} for record in records)
         append_records(self._runner.log_dir, name, self._runner.rank, placed)
 
-    def event(self, kind: str, message: str, **place: Any) -> None:
-        """Record a failure or a warning, and log it."""
+    def event(self, kind: str, message: str, *, log: bool = True, **place: Any) -> None:
+        """Record a failure or a warning, and with ``log`` put it in the run's log too."""
         self.write("events", [{"kind": kind, "message": message, **place}])
-        # MMEngine shows only errors from the ranks above 0.
-        self._runner.logger.log(logging.ERROR if self._runner.rank else logging.WARNING, message)
+        if log:
+            # MMEngine shows only errors from the ranks above 0.
+            level = logging.ERROR if self._runner.rank else logging.WARNING
+            self._runner.logger.log(level, message)
 
     def scalar(self, key: str, value: float) -> None:
         """Give the text log and the other back ends a number, under a key such as ``train/x``."""

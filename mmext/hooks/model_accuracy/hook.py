@@ -167,11 +167,8 @@ class ModelAccuracyHook(ReportingHook):
     def _report(self, runner: Runner, findings: list[Event]) -> None:
         if runner.rank == 0:
             for finding in findings:
-                if self._checks.is_in_log(finding):
-                    record = {"kind": finding.kind, "message": finding.message}
-                    self._journal.write("events", [record])
-                else:
-                    self._journal.event(finding.kind, finding.message, **finding.fields)
+                log = not self._checks.is_in_log(finding)
+                self._journal.event(finding.kind, finding.message, log=log, **finding.fields)
         failures = [finding for finding in findings if finding.kind not in _ONLY_WARNINGS]
         if not failures or self.on_failure != "raise":
             return
