@@ -15,7 +15,7 @@ train_pipeline = [
     dict(
         type="mmext.RandomRotatedCrop",
         crop_size=160,
-        scale_range=(0.667, 1.11),
+        scale_range=(0.561, 1.33),
         # The camera is tilted, so people stand upright.
         rotate_prob=0.3,
         quarter_turns=False,

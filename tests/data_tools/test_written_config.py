@@ -181,7 +181,6 @@ def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
         perf_counter = itertools.count(0, 4).__next__
 
     monkeypatch.setattr(run_length, "time", Clock)
-    monkeypatch.setattr(run_length, "_WARM_UP", 0)
     monkeypatch.setattr(run_length, "_LEAST_CALLS", 1)
     monkeypatch.setattr(run_length, "_STEP_SECONDS", 1)
     report = check_data(folder, write_config="mine.py", minutes=15)

@@ -26,7 +26,9 @@ from mmext.utils import UserError
 
 # How long steps are timed, and then the scoring of images, unless the least number takes longer.
 _STEP_SECONDS, _SCORING_SECONDS = 10.0, 2.0
-_WARM_UP, _LEAST_CALLS = 2, 3
+_LEAST_CALLS = 3
+# The first calls are slower, while memory is mapped. They run for this share of that time.
+_WARM_UP_SHARE = 0.3
 # Importing, the quick data check, loading the weights, and the hooks' report.
 _FIXED_SECONDS = 20.0
 # The hooks, the log and the checkpoints, as a factor on a step.
@@ -104,10 +106,13 @@ def _with_hooks(step: float, image: float, images: int) -> float:
 
 
 def _mean_seconds(call: Callable[[], Any], seconds: float) -> float:
-    for _ in range(_WARM_UP):
-        _wait_for(call())
+    _repeat(call, _WARM_UP_SHARE * seconds, _LEAST_CALLS - 1)
+    return _repeat(call, seconds, _LEAST_CALLS)
+
+
+def _repeat(call: Callable[[], Any], seconds: float, least: int) -> float:
     start, calls = time.perf_counter(), 0
-    while calls < _LEAST_CALLS or time.perf_counter() - start < seconds:
+    while calls < least or time.perf_counter() - start < seconds:
         _wait_for(call())
         calls += 1
     return (time.perf_counter() - start) / calls

@@ -25,6 +25,9 @@ from .train_settings import CPU, GPU, STOCK_ON_CPU, TrainSettings, choose_train_
 # With fewer images, a held-out fifth gives a noisy score, and training needs them all.
 _MIN_IMAGES_TO_HOLD_OUT = 10
 _MOST_WORKERS = 8
+# The crops' scales, as multiples of the test scale. A model misses objects that are only a little
+# larger or smaller than any that it has seen, as when a drone flies lower.
+_ZOOM = (0.63, 1.5)
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class StarterConfig:
         crop = {
             "type": "mmext.RandomRotatedCrop",
             "crop_size": settings.crop_size,
-            "scale_range": tuple(float(f"{by * settings.scale:.3g}") for by in (0.75, 1.25)),
+            "scale_range": tuple(float(f"{by * settings.scale:.3g}") for by in _ZOOM),
             "rotate_prob": (0.3 if settings.has_top else 0.5) if settings.rotate else 0,
             "quarter_turns": not settings.has_top,
             "object_prob": 0.8,
