@@ -3,7 +3,8 @@
     OMP_NUM_THREADS=1 python benchmarks/recipe_ablation.py DATA/hit-uav WORK [VARIANT ...]
 
 Each variant is the config that check-data writes, with a change. Those whose steps cost
-more or less get as many as take the recipe's time.
+more or less get as many as take the recipe's time. Those named ``last-...`` train twice as long,
+and are scored on the last four flights. The others are scored on four flights from all over.
 """
 
 import argparse
@@ -12,14 +13,21 @@ import time
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+
 from mmext.apis import check_data, train
+from mmext.registry import TRANSFORMS
 
 # A frame's name starts with day or night, and the altitude.
 HELD_OUT = ("0_60_", "0_80_", "1_90_", "1_110_")
+# It ends with the frame's number, which counts on through the flights.
+FIRST_OF_THE_LAST = 6960
 CLASSES = ("car", "bicycle", "person")
 STEPS = 1000
-CROP = "train_dataloader.dataset.dataset.pipeline.2"
-# What check-data chooses with the held-out flights counted in.
+PIPELINE = "train_dataloader.dataset.dataset.pipeline"
+CROP = f"{PIPELINE}.2"
+# What check-data chooses with the held-out flights counted in, but for a narrower range of scales.
 WHOLE_SPLIT = {
     f"{CROP}.scale_range": (0.667, 1.11),
     f"{CROP}.class_weights": (1.3, 1.0, 3.0, 2.6),
@@ -54,6 +62,23 @@ def s2anet(rotations: int = 8, align: bool = True) -> dict[str, Any]:
     }
 
 
+@TRANSFORMS.register_module()
+class VaryTones:
+    """In place of PhotoMetricDistortion: inversion, gamma, contrast, sharpness and noise."""
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        draw, image = np.random.uniform, results["img"] / np.float32(255)
+        image = (1 - image if draw() < 0.25 else image) ** np.exp(draw(-0.4, 0.4))
+        image = (image - image.mean()) * np.exp(draw(-0.7, 0.6)) + image.mean() + draw(-0.15, 0.15)
+        if draw() < 0.5:
+            image += draw(-1, 1) * (image - cv2.GaussianBlur(image, (0, 0), 1.0))
+        if draw() < 0.3:
+            image += np.random.randn(*image.shape[:2], 1) * draw(0, 0.02)
+        return results | {"img": (255 * image.clip(0, 1)).astype(np.float32)}
+
+
+WIDE = {f"{CROP}.scale_range": (0.56, 1.34)}
+SLOW_BACKBONE = {"optim_wrapper.paramwise_cfg.custom_keys": {"backbone": {"lr_mult": 0.3}}}
 MAX_IOU = {"type": "mmext.MaxIoUAssigner", "pos_iou_thr": 0.35, "neg_iou_thr": 0.3}
 MAX_IOU |= {"_delete_": True, "iou_calculator": {"type": "mmext.RBboxOverlaps2D"}}
 STRIDE_8 = {
@@ -68,7 +93,7 @@ FULL_SCALE = {
     "val_dataloader.dataset.pipeline.1.scale_factor": 1.0,
 }
 VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
-    "recipe": (STEPS, {}),
+    "narrow": (STEPS, {}),
     "max-iou": (STEPS, {"model.train_cfg.assigner": MAX_IOU}),
     "iou-loss": (
         STEPS,
@@ -96,14 +121,28 @@ VARIANTS: dict[str, tuple[int, dict[str, Any]]] = {
     "s2anet": (520, s2anet()),
     "s2anet-no-orconv": (520, s2anet(rotations=1)),
     "s2anet-no-align": (520, s2anet(align=False)),
+    "last-narrow": (2 * STEPS, {}),
+    "last-wide": (2 * STEPS, WIDE),
+    "last-wide-turned": (2 * STEPS, WIDE | {f"{CROP}.rotate_prob": 0.6}),
+    "last-slow-backbone": (2 * STEPS, SLOW_BACKBONE),
+    "last-tones": (2 * STEPS, {f"{PIPELINE}.3": {"type": "mmext.VaryTones"}}),
 }
 
 
-def hold_out(source: Path, root: Path) -> None:
+def written_config(source: Path, work: Path, last: bool) -> Path:
+    """Link the frames into a new split, and give the config for it."""
+    folder = work / ("last" if last else "mixed")
+    root, config = folder / "data", folder / "written.py"
+    if config.exists():
+        return config
     for file in sorted((source / "train").glob("*/*")):
-        link = root / ("val" if file.name.startswith(HELD_OUT) else "train") / file.parent.name
+        number = int(file.stem.rpartition("_")[2])
+        held_out = number >= FIRST_OF_THE_LAST if last else file.name.startswith(HELD_OUT)
+        link = root / ("val" if held_out else "train") / file.parent.name
         link.mkdir(parents=True, exist_ok=True)
         (link / file.name).symlink_to(file.resolve())
+    check_data(root, write_config=config, sheet=root.with_suffix(".jpg"), device="cpu")
+    return config
 
 
 def run(config: Path, name: str) -> str:
@@ -133,11 +172,10 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("variants", nargs="*", default=list(VARIANTS), help=", ".join(VARIANTS))
     args = parser.parse_args()
-    root, config = args.work.resolve() / "data", args.work.resolve() / "written.py"
-    if not config.exists():
-        hold_out(args.data, root)
-        check_data(root, write_config=config, sheet=root.with_suffix(".jpg"), device="cpu")
-    rows = [run(config, name) for name in args.variants]
+    rows = [
+        run(written_config(args.data, args.work.resolve(), name.startswith("last-")), name)
+        for name in args.variants
+    ]
     print(f"| Variant | Steps | CPU minutes | {' | '.join(CLASSES)} | Mean |", *rows, sep="\n")
 
 

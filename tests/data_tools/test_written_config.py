@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -174,6 +175,23 @@ def test_a_gpu_gets_its_own_recipe(folder, monkeypatch):
     assert gpu.train_dataloader.batch_size > cpu.train_dataloader.batch_size
 
 
+def test_the_shipped_config_for_hit_uav_is_the_written_one(tmp_path):
+    data = os.environ.get("MMEXT_DATA") or Path(__file__).parents[3] / "shared/data"
+    if not Path(data, "hit-uav").is_dir():
+        pytest.skip("set MMEXT_DATA to a folder that holds hit-uav")
+    files = {"write_config": tmp_path / "c.py", "sheet": tmp_path / "sheet.jpg"}
+    check_data(Path(data, "hit-uav"), decode=False, device="cpu", **files)
+
+    def recipe(cfg):
+        training, testing = cfg.train_dataloader, cfg.val_dataloader.dataset
+        data = training.dataset.dataset
+        loading = training.batch_size, training.dataset.oversample_thr, data.metainfo
+        return cfg.model, cfg.optim_wrapper, loading, data.pipeline[1:], testing.pipeline[1:]
+
+    shipped = load_config("mmext::obbnet/obbnet_r18_hituav.py")
+    assert recipe(shipped) == recipe(load_config(tmp_path / "c.py"))
+
+
 def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
     class Clock:
         """Each reading is 4 s after the one before."""
@@ -181,6 +199,7 @@ def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
         perf_counter = itertools.count(0, 4).__next__
 
     monkeypatch.setattr(run_length, "time", Clock)
+    monkeypatch.setattr(run_length, "_WARM_UP", 1)
     monkeypatch.setattr(run_length, "_LEAST_CALLS", 1)
     monkeypatch.setattr(run_length, "_STEP_SECONDS", 1)
     report = check_data(folder, write_config="mine.py", minutes=15)

@@ -26,8 +26,8 @@ from mmext.utils import UserError
 
 # How long steps are timed, and then the scoring of images, unless the least number takes longer.
 _STEP_SECONDS, _SCORING_SECONDS = 10.0, 2.0
-_LEAST_CALLS = 3
-# The first calls are slower, while memory is mapped. They run for this share of that time.
+_WARM_UP, _LEAST_CALLS = 2, 3
+# The first calls are slower, while memory is mapped. They go on for this share of that time.
 _WARM_UP_SHARE = 0.3
 # Importing, the quick data check, loading the weights, and the hooks' report.
 _FIXED_SECONDS = 20.0
@@ -106,7 +106,7 @@ def _with_hooks(step: float, image: float, images: int) -> float:
 
 
 def _mean_seconds(call: Callable[[], Any], seconds: float) -> float:
-    _repeat(call, _WARM_UP_SHARE * seconds, _LEAST_CALLS - 1)
+    _repeat(call, _WARM_UP_SHARE * seconds, _WARM_UP)
     return _repeat(call, seconds, _LEAST_CALLS)
 
 
