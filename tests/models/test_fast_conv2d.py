@@ -31,6 +31,7 @@ def ways(monkeypatch):
     monkeypatch.setattr(sparse_grad, "_BLOCK_ELEMENTS", 100)
     monkeypatch.setattr(methods, "_LEAST_WINOGRAD_CHANNELS", 0)
     monkeypatch.setattr(methods, "_LEAST_WINOGRAD_CELLS", 0)
+    monkeypatch.setattr(methods, "_LEAST_DIRECT_CHANNELS", 0)
     with observing(lambda call: taken.append(f"{call.spec.name} {call.spec.direction}")):
         yield taken
 
@@ -82,7 +83,7 @@ def test_winograd_gives_a_plain_convolutions_results(size, bias, ways):
         ((14, 6, 1, 2), "direct"),
         ((14, 6, 3, 2, 1), "direct"),
         ((14, 6, 2, 1, 0), "direct"),
-        ((3, 6, 7, 2, 3), "direct"),
+        ((3, 6, 7, 2, 3), None),
         ((6, 6, 5, 1, 2, 1, 6), "depthwise"),
         ((6, 6, 3, 2, 1, 1, 6), "depthwise"),
         ((6, 6, 1, 2, 0, 1, 6), "depthwise"),

@@ -76,13 +76,14 @@ def test_results_gradients_and_statistics_are_torchs(name, training):
         torch.testing.assert_close(*(model(x) for model in models))
 
 
-def test_a_resnets_inference_is_nothing_but_kernels():
+def test_after_its_stem_a_resnets_inference_is_nothing_but_kernels():
     fast, _, x = pair("bottleneck")
     with torch.no_grad(), torch.profiler.profile() as profile:
         fast.eval()(x)
-    names = {event.name for event in profile.events()}
-    assert {"mmext_layers::convolution", "mmext_layers::max_pool"} <= names
-    assert not names & {"aten::convolution", "aten::batch_norm", "aten::relu_", "aten::add_"}
+    names = [event.name for event in profile.events()]
+    assert {"mmext_layers::convolution", "mmext_layers::max_pool"} <= set(names)
+    torchs = ["aten::convolution", "aten::relu_", "aten::batch_norm", "aten::add_"]
+    assert list(map(names.count, torchs)) == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["basic", "bottleneck", "cspnext"])
@@ -146,7 +147,7 @@ def test_a_watcher_gets_each_norms_own_output_from_the_kernels():
         if isinstance(layer, nn.BatchNorm2d):
             layer.register_forward_hook(lambda *call, n=name: expected.update({n: call[2].clone()}))
     with watching_fused(watch):
-        assert len(calls_in(lambda: fast(x))) == len(seen)
+        assert len(calls_in(lambda: fast(x))) == len(seen) - 1, "the stem is torch's"
     plain(x)
     torch.testing.assert_close(seen, expected)
 

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmdet.models.detectors import BaseDetector
 from mmdet.models.utils import unpack_gt_instances
 from mmdet.registry import MODELS as MMDET_MODELS
 from mmdet.structures import DetDataSample
@@ -24,7 +23,7 @@ _SETTINGS_0X = {_ANCHOR_ANGLE: None, (1, "frm_cfg.share_weights"): False}
 
 
 @MODELS.register_module()
-class S2ANet(DetectorMixin, BaseDetector):
+class S2ANet(DetectorMixin):
     """A one-stage oriented detector that aligns its features with a first guess at each box.
 
     Arguments, parameter names and loss names are those of MMRotate's S2ANet, which is its

@@ -10,9 +10,6 @@ from mmext.ops.spec import Outputs
 from mmext.ops.specs import convolution
 from mmext.ops.specs.convolution import Geometry
 
-# With fewer channels, as in a stem, the kernel's vectors are mostly empty.
-_LEAST_DIRECT_CHANNELS = 12
-
 
 def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
     return weight if scale is None else weight * scale.view(-1, 1, 1, 1)
@@ -39,14 +36,7 @@ def gradients(
     elif wanted[0]:
         only = [True, False, False]
         of_input = convolution.gradients(grad, input, scaled(weight, scale), geometry, only)[0]
-    if (
-        wanted[1]
-        and method == "direct"
-        and weight.size(1) < _LEAST_DIRECT_CHANNELS
-        and weight.size(2) > 1
-    ):
-        of_weight = convolution.gradients(grad, input, weight, geometry, [False, True, False])[1]
-    elif wanted[1]:
+    if wanted[1]:
         of_weight = layers.convolution_backward_weight(grad, input, weight, method, stride, padding)
     if wanted[2]:
         of_bias = layers.relu_backward(grad, None)[1]

@@ -12,8 +12,8 @@ from mmext.ops.specs.convolution import Geometry
 # Below these, Winograd's transforms take as long as its products save.
 _LEAST_WINOGRAD_CHANNELS = 8
 _LEAST_WINOGRAD_CELLS = 32
-# A wider window is packed in short pieces, which pays only where torch's vectors are part empty.
-_GREATEST_SIDE, _GREATEST_STEM_SIDE, _STEM_CHANNELS = 3, 7, 4
+# A wider window, or one on as few channels as a stem's, is packed in pieces too short to pay.
+_GREATEST_DIRECT_SIDE, _LEAST_DIRECT_CHANNELS = 3, 12
 # A subclass, such as a quantised or a sharded weight, may have no plain memory.
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -72,5 +72,5 @@ def choose_method(
     large = channels >= _LEAST_WINOGRAD_CHANNELS and height * width >= _LEAST_WINOGRAD_CELLS
     if winograd and large and (side, stride, padding) == (3, 1, 1):
         return "winograd"
-    greatest = _GREATEST_STEM_SIDE if channels <= _STEM_CHANNELS else _GREATEST_SIDE
-    return "direct" if direct and side <= greatest else None
+    pays = side == 1 or (side <= _GREATEST_DIRECT_SIDE and channels >= _LEAST_DIRECT_CHANNELS)
+    return "direct" if direct and pays else None
