@@ -5,11 +5,11 @@ from mmengine import ConfigDict
 
 from mmext.registry import MODELS
 
-from .base import DetectorMixin
+from .base import BaseOrientedDetector
 
 
 @MODELS.register_module()
-class OBBNet(DetectorMixin, SingleStageDetector):
+class OBBNet(BaseOrientedDetector, SingleStageDetector):
     """MMDetection's one-stage detector for an :class:`OBBHead`, with faster layers on a CPU.
 
     However it is loaded, it refuses a checkpoint that has little in common with it.

@@ -14,11 +14,11 @@ from mmext.utils.arguments import check_keys
 from ..heads.ground_truth import checked_ground_truth
 from ..heads.oriented_rpn_head import check_proposal_settings
 from ..heads.postprocess import Postprocess
-from .base import DetectorMixin
+from .base import BaseOrientedDetector
 
 
 @MODELS.register_module()
-class OrientedRCNN(DetectorMixin, TwoStageDetector):
+class OrientedRCNN(BaseOrientedDetector, TwoStageDetector):
     """MMDetection's two-stage detector, with rotated proposals, RoIs and detections.
 
     It adds the checks that its parts lack: MMDetection reads five columns as a horizontal box and a

@@ -15,7 +15,7 @@ from mmext.utils import UserError
 from mmext.utils.arguments import check_keys
 
 from ..dense_prediction import DensePrediction
-from .base import DetectorMixin
+from .base import BaseOrientedDetector
 from .s2anet_checkpoints import box_settings, is_0x_name, name_from_0x, names_in_0x
 
 _ANCHOR_ANGLE = (0, "anchor_generator.angle_version")
@@ -23,7 +23,7 @@ _SETTINGS_0X = {_ANCHOR_ANGLE: None, (1, "frm_cfg.share_weights"): False}
 
 
 @MODELS.register_module()
-class S2ANet(DetectorMixin):
+class S2ANet(BaseOrientedDetector):
     """A one-stage oriented detector that aligns its features with a first guess at each box.
 
     Arguments, parameter names and loss names are those of MMRotate's S2ANet, which is its

@@ -50,7 +50,9 @@ def _differentiable_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
     """Only torch's own passes have second derivatives."""
     input, output, _, *affine = ctx.saved_tensors
     tensors = [t if t.requires_grad else t.detach().requires_grad_() for t in (input, *affine)]
-    result = F.batch_norm(tensors[0], None, None, *tensors[1:], training=True, eps=ctx.eps)
+    result = F.batch_norm(
+        tensors[0], None, None, tensors[1], tensors[2], training=True, eps=ctx.eps
+    )
     if output is not None:
         grad = grad.masked_fill(output <= 0, 0)
     result = F.silu(result) if ctx.activation == "silu" else result

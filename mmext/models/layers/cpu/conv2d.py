@@ -187,7 +187,9 @@ def _gradients(
     if not free or plan.method is None:
         return convolution.gradients(*args(scaled(weight, scale)))
     # The kernel scales the filters as it reads them, so only an observer needs the product.
-    kernel = functools.partial(gradients, plan.method, *args(weight), scale)
+    kernel = functools.partial(
+        gradients, plan.method, grad, input, weight, plan.geometry, wanted, scale
+    )
     if not observers.is_observing():
         return kernel()
     return observers.call(
