@@ -179,3 +179,35 @@ print(stub.__name__, os.environ["ORT_DISABLE_TELEMETRY"], "openvino_telemetry" i
 """
     said = python("-c", program, tmp_path).split()
     assert said == ["openvino.tools.ovc.telemetry_stub", "1", "False"]
+
+
+def constant_file(name, box, **changes):
+    """A file that gives one box, for the classes 0 and 1, whatever the image."""
+    outputs = {"boxes": np.float32([[box]]), "scores": np.float32([[[0.9, 0.8, 0]]])}
+    helper, kind = onnx.helper, onnx.TensorProto.FLOAT
+    graph = helper.make_graph(
+        [
+            helper.make_node("Constant", [], [key], value=onnx.numpy_helper.from_array(value))
+            for key, value in outputs.items()
+        ],
+        "constant",
+        [helper.make_tensor_value_info("images", kind, [1, 3, 128, 128])],
+        [helper.make_tensor_value_info(key, kind, one.shape) for key, one in outputs.items()],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
+    metadata = read_metadata("released.onnx") | {"level_sizes": [1], "scale_factor": 0.5}
+    helper.set_model_props(model, {"mmext": json.dumps(metadata | changes)})
+    onnx.save(model, name)
+    return name
+
+
+def test_a_heading_keeps_its_front_and_an_upright_box_stays_upright():
+    headed = constant_file(
+        "headed.onnx", [30, 20, 10, 16, 3], angle_version="heading", heading_labels=[0]
+    )
+    found = Detector(headed)(IMAGE)
+    assert found.heading_labels == (0,)
+    expected = [[60, 40, 20, 32, 3], [60, 40, 32, 20, 3 - np.pi / 2]]
+    np.testing.assert_allclose(found.boxes, expected, atol=1e-5)
+    upright = constant_file("upright.onnx", [30, 20, 16, 10, 0], angle_version="horizontal")
+    np.testing.assert_allclose(Detector(upright)(IMAGE).boxes, [[60, 40, 32, 20, 0]] * 2)
