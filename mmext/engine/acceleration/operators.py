@@ -17,7 +17,7 @@ from mmext.models.module_hooks import has_hooks
 from mmext.ops.kernels.roi import MOST_LEVELS
 
 from .measure import Edits, Measure
-from .stock import is_eager_on_cpu, modules_named, stock_name
+from .stock import is_eager_on_cpu, modules_named, on_contiguous, stock_name
 
 Method = Callable[..., Any]
 
@@ -105,6 +105,8 @@ def _fuse_extraction(model: nn.Module, edits: Edits) -> int:
     extractors = modules_named(model, *_EXTRACTORS)
     for extractor in extractors:
         edits.wrap(extractor, "forward", functools.partial(_extract, extractor in flattened))
+    for head in modules_named(model, *_VIEWING_HEADS) if extractors else ():
+        edits.wrap(head, "forward", on_contiguous)
     return len(extractors)
 
 
@@ -175,6 +177,13 @@ _ORIENTED: dict[str, Method] = {
     "mmrotate.RotationInvariantPooling": _orientation_pool,
 }
 _EXTRACTORS = ("mmdet.SingleRoIExtractor", "mmrotate.RotatedSingleRoIExtractor")
+# These flatten maps by view(), which fails on the layout that the fused extraction keeps.
+_VIEWING_HEADS = (
+    "mmdet.DoubleConvFCBBoxHead",
+    "mmdet.GridHead",
+    "mmdet.SABLHead",
+    "mmrotate.GVBBoxHead",
+)
 _LOSSES = ("mmrotate.RotatedIoULoss", "mmrotate.GDLoss")
 
 OPERATOR_MEASURES = (

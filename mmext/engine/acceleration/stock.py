@@ -41,10 +41,11 @@ def keep_mmcv_contiguous(model: nn.Module, edits: Edits) -> None:
     """
     for module in [] if mmcv_is_lite() else model.modules():
         if any(kind.__module__.startswith("mmcv.ops.") for kind in type(module).__mro__):
-            edits.wrap(module, "forward", _on_contiguous)
+            edits.wrap(module, "forward", on_contiguous)
 
 
-def _on_contiguous(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def on_contiguous(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call ``forward`` with its tensors in torch's default layout."""
     args, kwargs = tree_map_only(Tensor, Tensor.contiguous, (args, kwargs))
     return forward(*args, **kwargs)
 

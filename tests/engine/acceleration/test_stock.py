@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from mmengine.registry import MODELS
 from mmengine.structures import InstanceData
 from torch import nn
 
@@ -223,6 +224,19 @@ def test_roi_extraction_is_the_stock_extractors(count, factor):
     rois = torch.cat([torch.arange(count)[:, None] % 2, boxes(count, 0)], dim=1)
     ours = holding(extractor=plain).extractor(feats, rois, roi_scale_factor=factor)
     torch.testing.assert_close(ours, plain(feats, rois, factor))
+
+
+def test_a_head_that_views_its_input_takes_rois_pooled_from_channels_last_maps():
+    from mmdet.models import SingleRoIExtractor
+    from mmrotate.models.roi_heads.bbox_heads.gv_bbox_head import GVBBoxHead
+
+    extractor = SingleRoIExtractor({"type": "RoIAlign", "output_size": 3}, 4, [4, 8])
+    with MODELS.switch_scope_and_registry("mmrotate"):
+        head = GVBBoxHead(roi_feat_size=3, in_channels=4, fc_out_channels=8)
+    model, rois = holding(extractor=extractor, head=head), torch.tensor([[0.0, 2, 3, 30, 20]] * 2)
+    feats = [torch.randn(1, 4, side, side) for side in (16, 8)]
+    pooled = model.extractor([one.to(memory_format=torch.channels_last) for one in feats], rois)
+    torch.testing.assert_close(model.head(pooled), head(extractor(feats, rois)))
 
 
 @pytest.mark.parametrize(("side", "stride"), [(2, 1), (9, 1), (9, 2)])
