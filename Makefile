@@ -18,7 +18,11 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check --quiet
 INSTALL = $(PIP) install --no-compile
 RUNTIME := .venv/.runtime-torch-$(TORCH)
 DEV := .venv/.dev
-ECOSYSTEM_ENV := .venv-ecosystem/.torch-$(TORCH)
+# The packages that check-ecosystem tries: release, dev-1.x or onedl. See docs/reference/ecosystem.md.
+STACK ?= release
+MMROTATE_DEV ?= git+https://github.com/open-mmlab/mmrotate@3ff004eb21ea040455b5585db229edba4037f1bf
+ECOSYSTEM := .venv-ecosystem-$(STACK)
+ECOSYSTEM_ENV := $(ECOSYSTEM)/.torch-$(TORCH)
 TORCHVISION_ENV := .venv-cuda/.torchvision-$(TORCHVISION)
 PADDLE_ENV := .venv-paddle/.paddle-$(PADDLE)
 MMCV_ENV := .venv-mmcv/.mmcv-$(MMCV)
@@ -103,8 +107,11 @@ check-install: $(CHECK_INSTALL_ENV)
 		$(or $(addprefix tests/install/check_install.py::test_,$(CASES)),tests/install/check_install.py)
 
 # Name some families, and the table in the docs is left alone: FAMILIES='mmrotate/s2anet mmdet/ssd'
+# glibc keeps its freed memory, since faulting pages in again would take longer than a small step.
+check-ecosystem: export GLIBC_TUNABLES = glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000
 check-ecosystem: $(ECOSYSTEM_ENV)
-	set -f; .venv-ecosystem/bin/python -m tests.ecosystem.check $(FAMILIES)
+	set -f; $(ECOSYSTEM)/bin/python -m tests.ecosystem.check --work-dir work_dirs/ecosystem/$(STACK) \
+		$(if $(filter release,$(STACK)),--write-table) $(FAMILIES)
 
 # Needs nvcc, but no GPU.
 check-cuda: $(DEV)
@@ -190,12 +197,17 @@ $(RUNTIME): pyproject.toml setup.py mmext-autoload.pth | $(BIN)/pip
 	$(install-runtime)
 	@touch $@
 
-$(ECOSYSTEM_ENV): BIN := .venv-ecosystem/bin
+release-packages := --editable '.[lite]' mmrotate==1.0.0rc1 mmyolo==0.6.0
+dev-1.x-packages := --editable '.[lite]' 'mmrotate @ $(MMROTATE_DEV)' torchvision
+onedl-packages := --editable . onedl-mmcv onedl-mmengine onedl-mmdetection onedl-mmrotate torchvision
+
+$(ECOSYSTEM_ENV): BIN := $(ECOSYSTEM)/bin
 $(ECOSYSTEM_ENV): pyproject.toml setup.py mmext-autoload.pth
-	@echo "Installing torch $(TORCH), MMDetection, MMRotate and mmext into .venv-ecosystem"
-	$(PYTHON) -m venv --clear .venv-ecosystem
-	$(install-runtime)
-	$(INSTALL) mmrotate==1.0.0rc1 mmcls==1.0.0rc6
+	$(if $($(STACK)-packages),,$(error STACK must be release, dev-1.x or onedl))
+	@echo "Installing torch $(TORCH), MMDetection, MMRotate and mmext into $(ECOSYSTEM)"
+	$(PYTHON) -m venv --clear $(ECOSYSTEM)
+	$(INSTALL) 'torch==$(TORCH)' $($(STACK)-packages) $(if $(filter onedl,$(STACK)),,mmcls==1.0.0rc6)
+	$(use-headless-opencv)
 	@touch $@
 
 $(DEV): $(RUNTIME) requirements-dev.txt

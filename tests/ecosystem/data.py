@@ -1,14 +1,21 @@
 """Generated scenes in the folders that the stock configs name, and those configs fitted to them."""
 
 import json
+import pickle
+import re
 import shutil
 
+import cv2
 import numpy as np
 
 from mmext.datasets import SCENE_CLASSES, generate_scenes
 
 SIDE = 128
 _SIZES = ("scale", "img_scale", "img_shape", "size", "crop_size", "border", "random_size_range")
+_COCO = {"type": "mmdet.CocoDataset", "data_root": "data/coco/"}
+_TRAINING_LABELS = "annotations/instances_train2017.json"
+# The data sets whose files are written here. A config that names another gets COCO's.
+_WRITTEN = ("CocoDataset", "CocoPanopticDataset", "DOTADataset")
 
 
 def write_data(folder):
@@ -21,6 +28,21 @@ def write_data(folder):
     for split in ("train2017", "val2017"):
         shutil.copytree(dota / "images", coco / split)
         (coco / f"annotations/instances_{split}.json").write_text(json.dumps(_as_coco(labels)))
+        _write_extras(coco, split)
+
+
+def _write_extras(coco, split):
+    """HTC's maps of stuff, and Fast R-CNN's proposals."""
+    for folder in (f"stuffthingmaps/{split}", "proposals"):
+        (coco / folder).mkdir(parents=True, exist_ok=True)
+    corners = np.random.default_rng(0).uniform(0, SIDE / 2, (16, 2)).astype(np.float32)
+    boxes = {"bboxes": np.hstack([corners, corners + SIDE / 4]), "scores": corners[:, 0] / SIDE}
+    proposals = {}
+    for image in (coco / split).iterdir():
+        stuff = cv2.imread(str(image), cv2.IMREAD_GRAYSCALE) % len(SCENE_CLASSES)
+        cv2.imwrite(str(coco / "stuffthingmaps" / split / image.name), stuff)
+        proposals[f"{split}/{image.name}"] = boxes
+    (coco / f"proposals/rpn_r50_fpn_1x_{split}.pkl").write_bytes(pickle.dumps(proposals))
 
 
 def _as_coco(labels):
@@ -48,20 +70,46 @@ def _as_coco(labels):
 
 def fit_to_data(cfg, family):
     """Change a stock config in its data, its image size and its pretrained weights, and seed it."""
-    cfg.randomness = {"seed": 0}
+    cfg.randomness, cfg.load_from = {"seed": 0}, None
     loaders = [cfg.train_dataloader, cfg.val_dataloader, cfg.test_dataloader]
     for loader in loaders:
         loader.update(batch_size=family.batch_size, num_workers=0)
+    if not any(str(node.get("type")).endswith(_WRITTEN) for node in dicts_in(loaders)):
+        _use_coco(cfg)
     for node in dicts_in([cfg.model, *loaders]):
         if "ann_file" in node:
             node["metainfo"] = {"classes": SCENE_CLASSES}
+            node["ann_file"] = re.sub(r"semi_anns/.*", _TRAINING_LABELS, node["ann_file"])
+        if "source_ratio" in node:
+            node.update(batch_size=family.batch_size, source_ratio=[1, 1])
         if "num_classes" in node:
             node["num_classes"] = len(SCENE_CLASSES)
-        if isinstance(node.get("init_cfg"), dict) and node["init_cfg"]["type"] == "Pretrained":
+        if isinstance(node.get("init_cfg"), dict) and "checkpoint" in node["init_cfg"]:
             node["init_cfg"] = None
+        node.update({key: None for key in ("pretrained", "teacher_ckpt") if key in node})
         for key in _SIZES:
-            if isinstance(node.get(key), tuple):
-                node[key] = tuple(round(side * family.scale) for side in node[key])
+            if isinstance(node.get(key), tuple | list):
+                node[key] = _scaled(node[key], family.scale)
+        if node.get("type") == "RandomChoiceResize":
+            node["scales"] = _scaled(node["scales"], family.scale)
+
+
+def _scaled(size, scale):
+    if isinstance(size, tuple | list):
+        return type(size)(_scaled(part, scale) for part in size)
+    return round(size * scale)
+
+
+def _use_coco(cfg):
+    """Keep the pipelines, and read and score the files in COCO's format."""
+    for phase, split in [("train", "train2017"), ("val", "val2017"), ("test", "val2017")]:
+        loader, labels = cfg[f"{phase}_dataloader"], f"annotations/instances_{split}.json"
+        pipeline = next(node.pipeline for node in dicts_in(loader) if "pipeline" in node)
+        files = {"ann_file": labels, "data_prefix": {"img": f"{split}/"}}
+        loader.dataset = {**_COCO, **files, "pipeline": pipeline, "test_mode": phase != "train"}
+        loader.sampler = {"type": "DefaultSampler", "shuffle": False}
+        if phase != "train":
+            cfg[f"{phase}_evaluator"] = {"type": "CocoMetric", "ann_file": f"data/coco/{labels}"}
 
 
 def dicts_in(tree):

@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,9 +16,10 @@ from mmext import apis
 from mmext.engine.config_checks import require_scope_package
 from mmext.engine.errors import user_message
 from mmext.utils import UserError
-from tests.ecosystem.check import Outcome, write_table
+from tests.ecosystem.check import Outcome, outcome_of_error, write_table
 from tests.ecosystem.data import fit_to_data, write_data
-from tests.ecosystem.families import BY_NAME
+from tests.ecosystem.families import BY_NAME, configs_of
+from tests.ecosystem.speed import Speed
 from tests.ecosystem.trial import HOOKS, DoesNotCount, Witness, try_family
 from tests.support.forked import forked
 
@@ -124,15 +127,31 @@ def test_a_missing_package_is_named_with_its_remedy(monkeypatch):
 
 
 def test_a_whole_stock_model_counts(folder):
-    called = try_family(BY_NAME["mmrotate/rotated_rtmdet"], "work")
+    called, _ = try_family(BY_NAME["mmrotate/rotated_rtmdet"], "work")
     assert called == ["box_iou_rotated", "diff_iou_rotated_2d", "nms_rotated"]
 
 
-def test_each_of_mmrotates_families_has_its_config():
-    configs = BY_NAME["mmrotate/s2anet"].path.parents[1]
-    shipped = {f"mmrotate/{path.parent.name}" for path in configs.glob("*/metafile.yml")}
-    assert shipped == {name for name in BY_NAME if name.startswith("mmrotate/")}
+@pytest.mark.parametrize("package", ["mmdet", "mmrotate"])
+def test_each_family_in_the_model_zoo_has_its_config_unless_it_tracks(package):
+    zoo = {
+        f"{package}/{path.parent.name}": path for path in configs_of(package).glob("*/meta*.yml")
+    }
+    assert len(zoo) > 20
+    for name in zoo.keys() - BY_NAME.keys():
+        assert re.search("Tracking|Video", zoo[name].read_text("utf-8")), name
     assert all(family.path.is_file() for family in BY_NAME.values())
+
+
+def test_only_the_want_of_the_package_that_a_family_needs_is_excused():
+    family = replace(BY_NAME["mmdet/paa"], needs="absent")
+    assert outcome_of_error(family, ImportError("Please install absent")).passes
+    assert not outcome_of_error(family, TypeError("another fault")).passes
+    assert not outcome_of_error(replace(family, needs="torch"), ImportError("in torch")).passes
+
+
+def test_a_family_that_accelerate_model_slows_does_not_pass():
+    assert Outcome([], Speed(0.5, 1.02, {})).passes
+    assert not Outcome([], Speed(0.5, 1.3, {})).passes
 
 
 NAN = torch.tensor(float("nan"))
@@ -180,9 +199,10 @@ def test_only_a_models_call_on_real_boxes_counts():
 def test_the_table_replaces_the_old_one_and_gives_a_failures_cause(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- table -->\nold\n<!-- end of table -->\nafter\n")
-    write_table(page, {"mmdet/ssd": Outcome(["nms"]), "mmdet/atss": Outcome([], r"a | b \1")})
+    runs, fails = Outcome(["nms"], Speed(0.71, 0.5, {})), Outcome([], failure=r"a | b \1")
+    write_table(page, {"mmdet/ssd": runs, "mmdet/atss": fails})
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "old" in lines) == ("before", "after", False)
     assert "### MMDetection: 1 of 2 run" in lines
-    assert "| `ssd/ssd300_coco.py` | yes | `nms` |" in lines
-    assert r"| `atss/atss_r50_fpn_1x_coco.py` | no: a \| b \1 |  |" in lines
+    assert "| `ssd/ssd300_coco.py` | yes | 0.7 | 0.5 | `nms` |" in lines
+    assert r"| `atss/atss_r50_fpn_1x_coco.py` | no: a \| b \1 |  |  |  |" in lines
