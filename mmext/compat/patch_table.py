@@ -111,6 +111,20 @@ PATCHES: dict[str, Patch] = {
         r"dtype=(cls_scores\[0\]\.dtype)",
         r"dtype=torch.float32 if \1 == torch.bfloat16 else \1",
     ),
+    "ragged_recall": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.evaluation.functional.recall",
+        "MMDetection's recall of proposals on NumPy 1.24 and later",
+        r"np\.array\(all_ious\)",
+        "np.fromiter(all_ious, object)",
+    ),
+    "mask_outside": SourcePatch(
+        Scope.SOURCE,
+        "mmdet.models.roi_heads.mask_heads.fcn_mask_head",
+        "MMDetection's pasting of a mask outside its image on a CPU",
+        r"(?=x0, y0, x1, y1 = torch\.split\(boxes)",
+        "x1_int, y1_int = max(x0_int, x1_int), max(y0_int, y1_int); ",
+    ),
     "inferencer_search": SourcePatch(
         Scope.SOURCE,
         "mmdet.apis.det_inferencer",

@@ -185,6 +185,25 @@ def test_mmdetections_ssd_head_predicts():
     assert found.scores.tolist() == [0.5] * 4
 
 
+def test_mmdetections_recall_takes_images_with_different_numbers_of_objects():
+    mend()
+    from mmdet.evaluation import eval_recalls
+
+    boxes = np.array([[0.0, 0, 4, 4], [9, 9, 12, 12]])
+    recall = eval_recalls([boxes, boxes[:1]], [boxes[:1], boxes], 2, 0.5, logger="silent")
+    assert recall.item() == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("left", [-30.0, 30.0])
+def test_a_mask_outside_its_image_pastes_nothing(left):
+    mend()
+    from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
+
+    box = torch.tensor([[left, 2, left + 5, 6]])
+    pasted, place = _do_paste_mask(torch.ones(1, 1, 4, 4), box, 16, 16, skip_empty=True)
+    assert pasted.shape[1:] == torch.zeros(16, 16)[place].shape == (6, 0)
+
+
 @needs_mmrotate
 @pytest.mark.parametrize("box_type", ["rbox", "qbox"])
 def test_mmrotates_map_is_right(box_type):

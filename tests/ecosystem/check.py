@@ -164,6 +164,8 @@ def write_table(page, outcomes, quick=False):
     ]
     if quick:
         lines[0] += " The check was `--quick`."
+    if any(not (outcome.speed or outcome.failure) for outcome in outcomes.values()):
+        lines[0] += " A family that runs and has no times was tried without `accelerate_model`."
     for package in packages:
         own = {name: got for name, got in outcomes.items() if BY_NAME[name].package == package}
         ran = sum(outcome.failure is None for outcome in own.values())

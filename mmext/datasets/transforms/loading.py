@@ -1,5 +1,6 @@
 """The first steps of a pipeline: the image and its rotated boxes."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class LoadImage(BaseTransform):
             The same dict, with ``img`` (uint8 ``[H, W, C]``), and ``img_shape`` and ``ori_shape``
             as ``(H, W)``.
         """
-        if not isinstance(results, Mapping):
+        if isinstance(results, str | os.PathLike | np.ndarray):
             results = {"img" if isinstance(results, np.ndarray) else "img_path": results}
         if "img" in results and results.get("img_path") is None:
             image = results["img"]
