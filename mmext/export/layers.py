@@ -73,4 +73,6 @@ def use_standard_operators(model: nn.Module) -> None:
             elif type(layer) is ORConv2d:
                 setattr(parent, name, FoldedORConv2d(layer))
         if type(generator := getattr(parent, "prior_generator", None)) is PriorBoxGenerator:
-            generator.__class__ = ShiftedPriorBoxes
+            shifted: Any = object.__new__(ShiftedPriorBoxes)
+            vars(shifted).update(vars(generator))
+            parent.prior_generator = shifted
