@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ MAX_VIDEO_SIDE = 8190
 
 # OpenCV reports a frame that it cannot decode as it reports the end. So many in a row are the end.
 _MAX_FAILURES = 1000
+# FFmpeg measures the length of these from what the file has, so it says nothing of a cut.
+_STREAMS = (".m2ts", ".mpeg", ".mpg", ".mts", ".ogv", ".ts")
+# Matroska's tag with one track's length. FFmpeg writes it at the file's start, mkvmerge at its end.
+_TRACK_LENGTH = re.compile(rb"DURATION.{1,32}?(\d\d):(\d\d):(\d\d\.\d+)", re.DOTALL)
+_TAG_BYTES = 1 << 16
 _MAX_FPS, _USUAL_FPS = 1000, 25.0
 
 
@@ -94,9 +100,14 @@ class VideoReader:
         stated_end = self.stated_frames / self.fps
         # A header's length may be that of the sound, which often goes on a little.
         slack = max(1.5 / self.fps, min(0.05 * stated_end, 1))
-        # A file that was trimmed without encoding it again counts frames that it does not show.
-        is_short = count < self.stated_frames and end < stated_end - slack
-        if is_short and _stored_frames(self._path) < self.stated_frames:
+        if (
+            count < self.stated_frames
+            and end < stated_end - slack
+            and self._path.suffix.lower() not in _STREAMS
+            and all(abs(length - end) > slack for length in _track_lengths(self._path))
+            # A file that was trimmed without encoding it again counts frames that it does not show.
+            and _stored_frames(self._path) < self.stated_frames
+        ):
             return (
                 f"its frames end at {end:.1f} s of {stated_end:.1f} s, so it is cut off or "
                 "damaged, unless its sound is that much longer"
@@ -154,6 +165,15 @@ def _capture(path: Path) -> cv2.VideoCapture:
         return cv2.VideoCapture(_name(path), cv2.CAP_FFMPEG)
     except cv2.error:  # An older OpenCV takes no bytes for a name.
         return cv2.VideoCapture()
+
+
+def _track_lengths(path: Path) -> list[float]:
+    """The seconds of each track of an MKV or WebM, whose header has only the longest's."""
+    with path.open("rb") as file:
+        start = file.read(_TAG_BYTES)
+        file.seek(max(path.stat().st_size - _TAG_BYTES, 0))
+        tags = _TRACK_LENGTH.findall(start + file.read())
+    return [3600 * int(hours) + 60 * int(minutes) + float(rest) for hours, minutes, rest in tags]
 
 
 def _stored_frames(path: Path) -> int:

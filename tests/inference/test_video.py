@@ -108,6 +108,18 @@ def test_damaged_videos_keep_their_other_frames(setup, capsys):
     assert not [name for name in written() if "headless" in name or "partial" in name]
 
 
+def test_a_sound_that_goes_on_is_no_cut(setup):
+    data = film("a.mkv", 60).read_bytes()
+    at = data.index(b"\x44\x89\x88") + 3  # Duration, in milliseconds, is the longest track's.
+    data = data[:at] + struct.pack(">d", 9000) + data[at + 8 :]
+    Path("a.mkv").write_bytes(data)
+    Path("cut.mkv").write_bytes(data[: len(data) // 2])
+    Path("zeros.mkv").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    result = detect(*setup(), ["a.mkv", "cut.mkv", "zeros.mkv"], out="out", picture_size=0)
+    assert ["cut off" in one.fault for one in result.videos] == [False, True, True]
+    assert lines("out/videos/a.jsonl")[2] == {"frames": 60, "complete": True, "error": None}
+
+
 def test_sigterm_keeps_the_frames_so_far_and_an_earlier_result(setup, monkeypatch):
     words = ["detect", *setup(), str(film("a.mp4")), "--out", "out", "--batch-size", "4"]
     assert main(words) == 0
