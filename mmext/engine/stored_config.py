@@ -32,7 +32,9 @@ _TYPE_KEYS = ("type", "resize_type")
 DROPPED = ("init_cfg", "pretrained", "out_dir", "outfile_prefix", "collect_dir", "format_only")
 _NAMES_A_FILE = re.compile(r"ckpt|checkpoint|teacher_config|_file$|_path$|(backend|client)_args")
 # Registered, but they evaluate an argument or download what it names.
-_UNSAFE_MODULES = re.compile(r"language_models|vlfusion|text_transformers|tracking|rfsearch")
+_UNSAFE_MODULES = re.compile(
+    r"language_models|vlfusion|glip|grounding_dino|text_transformers|tracking|rfsearch"
+)
 # Types that are looked up among MMCV's operators, and in no registry.
 _OPERATORS = re.compile(
     r"(soft_)?nms(_rotated|_quadri)?|(Ri)?RoIAlign(Rotated)?|RoIPool|(Modulated)?DeformRoIPoolPack"

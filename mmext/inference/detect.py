@@ -95,7 +95,13 @@ def detect(
     if format is not None and out is None:
         raise UserError("A format is for the files that are written. Name their folder with out.")
     folder = None if out is None else DetectionFolder(Path(out).expanduser(), format)
-    files, unreadable = find_images(as_paths(images), leave_out=is_picture_folder)
+    try:
+        paths = as_paths(images)
+    except TypeError:
+        raise UserError(
+            "detect takes files and folders. Give any other image to Detector."
+        ) from None
+    files, unreadable = find_images(paths, leave_out=is_picture_folder)
     if not files:
         reasons = " ".join(["There is no image.", *unreadable.values()])
         raise UserError(f"{reasons} Name files or folders, and each video itself.")

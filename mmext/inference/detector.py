@@ -25,12 +25,12 @@ from mmext.utils.files import PathLike
 from mmext.utils.model_files import DEFAULT_SCORE_THR, is_onnx
 
 from .batches import Batching
-from .inputs import ImageLike, ImageSource, as_batch
+from .inputs import ImageLike, ImageSource, as_batch, is_stack
 from .model_source import open_model
 from .pipeline import ImagePipeline
 from .results import ImageDetections
 from .seams import join_tiles
-from .thresholds import ModelThreshold, ScoreThr, by_label, read_thresholds
+from .thresholds import ModelThreshold, ScoreThr, by_label, over_stored, read_thresholds
 from .tiling import make_tiling, raise_detection_limits, tiling_settings
 
 # How far a cut object's box may end from its tile's edge: one feature cell, in input pixels.
@@ -80,7 +80,8 @@ class Detector:
         score_thr: Detections with a lower score are left out. A number, a mapping from class names
             to numbers, or the path of an error report's ``errors.json``, for each class's best
             threshold. With 0, the config's ``score_thr``, ``nms_pre`` and ``max_per_img`` bound a
-            tile's detections instead. An exported file's own thresholds replace the default.
+            tile's detections instead. An exported file's own thresholds replace the default, also
+            for the classes that a mapping does not name.
         scale: The factor by which an image is resized for the network.
         tile_size: The side of a tile, in the image's pixels.
         overlap: The image's pixels that neighbouring tiles share.
@@ -141,8 +142,7 @@ class Detector:
         chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
         self._guessing = self.pipeline.size is not None and not chosen
         self._warned_of_guess = False
-        self.score_thr = score_thr
-        by_label(score_thr, self.classes)  # Fail now on a name that is no class.
+        self.score_thr = over_stored(score_thr, source.stored_score_thr, self.classes)
         self._model_threshold = ModelThreshold(self.model, cfg)
         self._latest: list[Any] = []
         self.best_score = 0.0
@@ -202,13 +202,20 @@ class Detector:
             boxes are ``(cx, cy, w, h, angle)`` in the image's pixels, in the ``le90`` convention
             unless they have one of the ``headings``.
         """
+        if not (on_tile is None or callable(on_tile)):
+            raise UserError(
+                f"on_tile must be a function, got a {type(on_tile).__name__}. Give several images "
+                "as a list, and a threshold as score_thr."
+            )
         thresholds = by_label(self.score_thr, self.classes)
         if score_thr is not None:
             thresholds = by_label(read_thresholds(score_thr), self.classes, thresholds)
         as_tested = score_thr is None and self.score_thr == 0
         batch = as_batch(image)
         images: list[Any] = [image] if batch is None else batch
-        self._latest[:] = [one for one in images if not isinstance(one, TileReader)]
+        # The user holds a stack, and not the views of it.
+        held = [image] * len(images) if is_stack(image) else images
+        self._latest[:] = [one for one in held if not isinstance(one, TileReader)]
         jobs: list[_Job] = []
         with (
             self._model_threshold.at_most(1 if as_tested else float(thresholds.min())),
@@ -217,7 +224,10 @@ class Detector:
             for group in self.batching.batches(inputs, lambda one: one.packed["inputs"]):
                 for one, found in zip(group, self._predict(group, thresholds), strict=True):
                     one.job.add(one.tile, self._in_image(found, one))
-        results = [self._result(*pair) for pair in zip(jobs, images, strict=True)]
+        results = [
+            self._result(job, ImageSource(self.pipeline.opener, held[index], self._latest, index))
+            for index, job in enumerate(jobs)
+        ]
         return results[0] if batch is None else results
 
     def _inputs(
@@ -275,7 +285,7 @@ class Detector:
         found.boxes[:, :2] += tile[:2]
         return found.select(on_image)
 
-    def _result(self, job: _Job, image: Any) -> ImageDetections:
+    def _result(self, job: _Job, source: ImageSource) -> ImageDetections:
         margin = 0.0
         if job.cut and self.tiling is not None:
             margin = min(_SEAM_MARGIN / self.tiling.scale, self.tiling.overlap / 4)
@@ -289,7 +299,7 @@ class Detector:
             found.heading_labels,
             self.classes,
             job.size,
-            ImageSource(self.pipeline.opener, image, self._latest),
+            source,
         )
 
     def _fits(self, size: tuple[int, int]) -> bool:

@@ -18,7 +18,12 @@ from mmext.datasets.io.orientation import ORIENTATION_TAG
 from mmext.datasets.io.raster import Raster
 from mmext.datasets.io.source import unreadable
 from mmext.datasets.io.stretch import ReadOptions, swap_red_and_blue
-from mmext.datasets.io.tile_reader import TileReader, open_for_tiles, reading_image
+from mmext.datasets.io.tile_reader import (
+    TileReader,
+    UnreadableImage,
+    open_for_tiles,
+    reading_image,
+)
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
 
@@ -30,10 +35,14 @@ ImageLike = PathLike | Image.Image | np.ndarray | torch.Tensor | TileReader
 _OVERSHOOT = 0.25
 
 
+def is_stack(images: Any) -> bool:
+    """Whether this is one array or tensor of several images."""
+    return isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4
+
+
 def as_batch(images: Any) -> list[Any] | None:
     """Return the images of a list, a tuple or a stack, or None for a single one."""
-    stacked = isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4
-    return list(images) if stacked or isinstance(images, list | tuple) else None
+    return list(images) if is_stack(images) or isinstance(images, list | tuple) else None
 
 
 class ImageOpener:
@@ -58,11 +67,11 @@ class ImageOpener:
         elif is_video(image):
             raise UserError(f"{image} is a video. Give it to detect, or give its frames as arrays.")
         elif self._is_ours:
-            with open_for_tiles(image, self._options) as raster:
+            with open_for_tiles(_local_file(image), self._options) as raster:
                 yield TileReader(raster)
         else:
             with reading_image():
-                pixels = self.read(image)
+                pixels = self.read(os.path.expanduser(image))
             yield TileReader(self._from_array(pixels, os.fspath(image)))
 
     def read(self, path: PathLike) -> np.ndarray:
@@ -95,6 +104,8 @@ class ImageOpener:
             pixels = _decode(image, with_alpha=max(self._options.bands or [1]) > 3)
         except (OSError, ValueError) as error:
             raise unreadable(getattr(image, "filename", "") or name, error) from None
+        except (AssertionError, AttributeError):  # Which one depends on Pillow's release.
+            raise self._refusal(name, "a PIL image that was closed before it was read") from None
         return self.as_loaded(pixels, name, _orientation(image))
 
     def _from_array(self, image: np.ndarray, name: str) -> np.ndarray:
@@ -148,20 +159,35 @@ class ImageSource:
 
     An image in memory is held weakly, so that the results of a long loop do not keep every frame.
     ``latest`` is its detector's list of the last call's images, which keeps those for a picture.
+    ``index`` is the image's place, if ``image`` is a stack.
     """
 
-    def __init__(self, opener: ImageOpener, image: Any, latest: list[Any] | None = None) -> None:
-        self.opener, self._latest = opener, latest
+    def __init__(
+        self, opener: ImageOpener, image: Any, latest: list[Any] | None = None, index: int = 0
+    ) -> None:
+        self.opener, self._latest, self._index = opener, latest, index
         is_file = isinstance(image, str | os.PathLike)
-        self._path = Path(image).absolute() if is_file else None
+        self._path = Path(os.path.expanduser(image)).absolute() if is_file else None
         self._held = None if is_file or image is None else weakref.ref(image)
 
     def get(self) -> ImageLike | None:
         """Return the path or the image, or None if that is gone."""
-        return self._held() if self._held else self._path
+        image: Any = self._held() if self._held else self._path
+        return image[self._index] if is_stack(image) else image
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageSource, (self.opener, self._path)
+
+
+def _local_file(path: PathLike) -> str:
+    name = os.path.expanduser(path)
+    if os.path.isdir(name) or not os.path.exists(name):
+        fault = "is a folder" if os.path.isdir(name) else "does not exist"
+        raise UnreadableImage(
+            f"{path}: cannot be read, as it {fault}. Name each local file itself, and no address "
+            "or pattern. A folder is for detect."
+        )
+    return name
 
 
 def _decode(image: Image.Image, with_alpha: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ from mmext.datasets.messages import warn
 from mmext.engine.bands import as_trained, load_steps, read_options
 from mmext.engine.checkpoint.exported import checkpoint_meta
 from mmext.engine.checkpoint.files import find_checkpoint, load_checkpoint
-from mmext.engine.checkpoint.location import require_model_files
+from mmext.engine.checkpoint.location import is_local, require_model_files
 from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.components import has_whole_model
 from mmext.engine.config import dicts_in, override, read_config, scope_of, tested_dataset
@@ -21,10 +21,11 @@ from mmext.engine.stored_config import as_config, stored_config
 from mmext.registry import MODELS
 from mmext.utils import UserError
 from mmext.utils.files import PathLike
-from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_onnx, is_safetensors
+from mmext.utils.model_files import DEFAULT_SCORE_THR, RUNTIMES, is_config, is_onnx, is_safetensors
 
 from .onnx_detector import stored_test_cfg
 from .runtimes import read_metadata
+from .thresholds import read_thresholds
 
 # In an exported file's config, this stands for a path on the machine that wrote it.
 LEFT_OUT = "<left out>"
@@ -74,11 +75,19 @@ class ModelSource:
         """Return the model, ready to predict, and a name for each of its classes."""
         for warning in self.warnings:
             warn(warning)
-        if not is_onnx(self.file):
+        if is_onnx(self.file):
+            with scope_of(self.cfg):
+                model = MODELS.build(self.cfg.model)
+            return model.eval(), model.classes
+        try:
             return load_model(self.cfg, self.file, device, self.saved)
-        with scope_of(self.cfg):
-            model = MODELS.build(self.cfg.model)
-        return model.eval(), model.classes
+        except TypeError as error:
+            if is_config(self.cfg.filename):  # The traceback leads to the user's own code.
+                raise
+            raise UserError(
+                f"The model in {self.cfg.filename} cannot be built: {error}. If a newer mmext or "
+                "MMDetection trained it, upgrade. Otherwise name its config before it."
+            ) from error
 
 
 def open_model(
@@ -109,6 +118,11 @@ def open_model(
     if checkpoint is not None:
         cfg, warnings = read_config(config, work_dir, options, testing=testing)
     file = find_checkpoint(location, folders=testing and not (cfg is None or has_whole_model(cfg)))
+    if cfg is None and is_local(location) and not is_local(file):
+        raise UserError(
+            f"The latest checkpoint of {location} is at {file}, and a model's folder may not have "
+            "anything fetched. If you trust that address, name it instead."
+        )
     metadata = read_metadata(file) if is_onnx(file) else None
     if metadata is None and runtime is not None:
         raise UserError(
@@ -128,7 +142,11 @@ def open_model(
         warnings = override(cfg, location, work_dir, options, testing=testing)
     if metadata is not None:
         _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
-    return ModelSource(cfg, file, meta.get("score_thr"), warnings, None if testing else saved)
+    # As text, a threshold would name a file to read.
+    if not isinstance(score_thr := meta.get("score_thr"), int | float | Mapping | None):
+        raise UserError(f"The score_thr in {location} is no number. Export the model again.")
+    thresholds = None if score_thr is None else read_thresholds(score_thr)
+    return ModelSource(cfg, file, thresholds, warnings, None if testing else saved)
 
 
 def require_data_paths(cfg: Config, purpose: str) -> None:

@@ -26,7 +26,7 @@ from .picture import detection_picture
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Detection:
     """One object of :class:`ImageDetections`, with its row of each of their arrays."""
 
@@ -36,6 +36,11 @@ class Detection:
     box: np.ndarray
     corners: np.ndarray
     heading: float | None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Detection):
+            return NotImplemented
+        return all(map(np.array_equal, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

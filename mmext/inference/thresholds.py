@@ -58,6 +58,21 @@ def by_label(
     return thresholds
 
 
+def over_stored(
+    score_thr: float | dict[str, float],
+    stored: float | Mapping[str, float] | None,
+    classes: Sequence[str],
+) -> float | dict[str, float]:
+    """Check a mapping's names, and give the other classes a model's stored thresholds."""
+    by_label(score_thr, classes)
+    if stored is None or not isinstance(score_thr, Mapping):
+        return score_thr
+    return {
+        **(stored if isinstance(stored, Mapping) else dict.fromkeys(classes, stored)),
+        **score_thr,
+    }
+
+
 def _recommended(path: Path) -> dict[str, float]:
     """Each class's threshold of best F1. A class that was never found gets that of all classes."""
     path = path / "errors.json" if path.is_dir() else path

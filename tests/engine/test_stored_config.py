@@ -57,6 +57,7 @@ def planted(tmp_path, monkeypatch):
         (text("neck=[('type', 'planted')]"), "'type'"),
         (text("test_cfg=dict(nms=dict(type='print(1)'))"), "not a registered type"),
         (text("neck=dict(type='BertModel', name='bert')"), "may download"),
+        (text("neck=dict(type='GLIP')"), "may download"),
         (text("teacher_config='teacher.py'"), "reads another file"),
         (text("neck=dict(type='FPN', weights='../other.pth')"), "may name a file"),
         (text(step="dict(type='RandomResize', resize_type='planted')"), "not a registered type"),

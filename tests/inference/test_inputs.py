@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mmext.apis import Detector
+from mmext.apis import Detector, detect
 from mmext.utils import UserError
 from tests.inference.bright_shapes import FIXED, scene
 from tests.inference.test_rasters import loading
@@ -117,6 +117,27 @@ def test_a_wrong_input_is_told_what_is_accepted(setup, tmp_path):
     (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:200])
     with Image.open("cut.png") as cut, pytest.raises(UserError, match=r"cut\.png: cannot be read"):
         detector(cut)
+    with Image.open("cut.png") as closed:
+        pass
+    with pytest.raises(UserError, match="closed before it was read"):
+        detector(closed)
+    with pytest.raises(UserError, match=r"is a folder\. Name each local file"):
+        detector(tmp_path)
+    for name in "absent.png", "*.png", "scheme://a.png", "", "a\0.png":
+        with pytest.raises(UserError, match=r"does not exist\. Name each local file"):
+            detector(name)
+    for second in 0.5, "a.png":
+        with pytest.raises(UserError, match="as a list, and a threshold as score_thr"):
+            detector(BGR, second)
+    for images in BGR, RGB, [RGB]:
+        with pytest.raises(UserError, match="Give any other image to Detector"):
+            detect(*setup(), images)
+
+
+def test_a_path_may_begin_at_home(setup, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    scene((80, 60), path="a.png")
+    assert Detector(*setup())("~/a.png").picture().size == (80, 60)
 
 
 @pytest.mark.parametrize("steps", [(), FIXED])

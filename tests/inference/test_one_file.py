@@ -81,6 +81,8 @@ def test_stored_thresholds_are_the_default(expected, capsys):
     apis.export("a.safetensors", out="b.safetensors")
     for model in ["b.safetensors"], ["config.py", "b.safetensors"]:
         assert Detector(*model).score_thr == THRESHOLDS
+    changed = Detector("a.safetensors", score_thr={"ship": 0.5})
+    assert changed.score_thr == THRESHOLDS | {"ship": 0.5}
     assert len(Detector("a.safetensors", score_thr=0.3)(IMAGE)) == len(expected)
     assert main(["detect", "a.safetensors", IMAGE, "--out", "found"]) == 0
     assert json.loads(Path("found/detections.json").read_text())["score_thr"] == THRESHOLDS
@@ -146,11 +148,41 @@ def test_wrong_files_are_named(weights):
         "config.py": "is a config",
         "absent": "no model at absent",
         "hf://net": "not of the form",
+        "scheme://net.onnx": "only from hf://",
     }.items():
         with pytest.raises(UserError, match=message):
             Detector(name)
+    for pair in (CHECKPOINT, "config.py"), ("run", "out.onnx"):
+        with pytest.raises(UserError, match="cannot follow it"):
+            apis.export(*pair)
     with pytest.raises(UserError, match="--runtime is for an ONNX file"):
         Detector("run", runtime="openvino")
     for options in {"size": 64}, {"nms": True}, {"int8": True}:
         with pytest.raises(UserError, match=f"--{next(iter(options))}"):
             apis.export("run", out="other.safetensors", **options)
+
+
+def test_a_file_cannot_have_another_read_and_its_faults_are_named(weights):
+    with safe_open(weights, "pt") as file:
+        metadata = json.loads(file.metadata()["mmext"])
+    Path("marker.json").write_text('{"version": 1, "all": {"best_score_thr": 1}, "classes": []}')
+    newer = metadata["config"].replace("'depth'", "'of_a_newer_release': 1, 'depth'")
+    for change, message in [
+        ({"score_thr": "marker.json"}, "score_thr in changed.safetensors is no number"),
+        ({"classes": "ship"}, "damaged.*classes"),
+        ({"module_versions": []}, "damaged.*module_versions"),
+        ({"config": newer}, "of_a_newer_release.*upgrade"),
+    ]:
+        text = json.dumps(metadata | change)
+        save_file(load_file(weights), "changed.safetensors", {"mmext": text})
+        with pytest.raises(UserError, match=message):
+            Detector("changed.safetensors")
+
+
+def test_a_folder_cannot_have_a_checkpoint_fetched(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("fetched"))
+    Path("pointing").mkdir()
+    Path("pointing/last_checkpoint").write_text("hf://me/net")
+    for command in Detector, apis.test, apis.export:
+        with pytest.raises(UserError, match="If you trust that address"):
+            command("pointing")

@@ -56,6 +56,7 @@ def test_length_indexing_and_names(files):
     for rows in np.s_[::2], [0, 2], found.names == "oil tank", torch.tensor([True, False, True]):
         assert (tenths(found[rows]), found[rows].size) == ([8, 4], (200, 60))
     assert len(found[[]]) == len(found[:0][found[:0].names == "ship"]) == 0
+    assert (last == found[2], last in found, last in found[:2]) == (True, True, False)
     assert not np.shares_memory(found[:].boxes, found.boxes)
     with pytest.raises(IndexError):
         found[3]
@@ -90,6 +91,17 @@ def test_results_keep_no_images_but_the_last_can_be_drawn(files):
     np.testing.assert_array_equal(pixels, scene((200, 60), BOXES))
     with pytest.raises(UserError, match=r"this one has \(100, 60\)"):
         first.picture(pixels[:, :100])
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_the_images_of_a_stack_can_be_drawn_while_it_is_held(files, as_tensor):
+    detector, images = Detector(*files), [scene((200, 60), BOXES[:count]) for count in (2, 4)]
+    stack = np.stack(images)
+    stack = torch.from_numpy(stack).permute(0, 3, 1, 2) if as_tensor else stack
+    results = detector(stack)
+    detector("a.png")
+    for found, pixels in zip(results, images, strict=True):
+        np.testing.assert_array_equal(found.picture(), found.picture(pixels))
 
 
 def test_the_picture_and_the_json(files, monkeypatch, tmp_path):

@@ -23,8 +23,12 @@ def parse_metadata(text: str, filename: str, newest: int) -> dict[str, Any]:
                 f"{filename} has format {metadata['format_version']}, and mmext {__version__} "
                 f"reads formats up to {newest}. Upgrade mmext."
             )
-        if not all(isinstance(name, str) for name in metadata["classes"]):
-            raise TypeError("a class name is not text")
+        classes = metadata["classes"]
+        if not (isinstance(classes, list) and all(isinstance(name, str) for name in classes)):
+            raise TypeError("classes is not a list of names")
+        for key in ("module_versions", "load_image", "test_cfg"):
+            if not isinstance(metadata.get(key, {}), dict):
+                raise TypeError(f"{key} is not an object")
     except UserError:
         raise
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -7,9 +7,10 @@ from pathlib import Path, PureWindowsPath
 from mmext.utils import UserError
 from mmext.utils.config_files import require_config_file
 from mmext.utils.files import PathLike
-from mmext.utils.model_files import is_config
+from mmext.utils.model_files import is_config, is_on_hub, is_onnx, is_safetensors
 
 POINTER = "last_checkpoint"
+_MODEL_SUFFIXES = (".pth", ".pt", ".onnx", ".safetensors")
 
 
 def is_local(location: str) -> bool:
@@ -21,6 +22,11 @@ def require_model_files(config: PathLike, checkpoint: PathLike | None) -> str:
     """Check that the two are a config and a model, or a model and None, and give that model."""
     name = os.fspath(config)
     if checkpoint is not None:
+        if name.endswith(_MODEL_SUFFIXES) or is_on_hub(name) or is_work_folder(name):
+            raise UserError(
+                f"{name} is a model, so {checkpoint} cannot follow it. Name a model by itself, or "
+                "a config and then a model."
+            )
         require_config_file(config)
         name = os.fspath(checkpoint)
     elif is_config(config):
@@ -36,6 +42,10 @@ def require_model_files(config: PathLike, checkpoint: PathLike | None) -> str:
         raise UserError(
             f"mmext does not load {name}, since torch.export.load can run code from such a file. "
             "Export the model to an .onnx or a .safetensors file."
+        )
+    if (is_onnx(name) or is_safetensors(name)) and not (is_local(name) or is_on_hub(name)):
+        raise UserError(
+            f"An exported file is fetched only from hf://. Download {name}, and name that."
         )
     return name
 
