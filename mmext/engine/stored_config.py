@@ -234,6 +234,8 @@ def _checked_data(value: Any, scope: str, registry: str, known: re.Pattern[str])
                     raise _Untrusted(f"its config has {item}, which may unpickle a file")
             elif key == "pipeline":
                 _checked(item, scope, ["TRANSFORMS"])
+            elif key == "format" and "." in str(item):
+                raise _Untrusted(f"its config has the format {quote(str(item))}, which is imported")
             elif key in ("proposal_file", "backend_args", "file_client_args") and _says_where(item):
                 raise _Untrusted(f"its config sets {key}, which may fetch or unpickle a file")
             elif key != "metainfo":

@@ -195,7 +195,7 @@ def export(
 
 def _checked_opset(out: Path, dynamic: bool, nms: bool, opset: int | None) -> int | None:
     """Give an ONNX file's opset, and refuse the options of ONNX for any other file."""
-    if out.suffix.lower() == ".onnx":
+    if is_onnx(out):
         wanted = OPSET if opset is None else opset
         return Arguments().integer("--opset", wanted, OPSETS[0], OPSETS[-1])
     if dynamic or nms or opset is not None:

@@ -67,7 +67,7 @@ def nms_graph(metadata: Mapping[str, Any]) -> GraphProto:
 
 
 def _level_sizes(images: Value, metadata: Mapping[str, Any]) -> list[Value]:
-    """``description.level_sizes`` of the input, each as a tensor of one integer."""
+    """``runtimes.level_sizes`` of the input, each as a tensor of one integer."""
     if not metadata["dynamic"]:
         return [images.graph.op("Identity", [size]) for size in metadata["level_sizes"]]
     divisor, strides = metadata["pad_size_divisor"], np.array(metadata["strides"])

@@ -130,13 +130,15 @@ class Detector:
         require_settings(cfg, "detection", "model", "test_dataloader")
         given = {"scale": scale, "tile_size": tile_size, "overlap": overlap}
         settings = tiling_settings(cfg, {k: v for k, v in given.items() if v is not None}, whole)
-        if settings is not None and score_thr != 0:
+        if raising := settings is not None and score_thr != 0:
             raise_detection_limits(cfg)
         self.model, self.classes = source.load(self._device)
         if accelerate:
             accelerate_model(self.model)
         self.pipeline = ImagePipeline(cfg)
         fixed = self.model.input_size if is_onnx(self.file) else None
+        # A file's own limit cannot be raised as a torch model's is.
+        self._most_objects = self.model.most_objects if is_onnx(self.file) and raising else None
         self.tiling = None if settings is None else make_tiling(self.pipeline, fixed, **settings)
         # A fixed input size does not show whether the model was trained on tiles or whole images.
         chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
@@ -271,6 +273,12 @@ class Detector:
         self.best_score = float(scores[finite].max(initial=self.best_score))
         labels = found.labels.cpu().numpy()
         kept = finite & (scores >= thresholds.astype(np.float32).take(labels, mode="clip"))
+        if len(scores) == self._most_objects and scores.min() >= thresholds.min():
+            self._most_objects = None
+            warn(
+                f"{self.file} gives at most {len(scores)} objects in a tile, so some are lost. "
+                "Export it with a higher model.test_cfg.max_per_img, or without --nms."
+            )
         heading_labels = tuple(found.get("heading_labels", ()))
         return Detections(boxes, labels, scores, heading_labels).select(kept)
 

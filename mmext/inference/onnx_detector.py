@@ -31,6 +31,7 @@ class OnnxDetector(BaseModel):
     Attributes:
         classes: The class names, by label.
         input_size: The ``(width, height)`` that the file takes, or None if it takes any.
+        most_objects: The most that a file with NMS finds in one input, or None.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class OnnxDetector(BaseModel):
         self.classes = tuple(info["classes"])
         self.input_size = None if info.get("dynamic") else (info["width"], info["height"])
         self.test_cfg = None if info.get("nms") else test_cfg or stored_test_cfg(info)
+        self.most_objects = info["test_cfg"].get("max_per_img") if info.get("nms") else None
         Postprocess.from_config(self.test_cfg)  # A mistake should show now.
         self._session = open_session(path, runtime)
         self._labels = torch.arange(len(self.classes))

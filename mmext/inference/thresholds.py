@@ -110,7 +110,8 @@ class ModelThreshold:
         if score < self._fixed:
             warn(
                 f"This model reports no score under {self._fixed:g}, so a threshold of {score:g} "
-                "adds nothing. State a lower model.test_cfg.score_thr in its config."
+                "adds nothing. State a lower model.test_cfg.score_thr in its config, and write "
+                "any ONNX file again."
             )
             self._fixed = 0.0
         higher = [

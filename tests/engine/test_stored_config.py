@@ -63,6 +63,7 @@ def planted(tmp_path, monkeypatch):
         (text(step="dict(type='RandomResize', resize_type='planted')"), "not a registered type"),
         (text(step="dict(type='LoadImageFromFile', backend_args=dict(a=1))"), "another file"),
         (text(dataset="type='BaseDetDataset', ann_file='a.pkl'"), "may unpickle"),
+        (text(dataset="type='mmext.OrientedDataset', format='planted.Format'"), "is imported"),
         (text(dataset="type='CocoDataset', proposal_file='a.pkl'"), "proposal_file"),
         (text(dataset="type='CocoDataset', ann_file='s3://a/b.json'"), "no local file"),
         (text(more="test_evaluator = dict(type='DumpDetResults')"), "DumpDetResults"),

@@ -85,6 +85,19 @@ def test_a_threshold_below_the_files_own_counts():
     assert_same(low, Detector("config.py", CHECKPOINT, score_thr=0.02)(IMAGE))
 
 
+def test_a_tile_that_fills_the_files_outputs_is_told_once(monkeypatch):
+    from mmext.export.nms import add_nms
+
+    said, metadata = [], with_nms(read_metadata("dynamic.onnx"))
+    metadata["test_cfg"]["max_per_img"] = 2
+    add_nms(Path(shutil.copy("dynamic.onnx", "two.onnx")), metadata, (3, 128, 128))
+    monkeypatch.setattr("mmext.inference.detector.warn", said.append)
+    detector = Detector("two.onnx")
+    assert (len(detector(IMAGE, score_thr=1)), said) == (0, [])
+    assert [len(one) for one in detector([IMAGE, IMAGE])] == [2, 2]
+    assert ["at most 2 objects" in text for text in said] == [True]
+
+
 def test_other_sizes_fit_a_file_of_one_size(monkeypatch):
     said = []
     monkeypatch.setattr("mmext.inference.onnx_detector.warn", said.append)

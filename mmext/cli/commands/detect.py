@@ -61,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
         args.checkpoint, args.images = None, [args.checkpoint, *args.images]
     paths.require_trained_model(args.config, args.checkpoint)
     if not args.images:
-        raise UserError("There is no image. Name files or folders after the model.")
+        model = args.checkpoint or args.config
+        raise UserError(f"There is no image. Name files or folders after the model, {model}.")
     paths.require_any_input(args.images, "Name image files or folders.")
     paths.require_folder_output(args.out, "--out")
     result = apis.detect(**flags.keywords(args))

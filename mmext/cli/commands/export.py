@@ -6,7 +6,7 @@ from mmext import apis
 
 from .. import flags, paths
 
-SUMMARY = "write a trained one-stage detector in standard ONNX operators, and check the file"
+SUMMARY = "write a trained detector as one file: checked ONNX, or weights and settings"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
