@@ -188,3 +188,45 @@ def test_a_linear_layer(shape, monkeypatch):
     assert [call.spec.name for call in calls_in(lambda: fast(x))] == ["direct_conv2d"]
     results = [(step(m, x), torch.autograd.grad(m(x).sum(), x)) for m in (fast, plain)]
     torch.testing.assert_close(*results)
+
+
+def small_pair(*layers):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Sequential(*layers)).double()
+    fast = copy.deepcopy(plain)
+    convert_all(fast)
+    x = torch.randn(2, 4, 6, 6, dtype=torch.float64)
+    return fast, plain, x.contiguous(memory_format=torch.channels_last)
+
+
+def test_a_shared_norm_may_run_in_torch_and_then_in_the_kernel():
+    """As in a head whose smallest level has one cell."""
+    *models, x = small_pair(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    for model in models:
+        first = model(x[..., :1, :1].contiguous())
+        (first.sin().sum() + model(x).sin().sum()).backward()
+    torch.testing.assert_close(*(step(model, x) for model in models))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_norm_without_a_bias(training):
+    *models, x = small_pair(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    for model in models:
+        model.train(training)[0][1].bias = None  # As newer torch's `bias=False` leaves it.
+    torch.testing.assert_close(*(step(model, x) for model in models))
+
+
+def test_a_weight_that_was_replaced_by_one_of_another_size():
+    *models, x = small_pair(nn.Conv2d(4, 4, 3, padding=1), nn.ReLU())
+    for model in models:
+        model[0][0].weight = nn.Parameter(model[0][0].weight.detach()[:, :, :1, :1])
+    torch.testing.assert_close(*(step(model, x) for model in models))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_linear_layer_still_takes_sparse_and_nested_tensors(monkeypatch):
+    monkeypatch.setattr(linear, "_LEAST_PRODUCTS", 0)
+    fast, plain, x = small_pair(nn.Linear(6, 3))
+    rows = x[0, 0].contiguous()
+    torch.testing.assert_close(fast(rows.to_sparse()), plain(rows))
+    torch.testing.assert_close(fast(torch.nested.nested_tensor([rows, rows[:2]]))[0], plain(rows))

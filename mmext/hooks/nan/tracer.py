@@ -26,6 +26,8 @@ _NOT_THE_MODEL = tuple(
         Path(torch.__file__).parent,
         Path(__file__).parents[1],
         Path(__file__).parents[2] / "ops",
+        Path(__file__).parents[2] / "models" / "layers" / "cpu",
+        Path(__file__).parents[2] / "models" / "module_hooks.py",
     )
 )
 

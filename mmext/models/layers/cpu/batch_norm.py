@@ -11,14 +11,18 @@ from mmext.ops.runtime import observers
 from . import specs
 
 
-def normalise(norm: Any, input: Tensor, residual: Tensor | None, activation: str) -> Tensor:
-    """Give ``activation(norm(input) + residual)``, and update the running statistics."""
-    tensors = input, norm.weight, norm.bias, residual
-    output, (mean, variance) = _BatchNorm.apply(*tensors, norm.eps, activation)
+def normalise(self: Any, input: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+    """Give ``activation(self(input) + residual)``, and update the running statistics.
+
+    The norm is ``self``, since that is how the hooks find the layer that a call belongs to.
+    """
+    tensors = input, self.weight, self.bias, residual
+    output, (mean, variance) = _BatchNorm.apply(*tensors, self.eps, activation)
     count = input.numel() // input.size(1)
-    norm.running_mean.lerp_(mean, norm.momentum)
-    norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
-    norm.num_batches_tracked.add_(1)
+    # Unseen by autograd, as in torch's own norm, which may have saved them in an earlier call.
+    self.running_mean.data.lerp_(mean, self.momentum)
+    self.running_var.data.lerp_(variance * (count / (count - 1)), self.momentum)
+    self.num_batches_tracked.add_(1)
     return output
 
 

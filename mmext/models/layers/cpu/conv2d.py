@@ -82,7 +82,8 @@ def plan_of(conv: FastConv2d, input: Tensor, weight: Tensor, bias: Tensor | None
     if not is_plain_cpu_call(input, weight, bias) or input.dim() != 4:
         return None
     geometry = geometry_of(conv)
-    if geometry is None:
+    # torch goes by the weight, which may have been replaced by one of another size.
+    if geometry is None or weight.shape[2:] != conv.kernel_size:
         return None
     method = None
     if is_channels_last(input):

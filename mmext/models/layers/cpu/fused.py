@@ -40,7 +40,7 @@ def conv_norm_act(
         if plan is not None and plan.method:
             return _in_one_kernel(conv, norm, act, x, residual, plan)
     if stored and _worth_folding(conv, x):
-        scale, shift = _affine(conv, norm)
+        scale, shift = _affine(norm, conv.bias)
         weight = scaled(conv.weight, scale)
         x = run_fused((conv, norm), lambda x: conv._conv_forward(x, weight, shift), x)
         return _finish(None, act, x, residual)
@@ -63,7 +63,7 @@ def _finish(norm: Any, act: Any, x: Tensor, residual: Tensor | None = None) -> T
 def _in_one_kernel(
     conv: FastConv2d, norm: Any, act: Any, x: Tensor, residual: Tensor | None, plan: Plan
 ) -> Tensor:
-    scale, shift = (None, conv.bias) if norm is None else _affine(conv, norm)
+    scale, shift = (None, conv.bias) if norm is None else _affine(norm, conv.bias)
     if is_watching_fused() or not (residual is None or _fits(residual, conv, x, plan)):
 
         def convolve(x: Tensor) -> Tensor:
@@ -95,9 +95,9 @@ def is_batch_norm(norm: Any) -> bool:
 
 
 def _is_whole(norm: Any) -> bool:
-    return (
-        is_batch_norm(norm) and norm.affine and norm.running_var is not None and not has_hooks(norm)
-    )
+    if not is_batch_norm(norm) or has_hooks(norm):
+        return False
+    return norm.weight is not None and norm.bias is not None and norm.running_var is not None
 
 
 def _has_stored_statistics(norm: Any, conv: Any) -> bool:
@@ -117,11 +117,11 @@ def _takes_batch_statistics(norm: Any, x: Tensor, residual: Tensor | None) -> bo
     return fits and is_channels_last(x)
 
 
-def _affine(conv: Any, norm: Any) -> tuple[Tensor, Tensor]:
-    """The scale and the shift that stand for a convolution's bias and the norm after it."""
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt_()
-    mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
-    return scale, torch.addcmul(norm.bias, mean, scale, value=-1)
+def _affine(self: Any, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The scale and the shift for a bias and the norm after it, named as in :func:`normalise`."""
+    scale = self.weight * (self.running_var + self.eps).rsqrt_()
+    mean = self.running_mean if bias is None else self.running_mean - bias
+    return scale, torch.addcmul(self.bias, mean, scale, value=-1)
 
 
 def _worth_folding(conv: Any, x: Tensor) -> bool:

@@ -26,17 +26,19 @@ def is_fast_on_this_cpu() -> bool:
 def is_plain_cpu_call(input: Any, *others: Tensor | None) -> bool:
     """Whether this is an eager call on a CPU, with all tensors in float32 or all in float64."""
     # Under torch.fx the input is no tensor.
-    if is_traced() or type(input) not in _PLAIN or not input.is_cpu or not input.numel():
+    if is_traced() or not _is_plain(input) or not input.numel():
         return False
     if is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     dtype = input.dtype
     for other in others:
-        if other is not None and not (
-            type(other) in _PLAIN and other.dtype is dtype and other.is_cpu
-        ):
+        if other is not None and not (_is_plain(other) and other.dtype is dtype):
             return False
     return dtype is torch.float32 or dtype is torch.float64
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in _PLAIN and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def same_on_both_axes(size: Any) -> int | None:
