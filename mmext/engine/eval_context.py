@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -19,6 +20,34 @@ def random_state_kept() -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+@contextmanager
+def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Put back each module's attributes after the block.
+
+    Meanwhile a module has copies of its lists, dicts, sets and plain tensors, such as Dynamic
+    R-CNN's history of IoUs, since it may change them in place.
+    """
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        for state, earlier in states:
+            for name, value in earlier.items():
+                if type(value) in (list, dict, set):
+                    state[name] = value.copy()
+                elif type(value) is torch.Tensor and not value.requires_grad:
+                    state[name] = value.clone()
+        yield
+    finally:
+        for state, earlier in states:
+            restore_dict(state, earlier)
+
+
+def restore_dict(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Make a dict what it was, in place."""
+    for name in entries.keys() - earlier.keys():
+        del entries[name]
+    entries.update(earlier)
 
 
 @contextmanager

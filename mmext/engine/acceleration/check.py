@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from mmext.compat.torch_versions import force_eager
 from mmext.ops.runtime.observers import unobserved
 
-from ..eval_context import random_state_kept
+from ..eval_context import attributes_kept, random_state_kept
 from .assignment import differ_by_ties, fusable_assigners
 from .measure import Edits
 
@@ -136,9 +136,13 @@ def _run(
 
 def _copied(arguments: Any) -> Any:
     """Copy a call's arguments, since a model writes into its samples."""
-    values, structure = tree_flatten(arguments)
-    copies = [v.detach().clone() if isinstance(v, Tensor) else copy.deepcopy(v) for v in values]
-    return tree_unflatten(copies, structure)
+
+    def twin(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().requires_grad_(value.requires_grad).clone()
+        return copy.deepcopy(value)
+
+    return tree_map(twin, arguments)
 
 
 def _direction(end: Tensor) -> Tensor:
@@ -151,23 +155,17 @@ def _direction(end: Tensor) -> Tensor:
 def without_trace(model: nn.Module) -> Iterator[None]:
     """Put the model's attributes and the random generators back after the block.
 
-    Meanwhile it has stand-ins for its parameters and buffers. No gradient reaches the real ones, so
+    Meanwhile it has copies of its parameters and buffers. No gradient reaches the real ones, so
     DDP and an accumulating optimiser notice nothing.
     """
     twins: dict[Tensor | None, Tensor | None] = {None: None}
-    twins |= {p: nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    twins |= {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in model.parameters()}
     twins |= {buffer: buffer.clone() for buffer in model.buffers()}
-    states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        for state, _ in states:
+    with attributes_kept(model), random_state_kept():
+        for state in map(vars, model.modules()):
             for kind in ("_parameters", "_buffers"):
                 state[kind] = {name: twins[tensor] for name, tensor in state[kind].items()}
-        with random_state_kept():
-            yield
-    finally:
-        for state, earlier in states:
-            state.clear()
-            state.update(earlier)
+        yield
 
 
 @contextmanager

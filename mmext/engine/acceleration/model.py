@@ -148,20 +148,18 @@ def _check_first_call(
     **kwargs: Any,
 ) -> Any:
     if not (is_traced() or is_transformed()) and acceleration._is_due(name):
-        edits, reason = acceleration._edits, None
+        reason = None
         try:
             acceleration._check(name, args, kwargs)
         except _CannotCheck as error:
             reason = str(error)
         if reason:
-            with edits.suspended():  # If the call itself is at fault, this raises.
+            with acceleration._edits.suspended():  # If the call itself is at fault, this raises.
                 result = getattr(model, name)(*args, **kwargs)
             acceleration.left_out |= dict.fromkeys(acceleration.applied, reason)
             acceleration.undo()
             _log(f"left out every measure, since {reason}.", logging.WARNING)
             return result
-        if acceleration._edits is not edits:
-            method = getattr(model, name)
     return method(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from mmext.compat.patching import patch
 from mmext.compat.torch_versions import force_eager
-from mmext.engine.eval_context import random_state_kept
+from mmext.engine.eval_context import attributes_kept, random_state_kept, restore_dict
 
 from ..base.optimizers import each_wrapper
 
@@ -27,13 +27,13 @@ def dry_run_step(
     """
     with ExitStack() as undo:
         undo.enter_context(random_state_kept())
+        undo.enter_context(attributes_kept(model))
         # DDP would count a gradient that reached a real weight as part of its next step.
         aliases = {weight: _detached_alias(weight) for weight in model.parameters()}
         for module in model.modules():
-            undo.callback(_restore_dict, vars(module), dict(vars(module)))
-            undo.callback(_restore_dict, module._buffers, dict(module._buffers))
+            undo.callback(restore_dict, module._buffers, dict(module._buffers))
             weights = module._parameters
-            undo.callback(_restore_dict, weights, dict(weights))
+            undo.callback(restore_dict, weights, dict(weights))
             weights.update({name: aliases[w] for name, w in weights.items() if w is not None})
         for buffer in model.buffers():
             undo.callback(_restore_buffer, buffer, buffer.detach().clone())
@@ -41,7 +41,7 @@ def dry_run_step(
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         for wrapper in each_wrapper(optim_wrapper):
-            undo.callback(_restore_dict, vars(wrapper), dict(vars(wrapper)))
+            undo.callback(restore_dict, vars(wrapper), dict(vars(wrapper)))
             undo.enter_context(
                 patch("dry_run", wrapper, backward=backward, step=_noop, zero_grad=_noop)
             )
@@ -58,12 +58,6 @@ def _detached_alias(weight: Parameter) -> Parameter:
         for hook in (weight._backward_hooks or {}).values():  # They may make or remove a NaN.
             twin.register_hook(hook)
     return twin
-
-
-def _restore_dict(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    for name in attributes.keys() - before.keys():
-        del attributes[name]
-    attributes.update(before)
 
 
 def _restore_buffer(buffer: Tensor, before: Tensor) -> None:

@@ -84,6 +84,61 @@ def test_a_checked_step_is_the_untouched_models(net, log):
     assert ["gradients" in text for _, text in log if "one batch" in text] == [True, False]
 
 
+def test_the_check_leaves_no_trace_in_what_a_model_changes_in_place():
+    class Remembering(Net):
+        def __init__(self):
+            super().__init__()
+            self.history, self.counts, self.seen = [], {"calls": 0}, torch.zeros(())
+            self.teacher = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def forward(self, x):
+            self.history.append(len(x))
+            self.counts["calls"] += 1
+            self.seen += 1
+            self.teacher += 1
+            return super().forward(x)
+
+    model = Remembering()
+    accelerate_model(model)
+    step(model)
+    assert (model.history, model.counts, model.seen, model.teacher) == ([2], {"calls": 1}, 1, 1)
+
+
+def test_a_model_may_differentiate_by_its_input():
+    class Penalised(Net):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0]
+
+    torch.manual_seed(0)
+    model = Penalised()
+    result = accelerate_model(model)
+    model(X.clone().requires_grad_())
+    assert not result.left_out
+
+
+def test_a_later_wrapper_outlasts_a_measure_that_is_left_out_and_the_undoing(net, monkeypatch):
+    """MMEngine puts activation checkpointing on ``forward`` after the hook has run."""
+    add_measure(monkeypatch, scaled)
+    result, calls = accelerate_model(net), []
+    inner = net.forward
+    net.forward = lambda x: calls.append(len(x)) or inner(x)
+    step(net)
+    step(net)
+    assert list(result.left_out) == ["faulty"]
+    result.undo()
+    step(net)
+    assert calls == [2, 2, 2]
+
+
+def test_a_later_parametrisation_outlasts_the_check_and_the_undoing(net):
+    plain, result = copy.deepcopy(net), accelerate_model(net)
+    nn.utils.parametrizations.weight_norm(net.body[0])
+    torch.testing.assert_close(step(net), step(plain))
+    assert not result.left_out
+    result.undo()
+    torch.testing.assert_close(step(net), step(plain))
+
+
 def test_undoing_is_exact_and_parameters_stay_the_same_objects(net):
     before, tensors = state_of(net), net.state_dict(keep_vars=True)
     accelerate_model(net)

@@ -13,6 +13,7 @@ from mmext.hooks.nan.batches import bad_labels
 from mmext.hooks.nan.finite_guard import _totals
 from mmext.hooks.nan.origin import Replayer
 from mmext.hooks.nan.overflows import OverflowJudge
+from mmext.models.cpu_layers import convert_all
 from tests.hooks.faults import planted
 from tests.hooks.toy import Deform, make_runner, read_log, read_records
 
@@ -181,6 +182,36 @@ def test_a_bad_label_is_named_only_when_it_is_the_cause(tmp_path):
     third = batch("marked.png", FLAT_BOX)
     (event,) = train(detector_runner(tmp_path / "bystander", log_of_negatives, third=third))
     assert "label" not in event["message"]
+
+
+@pytest.mark.parametrize(
+    ("training", "tensor", "value", "op"),
+    [(True, "weight", 3e38, "fused_batch_norm"), (False, "running_var", -1, "aten::rsqrt_")],
+)
+def test_a_fused_norm_is_named_with_the_models_own_line(tmp_path, training, tensor, value, op):
+    block = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4))
+    getattr(block[1], tensor).data.fill_(value)
+
+    def function(x):
+        layers = runner.model.odd.layers.train(training)
+        return layers(x.contiguous(memory_format=torch.channels_last))
+
+    runner = detector_runner(tmp_path, function)
+    runner.model.odd.layers = block
+    convert_all(runner.model.odd)
+    (event,) = train(runner)
+    assert f"{op} forward in odd.layers.1 (test_origin.py:" in event["message"]
+
+
+def test_a_replay_adds_nothing_to_a_models_lists(tmp_path):
+    def function(x):
+        runner.model.history.append(len(x))
+        return log_of_negatives(x)
+
+    runner = detector_runner(tmp_path, function)
+    runner.model.history = []
+    (event,) = train(runner)
+    assert (event["op"], runner.model.history) == ("aten::log", [1])
 
 
 def test_a_bad_image_is_named(tmp_path):
