@@ -134,6 +134,9 @@ class Witness(Hook):
     def before_train(self, runner):
         self._unfitted = _fit_norms(runner.model)
         for name, module in runner.model.named_modules():
+            if name.endswith("fc_reg"):  # Six untrained stages would move every box off its object.
+                for weight in module.parameters():
+                    weight.data.mul_(0.1)
             weights = [weight for weight in module.parameters() if weight.requires_grad]
             if type(module).__name__.endswith("Head") and weights:
                 seen = self.gradients[name] = []
