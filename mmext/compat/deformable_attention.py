@@ -40,7 +40,7 @@ def _routed(plain: Attention) -> Attention:
         attention_weights: Tensor,
     ) -> Tensor:
         args = value, value_spatial_shapes, sampling_locations, attention_weights
-        if not _suits_kernels(args):
+        if not (_suits_kernels(args) and _are_usual(attention_weights, value, sampling_locations)):
             return plain(*args)
         if torch.compiler.is_compiling():  # A compiled graph has no second derivative anyway.
             return kernels().ms_deform_attn(*_with_starts(*args))
@@ -60,6 +60,12 @@ def _suits_kernels(args: tuple[Any, ...]) -> bool:
         and forward_ad._current_level < 0
         and all(isinstance(arg, Tensor) and arg.device.type == "cpu" for arg in args)
     )
+
+
+def _are_usual(weights: Tensor, value: Tensor, locations: Tensor) -> bool:
+    """MMCV's function also takes flattened weights, and promotes their type with the values'."""
+    widens = weights.dtype is torch.float64 and value.dtype is not torch.float64
+    return weights.shape == locations.shape[:5] and weights.is_floating_point() and not widens
 
 
 def _with_starts(value: Tensor, shapes: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:

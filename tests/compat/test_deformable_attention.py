@@ -75,6 +75,13 @@ def test_sizes_in_a_list_are_taken_and_wrong_ones_are_refused_as_before(routed):
         routed(value, SHAPES - 1, *rest)
 
 
+def test_weights_that_only_the_plain_form_takes_give_its_results(routed):
+    *rest, weights = inputs()
+    for odd in (weights.flatten(3), weights > 0, weights.double()):
+        args = rest[0], SHAPES, rest[1], odd
+        torch.testing.assert_close(routed(*args), PLAIN(*args), rtol=0, atol=0)
+
+
 def test_gradients_of_gradients(routed):
     def penalty(attend):
         weights = fixed[2].detach().requires_grad_()
