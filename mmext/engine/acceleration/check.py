@@ -8,6 +8,7 @@ that the model's own code calls, such as the backbone, the neck or a head, or el
 
 import copy
 import functools
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -161,10 +162,18 @@ def without_trace(model: nn.Module) -> Iterator[None]:
     twins: dict[Tensor | None, Tensor | None] = {None: None}
     twins |= {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in model.parameters()}
     twins |= {buffer: buffer.clone() for buffer in model.buffers()}
-    with attributes_kept(model), random_state_kept():
-        for state in map(vars, model.modules()):
-            for kind in ("_parameters", "_buffers"):
-                state[kind] = {name: twins[tensor] for name, tensor in state[kind].items()}
+    with attributes_kept(model), random_state_kept(), ExitStack() as undo:
+        for weight in model.parameters():  # A model may hold its weights elsewhere too.
+            if weight.requires_grad and not weight.is_inference():
+                undo.callback(weight.requires_grad_(False).requires_grad_, True)
+        for module, kind in itertools.product(model.modules(), ("_parameters", "_buffers")):
+            tensors = getattr(module, kind)
+            if isinstance(tensors, dict):
+                vars(module)[kind] = {name: twins[tensor] for name, tensor in tensors.items()}
+                continue
+            for name, tensor in tensors.items():  # TorchScript keeps them in C++.
+                undo.callback(tensors.__setitem__, name, tensor)
+                tensors[name] = twins[tensor]
         yield
 
 
@@ -186,7 +195,7 @@ def _watching_stages(model: nn.Module, on_stage: Callable[..., list[Any]]) -> It
 
     # This is where Module.compile() puts its own call. without_trace takes it away again.
     for name, module in list(model.named_modules())[1:]:
-        module._compiled_call_impl = functools.partial(call, name, module)
+        vars(module)["_compiled_call_impl"] = functools.partial(call, name, module)
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from mmext.models.tracing import is_traced
 
 from .layers import convert_in_place
 from .measure import Edits, Measure
-from .stock import is_eager_on_cpu, modules_named, stock_name
+from .stock import children_named, is_eager_on_cpu, modules_named, stock_name
 
 # The layers of a dense head whose loss reads only the positive anchors, or a sample of all.
 _SPARSE_BRANCHES = ("reg_convs", "retina_reg", "rpn_conv", "conv_reg", "atss_reg", "gfl_reg")
@@ -23,7 +23,7 @@ _predicting = ContextVar("predicting", default=False)
 
 def _sparse_backward(model: nn.Module, edits: Edits) -> int:
     heads = [module for module in model.modules() if hasattr(module, "loss_by_feat")]
-    branches = [head._modules.get(name) for head in heads for name in _SPARSE_BRANCHES]
+    branches = [branch for head in heads for branch in children_named(head, *_SPARSE_BRANCHES)]
     layers = []
     for branch in branches:
         inside = [] if branch is None else list(branch.modules())

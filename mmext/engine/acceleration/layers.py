@@ -27,7 +27,8 @@ def convert_in_place(layer: nn.Module, rule: cpu_layers.Rule, edits: Edits) -> b
 
 def _channels_last(model: nn.Module, edits: Edits) -> int:
     # Every layer keeps its input's layout, so the weights stay as they are.
-    first = getattr(model, "backbone", model)
+    backbone = getattr(model, "backbone", None)
+    first = backbone if isinstance(backbone, nn.Module) else model
     if not any(isinstance(layer, nn.Conv2d) for layer in first.modules()):
         return 0
     edits.wrap(first, "forward", _without_gradient if narrow_layer(model) else _always)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from mmext.models.layers.rotation_pooling import RotationInvariantPooling
 from mmext.models.losses import GDLoss, RotatedIoULoss
 from mmext.models.module_hooks import has_hooks
 from mmext.ops.kernels.roi import MOST_LEVELS
+from mmext.utils import UserError
 
 from .measure import Edits, Measure
-from .stock import is_eager_on_cpu, modules_named, on_contiguous, stock_name
+from .stock import children_named, is_eager_on_cpu, modules_named, on_contiguous, stock_name
 
 Method = Callable[..., Any]
 
@@ -43,7 +45,7 @@ def _deform(conv: Any, forward: Method, x: Tensor, offset: Tensor) -> Tensor:
 
 
 def _deform_modulated(conv: Any, forward: Method, x: Tensor, offset: Tensor, mask: Tensor) -> Any:
-    if not _takes(conv, x, offset):
+    if not _takes(conv, x, offset) or mask.shape[2:] != offset.shape[2:]:
         return forward(x, offset, mask)
     output = ops.modulated_deform_conv2d(x, offset, mask, conv.weight, conv.bias, *_geometry(conv))
     return output.to(offset.dtype)
@@ -98,7 +100,7 @@ def _orientation_pool(pool: Any, forward: Method, x: Tensor) -> Tensor:
 def _fuse_extraction(model: nn.Module, edits: Edits) -> int:
     flattened: list[nn.Module] = []
     for head in model.modules():
-        box_head, extractor = (head._modules.get(f"bbox_{n}") for n in ("head", "roi_extractor"))
+        box_head, extractor = children_named(head, "bbox_head", "bbox_roi_extractor")
         if box_head is not None and extractor is not None:
             convolves = any(isinstance(layer, nn.Conv2d) for layer in box_head.modules())
             flattened += [] if convolves else extractor.modules()
@@ -122,8 +124,10 @@ def _extract(
     fits = 1 < len(feats) == len(layers) <= MOST_LEVELS and None not in layers
     if not (fits and is_eager_on_cpu(rois)):
         return forward(feats, rois, roi_scale_factor)
-    rois = rois.to(torch.promote_types(feats[0].dtype, torch.float32))
+    given, rois = rois, rois.to(torch.promote_types(feats[0].dtype, torch.float32))
     levels = extractor.map_roi_levels(rois, len(feats))
+    if not torch.equal(levels, levels.clamp(0, len(feats) - 1)):
+        return forward(feats, given, roi_scale_factor)  # A negative area has no level.
     if roi_scale_factor is not None:
         rois = extractor.roi_rescale(rois, roi_scale_factor)
     if flattened and not torch.is_grad_enabled():
@@ -151,8 +155,13 @@ def _rotated_loss(
     loss: Any, forward: Method, pred: Tensor, target: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     known = kwargs.keys() <= {"weight", "avg_factor", "reduction_override"}
-    own = _own_loss(loss) if known and is_eager_on_cpu(pred) else None
-    return (forward if own is None else own.forward)(pred, target, *args, **kwargs)
+    weight = args[0] if args else kwargs.get("weight")
+    # mmext's losses pass no gradient back to a weight.
+    if known and is_eager_on_cpu(pred) and not getattr(weight, "requires_grad", False):
+        with suppress(UserError):  # MMRotate takes any settings, and broadcasts a weight.
+            if (own := _own_loss(loss)) is not None:
+                return own.forward(pred, target, *args, **kwargs)
+    return forward(pred, target, *args, **kwargs)
 
 
 def _own_loss(loss: Any) -> Any:

@@ -23,6 +23,11 @@ def modules_named(model: nn.Module, *names: str) -> list[Any]:
     return [module for module in model.modules() if stock_name(module) in names]
 
 
+def children_named(module: nn.Module, *names: str) -> list[nn.Module | None]:
+    """The child under each of these attributes, or None. The module may be TorchScript's."""
+    return list(map(dict(module._modules.items()).get, names))
+
+
 def attributes_named(model: nn.Module, *names: str) -> Iterator[Any]:
     """Likewise, the modules' helpers, such as assigners and coders, alone or in lists."""
     seen = set()

@@ -104,6 +104,38 @@ def test_the_check_leaves_no_trace_in_what_a_model_changes_in_place():
     assert (model.history, model.counts, model.seen, model.teacher) == ([2], {"calls": 1}, 1, 1)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("holder", ["script", "trace", "list"])
+def test_the_check_leaves_no_trace_in_weights_that_are_held_elsewhere(holder):
+    def build():
+        torch.manual_seed(0)
+        model = Net()
+        if holder == "list":
+            weights = [model.body[0].weight]
+            model.body.register_forward_hook(lambda _, __, output: output * weights[0].sum())
+        elif holder == "script":
+            model.stem = torch.jit.script(model.stem)
+        else:
+            model.stem = torch.jit.trace(model.stem, X, check_trace=False)
+        return model
+
+    plain, model = build(), build()
+    result = accelerate_model(model)
+    for one in (plain, model):
+        step(one)
+    assert result.applied
+    assert not result.left_out
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    gradients = ([weight.grad for weight in one.parameters()] for one in (model, plain))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("backbone", [None, "resnet"])
+def test_a_backbone_need_not_be_a_module(net, backbone):
+    net.backbone = backbone
+    assert "channels_last" in accelerate_model(net).applied
+
+
 def test_a_model_may_differentiate_by_its_input():
     class Penalised(Net):
         def forward(self, x):

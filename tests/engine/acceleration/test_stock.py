@@ -214,6 +214,46 @@ def test_rotated_losses_are_mmrotates(settings):
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("settings", "weight"),
+    [
+        ({}, torch.ones(4, requires_grad=True)),
+        ({}, torch.tensor(2.0)),
+        ({}, torch.zeros(4, 1)),
+        ({"tau": -1}, torch.ones(4)),
+    ],
+)
+def test_a_loss_that_mmexts_cannot_give_stays_mmrotates(settings, weight):
+    from mmrotate.models import GDLoss
+
+    plain, pred, outcomes = GDLoss("gwd", **settings), boxes(4, 1).requires_grad_(), []
+    for loss in (plain, holding(loss=plain).loss):
+        value = loss(pred, boxes(4, 0), weight=weight)
+        leaves = [leaf for leaf in (pred, weight) if leaf.requires_grad]
+        outcomes.append((value, torch.autograd.grad(value, leaves)))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_a_roi_of_negative_area_is_pooled_as_by_the_stock_extractor():
+    from mmrotate.models import RotatedSingleRoIExtractor
+
+    layer = {"type": "RoIAlignRotated", "output_size": 3, "sampling_ratio": 2}
+    plain = RotatedSingleRoIExtractor(layer, 4, [4, 8])
+    given = (
+        [torch.randn(1, 4, side, side) for side in (16, 8)],
+        torch.tensor([[0, 9, 9, -8, 8, 0.0]]),
+    )
+    torch.testing.assert_close(holding(extractor=plain).extractor(*given), plain(*given))
+
+
+def test_a_mask_of_a_larger_map_is_read_as_by_mmcv():
+    from mmcv.ops import ModulatedDeformConv2d
+
+    plain = ModulatedDeformConv2d(4, 4, 3, padding=1)
+    inputs = torch.randn(2, 4, 4, 4), torch.randn(2, 18, 4, 4), torch.rand(2, 9, 8, 8)
+    torch.testing.assert_close(holding(conv=plain).conv(*inputs), plain(*inputs))
+
+
 @pytest.mark.parametrize(("count", "factor"), [(0, None), (30, None), (30, 1.3)])
 def test_roi_extraction_is_the_stock_extractors(count, factor):
     from mmrotate.models import RotatedSingleRoIExtractor
