@@ -19,7 +19,7 @@ from mmengine.dist import master_only
 from mmengine.structures import InstanceData
 
 from mmext.registry import VISUALIZERS
-from mmext.structures import RotatedBoxes, boxes_to_corners
+from mmext.structures import boxes_to_corners
 from mmext.utils import UserError
 
 from .drawing import Colour, Outline, class_colour, draw_caption, draw_outlines
@@ -82,7 +82,7 @@ class RotatedVisualizer(DetLocalVisualizer):
         Args:
             name: The picture's name in a window or a visualization back end.
             image: RGB ``[H, W, 3]``, or grey.
-            data_sample: Its instances have ``[N, 5]`` boxes in the pixels of ``image``.
+            data_sample: Its instances have rotated or upright boxes in the pixels of ``image``.
             draw_gt: Whether to draw the ground truth.
             draw_pred: Whether to draw the detections.
             show: Whether to show the picture in a window.
@@ -148,14 +148,7 @@ class RotatedVisualizer(DetLocalVisualizer):
         """Return what to draw for the instances, and add their classes to ``legend``."""
         if not len(instances):
             return []
-        boxes = instances.bboxes
-        boxes = boxes.tensor if isinstance(boxes, RotatedBoxes) else boxes
-        if not isinstance(boxes, torch.Tensor) or boxes.shape[-1] != 5:
-            raise UserError(
-                f"RotatedVisualizer needs rotated boxes of shape [N, 5], got {type(boxes).__name__}"
-                f" of shape {list(boxes.shape)}. For other boxes use DetLocalVisualizer."
-            )
-        corners = boxes_to_corners(boxes.detach().cpu().double()).numpy() * zoom
+        corners = _corners(instances.bboxes) * zoom
         labels = instances.labels.tolist()
         meta = self.dataset_meta or {}
         classes = meta.get("classes") or ()
@@ -170,6 +163,21 @@ class RotatedVisualizer(DetLocalVisualizer):
             tag = f"{name} {instances.scores[index]:.2f}" if "scores" in instances else ""
             outlines.append(Outline(corners[index], colour, tag, label in heading_labels))
         return outlines
+
+
+def _corners(given: Any) -> np.ndarray:
+    """Return ``[N, 4, 2]`` for any package's upright or rotated boxes, or quadrilaterals."""
+    boxes = getattr(given, "tensor", given)
+    if not isinstance(boxes, torch.Tensor) or boxes.shape[-1] not in (4, 5, 8):
+        raise UserError(
+            "RotatedVisualizer needs a tensor of boxes with 4, 5 or 8 columns, got "
+            f"{type(given).__name__} of shape {list(given.shape)}."
+        )
+    boxes = boxes.detach().cpu().double()
+    if boxes.size(-1) == 5:
+        return boxes_to_corners(boxes).numpy()
+    points = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]] if boxes.size(-1) == 4 else boxes
+    return points.reshape(-1, 4, 2).numpy()
 
 
 def _colours(palette: Any, count: int) -> list[Colour]:

@@ -148,6 +148,8 @@ def _with_usual_runtime(cfg: Config) -> Config:
     usual = Config.fromfile(find_config("_base_/default_runtime.py"))
     own = cfg.to_dict()
     usual.merge_from_dict({"test_cfg": {}, "log_processor.by_epoch": False})
+    # The model's scope may be MMRotate's, which does not have this hook.
+    usual.default_hooks.visualization.type = "mmdet.DetVisualizationHook"
     usual.merge_from_dict(own)
     return as_config(usual.to_dict(), cfg.filename)
 

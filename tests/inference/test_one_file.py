@@ -1,6 +1,7 @@
 """A work folder, a checkpoint, a safetensors file or a name on the Hub is a whole model."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -101,6 +102,16 @@ def test_detect_tells_a_model_from_a_config(expected):
             len(json.loads(Path(f"found_{count}/detections.json").read_text())["images"]) == count
         )
     assert len(apis.detect("run", IMAGES, progress=False).images) == 4
+
+
+def test_a_model_of_another_scope_is_scored():
+    pytest.importorskip("mmrotate")
+    saved = load_checkpoint(CHECKPOINT)
+    text = re.sub(r"\btype='(?!mm\w+\.)", "type='mmdet.", saved["meta"]["cfg"])
+    text = re.sub(r"mmdet\.(nms_rotated|BN|GN|DefaultSampler)", r"\1", text)
+    meta = {**saved["meta"], "cfg": f"{text}\ndefault_scope = 'mmrotate'"}
+    torch.save({"state_dict": saved["state_dict"], "meta": meta}, "rotate.pth")
+    assert apis.test("rotate.pth", errors=False)["dota/mAP"] == pytest.approx(0.875, abs=1e-3)
 
 
 def test_a_model_is_scored_on_its_own_test_set(weights):

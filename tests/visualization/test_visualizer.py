@@ -13,6 +13,7 @@ from mmext.visualization import RotatedVisualizer
 # MMDetection imports only after mmext has supplied mmcv._ext.
 from mmdet.engine.hooks import DetVisualizationHook
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import HorizontalBoxes
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 BLACK = np.zeros((100, 128, 3), np.uint8)
@@ -64,3 +65,18 @@ def test_the_hook_saves_unlabelled_images_of_any_type(visualizer, tmp_path):
 def test_no_detections_leave_the_image_as_it_is(visualizer):
     visualizer.add_datasample("a", BLACK, sample(labelled=False), pred_score_thr=0.95)
     assert not visualizer.get_image()[30:400].any()
+
+
+def test_upright_boxes_and_quadrilaterals_are_drawn_alike(visualizer, tmp_path):
+    def drawn(boxes):
+        truth = InstanceData(bboxes=boxes, labels=torch.tensor([0]))
+        file = str(tmp_path / "a.png")
+        visualizer.add_datasample("a", BLACK, DetDataSample(gt_instances=truth), out_file=file)
+        return cv2.imread(file)
+
+    expected = drawn(torch.tensor([[30.0, 20, 40, 20, 0]]))
+    for boxes in (
+        HorizontalBoxes([[10.0, 10, 50, 30]]),
+        torch.tensor([[10.0, 10, 50, 10, 50, 30, 10, 30]]),
+    ):
+        np.testing.assert_array_equal(drawn(boxes), expected)
