@@ -155,7 +155,7 @@ class ImageDetections(Detections):
 
     def __getitem__(self, rows: Any) -> "Detection | ImageDetections":
         rows = rows.tolist() if isinstance(rows, torch.Tensor) else rows
-        if isinstance(rows, str | tuple | bool | None):
+        if isinstance(rows, str | tuple | bool | np.bool_ | None) or np.ndim(rows) > 1:
             raise TypeError(
                 f"Detections take an integer, a slice, a mask or a list as index, got {rows!r}. "
                 "For a class, write found[found.names == NAME]."

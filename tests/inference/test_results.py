@@ -60,8 +60,9 @@ def test_length_indexing_and_names(files):
     assert not np.shares_memory(found[:].boxes, found.boxes)
     with pytest.raises(IndexError):
         found[3]
-    with pytest.raises(TypeError, match=r"found\.names == NAME"):
-        found["ship"]
+    for wrong in "ship", found.scores[0] > 0.5, np.argwhere(found.scores > 0.5):
+        with pytest.raises(TypeError, match=r"found\.names == NAME"):
+            found[wrong]
 
 
 def test_it_is_still_a_detections(files):
