@@ -15,7 +15,8 @@ from mmext.registry import DATASETS
 from mmext.utils import UserError
 
 MAX_SIDE = 8192
-_LOADING = ("LoadImage", "LoadImageFromFile", "LoadAnnotations", "LoadRotatedAnnotations")
+_LOADING = ("LoadImage", "LoadImageFromFile")
+_FOR_LABELS = ("LoadAnnotations", "LoadRotatedAnnotations", "ConvertBoxType")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def export_input(cfg: Config, size: tuple[int, int] | None) -> ExportInput:
                 others.append("Resize without keep_ratio")
         elif kind == "Resize" and isinstance(step.get("scale_factor"), float):
             factor = None if factor is None else factor * step["scale_factor"]
-        elif kind not in (*_LOADING, "PackDetInputs"):  # These leave the pixels as they are.
+        elif kind not in (*_LOADING, *_FOR_LABELS, "PackDetInputs"):  # These change no pixel.
             others.append(kind)
             if kind == "Pad" and step.get("size") is not None:
                 fixed = step["size"]

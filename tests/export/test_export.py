@@ -474,7 +474,7 @@ def test_the_default_size_follows_the_test_pipeline(tiny_config):
     tiny = load_config(tiny_config)
     half = dict(type="Resize", scale_factor=0.5)
     assert chosen(half)[:2] == ((64, 64), 0.5)
-    assert chosen(half, size=(9, 7)) == ((9, 7), 0.5, "")
+    assert chosen(half, dict(type="ConvertBoxType"), size=(9, 7)) == ((9, 7), 0.5, "")
     assert chosen(dict(type="Resize", scale=(800, 512), keep_ratio=True))[:2] == ((800, 512), None)
     size, factor, notes = chosen(half, data_root="absent")
     assert (size, factor) == ((1024, 1024), 0.5)
