@@ -46,6 +46,8 @@ def quantize(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
     Returns:
         The number of convolutions that are now in integers, and the number of all.
     """
+    from .onnx_graph import slice_shapes  # It needs onnx.
+
     onnx, tools = require_package("onnx"), require_package("onnxruntime.quantization")
     model = onnx.load_model_from_string(path.read_bytes())
     feeds = ({"images": batch} for batch in batches)
@@ -79,6 +81,7 @@ def quantize(path: Path, batches: Iterable[np.ndarray]) -> tuple[int, int]:
         quantized.ClearField(field)
         getattr(quantized, field).extend(getattr(model, field))
     quantized.graph.ClearField("value_info")
+    slice_shapes(quantized.graph)  # ONNX Runtime writes a `start` into each.
     onnx.checker.check_model(quantized, full_check=True)
     path.write_bytes(quantized.SerializeToString())
     counts = (sum(one.op_type == "Conv" for one in part) for part in (nodes, graph.node))

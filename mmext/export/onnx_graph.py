@@ -34,7 +34,7 @@ def tidy(model: ModelProto, opset: int) -> None:
             for dim, name in zip(value.type.tensor_type.shape.dim, names, strict=False):
                 if not dim.HasField("dim_value"):
                     dim.dim_param = name
-    _slice_shapes(graph)
+    slice_shapes(graph)
     if opset == 17:
         _lower_to_17(graph)
     _drop_unused_constants(graph)
@@ -48,7 +48,7 @@ def save(model: ModelProto, properties: Mapping[str, str], path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _slice_shapes(graph: GraphProto) -> None:
+def slice_shapes(graph: GraphProto) -> None:
     """Replace each ``Shape``'s ``start`` and ``end``, which TensorRT 8 lacks, by a ``Slice``."""
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type != "Shape":

@@ -188,12 +188,27 @@ def _onnx_config(metadata: Mapping[str, Any], filename: str, loaders: Sequence[s
         cfg = as_config(values, filename)
         cfg.test_dataloader.dataset = dataset
     cfg.model = {"test_cfg": stored_test_cfg(metadata)}  # For the check of the overrides.
-    if not metadata.get("dynamic"):  # --size may have replaced the pipeline's.
-        for step in dicts_in(tested_dataset(cfg).get("pipeline")):
-            key = {"Resize": "scale", "Pad": "size"}.get(str(step.get("type")).rpartition(".")[2])
-            if key is not None and step.get(key) is not None:
-                step[key] = size
+    sizing = _steps_with_a_size(cfg)
+    # --size replaces the size that the last of them gives.
+    if not metadata.get("dynamic") and sizing and _size_of(*sizing[-1]) != size:
+        for step, key in sizing:
+            step[key] = size
     return cfg
+
+
+def _steps_with_a_size(cfg: Config) -> list[tuple[dict[str, Any], str]]:
+    """The test pipeline's steps that resize or pad to a stated size, each with its key for it."""
+    found = []
+    for step in dicts_in(tested_dataset(cfg).get("pipeline")):
+        kind = str(getattr(step.get("type"), "__name__", step.get("type"))).rpartition(".")[2]
+        key = {"Resize": "scale", "Pad": "size"}.get(kind)
+        if key is not None and step.get(key) is not None:
+            found.append((step, key))
+    return found
+
+
+def _size_of(step: Mapping[str, Any], key: str) -> tuple[int, ...]:
+    return tuple(step[key]) if isinstance(step[key], Sequence) else (step[key], step[key])
 
 
 def _use_onnx(
@@ -213,6 +228,12 @@ def _use_onnx(
     cfg.merge_from_dict(changes)
     for key in _FOR_TORCH:
         cfg.pop(key, None)
+    if not metadata.get("dynamic") and cfg.get("test_dataloader"):
+        # Padding beyond the file's size would only have the image shrunk.
+        for step, key in _steps_with_a_size(cfg):
+            if key == "size":
+                most = metadata["width"], metadata["height"]
+                step[key] = tuple(map(min, _size_of(step, key), most))
     trained = {"meta": {"cfg": {"test_dataloader": _load_step(metadata)}}}
     for step in load_steps(cfg.get("test_dataloader")):
         step.update(as_trained(read_options(step), trained).stated())

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmext.datasets.messages import warn
-from mmext.engine.checkpoint.classes import as_names, matched_labels
+from mmext.engine.checkpoint.classes import matched_labels, names_to_match
+from mmext.engine.checkpoint.exported import checkpoint_meta
 from mmext.models.heads.postprocess import Postprocess, final_boxes
 from mmext.registry import MODELS
 from mmext.utils import UserError
@@ -55,7 +56,7 @@ class OnnxDetector(BaseModel):
         Args:
             dataset: The built data set. Its classes are matched to the file's by name.
         """
-        wanted = as_names((getattr(dataset, "metainfo", None) or {}).get("classes"))
+        wanted = names_to_match({"meta": checkpoint_meta(self._info)}, dataset)
         self._labels = torch.tensor(matched_labels(self.classes, wanted or self.classes))
 
     def forward(
@@ -116,7 +117,7 @@ class OnnxDetector(BaseModel):
         else:
             cells, labels = postprocess.candidates(rows[1], level_sizes(info, *size))
             boxes, scores = rows[0][cells], rows[1][cells, labels]
-        kept = self._labels[labels] >= 0
+        kept, horizontal = self._labels[labels] >= 0, info["angle_version"] == "horizontal"
         # The torch model never sees the padding that only fills the file's size.
         for centres, side, padded in zip(boxes.T, image.shape[:0:-1], size[::-1], strict=False):
             if (seen := side + -side % info.get("pad_size_divisor", 1)) < padded:
@@ -124,8 +125,8 @@ class OnnxDetector(BaseModel):
         boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
 
         heading = torch.tensor(info.get("heading_labels", ()), dtype=torch.long)
-        horizontal = info["angle_version"] == "horizontal"
         if horizontal:
+            boxes = _cut_at_padding(boxes, image.shape[1:], size)
             boxes = boxes / torch.tensor([*factor, *factor, 1])
         else:
             headed = torch.isin(labels, heading) if len(heading) else None
@@ -137,6 +138,16 @@ class OnnxDetector(BaseModel):
         if len(heading):
             found.set_metainfo({"heading_labels": tuple(self._labels[heading].tolist())})
         return found
+
+
+def _cut_at_padding(boxes: Tensor, image: Sequence[int], padded: Sequence[int]) -> Tensor:
+    """End upright boxes at the image's edge, as torch does. The file knows only its input's."""
+    for axis, side, full in zip((1, 0), image, padded, strict=True):
+        if side < full:
+            half = boxes[:, axis + 2] / 2
+            low, high = ((boxes[:, axis] + way * half).clamp(max=side) for way in (-1, 1))
+            boxes[:, axis], boxes[:, axis + 2] = (low + high) / 2, high - low
+    return boxes
 
 
 def stored_test_cfg(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
+from mmdet.structures import DetDataSample
 
 from mmext import apis
 from mmext.apis import Detector
@@ -16,6 +18,8 @@ from mmext.engine.checkpoint.classes import matched_labels
 from mmext.export import exporter
 from mmext.export.description import with_nms
 from mmext.export.formats import ONNX_TORCH
+from mmext.export.settings import carried_settings
+from mmext.inference.onnx_detector import OnnxDetector
 from mmext.inference.runtimes import read_metadata
 from mmext.utils import UserError
 from tests.support.processes import python
@@ -45,6 +49,7 @@ def int8(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(copy_release(tmp_path_factory.mktemp("onnx_files")))
+        patch.delenv("MMEXT_DATA", raising=False)  # The config would look for its data there.
         patch.setattr(exporter, "to_int8", keeping_the_float_file)
         result = apis.export("run", out="int8.onnx", dynamic=True, nms=True, int8=True)
         metadata = read_metadata("dynamic.onnx")
@@ -120,6 +125,38 @@ def test_a_file_scores_as_torch_does_whatever_the_order_of_the_classes():
     assert "fixed.onnx" in Path("errors/errors.html").read_text()
 
 
+def test_a_pipeline_keeps_its_scale_and_pads_no_further_than_the_file_takes(monkeypatch):
+    def with_padding(side, scale):
+        resize = dict(type="Resize", scale=scale, keep_ratio=True)
+        steps = [resize, dict(type="Pad", size=(side, side)), dict(type="PackDetInputs")]
+        return {"test_dataloader.dataset.pipeline": [dict(type="mmext.LoadImage"), *steps]}
+
+    monkeypatch.setattr("mmext.inference.onnx_detector.warn", pytest.fail)
+    options = with_padding(128, 112)
+    settings = carried_settings(apis.load_config("config.py", cfg_options=options), "abc", None)[0]
+    rewrite("padded.onnx", read_metadata("fixed.onnx") | settings)
+    expected = Detector("run", whole=True, cfg_options=options)(IMAGE, score_thr=0.1)
+    assert_same(Detector("padded.onnx", whole=True)(IMAGE, score_thr=0.1), expected)
+    larger = Detector("config.py", "fixed.onnx", scale=1, cfg_options=with_padding(256, 256))
+    assert_same(larger(IMAGE), Detector("run")(IMAGE))
+
+
+def test_a_coco_data_set_is_scored_by_the_labels_of_its_file():
+    from mmdet.datasets import CocoDataset
+
+    names = ["container", "ship", "truck"]
+    categories = [{"id": i, "name": name} for i, name in enumerate(names)]
+    image = {"id": 1, "file_name": "a.png", "width": 8, "height": 8}
+    Path("coco.json").write_text(
+        json.dumps(dict(images=[image], annotations=[], categories=categories))
+    )
+    model = OnnxDetector(constant_file("coco.onnx", [30, 20, 16, 10, 0]))
+    where = {"ann_file": "coco.json", "data_prefix": {"img": ""}}
+    model.follow(CocoDataset(**where, metainfo={"classes": names[::-1]}, test_mode=True))
+    (sample,) = model([torch.zeros(3, 128, 128)], [DetDataSample()])
+    assert [names[label] for label in sample.pred_instances.labels] == ["ship", "truck"]
+
+
 def test_labels_are_matched_by_name():
     assert matched_labels(["a", "b", "c"], ["c", "a"]) == [1, -1, 0]
     assert matched_labels(["a", "b"], ["b", "c", "a"]) == [2, 0]
@@ -136,6 +173,7 @@ def test_int8_keeps_the_predicting_layers_in_float_and_its_weights_within_7_bits
     assert sorted(len(one) for one in weights if one.dtype == np.float32) == [3, 5, 5]
     assert max(abs(one).max() for one in weights if one.dtype == np.int8) <= 64
     assert {node.domain for node in graph.node} == {""}
+    assert {len(node.attribute) for node in graph.node if node.op_type == "Shape"} == {0}
     before, after = int8.notes[-1].partition("AP50 ")[2].partition(",")[0].split(" -> ")
     assert float(before) == 0.875
     assert float(after) > 0.8
@@ -224,3 +262,8 @@ def test_a_heading_keeps_its_front_and_an_upright_box_stays_upright():
     np.testing.assert_allclose(found.boxes, expected, atol=1e-5)
     upright = constant_file("upright.onnx", [30, 20, 16, 10, 0], angle_version="horizontal")
     np.testing.assert_allclose(Detector(upright)(IMAGE).boxes, [[60, 40, 32, 20, 0]] * 2)
+
+
+def test_an_upright_box_ends_where_the_files_padding_begins():
+    upright = constant_file("edge.onnx", [60, 20, 16, 10, 0], angle_version="horizontal")
+    np.testing.assert_allclose(Detector(upright)(IMAGE).boxes, [[116, 40, 24, 20, 0]] * 2)

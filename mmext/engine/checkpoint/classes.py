@@ -53,15 +53,10 @@ def match_classes(
         UserError: If labels would be mixed up in testing or resuming.
     """
     model = unwrapped(model)
-    old = saved_class_names(checkpoint)
-    new = as_names((getattr(dataset, "metainfo", None) or {}).get("classes"))
     # A model with a language model is told its classes by a prompt.
-    if not old or not new or old == new or hasattr(model, "language_model"):
+    if hasattr(model, "language_model") or (new := names_to_match(checkpoint, dataset)) is None:
         return
-    if (coco := _coco_dataset(dataset)) is not None:
-        if sorted(old) == sorted(new) and _was_trained_with(checkpoint, coco.ann_file):
-            return
-        new = _coco_names(coco)
+    old = saved_class_names(checkpoint)
     labels = _labels_by_name(old, new)
     moved = any(label not in (None, place) for place, label in enumerate(labels))
     if moved and purpose == "resuming":
@@ -81,6 +76,19 @@ def match_classes(
     elif purpose == "fine-tuning" and len(old) != len(new):
         outcome = "No class is in both, so none is matched."
     _warn_of_other_names(old, new, labels, outcome)
+
+
+def names_to_match(checkpoint: Mapping[str, Any], dataset: Any) -> list[str] | None:
+    """A data set's classes by label, or None if the checkpoint's labels are to stay as they are."""
+    old = saved_class_names(checkpoint)
+    new = as_names((getattr(dataset, "metainfo", None) or {}).get("classes"))
+    if not old or not new or old == new:
+        return None
+    if (coco := _coco_dataset(dataset)) is None:
+        return new
+    if sorted(old) == sorted(new) and _was_trained_with(checkpoint, coco.ann_file):
+        return None
+    return _coco_names(coco)
 
 
 def matched_labels(old: Sequence[str], new: Sequence[str]) -> list[int]:
