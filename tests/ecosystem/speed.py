@@ -3,6 +3,7 @@
 import copy
 import time
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -27,7 +28,9 @@ def time_acceleration(model, train_batch, test_batch):
     """Time a model that has run on these batches, and an accelerated copy of it."""
     model.train()  # A distilling model returns nothing from this.
     model.zero_grad()
-    accelerated = copy.deepcopy(model)
+    # CondInst's head keeps tensors of its last pass, and torch refuses to copy those.
+    with mock.patch.object(torch.Tensor, "__deepcopy__", lambda kept, _: kept.detach().clone()):
+        accelerated = copy.deepcopy(model)
     acceleration = accelerate_model(accelerated)
     training = _ratio(_both_passes, accelerated, model, train_batch)
     accelerated.eval()

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
@@ -164,6 +165,8 @@ class Witness(Hook):
                 values.data.zero_()
             elif name.endswith("fc_cls.weight"):  # Two steps can teach it to see only background.
                 values.data.mul_(0.1)
+            elif fnmatch(name, "*_centripetal_shift.*.1.conv.bias"):  # Corners must reach a centre.
+                values.data.fill_(1.5)
 
     def before_test_iter(self, runner, batch_idx, data_batch=None):
         self._in_step, self.batches[1] = True, copy.deepcopy(data_batch)
