@@ -8,7 +8,6 @@ that the model's own code calls, such as the backbone, the neck or a head, or el
 
 import copy
 import functools
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from mmext.compat.torch_versions import force_eager
 from mmext.ops.runtime.observers import unobserved
 
-from ..eval_context import attributes_kept, random_state_kept
+from ..eval_context import random_state_kept, tensors_replaced
 from .assignment import differ_by_ties, fusable_assigners
 from .measure import Edits
 
@@ -159,21 +158,13 @@ def without_trace(model: nn.Module) -> Iterator[None]:
     Meanwhile it has copies of its parameters and buffers. No gradient reaches the real ones, so
     DDP and an accumulating optimiser notice nothing.
     """
-    twins: dict[Tensor | None, Tensor | None] = {None: None}
-    twins |= {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in model.parameters()}
-    twins |= {buffer: buffer.clone() for buffer in model.buffers()}
-    with attributes_kept(model), random_state_kept(), ExitStack() as undo:
-        for weight in model.parameters():  # A model may hold its weights elsewhere too.
+    weights = list(model.parameters())
+    twins: dict[Tensor, Tensor] = {buffer: buffer.clone() for buffer in model.buffers()}
+    twins |= {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in weights}
+    with tensors_replaced(model, twins), random_state_kept(), ExitStack() as undo:
+        for weight in weights:  # A model may hold its weights elsewhere too.
             if weight.requires_grad and not weight.is_inference():
                 undo.callback(weight.requires_grad_(False).requires_grad_, True)
-        for module, kind in itertools.product(model.modules(), ("_parameters", "_buffers")):
-            tensors = getattr(module, kind)
-            if isinstance(tensors, dict):
-                vars(module)[kind] = {name: twins[tensor] for name, tensor in tensors.items()}
-                continue
-            for name, tensor in tensors.items():  # TorchScript keeps them in C++.
-                undo.callback(tensors.__setitem__, name, tensor)
-                tensors[name] = twins[tensor]
         yield
 
 

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from mmext.compat.patching import patch
 from mmext.compat.torch_versions import force_eager
-from mmext.engine.eval_context import attributes_kept, random_state_kept, restore_dict
+from mmext.engine.eval_context import random_state_kept, restore_dict, tensors_replaced
 
 from ..base.optimizers import each_wrapper
 
@@ -27,14 +27,9 @@ def dry_run_step(
     """
     with ExitStack() as undo:
         undo.enter_context(random_state_kept())
-        undo.enter_context(attributes_kept(model))
         # DDP would count a gradient that reached a real weight as part of its next step.
-        aliases = {weight: _detached_alias(weight) for weight in model.parameters()}
-        for module in model.modules():
-            undo.callback(restore_dict, module._buffers, dict(module._buffers))
-            weights = module._parameters
-            undo.callback(restore_dict, weights, dict(weights))
-            weights.update({name: aliases[w] for name, w in weights.items() if w is not None})
+        aliases: dict[Tensor, Tensor] = {w: _detached_alias(w) for w in model.parameters()}
+        undo.enter_context(tensors_replaced(model, aliases))
         for buffer in model.buffers():
             undo.callback(_restore_buffer, buffer, buffer.detach().clone())
         for weight in aliases:  # A model may hold its weights elsewhere too.

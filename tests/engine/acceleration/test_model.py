@@ -104,6 +104,17 @@ def test_the_check_leaves_no_trace_in_what_a_model_changes_in_place():
     assert (model.history, model.counts, model.seen, model.teacher) == ([2], {"calls": 1}, 1, 1)
 
 
+def test_modules_that_share_a_dict_share_it_in_the_check(net):
+    """DDQ's decoder hands its head a mask so."""
+    net.stem.shared = net.body.shared = {}
+    net.stem.register_forward_pre_hook(lambda stem, _: stem.shared.update(gain=2))
+    net.body.register_forward_hook(lambda body, _, output: output * body.shared.pop("gain"))
+    result = accelerate_model(net)
+    step(net)
+    assert result.applied
+    assert not result.left_out
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("holder", ["script", "trace", "list"])
 def test_the_check_leaves_no_trace_in_weights_that_are_held_elsewhere(holder):

@@ -214,6 +214,16 @@ def test_a_replay_adds_nothing_to_a_models_lists(tmp_path):
     assert (event["op"], runner.model.history) == ("aten::log", [1])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_with_a_scripted_part_is_replayed(tmp_path):
+    runner = detector_runner(tmp_path, log_of_negatives)
+    runner.model.norm = torch.jit.script(runner.model.norm)
+    weight = runner.model.norm.weight
+    (event,) = train(runner)
+    assert event["op"] == "aten::log"
+    assert runner.model.norm.weight is weight
+
+
 def test_a_bad_image_is_named(tmp_path):
     third = batch("c.png")
     third["inputs"][0, 0, 0, 0] = torch.inf
