@@ -28,22 +28,30 @@ def require_fitting_heading(cfg: Config, loaders: Sequence[str] = _LOADERS) -> N
 
     Labels that lost their front on loading would teach and score a heading that means nothing.
     """
+    if _type_name(cfg.get("model") or {}) == "mmext.OnnxDetector":
+        return  # Only its file says, so whoever opens that calls `require_fitting_fronts`.
     head = heading_head(cfg)
     kind = _type_name(head or {})
     ours = kind.rpartition(".")[2] == _HEAD
     # A user's own head may mean anything by that argument.
     if not ours and kind.startswith(("mmext.", "mmdet.", "mmrotate.")):
         raise UserError(f"{kind} predicts no heading. {_USE_THAT_HEAD}")
+    if ours or head is None:
+        require_fitting_fronts(cfg, loaders, heading=ours)
+
+
+def require_fitting_fronts(cfg: Config, loaders: Sequence[str], *, heading: bool) -> None:
+    """As :func:`require_fitting_heading`, for a model that is known to have a heading or none."""
     for name in loaders:
         for step in dicts_in(cfg.get(name)):
             if not _type_name(step).endswith("LoadRotatedAnnotations"):
                 continue
-            if head is None and step.get("front_side") is not None:
+            if not heading and step.get("front_side") is not None:
                 raise UserError(
                     f"{name} loads the labels with a front_side, but the model predicts no "
                     f"heading. {_USE_THAT_HEAD}"
                 )
-            if ours and step.get("front_side") is None:
+            if heading and step.get("front_side") is None:
                 raise UserError(
                     f"The model predicts a heading, but {name} loads the labels without theirs. "
                     "Give each mmext.LoadRotatedAnnotations a front_side, which is 1 if the "

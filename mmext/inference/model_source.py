@@ -17,6 +17,7 @@ from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.components import has_whole_model
 from mmext.engine.config import dicts_in, override, read_config, scope_of, tested_dataset
 from mmext.engine.config_options import flattened
+from mmext.engine.heading import require_fitting_fronts
 from mmext.engine.stored_config import as_config, stored_config
 from mmext.registry import MODELS
 from mmext.utils import UserError
@@ -142,6 +143,8 @@ def open_model(
         warnings = override(cfg, location, work_dir, options, testing=testing)
     if metadata is not None:
         _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
+        if testing:
+            require_fitting_fronts(cfg, loaders, heading=bool(metadata.get("heading_labels")))
     # As text, a threshold would name a file to read.
     if not isinstance(score_thr := meta.get("score_thr"), int | float | Mapping | None):
         raise UserError(f"The score_thr in {location} is no number. Export the model again.")

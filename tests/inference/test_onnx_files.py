@@ -267,3 +267,13 @@ def test_a_heading_keeps_its_front_and_an_upright_box_stays_upright():
 def test_an_upright_box_ends_where_the_files_padding_begins():
     upright = constant_file("edge.onnx", [60, 20, 16, 10, 0], angle_version="horizontal")
     np.testing.assert_allclose(Detector(upright)(IMAGE).boxes, [[116, 40, 24, 20, 0]] * 2)
+
+
+def test_a_file_with_a_heading_is_scored_on_labels_with_a_front():
+    rewrite("front.onnx", read_metadata("fixed.onnx") | {"heading_labels": [0]})
+    options = {"test_dataloader.dataset.pipeline.1.front_side": 1}
+    assert "dota/heading_error" in apis.test("front.onnx", cfg_options=options, errors=False)
+    with pytest.raises(UserError, match="loads the labels without theirs"):
+        apis.test("front.onnx")
+    with pytest.raises(UserError, match="the model predicts no heading"):
+        apis.test("fixed.onnx", cfg_options=options)
