@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -48,9 +48,14 @@ def load_config(
         'work_dirs/s2anet_r50_dota'
     """
     cfg, warnings = read_config(path, work_dir, cfg_options or {})
+    log_warnings(warnings)
+    return cfg
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    """Write the warnings on a config's overrides to the current log."""
     for warning in warnings:
         print_log(warning, "current", logging.WARNING)
-    return cfg
 
 
 def read_config(

@@ -8,14 +8,20 @@ import torch
 from mmengine.config import Config
 
 from mmext.compat.mending import install_mends
-from mmext.datasets.messages import warn
 from mmext.engine.bands import as_trained, load_steps, read_options
 from mmext.engine.checkpoint.exported import checkpoint_meta
 from mmext.engine.checkpoint.files import find_checkpoint, load_checkpoint
 from mmext.engine.checkpoint.location import is_local, require_model_files
 from mmext.engine.checkpoint.trained_model import load_model
 from mmext.engine.components import has_whole_model
-from mmext.engine.config import dicts_in, override, read_config, scope_of, tested_dataset
+from mmext.engine.config import (
+    dicts_in,
+    log_warnings,
+    override,
+    read_config,
+    scope_of,
+    tested_dataset,
+)
 from mmext.engine.config_options import flattened
 from mmext.engine.heading import require_fitting_fronts
 from mmext.engine.stored_config import as_config, stored_config
@@ -42,7 +48,7 @@ class ModelSource:
         cfg: Its settings. For an ONNX file, ``model`` is an ``OnnxDetector``.
         file: The checkpoint or exported file.
         stored_score_thr: The threshold, or those by class name, that it was exported with.
-        warnings: Those on the overrides.
+        warnings: Those on the overrides, which a test has yet to write to its log.
         saved: The checkpoint, if it had to be read.
     """
 
@@ -74,8 +80,6 @@ class ModelSource:
 
     def load(self, device: torch.device) -> tuple[Any, tuple[str, ...]]:
         """Return the model, ready to predict, and a name for each of its classes."""
-        for warning in self.warnings:
-            warn(warning)
         if is_onnx(self.file):
             with scope_of(self.cfg):
                 model = MODELS.build(self.cfg.model)
@@ -141,6 +145,8 @@ def open_model(
         else:
             cfg = _onnx_config(metadata, location, loaders)
         warnings = override(cfg, location, work_dir, options, testing=testing)
+    if not testing:
+        log_warnings(warnings)
     if metadata is not None:
         _use_onnx(cfg, file, metadata, runtime or RUNTIMES[0], options)
         if testing:

@@ -90,7 +90,7 @@ def _importing_from_here():
 def _command(line, run):
     command = line.removeprefix("PYTHONPATH=. ")
     if not command.startswith("mmext "):
-        known = r"make |pip |torchrun |tools/|python (-m |benchmarks/)"
+        known = r"make |pip |torchrun |tools/|(OMP_NUM_THREADS=1 )?python (-m |benchmarks/)"
         assert re.match(known, command), f"the reader cannot follow {line}"
         return
     args = cli._parser().parse_args(shlex.split(command, comments=True)[1:])

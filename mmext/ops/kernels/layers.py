@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from ..runtime.checks import ArgumentError, bad_type, bad_value, expect_choice, expect_shape
 from ..runtime.dispatch import untraced
@@ -250,20 +249,3 @@ def relu_backward(grad: Tensor, output: Tensor | None) -> tuple[Tensor, Tensor]:
     masked = None if output is None else new_map(grad, grad.shape, CHANNELS_LAST)
     _RELU_BACKWARD(grad, *_matrix(grad), grad, output, masked, sums, on_cpu=True)
     return grad.new_empty(0) if masked is None else masked, sums
-
-
-# FlopCounterMode gets the plain convolution's count, so that a model's is the same on any machine.
-_FLOPS: dict[Any, Callable[..., int]] = {
-    convolution: lambda _, weight, *rest, out_shape: 2 * out_shape.numel() * weight[1:].numel(),
-    convolution_backward_input: lambda grad, weight, *_, **__: (
-        2 * grad.numel() * weight[1:].numel()
-    ),
-    convolution_backward_weight: lambda grad, *_, out_shape: (
-        2 * grad.numel() * out_shape[1:].numel()
-    ),
-}
-for _overload, _formula in _FLOPS.items():
-    register_flop_formula(_overload.overloadpacket)(_formula)
-    # torch 2.4 files a formula under the overload, and looks for it under the operator.
-    if _overload in flop_registry:
-        flop_registry[_overload.overloadpacket] = flop_registry[_overload]
