@@ -65,6 +65,6 @@ def _ratio(step, accelerated, plain, batch):
     for _ in range(_MOST_ROUNDS):
         rounds.append((seconds(accelerated), seconds(plain)))
         ours, theirs = map(min, zip(*rounds, strict=True))
-        if ours <= theirs * (1 + NOISE):
+        if ours <= theirs:
             break
     return ours / theirs

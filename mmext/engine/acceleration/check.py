@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 from mmext.compat.torch_versions import force_eager
 from mmext.ops.runtime.observers import unobserved
@@ -54,7 +54,7 @@ def record(model: nn.Module, method: str, args: Any, kwargs: Any) -> Outcome:
 
     def keep_matches(assigner: Any, assign: Any, *args: Any, **kwargs: Any) -> Any:
         result = assign(*args, **kwargs)
-        outcome.assignments.append(copy.deepcopy(result))  # A sampler adds to it.
+        outcome.assignments.append(_detached(result))  # A sampler adds to it.
         return result
 
     outcome.results, outcome.gradients = _run(model, method, args, kwargs, keep, keep_matches)
@@ -86,7 +86,7 @@ def compare(model: nn.Module, method: str, args: Any, kwargs: Any, expected: Out
     def follow_matches(
         assigner: Any, assign: Any, pred_instances: Any, gt_instances: Any, *args: Any, **rest: Any
     ) -> Any:
-        theirs = copy.deepcopy(assignments.popleft())
+        theirs = _detached(assignments.popleft())
         ours = assign(pred_instances, gt_instances, *args, **rest)
         if not differ_by_ties(assigner, gt_instances.bboxes, pred_instances.priors, theirs, ours):
             differences.append("anchors are assigned to other objects")
@@ -143,6 +143,13 @@ def _copied(arguments: Any) -> Any:
         return copy.deepcopy(value)
 
     return tree_map(twin, arguments)
+
+
+def _detached(result: Any) -> Any:
+    """Copy an ``AssignResult``. RepPoints' IoUs have a gradient, which ``deepcopy`` refuses."""
+    twin = copy.copy(result)
+    vars(twin).update(tree_map_only(Tensor, lambda value: value.detach().clone(), vars(result)))
+    return twin
 
 
 def _direction(end: Tensor) -> Tensor:

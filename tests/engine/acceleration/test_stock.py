@@ -175,6 +175,26 @@ def test_assignment_is_the_stock_assigners(calculator, settings):
         torch.testing.assert_close(getattr(ours, field), getattr(theirs, field))
 
 
+def test_an_assignment_of_predicted_boxes_is_checked():
+    """RepPoints assigns boxes that have a gradient."""
+
+    class Refining(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.corners = nn.Parameter(torch.tensor([[0.0, 0, 8, 8], [20, 20, 30, 30]]))
+            self.assigner = assigner_of("mmdet.BboxOverlaps2D")
+
+        def forward(self, objects):
+            truth = InstanceData(bboxes=objects, labels=torch.tensor([0]))
+            result = self.assigner.assign(InstanceData(priors=self.corners), truth)
+            return self.corners[result.gt_inds > 0] - objects
+
+    model = Refining()
+    result = accelerate_model(model)
+    assert model(torch.tensor([[0.0, 0, 8, 9]])).tolist() == [[0, 0, 0, -1]]
+    assert (list(result.applied), result.left_out) == (["assignment"], {})
+
+
 def test_only_a_tie_excuses_another_assignment():
     assigner = assigner_of("mmdet.BboxOverlaps2D")
     objects = torch.tensor([[10.0, 10, 14, 14]])

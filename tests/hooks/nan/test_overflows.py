@@ -1,5 +1,7 @@
 """What a loss scaler's overflows cost, and that it hides no fault."""
 
+from collections import deque
+
 import pytest
 import torch
 from mmengine.model import BaseModel
@@ -24,7 +26,7 @@ class Half(BaseModel):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.tensor(1e-3))
-        self.passes = []
+        self.passes = deque()  # A replay would get a copy of a list.
 
     def forward(self, inputs, gain=2.0, faulty=False, mode="loss"):
         if mode != "loss":
@@ -58,13 +60,13 @@ def run(folder, batches, scale, *, hook=True, growth=2000, static=False, **setti
 def test_an_ordinary_overflow_is_not_replayed(tmp_path, batches, scale, settings, last_scale):
     events, model, reached = run(tmp_path, batches, scale, **settings)
     assert (events, reached) == ([], last_scale)
-    assert model.passes == ["plain"] * len(batches)
+    assert list(model.passes) == ["plain"] * len(batches)
 
 
 def test_an_overflow_that_looks_like_a_fault_costs_one_plain_step_and_no_weight(tmp_path):
     batches = [{"inputs": torch.tensor([1.0, -0.5])}, SPIKE, CALM]
     events, model, reached = run(tmp_path / "on", batches, 2.0**10)
-    assert (events, reached, model.passes) == ([], 2.0**9, ["plain"] * 4)
+    assert (events, reached, list(model.passes)) == ([], 2.0**9, ["plain"] * 4)
     _, alone, _ = run(tmp_path / "off", batches, 2.0**10, hook=False)
     assert model.weight == alone.weight != Half().weight
 
