@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from mmengine.model import BaseModel
 from torch import Tensor, nn
 
 from mmext.models import cpu_layers
@@ -27,13 +28,25 @@ def convert_in_place(layer: nn.Module, rule: cpu_layers.Rule, edits: Edits) -> b
 
 def _channels_last(model: nn.Module, edits: Edits) -> int:
     # Every layer keeps its input's layout, so the weights stay as they are.
-    backbone = getattr(model, "backbone", None)
-    first = backbone if isinstance(backbone, nn.Module) else model
-    if not any(isinstance(layer, nn.Conv2d) for layer in first.modules()):
-        return 0
-    edits.wrap(first, "forward", _without_gradient if narrow_layer(model) else _always)
-    keep_mmcv_contiguous(model, edits)
-    return 1
+    firsts = [
+        first
+        for first in _backbones(model) or [model]
+        if any(isinstance(layer, nn.Conv2d) for layer in first.modules())
+    ]
+    if firsts:
+        convert = _without_gradient if narrow_layer(model) else _always
+        for first in firsts:
+            edits.wrap(first, "forward", convert)
+        keep_mmcv_contiguous(model, edits)
+    return len(firsts)
+
+
+def _backbones(model: nn.Module) -> list[nn.Module]:
+    """A detector's backbone, or those of the detectors in it, such as a student and a teacher."""
+    if isinstance(backbone := getattr(model, "backbone", None), nn.Module):
+        return [backbone]
+    parts = (part for part in model.children() if isinstance(part, BaseModel))
+    return [backbone for part in parts for backbone in _backbones(part)]
 
 
 def _always(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:

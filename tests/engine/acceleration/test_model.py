@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from mmengine.model import BaseModel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -145,6 +146,21 @@ def test_the_check_leaves_no_trace_in_weights_that_are_held_elsewhere(holder):
 def test_a_backbone_need_not_be_a_module(net, backbone):
     net.backbone = backbone
     assert "channels_last" in accelerate_model(net).applied
+
+
+def test_a_student_and_a_teacher_each_get_channels_last():
+    class Detector(BaseModel):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Conv2d(3, 16, 1)
+
+        def forward(self, x):
+            return self.backbone(x)
+
+    pair = nn.ModuleDict({"student": Detector(), "teacher": Detector()})
+    assert accelerate_model(pair).applied["channels_last"] == 2
+    for detector in pair.values():
+        assert detector(torch.rand(2, 3, 4, 4)).is_contiguous(memory_format=torch.channels_last)
 
 
 def test_a_model_may_differentiate_by_its_input():
