@@ -25,6 +25,12 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_data_folder():
+    """Configs would look there for the data that a test has written elsewhere."""
+    os.environ.pop("MMEXT_DATA", None)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
     """MMEngine collects garbage for each dataset. That need not visit what earlier files left."""

@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import math
-import os
 import shutil
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from mmext.utils import UserError
 from tests.data_tools.own_data import write_folder, write_image
 from tests.data_tools.test_check_data import annotations_of, built
 from tests.support.forked import forked
+from tests.support.real_data import DATA
 
 STEP = """
 import sys
@@ -176,11 +176,10 @@ def test_a_gpu_gets_its_own_recipe(folder, monkeypatch):
 
 
 def test_the_shipped_config_for_hit_uav_is_the_written_one(tmp_path):
-    data = os.environ.get("MMEXT_DATA") or Path(__file__).parents[3] / "shared/data"
-    if not Path(data, "hit-uav").is_dir():
+    if not (DATA / "hit-uav").is_dir():
         pytest.skip("set MMEXT_DATA to a folder that holds hit-uav")
     files = {"write_config": tmp_path / "c.py", "sheet": tmp_path / "sheet.jpg"}
-    check_data(Path(data, "hit-uav"), decode=False, device="cpu", **files)
+    check_data(DATA / "hit-uav", decode=False, device="cpu", **files)
 
     def recipe(cfg):
         training, testing = cfg.train_dataloader, cfg.val_dataloader.dataset

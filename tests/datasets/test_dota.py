@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import cv2
@@ -13,6 +12,8 @@ from tests.support.forked import forked
 # isort: split
 # MMDetection imports only after mmext has supplied mmcv._ext.
 from mmdet.datasets.transforms import PackDetInputs, Resize
+
+from tests.support.real_data import DATA
 
 REPO = Path(__file__).resolve().parents[2]
 CONFIG = REPO / "configs/_base_/datasets/dota.py"
@@ -191,7 +192,7 @@ for loader in config.train_dataloader, config.val_dataloader:
 
 
 def test_hit_uav_has_its_published_counts():
-    root = Path(os.environ.get("MMEXT_DATA") or REPO.parent / "shared/data", "hit-uav/val")
+    root = DATA / "hit-uav/val"
     if not root.is_dir():
         pytest.skip("set MMEXT_DATA to a folder that holds hit-uav")
     dataset = load(root, metainfo={"classes": ("car", "bicycle", "person", "other-vehicle")})

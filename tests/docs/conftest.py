@@ -16,7 +16,6 @@ from tests.docs.shrinking import shrunk_configs
 def furnished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("furnished")
     with pytest.MonkeyPatch.context() as patch, shrunk_configs():
-        patch.delenv("MMEXT_DATA", raising=False)
         patch.chdir(folder)
         furnish()
         yield folder

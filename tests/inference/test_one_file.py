@@ -126,8 +126,7 @@ def test_a_model_is_scored_on_its_own_test_set(weights):
     assert apis.test(weights, errors=False, cfg_options={key: "data/scenes"}) == metrics
 
 
-def test_training_starts_from_the_file(weights, monkeypatch):
-    monkeypatch.delenv("MMEXT_DATA", raising=False)  # The config would look for its data there.
+def test_training_starts_from_the_file(weights):
     options = {"load_from": str(weights), "train_cfg.max_iters": 1, "custom_hooks": []}
     runner = apis.train("config.py", work_dir="tuned", cfg_options=options)
     assert runner.message_hub.get_scalar("val/dota/mAP").current() > 0.5

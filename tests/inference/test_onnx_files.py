@@ -49,7 +49,6 @@ def int8(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(copy_release(tmp_path_factory.mktemp("onnx_files")))
-        patch.delenv("MMEXT_DATA", raising=False)  # The config would look for its data there.
         patch.setattr(exporter, "to_int8", keeping_the_float_file)
         result = apis.export("run", out="int8.onnx", dynamic=True, nms=True, int8=True)
         metadata = read_metadata("dynamic.onnx")

@@ -25,6 +25,7 @@ from tests.install.environment import (
     conda_create,
     run,
 )
+from tests.support.real_data import DATA
 
 ITERATIONS = 10
 SHORT = ("--cfg-options", f"train_cfg.max_iters={ITERATIONS}")
@@ -112,10 +113,9 @@ def test_git(env, commit, clone):
     assert follow_libgl_remedy(env)
     use(env, clone, NEWEST_TORCH)
 
-    data = Path(os.environ.get("MMEXT_DATA") or ROOT.parent / "shared" / "data").resolve()
-    if not (data / "hit-uav").is_dir():
-        pytest.skip(f"The demo ran, but {data} has no hit-uav to train on. Set MMEXT_DATA.")
-    env.variables["MMEXT_DATA"] = str(data)
+    if not (DATA / "hit-uav").is_dir():
+        pytest.skip(f"The demo ran, but {DATA} has no hit-uav to train on. Set MMEXT_DATA.")
+    env.variables["MMEXT_DATA"] = str(DATA)
     config = "mmext::s2anet/s2anet_r18_hituav.py"
     options = (*SHORT, f"default_hooks.logger.interval={ITERATIONS}")
     assert env.probe("train", config, "--work-dir", "real", *options) in ("avx2", "avx512")

@@ -1,6 +1,4 @@
-import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,8 +23,8 @@ from tests.datasets.label_files import (
     voc,
     write,
 )
+from tests.support.real_data import DATA
 
-DATA = Path(os.environ.get("MMEXT_DATA") or Path(__file__).resolve().parents[4] / "shared/data")
 BOX = "10 20 50 20 50 30 10 30"
 TURNED = tags(robndbox=tags(cx=30, cy=25, w=40, h=10, angle=0))
 XML = ("rolabelimg", "dior", "hrsc")
