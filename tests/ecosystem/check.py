@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
             return self.failure or "runs"
         training, prediction, left_out = self.speed
         times = f"accelerated, {training:.2f} of the time to train and {prediction:.2f} to predict"
-        notes = [f"{name} left out: {reason}" for name, reason in left_out.items()]
+        notes = [f"{name} left out: {reason:.200}" for name, reason in left_out.items()]
         return "; ".join(["runs", times, *notes, *["SLOWER"] * self.speed.slower])
 
 
@@ -174,6 +174,8 @@ def write_table(page, outcomes, quick=False):
         lines += ["| --- | --- | ---: | ---: | --- |"]
         for name, (operators, speed, failure, _) in own.items():
             verdict = "yes" if failure is None else "no: " + failure.replace("|", r"\|")
+            if speed and speed.left_out:
+                verdict += f", without `{'`, `'.join(speed.left_out)}`"
             shares = [f"{share:.1f}" for share in speed[:2]] if speed else ["", ""]
             called = ", ".join(f"`{operator}`" for operator in operators)
             lines.append(

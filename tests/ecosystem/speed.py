@@ -36,6 +36,9 @@ def time_acceleration(model, train_batch, test_batch):
     accelerated.eval()
     model.eval()
     prediction = _ratio(_predict, accelerated, model, test_batch)
+    if not acceleration.applied:
+        reason = next(iter(acceleration.left_out.values()), "none applies")
+        raise RuntimeError(f"accelerate_model kept no measure: {reason}")
     return Speed(training, prediction, acceleration.left_out)
 
 

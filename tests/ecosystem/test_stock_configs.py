@@ -199,10 +199,11 @@ def test_only_a_models_call_on_real_boxes_counts():
 def test_the_table_replaces_the_old_one_and_gives_a_failures_cause(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("before\n<!-- table -->\nold\n<!-- end of table -->\nafter\n")
-    runs, fails = Outcome(["nms"], Speed(0.71, 0.5, {})), Outcome([], failure=r"a | b \1")
+    runs = Outcome(["nms"], Speed(0.71, 0.5, {"winograd": "it differs"}))
+    fails = Outcome([], failure=r"a | b \1")
     write_table(page, {"mmdet/ssd": runs, "mmdet/atss": fails})
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1], "old" in lines) == ("before", "after", False)
     assert "### MMDetection: 1 of 2 run" in lines
-    assert "| `ssd/ssd300_coco.py` | yes | 0.7 | 0.5 | `nms` |" in lines
+    assert "| `ssd/ssd300_coco.py` | yes, without `winograd` | 0.7 | 0.5 | `nms` |" in lines
     assert r"| `atss/atss_r50_fpn_1x_coco.py` | no: a \| b \1 |  |  |  |" in lines
