@@ -163,6 +163,12 @@ def test_a_student_and_a_teacher_each_get_channels_last():
         assert detector(torch.rand(2, 3, 4, 4)).is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_head_that_post_processes_bare_tensors_is_left_alone(net):
+    net.body._bbox_post_process = lambda multi_bboxes: multi_bboxes
+    assert "box_indexing" not in accelerate_model(net).applied
+    assert net.body._bbox_post_process(multi_bboxes=1) == 1
+
+
 def test_a_model_may_differentiate_by_its_input():
     class Penalised(Net):
         def forward(self, x):
