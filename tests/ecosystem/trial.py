@@ -161,7 +161,7 @@ class Witness(Hook):
         # A new classifier's bias holds each score near 0.01, under the config's threshold, and NMS
         # would see no box. Zeroing it stands in for trained weights.
         for name, values in runner.model.named_parameters():
-            if name.endswith("bias") and values.min() < -4:
+            if name.endswith(("bias", "bias0")) and values.min() < -4:
                 values.data.zero_()
             elif name.endswith("fc_cls.weight"):  # Two steps can teach it to see only background.
                 values.data.mul_(0.1)
