@@ -7,7 +7,7 @@ data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
 metainfo = dict(classes=("bicycle", "car", "other-vehicle", "person"))
 
 model = dict(bbox_head=dict(num_classes=4, stacked_convs=1))
-train_cfg = dict(max_iters=8150, val_interval=8150)
+train_cfg = dict(max_iters=7660, val_interval=7660)
 
 train_pipeline = [
     dict(type="mmext.LoadImage"),
