@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from mmext.apis import export
-from mmext.engine.any_boxes import box_tensor, rotated
+from mmext.engine.any_boxes import rotated
 from mmext.export.check import box_distances, generated_images
 from mmext.inference.onnx_detector import OnnxDetector
 from tests.export.families import FAMILIES, config_of, small
 
 # isort: split
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
 
 RUNTIMES = ("onnxruntime", "openvino")
 LEAST_SHARE = 0.98
@@ -31,7 +32,7 @@ THRESHOLD = {"model.test_cfg.score_thr": 0.005}
 def detections(model: Any, image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     sample = DetDataSample(metainfo={"img_shape": image.shape[1:], "scale_factor": (1.0, 1.0)})
     found = model.test_step({"inputs": [image], "data_samples": [sample]})[0].pred_instances
-    return rotated(box_tensor(found.bboxes)), found.labels
+    return rotated(get_box_tensor(found.bboxes)), found.labels
 
 
 def compare(name: str, folder: Path, flags: dict[str, Any]) -> bool:

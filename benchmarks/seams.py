@@ -63,7 +63,7 @@ def main() -> None:
             np.array([one["ignore_flag"] for one in objects], bool),
         )
         image = whole.pipeline.opener.read(item["img_path"])
-        found = {"whole": whole(image)}
+        found: dict[str, Detections] = {"whole": whole(image)}
         for cut, detector in cutters.items():
             found[f"{cut}, mmext detect"] = detector(image)
             side, overlap = map(int, cut.split("/"))

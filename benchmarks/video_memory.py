@@ -52,8 +52,8 @@ def main() -> int:
             for shift in range(frames):
                 writer.write(np.roll(image, shift, axis=1))
             writer.finish()
-            given = [args.model] if args.model else model
-            (done,) = detect(*given, images=video, out=folder / "out", progress=False).videos
+            config, checkpoint = (args.model, None) if args.model else model
+            (done,) = detect(config, checkpoint, video, out=folder / "out", progress=False).videos
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
             decoded, objects = done.frames * image.nbytes / 1e6, sum(done.counts.values())
             print(f"| {done.frames:,} | {decoded:,.0f} MB | {objects:,} | {peaks[-1]:.0f} MB |")

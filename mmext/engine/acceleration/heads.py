@@ -68,7 +68,7 @@ def _regress(head: Any, forward: Callable[..., Any], x: Tensor) -> Any:
 
 
 def _index_boxes_at_once(model: nn.Module, edits: Edits) -> int:
-    heads = [head for head in model.modules() if hasattr(head, "_bbox_post_process")]
+    heads: list[Any] = [head for head in model.modules() if hasattr(head, "_bbox_post_process")]
     heads = [head for head in heads if not stock_name(head).startswith("mmext.")]
     # YOLACT's method of that name takes bare tensors.
     heads = [head for head in heads if "results" in signature(head._bbox_post_process).parameters]
