@@ -16,35 +16,72 @@ MMEXT_INLINE Span taps_inside(int64_t start, int64_t side, int64_t size) {
   return {first, lesser(side, size - start) - first};
 }
 
+// Folds a line of the map into a run of windows, of which the first starts at column `left`.
+// read(column) gives the map's values, and of_tap(x) the function that folds one in.
+// If the window is known at compile time, each value is read once for all the windows that hold it.
+template <int kSide, int kStride, typename V, typename Read, typename OfTap>
+MMEXT_INLINE void fold_line(const Window& w, int64_t left, V (&folded)[kRun], const Read& read,
+                            const OfTap& of_tap) {
+  const auto on_map = [&](int64_t column) { return uint64_t(column) < uint64_t(w.width); };
+  if constexpr (kSide == 0) {
+    for (int64_t x = 0; x < w.side; ++x) {
+      const auto fold = of_tap(x);
+#pragma GCC unroll 8
+      for (int i = 0; i < kRun; ++i) {
+        const int64_t column = left + x + i * w.stride;
+        if (on_map(column)) folded[i] = fold(folded[i], read(column));
+      }
+    }
+  } else {
+    decltype(of_tap(0)) folds[kSide];
+#pragma GCC unroll 8
+    for (int x = 0; x < kSide; ++x) folds[x] = of_tap(x);
+#pragma GCC unroll 32
+    for (int at = 0; at < (kRun - 1) * kStride + kSide; ++at) {
+      if (__builtin_expect(!on_map(left + at), 0)) continue;
+      const V value = read(left + at);
+#pragma GCC unroll 8
+      for (int i = 0; i < kRun; ++i) {
+        const int x = at - i * kStride;
+        if (x >= 0 && x < kSide) folded[i] = folds[x](folded[i], value);
+      }
+    }
+  }
+}
+
 // Folds each window from `start` on. of_tap(tap, channel) gives the function that folds in a tap's
-// value, and of_channels(channel, lanes) the one that writes a result.
-template <typename T, typename OfTap, typename OfChannels>
-MMEXT_INLINE void slide(const Window& w, const T* input, T start, const OfTap& of_tap,
-                        const OfChannels& of_channels) {
-  const int64_t step = w.stride * w.channels;
-  parallel_for(w.images * w.out_height, 4, [&](int64_t begin, int64_t end) {
+// value, and of_channels(channel, lanes) the one that writes a result. A kSide of 0 takes any call.
+template <int kSide, int kStride, typename T, typename OfTap, typename OfChannels>
+void slide(const Window& window, const T* input, T start, const OfTap& of_tap,
+           const OfChannels& of_channels) {
+  parallel_for(window.images * window.out_height, 4, [&](int64_t begin, int64_t end) {
+    const Window w = window;  // A copy stays in registers, whatever is written.
     for (int64_t row = begin; row < end; ++row) {
       const int64_t top = row % w.out_height * w.stride - w.padding;
       const Span lines = taps_inside(top, w.side, w.height);
       const int64_t corner = (row / w.out_height * w.height + top) * w.width * w.channels;
       for (int64_t x = 0; x < w.out_width; x += kRun) {
-        const int64_t left = x * w.stride - w.padding;
         for_vectors<T>(w.channels, [&](int64_t c, Lanes<T> lanes) {
+          if constexpr (kSide != 0) {  // The last vector overlaps its neighbour, and so is whole.
+            c = lesser<int64_t>(c, w.channels - kLanes<T>);
+            lanes = {kLanes<T>};
+          }
           Vec<T> folded[kRun];
 #pragma GCC unroll 8
           for (int i = 0; i < kRun; ++i) folded[i] = splat(start);
           for (int64_t y = lines.first; y < lines.first + lines.count; ++y) {
-            for (int64_t column = left; column < left + w.side; ++column) {
-              const auto fold = of_tap(y * w.side + column - left, c);
-              const int64_t at = corner + (y * w.width + column) * w.channels + c;
-              const bool inside = column >= 0 && column + (kRun - 1) * w.stride < w.width;
-#pragma GCC unroll 8
-              for (int i = 0; i < kRun; ++i) {
-                if (inside || uint64_t(column + i * w.stride) < uint64_t(w.width)) {
-                  folded[i] = fold(folded[i], lanes.read(input + (at + i * step)));
-                }
-              }
-            }
+            const T* line = input + (corner + y * w.width * w.channels + c);
+            fold_line<kSide, kStride>(
+                w, x * w.stride - w.padding, folded,
+                [&](int64_t column) { return lanes.read(line + column * w.channels); },
+                [&](int64_t tap) { return of_tap(y * w.side + tap, c); });
+          }
+          // The CPU does not foresee reads in this order, so ask for the next row's new lines.
+          for (int64_t y = w.side; y < w.side + kStride; ++y) {
+            const T* ahead = input + (corner + (y * w.width + x * kStride) * w.channels + c);
+#pragma GCC unroll 16
+            for (int i = 0; i < kRun * kStride; ++i)
+              __builtin_prefetch(ahead + i * w.channels, 0, 2);
           }
           Vec<T> results[kRun];  // A copy, so that only constants index `folded`.
 #pragma GCC unroll 8
@@ -61,6 +98,29 @@ MMEXT_INLINE void slide(const Window& w, const T* input, T start, const OfTap& o
   });
 }
 
+// Slides by the code for this window, if there is such code for the call, and says whether it did.
+template <int kSide, int kStride, typename T, typename... Rest>
+bool slide_if(const Window& w, const T* input, const Rest&... rest) {
+  if constexpr (sizeof(T) == 4 && kIsa != Isa::kBaseline) {
+    if (w.side != kSide || w.stride != kStride || w.channels < kLanes<T>) return false;
+    slide<kSide, kStride, T>(w, input, rest...);
+    return true;
+  }
+  return false;
+}
+
+template <typename T>
+struct AddProduct {
+  Vec<T> factor;
+  Vec<T> operator()(Vec<T> sum, Vec<T> x) const { return sum + factor * x; }
+};
+
+// A NaN wins, as in torch.
+template <typename T>
+struct KeepGreater {
+  Vec<T> operator()(Vec<T> most, Vec<T> x) const { return x != x ? x : greater(x, most); }
+};
+
 template <typename T>
 void forward(const Window& w, const T* input, const Filters& weight, const Epilogue& epilogue,
              T* output) {
@@ -75,14 +135,22 @@ void forward(const Window& w, const T* input, const Filters& weight, const Epilo
       taps[tap * padded + c] = c < w.channels ? first[c * s.filter] * (scale ? scale[c] : 1) : 0;
     }
   }
-  const auto of_tap = [&](int64_t tap, int64_t c) {
-    const auto factor = load<Vec<T>>(taps + tap * padded + c);
-    return [factor](Vec<T> sum, Vec<T> x) { return sum + factor * x; };
+  const auto of_tap = [first = static_cast<T*>(taps), padded](int64_t tap, int64_t c) {
+    return AddProduct<T>{load<Vec<T>>(first + tap * padded + c)};
   };
-  slide<T>(w, input, 0, of_tap, [&](int64_t c, Lanes<T> lanes) {
+  const auto of_channels = [&](int64_t c, Lanes<T> lanes) {
     const Finish<T> finish(epilogue, c, lanes);
-    return [finish, output](Vec<T> sum, int64_t at) { finish(sum, output, at); };
-  });
+    return [finish, output, next_run = kRun * w.channels](Vec<T> sum, int64_t at) {
+      finish(sum, output, at);
+      __builtin_prefetch(output + at + next_run, 1);
+    };
+  };
+  const T zero = 0;
+  if (slide_if<3, 1>(w, input, zero, of_tap, of_channels)) return;
+  if (slide_if<3, 2>(w, input, zero, of_tap, of_channels)) return;
+  if (slide_if<5, 1>(w, input, zero, of_tap, of_channels)) return;
+  if (slide_if<7, 1>(w, input, zero, of_tap, of_channels)) return;
+  slide<0, 0>(w, input, zero, of_tap, of_channels);
 }
 
 // Adds one row of results to the sums, which are [tap][channel].
@@ -136,15 +204,15 @@ void weight_gradient(const Window& w, const T* input, const T* grad, T* result,
   }
 }
 
-// A NaN wins, as in torch.
 template <typename T>
 void max_pool(const Window& w, const T* input, T* output) {
-  const auto of_tap = [](int64_t, int64_t) {
-    return [](Vec<T> most, Vec<T> x) { return x != x ? x : greater(x, most); };
-  };
-  slide<T>(w, input, -T(__builtin_inf()), of_tap, [&](int64_t, Lanes<T> lanes) {
+  const auto of_tap = [](int64_t, int64_t) { return KeepGreater<T>{}; };
+  const auto of_channels = [output](int64_t, Lanes<T> lanes) {
     return [lanes, output](Vec<T> most, int64_t at) { lanes.write(output + at, most); };
-  });
+  };
+  const T least = -T(__builtin_inf());
+  if (slide_if<3, 2>(w, input, least, of_tap, of_channels)) return;
+  slide<0, 0>(w, input, least, of_tap, of_channels);
 }
 
 }  // namespace
