@@ -167,7 +167,8 @@ def test_uv(env, clone):
 def test_forks(env, clone):
     """OneDL's forks own the folders mmcv, mmengine and mmdet under other names."""
     env.create("3.13", NEWEST_TORCH)
-    env.uv_install(*FORKS)
+    # To keep the newest NumPy, uv would go back to a numba that builds on no current Python.
+    env.uv_install(*FORKS, "numba>=0.61")
     folders = [env.site / name for name in ("mmcv", "mmengine", "mmdet")]
     files = list(map(digests, folders))
     assert all(files)
