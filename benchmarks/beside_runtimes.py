@@ -56,10 +56,10 @@ def in_torch(model: Any, pixels: Tensor, compiled: bool = False) -> Run:
 
 
 def in_onnxruntime(model: Any, pixels: Tensor, folder: Path) -> Run:
-    import onnxruntime
-
     from mmext.datasets import DOTADataset
+    from mmext.inference.runtimes import require_package
 
+    onnxruntime = require_package("onnxruntime")
     checkpoint, meta = folder / "model.pth", {"dataset_meta": dict(DOTADataset.METAINFO)}
     torch.save({"state_dict": model.state_dict(), "meta": meta}, checkpoint)
     config, out = apis.find_config(CONFIG), folder / "model.onnx"

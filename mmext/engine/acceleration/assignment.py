@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 
 from mmext import ops
@@ -15,22 +16,18 @@ from .stock import attributes_named, is_eager_on_cpu, stock_name
 _TIE = 1e-4
 
 
-def _horizontal(objects: Any, anchors: Any) -> tuple[Tensor, Tensor]:
-    return _tensor(objects)[:, :4], _tensor(anchors)[:, :4]
+def _horizontal(objects: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    return objects[:, :4], anchors[:, :4]
 
 
-def _rotated(objects: Any, anchors: Any) -> tuple[Tensor, Tensor]:
-    return _clamped(_tensor(objects)), _clamped(_tensor(anchors))
+def _rotated(objects: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    return _clamped(objects), _clamped(anchors)
 
 
-def _rotated_as_horizontal(objects: Any, anchors: Any) -> tuple[Tensor, Tensor]:
+def _rotated_as_horizontal(objects: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     from mmrotate.structures.bbox import rbox2hbox
 
-    return rbox2hbox(_tensor(objects)[:, :5]), _tensor(anchors)[:, :4]
-
-
-def _tensor(boxes: Any) -> Tensor:
-    return (boxes if isinstance(boxes, Tensor) else boxes.tensor).detach()
+    return rbox2hbox(objects[:, :5]), anchors[:, :4]
 
 
 def _clamped(boxes: Tensor) -> Tensor:
@@ -40,7 +37,7 @@ def _clamped(boxes: Tensor) -> Tensor:
 
 
 # The objects and anchors that each IoU calculator compares.
-_COMPARED: dict[str, Callable[[Any, Any], tuple[Tensor, Tensor]]] = {
+_COMPARED: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
     "mmdet.BboxOverlaps2D": _horizontal,
     "mmrotate.RBboxOverlaps2D": _rotated,
     "mmrotate.RBbox2HBboxOverlaps2D": _rotated_as_horizontal,
@@ -75,11 +72,12 @@ def _assign(
 ) -> Any:
     from mmdet.models.task_modules import AssignResult
 
-    objects, anchors = gt_instances.bboxes, pred_instances.priors
+    objects = get_box_tensor(gt_instances.bboxes).detach()
+    anchors = get_box_tensor(pred_instances.priors).detach()
     ignores = assigner.ignore_iof_thr > 0 and gt_instances_ignore
     plain = all(
         is_eager_on_cpu(boxes) and len(boxes) and boxes.dtype == torch.float32
-        for boxes in map(_tensor, (objects, anchors))
+        for boxes in (objects, anchors)
     )
     if ignores or not plain or not isinstance(assigner.neg_iou_thr, float | tuple):
         return assign(pred_instances, gt_instances, gt_instances_ignore, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from mmext import ops
-from mmext.models.layers.cpu.conv2d import convolve_3x3
+from mmext.models.layers.cpu.conv2d import convolve_3x3, is_same_3x3
 from mmext.models.layers.cpu.methods import is_fast_on_this_cpu
 from mmext.models.layers.rotation_pooling import RotationInvariantPooling
 from mmext.models.losses import GDLoss, RotatedIoULoss
@@ -82,8 +82,7 @@ def _takes(conv: Any, x: Tensor, offset: Tensor) -> bool:
 
 
 def _oriented_conv(conv: Any, forward: Method, input: Tensor) -> Tensor:
-    form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-    if not is_eager_on_cpu(input) or form != ((3, 3), (1, 1), (1, 1), (1, 1), 1):
+    if not (is_eager_on_cpu(input) and is_same_3x3(conv)):
         return forward(input)
     filters = ops.active_rotated_filter(conv.weight, conv.indices)
     if is_fast_on_this_cpu():
