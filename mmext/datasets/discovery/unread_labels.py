@@ -15,7 +15,7 @@ from ..problems import Problem
 from .declared import find_declaration
 from .image_lists import listed_images, listed_stem
 from .layouts import unwrapped
-from .splits import Split, parts_of
+from .splits import IMAGE_FOLDERS, Split, parts_of, split_word
 
 _DEPTH = 4
 
@@ -51,6 +51,11 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
             f"Labels that no split reads: {format_names(places)}. To use them, move them and their "
             "images into a split's folders, under one name, or name them in a config with ann_file."
         )
+    if not (declaration and declaration.places) and (aside := _unread_siblings(paths, parts)):
+        messages.append(
+            f"Images that no split reads: {format_names(aside)}. If they are background, give "
+            "each an empty label file."
+        )
     for folder, files in folders.items():
         if unlisted := _unlisted(files, _readers(folder, parts)):
             messages.append(
@@ -69,6 +74,18 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
                 yield path
             elif depth and os.path.isdir(path):
                 yield from _files(path, depth - 1)
+
+
+def _unread_siblings(paths: list[Path], parts: Collection[Split]) -> list[str]:
+    """Return the folders such as ``images/train/empty``, where only ``images/train/a`` is read."""
+    read = {part.images for part in parts}
+    homes = {
+        folder.parent
+        for folder in read
+        if split_word(folder.parent.name) and IMAGE_FOLDERS.match(folder.parent.parent.name)
+    }
+    folders = {path.parent for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
+    return sorted(str(folder) for folder in folders - read if folder.parent in homes)
 
 
 def _is_copy(path: Path, folders: Collection[Path]) -> bool:

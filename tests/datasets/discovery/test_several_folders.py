@@ -246,6 +246,17 @@ def test_a_split_that_cannot_be_followed_is_an_error(tmp_path, yaml, more, cause
         read_split(find_splits(tmp_path)["val"]).raise_errors()
 
 
+def test_a_subfolder_without_labels_is_read_or_warned_of(tmp_path):
+    write(tmp_path, data("images/train/a/1", "images/val/2")[0] | {"images/train/sea/3.png": None})
+    (problem,) = unread_labels(tmp_path, find_splits(tmp_path).values())
+    assert f"no split reads: {tmp_path}/images/train/sea." in problem.message
+
+    write(tmp_path, {"labels/train/sea/3.txt": ""})
+    splits = find_splits(tmp_path)
+    assert unread_labels(tmp_path, splits.values()) == []
+    assert [one.path.name for one in read_split(splits["train"]).images] == ["1.png", "3.png"]
+
+
 def test_a_test_split_that_is_not_here_is_a_warning(tmp_path):
     write(tmp_path, case("train: images/a\nval: images/b\ntest: images/c", *AB)[0])
     (problem,) = unread_labels(tmp_path, find_splits(tmp_path).values())
