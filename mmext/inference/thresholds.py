@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -127,4 +128,8 @@ class ModelThreshold:
 
 
 def _with_threshold(settings: Any) -> list[dict[str, Any]]:
-    return [stage for stage in dicts_in(settings) if stage.get("score_thr") is not None]
+    stages = [stage for stage in dicts_in(settings) if stage.get("score_thr") is not None]
+    for stage in stages:
+        if not isinstance(stage["score_thr"], Real):
+            raise Arguments().error("score_thr in model.test_cfg", "a number", stage["score_thr"])
+    return stages

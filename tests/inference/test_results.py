@@ -185,3 +185,9 @@ def test_a_threshold_that_cannot_be_lowered_is_told_once(files, monkeypatch):
     assert not told
     detector("a.png", score_thr=0.01), detector("a.png", score_thr=0.01)
     assert ["no score under 0.1" in text for text in told] == [True]
+
+
+def test_a_stock_models_threshold_must_be_a_number(files, monkeypatch):
+    monkeypatch.setattr(ScoredShapes, "__init__", lambda self, **_: BrightShapes.__init__(self, 2))
+    with pytest.raises(UserError, match=r"score_thr in model\.test_cfg must be a number.*'0,3'"):
+        Detector(*files, cfg_options={"model.test_cfg.score_thr": "0,3"})("a.png")
