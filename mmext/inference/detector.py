@@ -31,7 +31,7 @@ from .pipeline import ImagePipeline
 from .results import ImageDetections
 from .seams import join_tiles
 from .thresholds import ModelThreshold, ScoreThr, by_label, over_stored, read_thresholds
-from .tiling import make_tiling, raise_detection_limits, tiling_settings
+from .tiling import make_tiling, pad_any_tile, raise_detection_limits, tiling_settings
 
 # How far a cut object's box may end from its tile's edge: one feature cell, in input pixels.
 _SEAM_MARGIN = 8
@@ -143,6 +143,8 @@ class Detector:
         # A fixed input size does not show whether the model was trained on tiles or whole images.
         chosen = settings is not None and ("scale" in settings or "tile_size" in settings)
         self._guessing = self.pipeline.size is not None and not chosen
+        if chosen and self.pipeline.size is not None:
+            pad_any_tile(self.model, self.pipeline.size)
         self._warned_of_guess = False
         self.score_thr = over_stored(score_thr, source.stored_score_thr, self.classes)
         self._model_threshold = ModelThreshold(self.model, cfg)

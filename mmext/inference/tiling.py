@@ -17,6 +17,7 @@ from .pipeline import ImagePipeline
 # `nms_pre` and `max_per_img` are raised to this in a tile. One object gives many candidates.
 _MIN_DETECTION_LIMIT = 20000
 _MAX_INPUT_SIDE = 16384
+_COARSEST_STRIDE = 64
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ def raise_detection_limits(cfg: Config) -> None:
             for key in ("nms_pre", "max_per_img"):
                 if 0 < (stage.get(key) or 0) < _MIN_DETECTION_LIMIT:
                     stage[key] = _MIN_DETECTION_LIMIT
+
+
+def pad_any_tile(model: Any, size: tuple[int, int]) -> None:
+    """Have a model pad if it leaves that to its pipeline: RTMDet's neck fails on other sizes."""
+    preprocessor = model.data_preprocessor
+    if getattr(preprocessor, "pad_size_divisor", None) == 1:
+        # Its coarsest stride divides the pipeline's size.
+        preprocessor.pad_size_divisor = math.gcd(_COARSEST_STRIDE, *size)
 
 
 def make_tiling(

@@ -17,6 +17,7 @@ from mmext.inference import result_files
 from mmext.inference.tiling import Tiling
 from mmext.ops import box_iou_rotated
 from mmext.utils import UserError
+from tests.export.families import small
 from tests.inference.bright_shapes import CLASSES, FIXED, HALVED, BrightShapes, scene
 
 
@@ -338,3 +339,17 @@ def test_classes_that_differ_in_a_vowel_sign_get_files_of_their_own(setup, tmp_p
     scene((80, 60), path="a.png")
     detect(*setup(meta={"CLASSES": ["कील", "काल"]}), "a.png", out="out")
     assert set(os.listdir("out/Task1")) == {"Task1_कील.txt", "Task1_काल.txt"}
+
+
+@pytest.mark.parametrize(
+    ("options", "side"),
+    [({"tile_size": 650}, 704), ({"tile_size": 500}, 640), ({"scale": 6}, 704), ({}, 640)],
+)
+def test_a_model_that_its_pipeline_pads_for_takes_any_tile(tmp_path, options, side):
+    cfg, model = small("mmdet/rtmdet")
+    cfg.dump(tmp_path / "config.py")
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "model.pth")
+    detector, shapes = Detector(tmp_path / "config.py", tmp_path / "model.pth", **options), []
+    detector.model.backbone.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape[2:]))
+    detector(scene((80, 60)))
+    assert shapes == [(side, side)]
