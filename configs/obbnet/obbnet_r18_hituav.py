@@ -6,7 +6,10 @@ _base_ = ["../_base_/recipe.py"]
 data_root = (__import__("os").environ.get("MMEXT_DATA") or "data") + "/hit-uav"
 metainfo = dict(classes=("bicycle", "car", "other-vehicle", "person"))
 
-model = dict(bbox_head=dict(num_classes=4, stacked_convs=1))
+model = dict(
+    data_preprocessor=dict(pad_size_divisor=16),
+    bbox_head=dict(num_classes=4, stacked_convs=1),
+)
 train_cfg = dict(max_iters=7660, val_interval=7660)
 
 train_pipeline = [
@@ -31,7 +34,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type="mmext.LoadImage"),
-    dict(type="Resize", scale_factor=0.89, keep_ratio=True),
+    dict(type="Resize", scale_factor=0.875, keep_ratio=True),
     dict(type="mmext.LoadRotatedAnnotations"),
     dict(type="PackDetInputs"),
 ]

@@ -92,6 +92,22 @@ def test_the_sizes_follow_the_data(sides, image, scale, crop_size, strides, tile
     assert on_gpu.iterations > chosen.iterations
 
 
+@pytest.mark.parametrize(
+    ("size", "image", "scale", "test_scale"),
+    [
+        (36, (640, 512), 0.89, 0.875),  # 560 px, not 570
+        (56, (1920, 1080), 0.57, 0.5666),  # 1088 px, not 1094
+        (56, (640, 512), 0.57, 0.57),  # 352 px would be 3.5% less
+        (64, (640, 512), 0.5, 0.5),
+        (32, (1000, 800), 1, 1),  # It would have to be resampled.
+        (56, (20000, 20000), 0.57, 0.57),  # It is cut into tiles.
+    ],
+)
+def test_an_image_is_shrunk_a_little_to_spare_it_padding(size, image, scale, test_scale):
+    chosen = choose_train_settings(annotations_of([(64, 64, size, size, 0.5)], image), [])
+    assert (chosen.scale, chosen.test_scale) == (scale, test_scale)
+
+
 def test_the_crops_follow_the_labellers_habits():
     cars = [[(0, 300, 200, 70, 30, angle)] for angle in np.linspace(0.1, 3, 60)]
     plain = chosen_for(*cars)

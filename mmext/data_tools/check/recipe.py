@@ -73,6 +73,7 @@ class Recipe:
             backbone |= {"num_stages": 4, "strides": (1, 2, 2, 2), "dilations": (1, 1, 1, 1)}
         first = 64 if size.depth < 50 else 256
         return {
+            "data_preprocessor": {"pad_size_divisor": 2 << stages},
             "backbone": {**backbone, "out_indices": tuple(used)},
             "neck": {"in_channels": [first << n for n in used], "out_channels": size.channels},
             "bbox_head": {

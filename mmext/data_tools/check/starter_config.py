@@ -99,7 +99,7 @@ class StarterConfig:
         return assignment('model["bbox_head"]["heading"]', labels) if labels else ""
 
     def _pipelines(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        recipe, scale = self.recipe, self.settings.scale
+        recipe, scale = self.recipe, self.settings.test_scale
         image = {"type": "mmext.LoadImage", **self.reading.stated()}
         labels: dict[str, Any] = {"type": "mmext.LoadRotatedAnnotations"}
         if self.heading_labels:

@@ -51,6 +51,7 @@ class TrainSettings:
 
     Attributes:
         scale: The factor from the images to the network's input.
+        test_scale: That, or a little less, for whole images.
         crop_size: The side of a training crop, in the network's input.
         batch_size: The number of crops in a step.
         iterations: Steps in all.
@@ -66,6 +67,7 @@ class TrainSettings:
     """
 
     scale: float
+    test_scale: float
     crop_size: int
     batch_size: int
     iterations: int
@@ -114,8 +116,12 @@ def choose_train_settings(
         hundreds = max(hundreds, math.ceil(1.25 * most_objects / 100))
 
     upright, cut = np.abs(np.sin(2 * boxes[:, 4])) <= 0.02, _at_an_edge(training)
+    # An object should be two cells wide, and three stages see about 128 px.
+    finest = 8 if np.percentile(boxes[:, 3], 10) * scale >= 16 else 4
+    coarsest = 32 if length * scale > 128 else 16
     return TrainSettings(
         scale=scale,
+        test_scale=scale if tiled or scale == 1 else _without_padding(scale, side, coarsest),
         crop_size=crop_size,
         batch_size=batch_size,
         iterations=100 * max(round(pixels / (batch_size * crop_size**2) / 100), 3),
@@ -124,15 +130,19 @@ def choose_train_settings(
         upright_at_edges=bool(cut.sum() >= _ENOUGH and upright[cut].mean() > 0.6),
         oversample=_oversample(training),
         class_weights=_class_weights(training),
-        # An object should be two cells wide, and three stages see about 128 px.
-        strides=(
-            8 if np.percentile(boxes[:, 3], 10) * scale >= 16 else 4,
-            32 if length * scale > 128 else 16,
-        ),
+        strides=(finest, coarsest),
         nms=_nms_threshold(training),
         detections=100 * hundreds,
         tiles=(tile, overlap) if tiled else None,
     )
+
+
+def _without_padding(scale: float, side: float, stride: int) -> float:
+    """Lower a scale by up to 2%, if an image's side then is a whole number of cells."""
+    spare = round(side * scale) % stride
+    if not 0 < spare <= 0.02 * side * scale:
+        return scale
+    return math.floor(1e4 * (round(side * scale) - spare) / side) / 1e4
 
 
 def _at_an_edge(anns: SplitAnnotations) -> np.ndarray:
