@@ -27,11 +27,13 @@ CLASSES = ("car", "bicycle", "person")
 STEPS = 1000
 PIPELINE = "train_dataloader.dataset.dataset.pipeline"
 CROP = f"{PIPELINE}.2"
-# What check-data chooses with the held-out flights counted in, but for a narrower range of scales.
+# What check-data chooses with the held-out flights counted in, but for a narrower range of scales
+# and more padding.
 WHOLE_SPLIT = {
     f"{CROP}.scale_range": (0.667, 1.11),
     f"{CROP}.class_weights": (1.3, 1.0, 3.0, 2.6),
     "val_dataloader.dataset.pipeline.1.scale_factor": 0.89,
+    "model.data_preprocessor.pad_size_divisor": 32,
 }
 
 
