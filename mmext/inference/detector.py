@@ -31,7 +31,7 @@ from .pipeline import ImagePipeline
 from .results import ImageDetections
 from .seams import join_tiles
 from .thresholds import ModelThreshold, ScoreThr, by_label, over_stored, read_thresholds
-from .tiling import make_tiling, pad_any_tile, raise_detection_limits, tiling_settings
+from .tiling import Tiling, make_tiling, pad_any_tile, raise_detection_limits, tiling_settings
 
 # How far a cut object's box may end from its tile's edge: one feature cell, in input pixels.
 _SEAM_MARGIN = 8
@@ -137,6 +137,7 @@ class Detector:
             accelerate_model(self.model)
         self.pipeline = ImagePipeline(cfg)
         fixed = self.model.input_size if is_onnx(self.file) else None
+        self._file_size = None if settings and settings.get("tile_size") else fixed
         # A file's own limit cannot be raised as a torch model's is.
         self._most_objects = self.model.most_objects if is_onnx(self.file) and raising else None
         self.tiling = None if settings is None else make_tiling(self.pipeline, fixed, **settings)
@@ -163,7 +164,8 @@ class Detector:
         """
         if self.tiling is None or (self._guessing and self._fits(size)):
             return None
-        return tile_grid(size, self.tiling.tile, self.tiling.overlap)
+        tiles = tile_grid(size, self.tiling.tile, self.tiling.overlap)
+        return None if len(tiles) > 1 and self._fits_file(size, self.tiling) else tiles
 
     windows = tiles
     """Another name for :meth:`tiles`."""
@@ -318,6 +320,13 @@ class Detector:
         if self.pipeline.size is None or max(size) > 4 * max(self.pipeline.size):
             return False
         return min(size) > 1 and bool((np.array(self.pipeline.resized(size)) >= size).all())
+
+    def _fits_file(self, size: tuple[int, int], tiling: Tiling) -> bool:
+        """Whether an image just over a tile fits an ONNX file: ``keep_ratio`` rounds twice."""
+        if self._file_size is None or self.pipeline.size or tiling.scale != self.pipeline.scale:
+            return False
+        close = min(size) * tiling.scale >= 1 and (size <= 1.1 * np.array(tiling.tile)).all()
+        return bool(close and (np.array(self.pipeline.resized(size)) <= self._file_size).all())
 
     def _warn_of_guess(self) -> None:
         if self._guessing and not self._warned_of_guess:

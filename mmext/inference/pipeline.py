@@ -59,7 +59,7 @@ class ImagePipeline:
             self.resized((2 * _PROBE_SIDE, 2 * _PROBE_SIDE)),
         )
         self.size = small if small == large else None
-        self.scale = 1.0 if self.size else large[0] / (2 * _PROBE_SIDE)
+        self.scale = 1.0 if self.size else _exact(large[0] / (2 * _PROBE_SIDE), self._resizes)
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """Return the ``(width, height)`` to which the steps resize an image of ``size``."""
@@ -92,6 +92,12 @@ class ImagePipeline:
         if self.size is not None:
             steps.append(partial(_pad, size=_scaled(tile_size, scale)))
         return _apply([*steps, *(step for step in self._steps if step not in self._resizes)], image)
+
+
+def _exact(measured: float, resizes: Sequence[Step]) -> float:
+    """Return the factor that the steps state, if a probe's whole pixels have only rounded it."""
+    stated = math.prod(float(np.min(getattr(step, "scale_factor", None) or 1)) for step in resizes)
+    return stated if abs(stated - measured) < 1 / _PROBE_SIDE else measured
 
 
 def _to_float32(results: dict[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,19 @@ def test_a_file_finds_what_torch_finds_on_the_same_tiles(name, runtime, mosaic):
     assert_same(detector(mosaic), in_torch(mosaic))
 
 
+def test_a_frame_that_the_pipeline_rounds_into_the_file_is_not_cut():
+    resize = dict(type="Resize", scale_factor=0.2082, keep_ratio=True)
+    steps = [dict(type="mmext.LoadImage"), resize, dict(type="PackDetInputs")]
+    options = {"test_dataloader.dataset.pipeline": steps}
+    detector = Detector("config.py", "fixed.onnx", cfg_options=options)
+    assert detector.tiling.tile == (617, 617)
+    assert detector.pipeline.resized((620, 204)) == (128, 42)
+    assert detector.tiles((620, 204)) is None
+    assert len(detector.tiles((620, 206))) == 2  # This is 129 px wide.
+    asked = Detector("config.py", "fixed.onnx", cfg_options=options, tile_size=617)
+    assert len(asked.tiles((620, 204))) == 2
+
+
 def test_a_threshold_below_the_files_own_counts():
     low = Detector("dynamic.onnx", score_thr=0.02)(IMAGE)
     assert low.scores.min() < 0.05
