@@ -54,7 +54,7 @@ def unread_labels(root: Path, splits: Collection[Split]) -> list[Problem]:
     if not (declaration and declaration.places) and (aside := _unread_siblings(paths, parts)):
         messages.append(
             f"Images that no split reads: {format_names(aside)}. If they are background, give "
-            "each an empty label file."
+            "each a label file without objects."
         )
     for folder, files in folders.items():
         if unlisted := _unlisted(files, _readers(folder, parts)):
@@ -79,13 +79,18 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
 def _unread_siblings(paths: list[Path], parts: Collection[Split]) -> list[str]:
     """Return the folders such as ``images/train/empty``, where only ``images/train/a`` is read."""
     read = {part.images for part in parts}
-    homes = {
-        folder.parent
-        for folder in read
-        if split_word(folder.parent.name) and IMAGE_FOLDERS.match(folder.parent.parent.name)
-    }
+    homes = {home for folder in read for home in folder.parents if _is_a_splits_images(home)}
     folders = {path.parent for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
-    return sorted(str(folder) for folder in folders - read if folder.parent in homes)
+    lineages = {folder: {folder, *folder.parents} for folder in folders}
+    return sorted(str(one) for one, line in lineages.items() if line & homes and not line & read)
+
+
+def _is_a_splits_images(folder: Path) -> bool:
+    """Whether a folder is named as ``images/train`` or ``train/images`` is."""
+    names = folder.name, folder.parent.name
+    return any(
+        split_word(one) and IMAGE_FOLDERS.match(other) for one, other in (names, names[::-1])
+    )
 
 
 def _is_copy(path: Path, folders: Collection[Path]) -> bool:

@@ -257,6 +257,21 @@ def test_a_subfolder_without_labels_is_read_or_warned_of(tmp_path):
     assert [one.path.name for one in read_split(splits["train"]).images] == ["1.png", "3.png"]
 
 
+@pytest.mark.parametrize(
+    ("labelled", "aside"),
+    [
+        ("images/train/a", "images/train/sea/day1"),
+        ("images/train/a/day1", "images/train/sea"),
+        ("images/train/a", "images/train"),
+        ("train/images/a", "train/images/sea"),
+    ],
+)
+def test_left_out_images_are_warned_of_at_any_level(tmp_path, labelled, aside):
+    write(tmp_path, data(f"{labelled}/1", "images/val/2")[0] | {f"{aside}/3.png": None})
+    (problem,) = unread_labels(tmp_path, find_splits(tmp_path).values())
+    assert f"no split reads: {tmp_path}/{aside}." in problem.message
+
+
 def test_a_test_split_that_is_not_here_is_a_warning(tmp_path):
     write(tmp_path, case("train: images/a\nval: images/b\ntest: images/c", *AB)[0])
     (problem,) = unread_labels(tmp_path, find_splits(tmp_path).values())
