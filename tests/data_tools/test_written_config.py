@@ -16,6 +16,7 @@ from mmengine.registry import MODELS
 from mmext.apis import check_data, load_config
 from mmext.data_tools.check import config_request, run_length
 from mmext.data_tools.check.annotations import SplitAnnotations
+from mmext.data_tools.check.recipe import Recipe
 from mmext.data_tools.check.train_settings import GPU, choose_train_settings
 from mmext.datasets import LabelledImage, Labels
 from mmext.engine.config import scope_of
@@ -105,7 +106,14 @@ def test_the_sizes_follow_the_data(sides, image, scale, crop_size, strides, tile
 )
 def test_an_image_is_shrunk_a_little_to_spare_it_padding(size, image, scale, test_scale):
     chosen = choose_train_settings(annotations_of([(64, 64, size, size, 0.5)], image), [])
-    assert (chosen.scale, chosen.test_scale) == (scale, test_scale)
+    assert (chosen.scale, chosen.test_scale(16)) == (scale, test_scale)
+
+
+@pytest.mark.parametrize(("size", "padding", "scale"), [("small", 16, 0.875), ("medium", 32, 0.89)])
+def test_only_the_models_own_padding_is_spared(size, padding, scale):
+    chosen = choose_train_settings(annotations_of([(64, 64, 36, 36, 0.5)], (640, 512)), [])
+    assert f"pad_size_divisor={padding}" in Recipe(size).text(chosen, 3)
+    assert chosen.test_scale(Recipe(size).pad_size_divisor(chosen)) == scale
 
 
 def test_the_crops_follow_the_labellers_habits():
@@ -223,6 +231,8 @@ def test_minutes_count_the_steps_the_scoring_and_the_start(folder, monkeypatch):
     assert schedule.max_iters == schedule.val_interval == 100
     with pytest.raises(UserError, match=r"--minutes 1 is too short.* Give over 2\.1"):
         run_length.RunTime(8.4, 40, "cpu").iterations(1)
+    with pytest.raises(UserError, match=r"Give over 0\.6"):  # It takes 0.52.
+        run_length.RunTime(1, 21, "cpu").iterations(0.5)
 
 
 def test_minutes_count_the_hooks_sample_of_slow_images():

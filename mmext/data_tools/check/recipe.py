@@ -61,9 +61,14 @@ class Recipe:
         """The settings that a data loader does not inherit, but for its data set."""
         return {}
 
+    def pad_size_divisor(self, settings: TrainSettings) -> int:
+        """The stride of the backbone's last stage. The model pads its input to a multiple."""
+        return settings.strides[1] if self.size == "small" else 32
+
     def _model(self, settings: TrainSettings) -> dict[str, Any]:
-        size, (finest, coarsest) = SIZES[self.size], settings.strides
-        stages = 3 if coarsest == 16 and self.size == "small" else 4
+        size, finest = SIZES[self.size], settings.strides[0]
+        coarsest = self.pad_size_divisor(settings)
+        stages = 3 if coarsest == 16 else 4
         used = range(finest // 8, stages)
         backbone: dict[str, Any] = {}
         if self.size != "small":
@@ -73,7 +78,7 @@ class Recipe:
             backbone |= {"num_stages": 4, "strides": (1, 2, 2, 2), "dilations": (1, 1, 1, 1)}
         first = 64 if size.depth < 50 else 256
         return {
-            "data_preprocessor": {"pad_size_divisor": 2 << stages},
+            "data_preprocessor": {"pad_size_divisor": coarsest},
             "backbone": {**backbone, "out_indices": tuple(used)},
             "neck": {"in_channels": [first << n for n in used], "out_channels": size.channels},
             "bbox_head": {

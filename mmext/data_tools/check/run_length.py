@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class RunTime:
         """The steps that fit, or raise :class:`UserError` if those are too few to learn from."""
         count = int((60 * minutes - self.rest) / self.step)
         if count < _LEAST_ITERATIONS:
-            least = (self.rest + _LEAST_ITERATIONS * self.step) / 60
+            least = math.ceil((self.rest + _LEAST_ITERATIONS * self.step) / 6) / 10
             raise UserError(f"--minutes {minutes:g} is too short. {self} Give over {least:.1f}.")
         return count - count % 10
 

@@ -99,7 +99,8 @@ class StarterConfig:
         return assignment('model["bbox_head"]["heading"]', labels) if labels else ""
 
     def _pipelines(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        recipe, scale = self.recipe, self.settings.test_scale
+        recipe = self.recipe
+        scale = self.settings.test_scale(recipe.pad_size_divisor(self.settings))
         image = {"type": "mmext.LoadImage", **self.reading.stated()}
         labels: dict[str, Any] = {"type": "mmext.LoadRotatedAnnotations"}
         if self.heading_labels:

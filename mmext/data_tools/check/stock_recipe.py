@@ -59,16 +59,19 @@ class StockRecipe:
         self.box_type = labels.get("box_type", "mmext_rbox" if own else "hbox")
         self.label_steps = [one for one in steps if str(one["type"]).endswith("ConvertBoxType")]
 
+    def pad_size_divisor(self, settings: TrainSettings) -> int:
+        """The model pads its input to a multiple of this. A stock one may leave that to a step."""
+        inherited = self._cfg.model.get("data_preprocessor") or {}
+        return max(int(inherited.get("pad_size_divisor") or 1), 32)
+
     def text(self, settings: TrainSettings, channels: int) -> str:
         """The source of the model and the schedule, for images of so many channels."""
         text = "".join(assignment(f"_base_.{key}", CLASS_COUNT) for key in self._class_counts)
         text += "".join(f"del _base_.{key}\n" for key in _REPLACED if key in self._cfg)
-        # A stock pipeline may pad by itself, and its batch augmentations expect its own sizes.
-        model: dict[str, Any] = {"data_preprocessor": {"pad_size_divisor": 32}}
-        inherited = self._cfg.model.get("data_preprocessor") or {}
-        if (inherited.get("pad_size_divisor") or 1) > 32:
-            model["data_preprocessor"] = {}
-        if inherited.get("batch_augments"):
+        padding = {"pad_size_divisor": self.pad_size_divisor(settings)}
+        model: dict[str, Any] = {"data_preprocessor": padding}
+        # A stock model's batch augmentations expect its own sizes.
+        if (self._cfg.model.get("data_preprocessor") or {}).get("batch_augments"):
             model["data_preprocessor"]["batch_augments"] = None
         backbone = self._cfg.model.get("backbone") or {}
         if channels == 3 and backbone.get("in_channels", 3) != 3:

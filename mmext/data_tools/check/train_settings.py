@@ -51,7 +51,7 @@ class TrainSettings:
 
     Attributes:
         scale: The factor from the images to the network's input.
-        test_scale: That, or a little less, for whole images.
+        side: The median image's longer side, in its own pixels.
         crop_size: The side of a training crop, in the network's input.
         batch_size: The number of crops in a step.
         iterations: Steps in all.
@@ -67,7 +67,7 @@ class TrainSettings:
     """
 
     scale: float
-    test_scale: float
+    side: float
     crop_size: int
     batch_size: int
     iterations: int
@@ -80,6 +80,14 @@ class TrainSettings:
     nms: float
     detections: int
     tiles: tuple[int, int] | None
+
+    def test_scale(self, pad_size_divisor: int) -> float:
+        """The scale for whole images: up to 2% lower, if that spares the longer side padding."""
+        side = round(self.side * self.scale)
+        spare = side % pad_size_divisor
+        if self.tiles or self.scale == 1 or not 0 < spare <= 0.02 * side:
+            return self.scale
+        return math.floor(1e4 * (side - spare) / self.side) / 1e4
 
 
 def choose_train_settings(
@@ -121,7 +129,7 @@ def choose_train_settings(
     coarsest = 32 if length * scale > 128 else 16
     return TrainSettings(
         scale=scale,
-        test_scale=scale if tiled or scale == 1 else _without_padding(scale, side, coarsest),
+        side=float(side),
         crop_size=crop_size,
         batch_size=batch_size,
         iterations=100 * max(round(pixels / (batch_size * crop_size**2) / 100), 3),
@@ -135,14 +143,6 @@ def choose_train_settings(
         detections=100 * hundreds,
         tiles=(tile, overlap) if tiled else None,
     )
-
-
-def _without_padding(scale: float, side: float, stride: int) -> float:
-    """Lower a scale by up to 2%, if an image's side then is a whole number of cells."""
-    spare = round(side * scale) % stride
-    if not 0 < spare <= 0.02 * side * scale:
-        return scale
-    return math.floor(1e4 * (round(side * scale) - spare) / side) / 1e4
 
 
 def _at_an_edge(anns: SplitAnnotations) -> np.ndarray:
